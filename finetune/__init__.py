@@ -1,0 +1,24 @@
+"""Fine-tune Llama-family models on very long examples.
+
+The names in `__all__` are the whole public Python surface. They load on first use, so importing is instant.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from finetune.errors import UserError
+    from finetune.recipe import Recipe
+    from finetune.recipe_files import load_recipe
+    from finetune.training.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = ["Recipe", "Trainer", "UserError", "__version__", "load_recipe"]
+
+_HOMES = {"Recipe": "recipe", "Trainer": "training.trainer", "UserError": "errors", "load_recipe": "recipe_files"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'finetune' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"finetune.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""(seed, step) -> rows -> prefix trees -> micro-batches. Pure numpy: no torch and no process group."""

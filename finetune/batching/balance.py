@@ -1,0 +1,97 @@
+"""Trees -> micro-batches that fit the token budget and keep the data-parallel ranks equally busy.
+
+Sharded ranks move through micro-batches in lock step, so a step takes the sum, over rounds, of the slowest rank.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from finetune.batching.trees import runs
+
+Rounds = list[list[list[range]]]  # [round][rank] -> the runs of neighbouring documents in that micro-batch
+
+
+class _Forest:
+    """Tokens and cost of any run of neighbours. A run computes again whatever its first document shared."""
+
+    def __init__(self, lengths: Sequence[int], shared: Sequence[int], pair_cost: float) -> None:
+        self.shared, self.pair_cost = shared, pair_cost
+        whole, taken = np.array(lengths, np.int64), np.array(shared, np.int64)
+        self._tokens = [0, *np.cumsum(whole - taken).tolist()]
+        self._costs = [0.0, *np.cumsum(whole - taken + pair_cost * (whole**2 - taken**2) / 2).tolist()]
+
+    def tokens(self, run: range) -> int:
+        return self._tokens[run.stop] - self._tokens[run.start] + self.shared[run.start]
+
+    def cost(self, run: range) -> float:
+        again = self.shared[run.start]
+        return self._costs[run.stop] - self._costs[run.start] + again + self.pair_cost * again**2 / 2
+
+    def branches(self, run: range) -> list[range]:
+        return list(runs(self.shared, run, min(self.shared[run.start + 1 : run.stop]) + 1))
+
+    def fit(self, run: range, budget: int) -> list[range]:
+        """Split a tree that is over budget, where that repeats the least."""
+        if len(run) == 1 or self.tokens(run) <= budget:
+            return [run]
+        pieces: list[range] = []
+        for piece in (piece for branch in self.branches(run) for piece in self.fit(branch, budget)):
+            joined = range(pieces[-1].start, piece.stop) if pieces else None
+            if joined and self.tokens(joined) <= max(budget, self.tokens(pieces[-1])):
+                pieces[-1] = joined
+            else:
+                pieces.append(piece)
+        return pieces
+
+    def halve(self, run: range) -> list[range]:
+        splits = [[range(run.start, b.start), range(b.start, run.stop)] for b in self.branches(run)[1:]]
+        return min(splits, key=lambda halves: max(map(self.cost, halves)))
+
+
+def _fill(forest: _Forest, pieces: list[range], count: int, budget: int) -> tuple[list[list[range]], np.ndarray] | None:
+    """Give each piece to the least busy of `count` micro-batches that has room."""
+    bins: list[list[range]] = [[] for _ in range(count)]
+    tokens, costs = np.zeros(count, np.int64), np.zeros(count)
+    for piece in pieces:
+        size, best = forest.tokens(piece), int(costs.argmin())
+        if tokens[best] and tokens[best] + size > budget:
+            open_costs = np.where(tokens + size <= budget, costs, np.inf)
+            best = int(open_costs.argmin())
+            if open_costs[best] == np.inf:
+                return None
+        bins[best].append(piece)
+        tokens[best] += size
+        costs[best] += forest.cost(piece)
+    return bins, costs
+
+
+def _deal(forest: _Forest, pieces: list[range], ranks: int, budget: int) -> tuple[float, Rounds]:
+    pieces = sorted(pieces, key=forest.cost, reverse=True)
+    rounds = math.ceil(sum(min(forest.tokens(piece), budget) for piece in pieces) / (budget * ranks))
+    while not (filled := _fill(forest, pieces, rounds * ranks, budget)):
+        rounds += 1 + rounds // 16
+    bins, costs = filled
+    order = np.argsort(-costs, kind="stable").reshape(rounds, ranks)
+    return float(costs[order[:, 0]].sum()), [[bins[i] for i in row] for row in order if bins[row[0]]]
+
+
+def balance(lengths: Sequence[int], shared: Sequence[int], ranks: int, budget: int, pair_cost: float) -> Rounds:
+    """`pair_cost` is the work of one query-key pair, as a share of the work of one token."""
+    if not lengths:
+        return []
+    forest = _Forest(lengths, shared, pair_cost)
+    pieces = [piece for tree in runs(shared, range(len(lengths)), 1) for piece in forest.fit(tree, budget)]
+    best_time, best = _deal(forest, pieces, ranks, budget)
+    # A rank that would idle may as well repeat a prefix and take some of its branches.
+    for _ in range(2 * (ranks - 1)):
+        trees = [piece for piece in pieces if len(piece) > 1]
+        if not trees or best_time * ranks <= 1.05 * sum(map(forest.cost, pieces)):
+            break
+        largest = max(trees, key=forest.cost)
+        pieces = [piece for piece in pieces if piece != largest] + forest.halve(largest)
+        time, rounds = _deal(forest, pieces, ranks, budget)
+        if time < 0.95 * best_time:
+            best_time, best = time, rounds
+    return best

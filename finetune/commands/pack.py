@@ -1,0 +1,116 @@
+"""finetune pack"""
+
+import argparse
+import contextlib
+import dataclasses
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from finetune.commands.flags import Parser, add_record_flags, count, number, record_fields
+from finetune.errors import UserError
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser("pack", "Reads JSONL, JSON, Parquet, CSV and TSV files, folders, globs, and datasets.")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder, a glob, or a Hub dataset's name")
+    parser.flag("--tokenizer", "the Hub name or folder of the model that you will train", required=True)
+    parser.flag("--max_length", "tokens per row", type=count, required=True)
+    parser.flag("--output_dir", "a new folder for the shards", type=Path, required=True)
+    parser.flag(
+        "--too_long", "what to do with a longer example", choices=["error", "drop", "cut_middle"], default="error"
+    )
+    parser.flag(
+        "--validation_fraction", "hold out about this share, by prefix group", type=number(float, 0, 1), default=0.0
+    )
+    parser.flag("--seed", "chooses what is held out", type=number(int, 0, 2**32), default=42)
+    parser.flag(
+        "--chat_template", "a Jinja file to use in place of the tokenizer's template", type=Path, metavar="FILE"
+    )
+    parser.flag(
+        "--template_date", "the date that a template sees as today", type=date.fromisoformat, metavar="YYYY-MM-DD"
+    )
+    parser.switch("--last_turn_only", "train only on each conversation's last answer")
+    parser.switch("--split_turns", "where the template drops earlier reasoning, make that turn an example of its own")
+    parser.switch("--skip_bad", "write bad records to rejects.jsonl and go on")
+    parser.switch("--overwrite", "replace shards that an earlier `finetune pack` wrote")
+    parser.flag("--workers", "tokenizer processes (default: the cores that this job may use)", type=count)
+    add_record_flags(parser)
+    return parser.parse(argv)
+
+
+def _check_output(folder: Path, overwrite: bool) -> None:
+    from finetune.data.listing import MANIFEST, VALIDATION
+    from finetune.data.pack import HELD_OUT, REJECTS
+
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    ours = (MANIFEST, VALIDATION, HELD_OUT, REJECTS, "index.json", "shard.*.mds")
+    if not (folder / MANIFEST).exists() or not all(any(map(entry.match, ours)) for entry in folder.rglob("*")):
+        raise UserError(f"{folder} holds files that `finetune pack` did not write. Choose a new or empty folder.")
+    if not overwrite:
+        raise UserError(f"{folder} already holds shards. Add --overwrite to replace them, or choose a new folder.")
+
+
+def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
+    for name, counts in ((folder, manifest["counts"]), (folder / "validation", manifest["validation"])):
+        if counts:
+            print(
+                f"{name}: {counts['documents']:,} documents in {counts['rows']:,} rows, {counts['tokens']:,} tokens "
+                f"({counts['tokens'] / counts['rows'] / max_length:.0%} full), "
+                f"{counts['targets'] / counts['tokens']:.2%} targets, {counts['prefix_groups']:,} prefix groups"
+            )
+    seen = manifest["input"]
+    if manifest["validation"]:
+        print(f"The held-out records, for `finetune eval`, are in {folder / 'validation.jsonl'}")
+    if seen["cut"]:
+        print(f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records.")
+    if seen["bad"] or seen["too_long"]:
+        print(
+            f"Left out {seen['bad']:,} bad and {seen['too_long']:,} too long, of {seen['records']:,} records: "
+            f"see {folder / 'rejects.jsonl'}"
+        )
+    print(f"Check the targets with: finetune inspect {folder}")
+
+
+def main(argv: list[str]) -> None:
+    arguments = _parse(argv)
+    from finetune import host
+    from finetune.data.encoding import Encoder, encode_all
+    from finetune.data.pack import Settings, pack
+    from finetune.data.sources import read_records
+    from finetune.data.tokenizer import load_tokenizer, tokenizer_fingerprint
+    from finetune.data.tokens import TEMPLATE_DATE, ChatEncoder
+    from finetune.hub import fetch
+    from finetune.storage import atomic_folder, digest
+    from finetune.text import read_text
+
+    folder, fields = arguments.output_dir.expanduser(), record_fields(arguments)
+    _check_output(folder, arguments.overwrite)
+    records = read_records(arguments.inputs, arguments.split, fields)
+    given = read_text(arguments.chat_template) if arguments.chat_template else None
+    tokenizer = load_tokenizer(fetch(arguments.tokenizer))
+    today = arguments.template_date or TEMPLATE_DATE
+    chat = ChatEncoder(tokenizer, given, today, arguments.last_turn_only, arguments.split_turns)
+    template = given or (tokenizer.get_chat_template() if tokenizer.chat_template else None)
+    settings = Settings(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)})
+    local = Path(arguments.tokenizer).expanduser()
+    about = {
+        "tokenizer": {
+            "name": str(local.resolve()) if local.exists() else arguments.tokenizer,
+            "fingerprint": tokenizer_fingerprint(tokenizer),
+        },
+        "chat_template": template and {"fingerprint": digest(template), "date": today.isoformat(), "text": template},
+        "settings": {
+            **dataclasses.asdict(settings),
+            "last_turn_only": arguments.last_turn_only,
+            "split_turns": arguments.split_turns,
+            "fields": dataclasses.asdict(fields),
+        },
+    }
+    encoder = Encoder(chat, fields, settings.max_length, settings.too_long == "cut_middle")
+    outcomes = encode_all(records, encoder, arguments.workers or host.cores())
+    with atomic_folder(folder) as staging, contextlib.closing(outcomes):
+        manifest = pack(outcomes, staging, settings, about)
+        _check_output(folder, arguments.overwrite)  # packing takes long enough for that to have changed
+    _report(manifest, folder, settings.max_length)

@@ -1,0 +1,54 @@
+"""What we print, and how sizes and tables are spelt."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+log = logging.getLogger("finetune")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        notice = record.levelno >= logging.WARNING
+        stream = sys.stderr if notice else sys.stdout
+        tqdm.write(("Note: " if notice else "") + record.getMessage(), file=stream)  # keeps a progress bar whole
+        stream.flush()
+
+
+_console = _Console(logging.INFO)
+log.addHandler(_console)
+log.setLevel(logging.DEBUG)
+log.propagate = False
+
+
+def set_console(level: str, rank: int = 0) -> None:
+    """Only rank 0 talks. Log files get everything, whatever the level."""
+    _console.setLevel(level.upper() if rank == 0 else logging.ERROR)
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def size(count: float) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count / 2**10:.0f} KiB"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * scale:
+            return f"{seconds / scale:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

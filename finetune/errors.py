@@ -1,0 +1,28 @@
+"""Errors that the user can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in settings or data. The message names the cause and the fix; commands show no traceback for it."""
+
+
+class RunError(Exception):
+    """Training cannot go on, through no mistake of the user's. The message says what happened and what to try."""
+
+
+class Echo(RunError):
+    """This rank stops because another failed first, and that one has said why."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence suggesting the closest choice, with a leading space, or nothing if none is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Hugging Face models run over a stream of prefix trees: loading, attention, recomputation, loss and costs."""

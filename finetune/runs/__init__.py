@@ -1,0 +1,1 @@
+"""Run folders and what acts on them: snapshots, schedulers, sweeps and reports. Never imports torch."""

@@ -1,0 +1,167 @@
+"""A run's `output_dir`: who may write to it, its state, and its metrics."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from finetune.console import log
+from finetune.errors import UserError
+from finetune.runs.secrets import redact
+from finetune.runs.snapshot import now
+from finetune.storage import append_line, check_version, read_json, read_lines, write_json, write_lines, writing
+
+FORMAT = "long-finetune/run"
+FORMAT_VERSION = 1
+HEARTBEAT_SECONDS = 10
+STALE_SECONDS = 90
+# What may be there before a run's first attempt: a submitted job, and output that the shell redirected.
+_EXPECTED = ("job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found")
+
+
+def _moment(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def _alive(stored: dict[str, Any]) -> bool:
+    try:
+        process = psutil.Process(stored["pid"])
+        reused = process.create_time() > _moment(stored["startedAt"]) + 2
+        return process.status() != psutil.STATUS_ZOMBIE and not reused
+    except psutil.Error:
+        return False
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.metadata_file, self.metrics_file = self.path / "metadata.json", self.path / "metrics.jsonl"
+        self.logs, self.job = self.path / "logs", self.path / "job"
+        self.failure_file = self.logs / "failure.json"
+        # A job script creates the first to ask for a stop, and submits itself again if the run left the second.
+        self.stop_file, self.requeue_file = self.job / "stop", self.job / "requeue"
+        self._lock: IO[str] | None = None
+        self._mutex = threading.Lock()
+
+    def metadata(self) -> dict[str, Any]:
+        """Empty unless this is a run of ours."""
+        stored = read_json(self.metadata_file) if self.metadata_file.exists() else {}
+        if stored.get("format") != FORMAT:
+            return {}
+        check_version(self.metadata_file, stored, FORMAT_VERSION)
+        return stored
+
+    def state(self) -> str | None:
+        """The recorded state, or `dead` for a run that says `running` but is not."""
+        stored = self.metadata()
+        if stored.get("state") != "running":
+            return stored.get("state")
+        fresh = time.time() - _moment(stored["heartbeatAt"]) < STALE_SECONDS
+        return "running" if fresh and (stored["host"] != socket.gethostname() or _alive(stored)) else "dead"
+
+    def check_ours(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"output_dir {self.path} is a file. Choose a folder.")
+        if self.path.is_dir() and not self.metadata():
+            for entry in sorted(self.path.iterdir()):
+                if not any(entry.match(pattern) for pattern in _EXPECTED):
+                    raise UserError(
+                        f"output_dir {self.path} holds '{entry.name}' but is not a long-finetune run. "
+                        "Choose a new or empty folder, so that nothing is overwritten."
+                    )
+
+    def claim(self) -> None:
+        """Become the only writer. The kernel frees the lock of a dead job, so it never needs deleting."""
+        self.check_ours()
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("a")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by loader workers
+            trusted = self.metadata().get("host", socket.gethostname()) == socket.gethostname()
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise self._busy() from None
+            trusted = False
+        # Some cluster file systems have no locks, or only within a node. There, a heartbeat that moves tells.
+        if not trusted and self.state() == "running":
+            log.warning(f"{self.path} was in use moments ago. Watching its heartbeat for up to {STALE_SECONDS} s.")
+            beat = self.metadata()["heartbeatAt"]
+            while self.state() == "running":
+                if self.metadata()["heartbeatAt"] != beat:
+                    raise self._busy()
+                time.sleep(1)
+
+    def _busy(self) -> UserError:
+        self.release()
+        stored = self.metadata()
+        owner = f" (process {stored['pid']} on {stored['host']})" if stored else ""
+        return UserError(f"Another job is writing to {self.path}{owner}. Stop it first, or choose another output_dir.")
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def begin(self, snapshot: dict[str, Any]) -> None:
+        """Start an attempt. Earlier ones stay in the snapshot."""
+        previous = self.metadata()
+        attempts = previous.pop("attempts", [])
+        if previous:
+            attempts.append({**previous, "state": "dead" if previous["state"] == "running" else previous["state"]})
+        with writing(self.logs):
+            self.logs.mkdir(exist_ok=True)
+            self.failure_file.unlink(missing_ok=True)
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "state": "running", "heartbeatAt": now()}
+        write_json(self.metadata_file, {**head, "wandb": previous.get("wandb"), **snapshot, "attempts": attempts})
+        for stray in self.path.glob(".*.partial"):
+            if stray.is_file():
+                stray.unlink()
+
+    def update(self, **fields: Any) -> None:
+        """Also beats the heart. A failure that any rank has recorded outranks every other state."""
+        with self._mutex:
+            if failure := self.failure():
+                fields |= {"state": "failed", "failure": failure}
+            write_json(self.metadata_file, {**self.metadata(), **fields, "heartbeatAt": now()})
+
+    def failure(self) -> dict[str, Any] | None:
+        try:
+            return read_json(self.failure_file)
+        except UserError:  # there is none, or its writer is not done
+            return None
+
+    def fail(self, rank: int, message: str) -> bool:
+        """Record a failure, from any rank. Returns whether it is the first; those after it are echoes."""
+        first = True
+        try:
+            with self.failure_file.open("x") as file:
+                json.dump({"rank": rank, "host": socket.gethostname(), "at": now(), "cause": redact(message)}, file)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:  # on a full disk, nothing can be recorded and every rank speaks
+            first = not isinstance(error, FileExistsError)
+        with contextlib.suppress(UserError):
+            self.update(state="failed")
+        return first
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_lines(self.metrics_file)
+
+    def add_metrics(self, line: dict[str, Any]) -> None:
+        append_line(self.metrics_file, line)
+
+    def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
+        """Drop the lines of steps that will be taken again, and return the rest."""
+        kept = [line for line in self.metrics() if step and line["step"] <= step]
+        write_lines(self.metrics_file, kept)
+        return kept

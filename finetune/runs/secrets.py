@@ -1,0 +1,46 @@
+"""Credentials never reach a run folder."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+HIDDEN = "<hidden>"
+_NAME = r"(?:^|[-_])(?:token|secret|password|passwd|api[-_]?key|access[-_]?key|credentials?|signature|sig)$"
+_SHAPES = [
+    (re.compile(r"(://)[^/\s]*@"), r"\1"),  # the user and password of a URL
+    (re.compile(r"(://[^\s?]*)\?[^\s\"']+"), r"\1"),  # and its query, where signed URLs keep theirs
+    (
+        re.compile(r"(?i)((?:token|secret|password|api[-_]?key|access[-_]?key)\"?\s*[=:]\s*\"?)[^\s,&\"']+"),
+        rf"\1{HIDDEN}",
+    ),
+    (re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|glpat-[\w-]+|AKIA[A-Z0-9]{16})"), HIDDEN),
+]
+
+
+def _is_secret(name: str) -> bool:
+    return bool(re.search(_NAME, name, re.IGNORECASE)) or name.upper().endswith("SECRET_KEY")
+
+
+def redact(value: Any) -> Any:
+    """A copy of text, or of any JSON value, with no credentials in it."""
+    if isinstance(value, dict):
+        return {key: redact(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [redact(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    for name, secret in os.environ.items():
+        if len(secret) >= 8 and secret in value and _is_secret(name):
+            value = value.replace(secret, HIDDEN)
+    for pattern, replacement in _SHAPES:
+        value = pattern.sub(replacement, value)
+    return value
+
+
+def redact_arguments(arguments: Sequence[str]) -> list[str]:
+    """Also hides the value after a flag such as `--hub_token`, which a user's own script may take."""
+    return [
+        HIDDEN if flag.startswith("--") and _is_secret(flag) else redact(argument)
+        for flag, argument in zip(["", *arguments], arguments, strict=False)
+    ]

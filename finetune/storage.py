@@ -1,0 +1,160 @@
+"""Files that appear whole or not at all, and the place of our caches."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from finetune.errors import UserError
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder durable."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk, a spent quota or a missing permission with the path that it hit."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. "
+            "Check the free space, quota and permissions there, then run the same command again."
+        ) from error
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Restore the file, or make it again.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Restore the file, or make it again.")
+    return value
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The records of a JSON-lines file that we append to. A kill may have torn its last line, which is left out."""
+    records = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            raise UserError(f"{path}, line {number} is not JSON. Delete that line and try again.") from None
+    return records
+
+
+def write_lines(path: Path, records: list[dict[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def append_line(path: Path, record: dict[str, Any]) -> None:
+    with writing(path), path.open("a") as file:
+        file.write(json.dumps(record) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def check_version(path: Path, stored: dict[str, Any], newest: int) -> None:
+    version = stored.get("format_version")
+    if isinstance(version, int) and version > newest:
+        raise UserError(
+            f"{path} has format version {version}; this release reads up to {newest}. Upgrade long-finetune."
+        )
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    if cache_dir:
+        return Path(cache_dir).expanduser()
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
+    return Path(home).expanduser() / "long-finetune"
+
+
+@contextlib.contextmanager
+def cache_entry(path: Path) -> Iterator[bool]:
+    """Yield whether this process must make the entry. Other ranks and jobs that want it wait meanwhile."""
+    from filelock import FileLock
+
+    if path.exists():
+        yield False
+        return
+    lock = FileLock(f"{path}.lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except (OSError, NotImplementedError) as error:
+        raise UserError(
+            f"Cannot use the cache at {path.parent}: {error}. Set cache_dir to a writable folder that supports locks."
+        ) from error
+    try:
+        yield not path.exists()
+    finally:
+        lock.release()
+
+
+def hash_file(path: Path, hasher: Any) -> str:
+    with path.open("rb") as file:
+        while piece := file.read(2**22):
+            hasher.update(piece)
+    return str(hasher.hexdigest())
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that replaces `path` once the block ends well. The caller vets what is there."""
+    path = path.expanduser().resolve()
+    partial, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("partial", "old"))
+    try:
+        with writing(path):
+            partial.mkdir(parents=True)
+            yield partial
+            sync_folder(partial)
+            if path.exists():
+                path.rename(old)
+            partial.rename(path)
+            sync_folder(path.parent)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

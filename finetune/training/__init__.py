@@ -1,0 +1,1 @@
+"""Assembly, the Trainer, checkpoints, export and evaluation."""

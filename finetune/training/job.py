@@ -1,0 +1,138 @@
+"""A recipe resolved against its model, its data and its ranks. No weights are read and no process group is joined."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from finetune.batching.order import Order
+from finetune.batching.step import Planner
+from finetune.data.mixture import Dataset, open_dataset, rows_per_epoch
+from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_fingerprint
+from finetune.errors import UserError
+from finetune.layout import Layout
+from finetune.model.flops import pair_cost
+from finetune.model.memory import MemoryModel
+from finetune.model.spec import ModelSpec, Shape, load_spec, source_folder
+from finetune.recipe import Recipe
+from finetune.storage import cache_root
+from finetune.training.schedule import Schedule
+
+ROOM_FOR_BRANCHES = 8192
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    layout: Layout
+    spec: ModelSpec
+    shape: Shape
+    train: list[Dataset]
+    validation: list[Dataset]
+    order: Order
+    planner: Planner
+    schedule: Schedule
+
+    @property
+    def longest_document(self) -> int:
+        return max(int(dataset.index.length.max()) for dataset in self.train)
+
+    def largest_micro_batch(self) -> tuple[int, float]:
+        """A bound on its tokens, and on the share of them that are targets."""
+
+        def most_in_a_step(per_row: list[np.ndarray]) -> int:
+            visits = zip(per_row, self.order.counts, strict=True)
+            values = np.concatenate([np.tile(rows, -(-count // len(rows))) for rows, count in visits])
+            return int(np.sort(values)[-self.layout.batch :].sum())
+
+        tokens = min(self.planner.max_tokens, most_in_a_step([dataset.index.row_length for dataset in self.train]))
+        tokens = max(tokens, self.longest_document)
+        targets = most_in_a_step([np.bincount(dataset.index.row, dataset.targets) for dataset in self.train])
+        return tokens, min(1.0, targets / tokens)
+
+    def memory_model(self, on_cpu: bool) -> MemoryModel:
+        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, self.largest_micro_batch()[1])
+
+    def checkpoint_bytes(self) -> int:
+        return 12 * self.shape.parameters  # fp32 weights and AdamW's two moments
+
+    def disk_bytes(self, start: int = 0, present: int = 0) -> int:
+        """The most that the run adds to its folder, from step `start` with `present` checkpoints there."""
+        recipe, steps = self.recipe, self.schedule.steps
+        saves = -(-steps // recipe.save_steps) - start // recipe.save_steps if recipe.save_steps else 0
+        saves = 0 if start == steps else max(saves, (recipe.save_total_limit or 0) + 1 if recipe.save_minutes else 0)
+        at_end = most = present + saves
+        if recipe.save_total_limit and saves:  # the oldest goes only after the newest is whole
+            at_end, most = min(most, recipe.save_total_limit), min(most, max(present, recipe.save_total_limit) + 1)
+        export = self.shape.parameters * (4 if (recipe.export_dtype or self.spec.dtype) == "float32" else 2)
+        size = self.checkpoint_bytes()
+        return max(most * size, at_end * size + export) - present * size
+
+
+def make_order(train: list[Dataset], batch: int, group_size: int, seed: int) -> Order:
+    return Order([dataset.index.row_groups() for dataset in train], rows_per_epoch(train), batch, group_size, seed)
+
+
+def assemble(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Dataset], validation: list[Dataset]) -> Job:
+    shape = spec.shape()
+    for dataset in (*train, *validation):
+        dataset.check_vocabulary(shape.vocabulary)
+        spec.check_window(int(dataset.index.length.max()))
+        if not dataset.targets.any():
+            raise UserError(
+                f"{dataset.shards.location} has no target tokens: its mask is all zeros. "
+                "Pack it again, or set apply_instruct_masks false to train on every token."
+            )
+    order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed)
+    longest_row = max(int(dataset.index.row_length.max()) for dataset in train)
+    budget = recipe.per_device_max_tokens or longest_row + ROOM_FOR_BRANCHES
+    planner = Planner(layout, budget, recipe.share_prefixes, pair_cost(shape))
+    # Rounding first keeps 0.07 x 100 at 7.
+    steps = (
+        recipe.max_steps
+        if recipe.max_steps > 0
+        else math.ceil(round(recipe.num_train_epochs * order.steps_per_epoch, 9))
+    )
+    warmup = recipe.warmup_steps or math.ceil(round(recipe.warmup_ratio * steps, 9))
+    schedule = Schedule(recipe.lr_scheduler_type, steps, warmup, recipe.min_lr_ratio)
+    return Job(recipe, layout, spec, shape, train, validation, order, planner, schedule)
+
+
+def prepare(recipe: Recipe, layout: Layout) -> Job:
+    """A first run often lacks both the model and the data, so one message covers both."""
+    problems = []
+    try:
+        spec = load_spec(recipe)
+    except UserError as error:
+        problems.append(str(error))
+    try:
+        if not recipe.tokenized_mds_train:
+            raise UserError("No data is set. Give --tokenized_mds_train a folder of shards; `finetune pack` makes one.")
+        train, validation = (
+            [open_dataset(entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks) for entry in entries]
+            for entries in (recipe.tokenized_mds_train, recipe.tokenized_mds_validation)
+        )
+    except UserError as error:
+        problems.append(str(error))
+    if problems:
+        raise UserError("\n\n".join(problems))
+    return assemble(recipe, layout, spec, train, validation)
+
+
+def checked_tokenizer(job: Job) -> Any:
+    """The model's tokenizer, if it is the one that made the shards. None if the model comes without one."""
+    folder = source_folder(job.recipe, job.recipe.tokenizer_name)
+    packed = [(d.shards.location, m["tokenizer"]) for d in (*job.train, *job.validation) for m in d.shards.manifests()]
+    if not packed and not has_tokenizer(folder):
+        return None
+    tokenizer = load_tokenizer(folder)
+    fingerprint = tokenizer_fingerprint(tokenizer)
+    for location, used in packed:
+        if used["fingerprint"] != fingerprint:
+            raise UserError(
+                f"{location} was packed with the tokenizer of '{used['name']}', and that of "
+                f"'{job.recipe.tokenizer_name or job.recipe.model_name_or_path}' is different. "
+                "Pack the data again with this model's tokenizer."
+            )
+    return tokenizer

@@ -1,0 +1,67 @@
+"""Steps planned ahead of the model, in loader workers."""
+
+import os
+import signal
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from finetune.batching.step import Planner, Step
+from finetune.data.mixture import Dataset
+from finetune.errors import UserError
+from finetune.host import when_orphaned
+from finetune.training.stopping import SIGNALS
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Step number -> this rank's plan for it. Every rank reads all of a step's rows, and so makes the same plan."""
+
+    datasets: Sequence[Dataset]
+    rows_of: Callable[[int], Sequence[tuple[int, int]]]
+    planner: Planner
+    token_scaled: bool
+    rank: int
+
+    def __getitem__(self, step: int) -> Step | UserError:
+        try:
+            rows = [self.datasets[d].shards[row].documents(self.datasets[d].use_mask) for d, row in self.rows_of(step)]
+        except UserError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+        return self.planner.plan(rows, self.token_scaled, self.rank)
+
+
+def _unchanged(step: Any) -> Any:
+    return step
+
+
+def _start_worker(_worker: int) -> None:
+    when_orphaned(lambda: os._exit(1))
+
+
+def make_loader(steps: Steps, numbers: range, workers: int) -> DataLoader[Any]:
+    dataset: Any = steps
+    # With a generator of its own, starting the loader does not advance the global one.
+    return DataLoader(
+        dataset, None, sampler=numbers, num_workers=workers, collate_fn=_unchanged, worker_init_fn=_start_worker,
+        generator=torch.Generator(),
+    )  # fmt: skip
+
+
+def iterate(loader: DataLoader[Any]) -> Generator[Step, None, None]:
+    """Schedulers signal every process of a job. Workers are born with those signals blocked, and so outlive them."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        steps = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        for step in steps:
+            if isinstance(step, UserError):
+                raise step
+            yield step
+    finally:
+        del steps  # which shuts the workers down

@@ -1,0 +1,123 @@
+"""Where a run starts: which checkpoint, and whether the settings still describe the same run."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from finetune.console import log
+from finetune.errors import UserError
+from finetune.layout import batch_flags
+from finetune.recipe import Recipe
+from finetune.runs import checkpoints
+from finetune.runs.checkpoints import BadCheckpoint, Checkpoint, list_checkpoints, named_checkpoint, open_checkpoint
+from finetune.runs.folder import RunFolder
+from finetune.training.job import Job
+
+if TYPE_CHECKING:
+    from finetune.parallel.world import World
+
+_DECISIVE = (
+    "seed", "prefix_group_size", "token_scaled_loss", "learning_rate", "lr_scheduler_type", "min_lr_ratio",
+    "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
+)  # fmt: skip
+
+
+def identity(job: Job, weights: str) -> dict[str, Any]:
+    """Everything that decides the steps. Data and weights are named by content, so they may move."""
+    described = {
+        "data": [f"{d.index.fingerprint} ({len(d.shards)} rows)" for d in job.train],
+        "rows per epoch": job.order.counts,
+        "apply_instruct_masks": [dataset.use_mask for dataset in job.train],
+        "starting weights": weights,
+        **{f"config {key}": value for key, value in job.spec.values.items()},
+        "global_batch_size": job.layout.batch,
+        "steps": job.schedule.steps,
+        "warm-up steps": job.schedule.warmup,
+        **{key: getattr(job.recipe, key) for key in _DECISIVE},
+    }
+    return dict(json.loads(json.dumps(described)))
+
+
+def refuse_changes(where: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
+    changes = [
+        f"  {key}: was {old.get(key)}, is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
+    ]
+    if changes:
+        raise UserError(
+            f"{where} was trained with other settings:\n" + "\n".join(changes) + "\nRestore them to resume. "
+            "Or choose a new output_dir, and set init_from_checkpoint to carry the weights over."
+        )
+
+
+def origin(recipe: Recipe) -> str | None:
+    """Recorded in each checkpoint, so that the same command carries on rather than going back to the named one."""
+    return str(Path(recipe.resume_from_checkpoint).expanduser().resolve()) if recipe.resume_from_checkpoint else None
+
+
+def _readable(paths: list[Path]) -> list[Checkpoint]:
+    found = []
+    for path in paths:
+        with contextlib.suppress(BadCheckpoint):
+            found.append(open_checkpoint(path))
+    return found
+
+
+def _candidates(recipe: Recipe, run: Path) -> list[Path]:
+    """Newest first."""
+    if not recipe.resume_from_checkpoint:
+        return list_checkpoints(run)
+    own = [c.path for c in _readable(list_checkpoints(run)) if c.manifest["origin"] == origin(recipe)]
+    if own and not Path(recipe.resume_from_checkpoint).expanduser().exists():
+        return own
+    named = named_checkpoint(recipe.resume_from_checkpoint).path
+    return own + [named] * (named.resolve() not in [path.resolve() for path in own])
+
+
+def earlier(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
+    """The record of the work that this run continues: `identity` and `batch_flags`. Empty for a new run."""
+    if folder.metadata().get("state") == "finished":
+        return folder.metadata()
+    return next((c.manifest for c in _readable(_candidates(recipe, folder.path))), {})
+
+
+def kept_batch(recipe: Recipe, record: dict[str, Any]) -> int | None:
+    """The same flags on another number of ranks would give another batch. A resumed run keeps its own."""
+    return record["identity"]["global_batch_size"] if record and record["batch_flags"] == batch_flags(recipe) else None
+
+
+def damage(checkpoint: Checkpoint, world: "World") -> str | None:
+    return next(filter(None, world.each(lambda: checkpoint.damage(world.rank, world.size))), None)
+
+
+def find_checkpoint(recipe: Recipe, run: Path, world: "World") -> Checkpoint | None:
+    """The newest whole checkpoint. Any that lie beyond it are kept under another name."""
+    problems: dict[Path, str] = {}
+    for path in world.first(lambda: _candidates(recipe, run)):
+        try:
+            checkpoint = world.first(lambda: open_checkpoint(path))  # noqa: B023 (called at once)
+        except BadCheckpoint as error:
+            problems[path] = str(error)
+            continue
+        if problem := damage(checkpoint, world):
+            problems[path] = f"{path}: {problem}"
+            continue
+        world.first(lambda: _clear_the_way(run, checkpoint, problems))  # noqa: B023
+        return checkpoint
+    if problems:
+        raise UserError(
+            "No checkpoint is usable:\n"
+            + "".join(f"  {problem}\n" for problem in problems.values())
+            + "Restore one from a backup. To start again from step 0, move them away or choose a new output_dir."
+        )
+    return None
+
+
+def _clear_the_way(run: Path, chosen: Checkpoint, problems: dict[Path, str]) -> None:
+    foreign = chosen.path.resolve().parent != run.resolve()
+    for path in list_checkpoints(run):
+        if path in problems:
+            log.warning(f"Passing over {problems[path]}. It is kept as {checkpoints.set_aside(path, 'damaged').name}.")
+        elif checkpoints.step_of(path) > chosen.step or (foreign and checkpoints.step_of(path) == chosen.step):
+            kept = checkpoints.set_aside(path, "superseded")
+            log.warning(f"Resuming from {chosen.path}, so {path.name} is kept as {kept.name}.")
