@@ -1,8 +1,10 @@
 """Who this process is among the ranks, from the environment of torchrun, mpiexec, flux run or srun."""
 
+import importlib.util
 import os
 import re
 import subprocess
+import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -71,3 +73,22 @@ def rendezvous(launch: Launch, env: Mapping[str, str] = os.environ) -> tuple[str
     job = [env.get(name, "") for name in (*JOB_IDS.values(), "PALS_APID")]
     own = env.get("SLURM_STEP_ID") if launch.launcher == "srun" else os.getppid() if one_node else ""
     return address, int(env.get("MASTER_PORT") or 20000 + zlib.crc32(repr((job, own)).encode()) % 10000)
+
+
+def torchrun(python: str = sys.executable) -> list[str]:
+    """torchrun, told to pass on SIGUSR1 and to let a save finish, where the installed torch can be told so."""
+    spec = importlib.util.find_spec("torch")  # read, not imported, which would take seconds
+    source = (Path(spec.origin).parent / "distributed" / "run.py").read_text() if spec and spec.origin else ""
+    options = {"--signals-to-handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1", "--shutdown-timeout": "900"}
+    return [
+        python,
+        "-m",
+        "torch.distributed.run",
+        *(f"{key}={value}" for key, value in options.items() if key in source),
+    ]
+
+
+def train_command(recipe: Path, ranks: int) -> list[str]:
+    """Train on this machine."""
+    launcher = [*torchrun(), "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [*(launcher if ranks > 1 else [sys.executable]), "-m", "finetune", "train", "--recipe", str(recipe)]

@@ -69,7 +69,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in (values or {}).items()}
 
 
-def _known(key: str) -> str:
+def known_key(key: str) -> str:
     name = key.replace("-", "_")
     name = ALIASES.get(name, name)
     if name not in Recipe.model_fields:
@@ -82,7 +82,7 @@ def _known(key: str) -> str:
 def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Recipe:
     """Read a recipe file, or a shipped recipe by name, and apply `overrides` on top. Either alone is enough."""
     layers = (read_yaml(find_file(recipe)) if recipe else {}, overrides)
-    values = {_known(key): value for layer in layers for key, value in layer.items()}
+    values = {known_key(key): value for layer in layers for key, value in layer.items()}
     try:
         return Recipe(**{key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()})
     except ValidationError as error:
@@ -102,7 +102,7 @@ def parse_flags(argv: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     for argument in argv:
         if argument.startswith("--"):
             key, equals, value = argument[2:].partition("=")
-            current = words[key if key == "recipe" else _known(key)] = [value] if equals else []
+            current = words[key if key == "recipe" else known_key(key)] = [value] if equals else []
         elif current is None:
             raise UserError(f"Unexpected argument '{argument}'. Write --recipe NAME, or --key value.")
         else:

@@ -107,6 +107,10 @@ class CudaFlash:
         return queries.offsets, keys.offsets, queries.longest, keys.longest, 0.0, blocks.causal
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
+        if blocks.queries.longest == 1:
+            # With grouped heads the kernel would take its decoding path, which splits only long keys, and so lays out
+            # its results in a way that no small self-check can vouch for.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out, lse, *_ = self.operators._flash_attention_forward(q, k, v, *self._settings(blocks), False, scale=scale)
         return out, lse

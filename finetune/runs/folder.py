@@ -22,6 +22,7 @@ from finetune.storage import append_line, check_version, read_json, read_lines, 
 
 FORMAT = "long-finetune/run"
 FORMAT_VERSION = 1
+JOB_VARIABLE = "FINETUNE_JOB"
 HEARTBEAT_SECONDS = 10
 STALE_SECONDS = 90
 # What may be there before a run's first attempt: a submitted job, and output that the shell redirected.
@@ -51,6 +52,11 @@ class RunFolder:
         self.stop_file, self.requeue_file = self.job / "stop", self.job / "requeue"
         self._lock: IO[str] | None = None
         self._mutex = threading.Lock()
+
+    @property
+    def in_job(self) -> bool:
+        """Whether this process was started by the folder's job script. Otherwise those two files mean nothing."""
+        return JOB_VARIABLE in os.environ and Path(os.environ[JOB_VARIABLE]).resolve() == self.job.resolve()
 
     def metadata(self) -> dict[str, Any]:
         """Empty unless this is a run of ours."""

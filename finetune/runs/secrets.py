@@ -11,7 +11,7 @@ _SHAPES = [
     (re.compile(r"(://)[^/\s]*@"), r"\1"),  # the user and password of a URL
     (re.compile(r"(://[^\s?]*)\?[^\s\"']+"), r"\1"),  # and its query, where signed URLs keep theirs
     (
-        re.compile(r"(?i)((?:token|secret|password|api[-_]?key|access[-_]?key)\"?\s*[=:]\s*\"?)[^\s,&\"']+"),
+        re.compile(r"(?i)((?:token|secret|password|api[-_]?key|access[-_]?key)\"?\s*[=:]\s*\"?)(?!\$)[^\s,&\"']+"),
         rf"\1{HIDDEN}",
     ),
     (re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|glpat-[\w-]+|AKIA[A-Z0-9]{16})"), HIDDEN),

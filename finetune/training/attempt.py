@@ -122,6 +122,7 @@ class Attempt:
                 "kernel": engine.kernel,
                 "memory_levels": list(engine.memory.levels),
                 "data_fingerprint": [dataset.index.fingerprint for dataset in job.train],
+                "validation_fingerprint": [[d.index.fingerprint for d in job.validation], self.recipe.max_eval_rows],
                 "identity": self.identity,
                 "batch_flags": batch_flags(self.recipe),
                 "resumed_from_step": self.start,

@@ -21,7 +21,7 @@ class Stopped(Exception):
 
 
 class Stopper:
-    def __init__(self, max_runtime: float | None, stop_file: Path, save_bytes: int, started: float) -> None:
+    def __init__(self, max_runtime: float | None, stop_file: Path | None, save_bytes: int, started: float) -> None:
         self.deadline = started + max_runtime if max_runtime else float("inf")
         self.stop_file = stop_file
         self.save_seconds = save_bytes / 250e6  # a slow disk, until a save has been timed
@@ -57,6 +57,6 @@ class Stopper:
         self.slowest, self._looked = max(self.slowest, now - (self._looked or now)), now
         if now + 1.5 * (self.slowest + self.save_seconds) >= self.deadline:
             self.ask("max_runtime")
-        if self.stop_file.exists():
+        if self.stop_file and self.stop_file.exists():
             self.ask("the job's time limit")
         return self._asked

@@ -50,7 +50,8 @@ class Trainer(compat.StockTrainer):
         self._job, self._folder = self._attempt.job, self._attempt.folder
         self._world = join(launch, recipe.ddp_timeout, recipe.save_timeout, recipe.trainer_args.get("use_cpu", False))
         self._engine = Engine(self._job, self._world)
-        self._stopper = Stopper(recipe.max_runtime, self._folder.stop_file, self._job.checkpoint_bytes(), started)
+        stop_file = self._folder.stop_file if self._folder.in_job else None
+        self._stopper = Stopper(recipe.max_runtime, stop_file, self._job.checkpoint_bytes(), started)
         self._saver: Saver | None = None
         self._tracker: Tracker | None = None
 
@@ -271,7 +272,7 @@ class Trainer(compat.StockTrainer):
         def record() -> None:
             self._folder.update(state="preempted", step=step, stop_reason=reason)
             # With no progress, another attempt of the same length would make none either.
-            if reason in OUT_OF_TIME and step > self._attempt.start and self._folder.job.is_dir():
+            if reason in OUT_OF_TIME and step > self._attempt.start and self._folder.in_job:
                 write_text(self._folder.requeue_file, reason)
 
         self._world.first(record)

@@ -1,0 +1,141 @@
+"""Random models and data of a given shape, our Trainer on them, and the two meters."""
+
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback
+
+from finetune import Trainer, host, load_recipe
+from finetune.data.mds import write_shards
+
+Document = tuple[np.ndarray, np.ndarray]  # ids, and which are targets
+_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+SHAPES = {
+    "cpu": (16, 128, 448, 4, 1, 4096),
+    "tiny": (2, 64, 128, 2, 1, 4096),
+    "wide": (4, 512, 1024, 8, 8, 8192),
+    "wordy": (6, 192, 768, 6, 2, 32768),
+    "1b": (16, 2048, 8192, 32, 8, 128256),
+    "8b": (32, 4096, 14336, 32, 8, 128256),
+}
+ON_GPU = torch.cuda.is_available()
+
+
+def make_config(shape: str) -> Any:
+    return LlamaConfig(
+        **dict(zip(_KEYS, SHAPES[shape], strict=True)), max_position_embeddings=2**23, tie_word_embeddings=False
+    )
+
+
+def make_model(folder: Path, shape: str, seed: int = 0) -> Path:
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(make_config(shape), dtype=torch.float32).save_pretrained(folder)
+    return folder
+
+
+def claims(books: int, each: int, length: int) -> list[list[Document]]:
+    """A row per claim: the book, about 50 tokens of claim, and about 100 of answer."""
+    random, rows = np.random.default_rng(0), []
+    for _ in range(books):
+        book = random.integers(3, 4096, length)
+        for _ in range(each):
+            claim, answer = random.integers(40, 61), random.integers(80, 121)
+            ids = np.r_[book, random.integers(3, 4096, claim + answer)]
+            rows.append([(ids, np.arange(len(ids)) >= length + claim)])
+    return rows
+
+
+def chats(rows: int, each: int, shortest: int = 60, longest: int = 450) -> list[list[Document]]:
+    """Unrelated documents whose second half is the answer."""
+    random = np.random.default_rng(0)
+    lengths = random.integers(shortest, longest, (rows, each))
+    return [[(random.integers(3, 4096, n), np.arange(n) >= n // 2) for n in row] for row in lengths]
+
+
+def write_rows(folder: Path, rows: list[list[Document]]) -> Path:
+    def columns(row: list[Document]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        bounds = np.cumsum([0] + [len(ids) for ids, _ in row])
+        ids, mask = (np.concatenate(parts) for parts in zip(*row, strict=True))
+        return ids, np.c_[bounds[:-1], bounds[1:]], mask
+
+    write_shards(folder, map(columns, rows))
+    return folder
+
+
+def our_trainer(
+    folder: Path, model: Path, rows: list[list[Document]], callbacks: list[Any], **settings: Any
+) -> Trainer:
+    """Every step holds all the rows."""
+    recipe = {
+        "model_name_or_path": model, "tokenized_mds_train": write_rows(folder / "data", rows), "output_dir": folder / "run",
+        "cache_dir": folder / "cache", "global_batch_size": len(rows), "bf16": ON_GPU, "learning_rate": 1e-4,
+        "lr_scheduler_type": "constant", "save_steps": 0, "log_level": "error", "disable_tqdm": True,
+    }  # fmt: skip
+    return Trainer(load_recipe(**recipe | settings), callbacks)
+
+
+class Meter(TrainerCallback):
+    """Each step's loss, and the time from the end of one step to the end of the next, which leaves out the first."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+        self.losses: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        if "loss" in logs:
+            self.losses.append(float(logs["loss"]))
+
+    @property
+    def seconds(self) -> float:
+        return float(np.median(np.diff(self.ends)))
+
+
+def peak_bytes(train: Callable[[TrainerCallback], object]) -> int:
+    """The most tensor memory alive up to the end of the last step, counted at torch's allocator."""
+    profile = torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=False
+    )
+
+    class Stop(TrainerCallback):
+        def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+            self.peak = torch.cuda.max_memory_allocated() if ON_GPU else profile.stop()
+
+        def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+            self.before_update = torch.cuda.max_memory_allocated() if ON_GPU else 0
+
+    stop = Stop()
+    torch.cuda.reset_peak_memory_stats() if ON_GPU else profile.start()
+    train(stop)
+    if ON_GPU:
+        return max(stop.peak, stop.before_update)
+    events = [(e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return int(np.cumsum([change for _, change in sorted(events, key=lambda event: event[0])]).max())
+
+
+def hardware() -> str:
+    cpu = next((line.split(":")[1].strip() for line in _cpuinfo() if line.startswith("model name")), platform.machine())
+    device = torch.cuda.get_device_name() if ON_GPU else f"{host.cores()} cores of {cpu}"
+    return f"{device}; torch {torch.__version__}, transformers {transformers.__version__}"
+
+
+def _cpuinfo() -> list[str]:
+    return Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []

@@ -1,0 +1,137 @@
+"""finetune eval"""
+
+import argparse
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from finetune.commands.flags import Parser, add_record_flags, count, print_json, record_fields
+from finetune.commands.ranks import ending_promptly, speaking_once
+from finetune.console import set_console, table
+from finetune.errors import UserError
+from finetune.launch import detect_launch
+
+FORMAT_VERSION = 1
+_PATIENCE = 7 * 86400  # ranks meet only at the start and the end
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"it is not a regular expression ({error})") from None
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser("eval", "Under `torchrun -m finetune eval`, ranks share the work. Run it again to carry on.")
+    parser.add_argument("model", help="a run, a checkpoint, a model's folder or a Hub name")
+    parser.flag("--data", "held-out chats, in any form that `finetune pack` reads", required=True, metavar="FILE")
+    parser.flag("--base_model", "a second model to judge, for comparison")
+    parser.flag("--answer_pattern", "a regex that picks out the answer (default: <answer> tags, or all)", type=_pattern)
+    parser.flag("--group_by", "a field; a group is right only if all its examples are", metavar="FIELD")
+    parser.flag("--max_new_tokens", "the longest reply", type=count, default=512)
+    parser.flag("--limit", "judge only the first so many records", type=count)
+    parser.flag(
+        "--dtype", "the compute type (default: bfloat16 on a GPU, float32 on a CPU)", choices=["bfloat16", "float32"]
+    )
+    parser.flag("--chat_template", "a Jinja file to use in place of the model's template", type=Path, metavar="FILE")
+    parser.flag("--output_dir", "where the predictions go (default: under eval/ in the run, or here)", type=Path)
+    parser.switch("--json", "print JSON")
+    add_record_flags(parser)
+    return parser.parse(argv)
+
+
+def _describe(summary: dict[str, Any], folder: Path) -> str:
+    unit = f"per {summary['group_by']}" if summary["group_by"] else "per example"
+    rows = [("", "loss", f"accuracy {unit}", "95% interval", "unparsable", "cut off")]
+    for role in ("base_model", "model"):
+        if r := summary.get(role):
+            interval = f"{r['interval'][0]:.1%} to {r['interval'][1]:.1%}"
+            rows.append(
+                (
+                    r["name"],
+                    f"{r['loss']:.4f}",
+                    f"{r['accuracy']:.1%} of {r['groups']}",
+                    interval,
+                    r["unparsable"],
+                    r["cut_off"],
+                )
+            )
+    answers = f"matched by {summary['answer_pattern']}" if summary["answer_pattern"] else "compared whole"
+    return f"{table(rows)}\n{summary['model']['examples']} examples; answers {answers}. Predictions are in {folder}"
+
+
+def _output_folder(arguments: argparse.Namespace, name: str, run: Path | None) -> Path:
+    data, model = Path(arguments.data).name.partition(".")[0], Path(name).absolute().name
+    label = re.sub(r"[^\w.-]+", "_", data if run and run.absolute().name == model else f"{model}-{data}")
+    folder: Path = arguments.output_dir or (run or Path()) / "eval" / label
+    if folder.exists() and not (folder / "parts").is_dir() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} holds other files. Give --output_dir a new folder.")
+    return folder
+
+
+def main(argv: list[str]) -> None:
+    launch = detect_launch()
+    with ending_promptly(), speaking_once():
+        arguments = _parse(argv)
+        set_console("warning", launch.rank)
+        import torch
+
+        from finetune.data.conversations import normal_name
+        from finetune.data.sources import read_records
+        from finetune.data.tokens import ChatEncoder
+        from finetune.judging.models import find_candidate
+        from finetune.judging.predict import predict, read_questions
+        from finetune.judging.score import TAGGED, Scorer
+        from finetune.parallel.world import join, leave
+        from finetune.storage import write_json, write_lines
+        from finetune.text import read_text
+
+        candidates = {
+            role: find_candidate(name) for role in ("model", "base_model") if (name := getattr(arguments, role))
+        }
+        folder = _output_folder(arguments, candidates["model"].name, candidates["model"].run)
+        template, fields, inputs = (
+            arguments.chat_template and read_text(arguments.chat_template),
+            record_fields(arguments),
+            {},
+        )
+        for role, candidate in candidates.items():
+            tokenizer = candidate.tokenizer()
+            encoder = ChatEncoder(
+                tokenizer,
+                template if arguments.chat_template or not tokenizer.chat_template else None,
+                split_turns=True,
+            )
+            template = template or tokenizer.chat_template  # a base model with none is asked in the same words
+            records = itertools.islice(read_records([arguments.data], arguments.split, fields), arguments.limit)
+            inputs[role] = encoder, read_questions(records, encoder, fields)
+        tagged = all(Scorer(TAGGED, None).answer(question.reference) for question in inputs["model"][1])
+        scorer = Scorer(
+            arguments.answer_pattern or (TAGGED if tagged else None),
+            arguments.group_by and normal_name(arguments.group_by),
+        )
+        scorer.check(inputs["model"][1])
+
+        world = join(launch, 1800, _PATIENCE)
+        world.share_cores()
+        dtype = getattr(torch, arguments.dtype or ("float32" if world.device.type == "cpu" else "bfloat16"))
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "data": arguments.data,
+            "answer_pattern": scorer.pattern,
+            "group_by": scorer.group_by,
+        }
+        for role, (encoder, questions) in inputs.items():
+            predictions = predict(
+                candidates[role], encoder, questions, arguments.max_new_tokens, dtype, folder / "parts", world
+            )
+            scores, lines = scorer.score(questions, predictions)
+            summary[role] = {"name": candidates[role].name, **scores}
+            if world.rank == 0:
+                write_lines(folder / ("predictions.jsonl" if role == "model" else "base_predictions.jsonl"), lines)
+        if world.rank == 0:
+            write_json(folder / "summary.json", summary)
+            print_json(summary) if arguments.json else print(_describe(summary, folder))
+    leave()

@@ -1,0 +1,78 @@
+"""finetune plan"""
+
+from pathlib import Path
+from typing import Any
+
+from finetune.commands.flags import Parser, count, number, print_json
+from finetune.console import size, table
+
+DEFAULT_GPU = "A100-80GB"
+
+
+def describe(plan: dict[str, Any]) -> str:
+    def parts(memory: dict[str, int]) -> list[tuple[str, str]]:
+        return [(f"  {part}", size(count)) for part, count in memory.items() if part != "total"]
+
+    rows = [
+        ("Layout", plan["layout"]),
+        ("Steps", f"{plan['steps']:,} of {plan['global_batch_size']} rows"),
+        ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
+    ]
+    if plan["gpu"]:
+        verdict = "fits" if plan["fits"] else "DOES NOT FIT"
+        usable = f"{size(plan['gpu_memory_usable'])} usable on {plan['gpu']}"
+        rows += [
+            ("Memory per GPU", f"{size(plan['gpu_memory']['total'])} of {usable}: {verdict}"),
+            *parts(plan["gpu_memory"]),
+        ]
+    rows += [("Memory per host", size(plan["host_memory"]["total"])), *parts(plan["host_memory"])]
+    if plan["gpu"]:
+        rows.append(("Longest row that fits", f"{plan['longest_row']:,} tokens, given enough host memory"))
+    rows += [
+        ("Disk", size(plan["disk_bytes"])),
+        ("Tokens", f"{plan['tokens']:,}, of which {plan['computed_tokens']:,} are computed"),
+        ("FLOPs", f"{plan['flops']:.2e}"),
+    ]
+    if plan["gpu"]:
+        rows.append(("Hours", f"{plan['hours']:.3g} at {plan['utilisation']:.0%} of the GPUs' peak"))
+    savings = [("prefix_group_size", "batch", "fewer tokens", "fewer FLOPs")] + [
+        (s["prefix_group_size"], s["global_batch_size"], f"{s['token_saving']:.2f}x", f"{s['flop_saving']:.2f}x")
+        for s in plan["savings"]
+    ]
+    sections = [
+        "Estimates, from a model of memory that has been checked only on a CPU:\n" + table(rows, "  "),
+        "Saving against whole documents with full recomputation and full logits:\n" + table(savings, "  "),
+    ]
+    if plan["suggestions"]:
+        sections.append("Suggestions:\n" + "\n".join(f"  - {text}" for text in plan["suggestions"]))
+    return "\n\n".join(sections)
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("plan", "Needs no GPU and no weights. Takes --recipe and any flag of `finetune train`.")
+    parser.flag("--gpus", "GPUs per node", type=count, default=8)
+    parser.flag("--gpu", "their type", default=DEFAULT_GPU)
+    parser.flag("--nodes", "nodes", type=count, default=1)
+    parser.flag("--utilisation", "the share of peak FLOPs to assume", type=number(float, 0.001, 1.001), default=0.4)
+    parser.flag("--max_length", "with no shards: plan for unrelated rows of this length", type=number(int, 151))
+    parser.flag("--rows", "how many such rows", type=count, default=1000)
+    parser.flag("--books", "with no shards: a JSON list of [tokens, examples] per book", type=Path, metavar="FILE")
+    parser.switch("--json", "print JSON")
+    arguments, rest = parser.parse_some(argv)
+    from finetune.layout import resolve_layout
+    from finetune.model.flops import find_gpu
+    from finetune.model.spec import load_spec
+    from finetune.recipe_files import recipe_from_flags
+    from finetune.training.forecast import forecast
+    from finetune.training.imagined import TAIL, imagine, read_books
+    from finetune.training.job import assemble, prepare
+
+    recipe, gpu = recipe_from_flags(rest), find_gpu(arguments.gpu)
+    layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
+    if arguments.books or arguments.max_length:
+        books = read_books(arguments.books) if arguments.books else [(arguments.max_length - TAIL, 1)] * arguments.rows
+        job = assemble(recipe, layout, load_spec(recipe), [imagine(books)], [])
+    else:
+        job = prepare(recipe, layout)
+    plan = forecast(job, arguments.gpus, gpu, arguments.utilisation)
+    print_json(plan) if arguments.json else print(describe(plan))

@@ -1,0 +1,69 @@
+"""finetune report"""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from finetune.commands.flags import Parser
+from finetune.console import log, printable, table
+
+if TYPE_CHECKING:
+    from finetune.runs.summary import Run
+
+_MARKERS = "*o+x#@"
+
+
+def _plot(runs: list["Run"], key: str, title: str) -> str:
+    import plotext
+
+    plotext.clear_figure()
+    plotext.theme("clear")
+    plotext.plot_size(min(100, shutil.get_terminal_size().columns), 14)
+    plotext.title(title)
+    for run, marker in zip(runs, _MARKERS, strict=False):
+        plotext.plot(*run.curve(key), marker=marker if len(runs) > 1 else "braille")
+    last = max(run.step for run in runs)
+    plotext.xticks(sorted({max(1, round(last * quarter / 4)) for quarter in range(5)}))
+    return str(plotext.uncolorize(plotext.build())).rstrip()
+
+
+def _describe(runs: list["Run"]) -> str:
+    from finetune.runs.summary import ranking_cells
+
+    sections = [table(ranking_cells(runs))]
+    drawn = [run for run in runs if run.curve("loss")[0]][: len(_MARKERS)]
+    if drawn and "utf" in (sys.stdout.encoding or "").lower():
+        sections += [_plot(drawn, "loss", "Loss by step"), _plot(drawn, "tokens_per_second", "Tokens per second")]
+        if len(drawn) > 1:
+            sections.append(table(zip(_MARKERS, (run.name for run in drawn), strict=False), "  "))
+    for run in runs:
+        if found := run.diagnosis:
+            lines = [f"{run.name} {'failed' if run.state == 'failed' else 'is dead'}. {found.title}.", found.evidence]
+            lines += [f"Fix: {found.advice}", "In its logs:" * bool(found.repeated)]
+            lines += [f"  {count} x {line}" for count, line in found.repeated]
+            sections.append(printable("\n  ".join(filter(None, lines))))
+    return "\n\n".join(sections)
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("report", "Works on live runs too.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the output_dir of a run or of a sweep")
+    parser.flag("--html", "also write one page that needs no network", type=Path, metavar="FILE")
+    parser.flag("--csv", "also write the table", type=Path, metavar="FILE")
+    arguments = parser.parse(argv)
+    from finetune.runs.summary import as_csv, read_runs
+    from finetune.storage import write_text
+
+    runs = read_runs([path.expanduser() for path in arguments.runs])
+    print(_describe(runs))
+    if len({str(run.metadata.get("validation_fingerprint")) for run in runs if run.last("eval_loss") is not None}) > 1:
+        log.warning("These runs were validated on different data, so their validation losses do not compare.")
+    if arguments.html:
+        from finetune.runs.page import render_page
+
+        write_text(arguments.html, render_page(runs))
+    if arguments.csv:
+        write_text(arguments.csv, as_csv(runs))
+    for path in filter(None, (arguments.html, arguments.csv)):
+        print(f"Wrote {path}")

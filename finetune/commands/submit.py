@@ -1,0 +1,37 @@
+"""finetune submit"""
+
+import sys
+
+from finetune.commands import queueing
+from finetune.commands.flags import Parser
+from finetune.commands.plan import describe
+from finetune.errors import UserError
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("submit", "Takes --recipe and any flag of `finetune train`.")
+    queueing.add_job_flags(parser, "the scheduler (default: the one found here)")
+    arguments, rest = parser.parse_some(queueing.glue_directives(argv))
+    from finetune.recipe_files import recipe_from_flags
+    from finetune.runs.folder import RunFolder
+    from finetune.runs.jobs import job_script, live_job, submit
+    from finetune.runs.schedulers import find_scheduler
+
+    recipe, scheduler = recipe_from_flags(rest), find_scheduler(arguments.scheduler)
+    checked = queueing.check(recipe, arguments, queueing.ranks_per_node(arguments), arguments.gpus > 0)
+    resources, run = queueing.resources(arguments, checked.plan), RunFolder(recipe.output_dir)
+    script = job_script(recipe, scheduler, resources)
+    print(describe(checked.plan) + "\n", file=sys.stderr)  # so that a dry run's output is the script alone
+    if arguments.dry_run:
+        print(script, end="")
+    elif run.state() == "finished":
+        print(f"The run in {run.path} is already finished. Nothing was submitted.")
+    elif (live := live_job(run)) or run.state() == "running":
+        how = f"Job {live[1]} is already queued or running" if live else "A process is already training"
+        raise UserError(f"{how} in {run.path}. Cancel it first, or choose another output_dir.")
+    else:
+        job_id = submit(queueing.pinned(checked), scheduler, resources)
+        print(
+            f"Submitted {run.job / 'job.sh'} to {scheduler.name} as job {job_id}. Follow it with: finetune report "
+            f"{run.path}"
+        )

@@ -1,0 +1,188 @@
+"""finetune sweep"""
+
+import argparse
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from typing import TYPE_CHECKING
+
+from finetune.commands import queueing
+from finetune.commands.flags import Parser, count
+from finetune.console import log, size, table
+from finetune.errors import UserError
+
+if TYPE_CHECKING:
+    from finetune.recipe import Recipe
+    from finetune.runs.folder import RunFolder
+    from finetune.runs.sweeps import Sweep
+
+
+def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = Parser("sweep", "Run it again to carry on. Any flag of `finetune train` applies to every point.")
+    parser.add_argument("sweep", help="a sweep file, or a shipped one by name; give it first")
+    queueing.add_job_flags(parser, "submit each point (default: run them here, one after another)")
+    parser.flag("--max_queued", "keep at most this many jobs with the scheduler; run again to top up", type=count)
+    parser.switch("--retry_failed", "run failed points again")
+    parser.switch("--cancel", "stop the sweep's live points")
+    parser.switch("--delete_checkpoints", "delete the checkpoints of finished points; their models stay")
+    return parser.parse_some(queueing.glue_directives(argv))
+
+
+def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> queueing.Checked:
+    from finetune.runs.snapshot import gpus
+
+    here = gpus()
+    per_node = (
+        queueing.ranks_per_node(arguments)
+        if arguments.scheduler
+        else arguments.nproc_per_node or here["gpu_count"] or 1
+    )
+    # A dry run is for planning, and so assumes GPUs even on a login node.
+    on_gpus = arguments.gpus > 0 if arguments.scheduler or arguments.dry_run else bool(here["gpu"])
+    options = argparse.Namespace(**{**vars(arguments), "gpu_type": arguments.gpu_type or here["gpu"]})
+    try:
+        if sweep.budget:
+            kind, amount = sweep.budget
+            trial = recipe.model_copy(
+                update={"max_steps": -1, "num_train_epochs": 1.0, "output_dir": f"{recipe.output_dir}/.trial"}
+            )
+            epoch = queueing.check(trial, options, per_node, on_gpus).plan
+            steps = round(amount / epoch["tokens" if kind == "tokens" else "flops_needed"] * epoch["steps"])
+            if not steps:
+                raise UserError(f"A budget of {amount:g} {kind} is less than one step. Raise it.")
+            recipe = recipe.model_copy(update={"max_steps": steps})
+        return queueing.check(recipe, options, per_node, on_gpus)
+    except UserError as error:
+        raise UserError(f"Nothing was started, because of the point {recipe.run_name}:\n{error}") from None
+
+
+def _run_here(recipe: "Recipe", run: "RunFolder", ranks: int) -> bool:
+    """Returns whether the point ended well. A stop that the user asked for ends the sweep too."""
+    from finetune.launch import train_command
+    from finetune.runs.diagnosis import ATTEMPT_MARK
+    from finetune.runs.jobs import freeze_recipe
+
+    command, asked = train_command(freeze_recipe(recipe), ranks), []
+    with (run.job / "local.log").open("ab", buffering=0) as output:
+        output.write(f"{ATTEMPT_MARK}\n".encode())
+        # In a session of its own, so that a Ctrl-C reaches it once, from us.
+        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True)
+
+        def forward(number: int, _frame: object) -> None:
+            asked.append(number)
+            child.send_signal(number)
+
+        previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            for line in child.stdout or ():
+                output.write(line)
+                print("  " + line.decode(errors="replace"), end="", flush=True)
+        finally:
+            child.wait()
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+    if asked or (run.state() == "preempted" and run.metadata()["stop_reason"] != "max_runtime"):
+        print("The sweep was stopped. The same command carries on.", file=sys.stderr)
+        raise KeyboardInterrupt
+    return child.returncode == 0
+
+
+def _cancel(runs: list["RunFolder"]) -> None:
+    from finetune.runs.jobs import live_job
+
+    for run in runs:
+        if live := live_job(run):
+            live[0].stop(live[1])
+            print(f"{run.path.name}: cancelled job {live[1]}")
+        elif run.state() == "running" and run.metadata()["host"] == socket.gethostname():
+            os.kill(run.metadata()["pid"], signal.SIGTERM)
+            print(f"{run.path.name}: asked to save and stop")
+        elif run.state() == "running":
+            print(f"{run.path.name}: runs on {run.metadata()['host']}; cancel it from there")
+
+
+def _tidy(run: "RunFolder") -> None:
+    from finetune.runs.checkpoints import list_checkpoints
+
+    for path in list_checkpoints(run.path) if run.state() == "finished" else ():
+        shutil.rmtree(path)
+        print(f"Deleted {path}")
+
+
+def _preview(points: list[queueing.Checked], states: list[str]) -> None:
+    def row(name: str, state: str, steps: int, hours: float | None, disk: int) -> tuple[str, ...]:
+        return name, state, f"{steps:,}", "-" if hours is None else f"{hours:.3g}", size(disk)
+
+    figures = [(p.plan["steps"], p.plan["hours"], p.plan["disk_bytes"]) for p in points]
+    rows = [row(str(p.job.recipe.run_name), state, *f) for p, state, f in zip(points, states, figures, strict=True)]
+    steps, hours, disk = zip(*figures, strict=True)
+    total = row("all", "", sum(steps), None if None in hours else sum(hours), sum(disk))
+    print(table([("point", "state", "steps", "hours", "disk"), *rows, total]))
+    if plan := points[0].plan["gpu"] and points[0].plan:
+        print(
+            f"Hours are estimates for {plan['layout'].partition(' =')[0]} on {plan['gpu']} at "
+            f"{plan['utilisation']:.0%} of peak."
+        )
+
+
+def main(argv: list[str]) -> int:
+    arguments, rest = _parse(argv)
+    from finetune.recipe_files import parse_flags
+    from finetune.runs.folder import RunFolder
+    from finetune.runs.jobs import job_script, submit
+    from finetune.runs.schedulers import find_scheduler
+    from finetune.runs.sweeps import load_sweep, point_state
+
+    base, flags = parse_flags(rest)
+    if base:
+        raise UserError("A sweep names its recipe in its own file. Remove --recipe.")
+    if arguments.nodes > 1 and not arguments.scheduler:
+        raise UserError("A sweep here uses one node. Add --scheduler for more.")
+    sweep = load_sweep(arguments.sweep, flags)
+    runs = [RunFolder(recipe.output_dir) for recipe in sweep.points]
+    if arguments.cancel:
+        _cancel([RunFolder(path) for path in sorted(sweep.folder.glob("*/")) if not arguments.dry_run])
+        return 0
+    scheduler = find_scheduler(arguments.scheduler) if arguments.scheduler else None
+    points = [_check(sweep, recipe, arguments) for recipe in sweep.points]
+    if not all(point.job.validation for point in points):
+        log.warning("Without tokenized_mds_validation, `finetune report` cannot rank this sweep's runs.")
+    if scheduler:
+        job_script(sweep.points[0], scheduler, queueing.resources(arguments, points[0].plan))
+    states = [point_state(run) for run in runs]
+    if arguments.dry_run:
+        _preview(points, states)
+        return 0
+
+    wanted = ("new", "broken", *["failed"] * arguments.retry_failed)
+    recipes = [queueing.pinned(point) if state in wanted else None for point, state in zip(points, states, strict=True)]
+    room, failed = (arguments.max_queued or len(runs)) - states.count("live"), []
+    for point, recipe, run in zip(points, recipes, runs, strict=True):
+        state, name = point_state(run), run.path.name  # again, since hours may have passed
+        if not recipe or state not in wanted:
+            print(f"{name}: {state}" + "; add --retry_failed to run it again" * (state == "failed"))
+            failed += [name] * (state == "failed")
+        elif not scheduler:
+            print(f"{name}: {'starting' if state == 'new' else 'resuming'}", flush=True)
+            failed += [name] * (not _run_here(recipe, run, point.job.layout.ranks))
+        elif room <= 0:
+            print(f"{name}: waits for room under --max_queued; run the sweep again later")
+        else:
+            try:
+                print(
+                    f"{name}: submitted as job {submit(recipe, scheduler, queueing.resources(arguments, point.plan))}"
+                )
+                room -= 1
+            except UserError as error:
+                print(f"{name}: {error}")
+                failed.append(name)
+        if arguments.delete_checkpoints:
+            _tidy(run)
+    print(
+        f"{len(failed)} of {len(runs)} points failed. " * bool(failed)
+        + f"Compare them with: finetune report {sweep.folder}"
+    )
+    return int(bool(failed))

@@ -1,0 +1,81 @@
+"""A run's job: its script and frozen recipe in `job/`, and the ids that the scheduler gave it."""
+
+import os
+import shlex
+from pathlib import Path
+
+import jinja2
+
+from finetune.errors import UserError
+from finetune.launch import torchrun
+from finetune.recipe import Recipe
+from finetune.recipe_files import dump_recipe
+from finetune.runs.diagnosis import ATTEMPT_MARK
+from finetune.runs.folder import JOB_VARIABLE, RunFolder
+from finetune.runs.schedulers import SCHEDULERS, Resources, Scheduler
+from finetune.runs.secrets import redact
+from finetune.storage import write_text
+
+
+def job_script(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> str:
+    for line in (*resources.setup, *resources.directives):
+        if redact(line) != line:
+            raise UserError(
+                "A --setup line or directive seems to hold a credential, which the job script would keep. "
+                "Put it in a file of your own, and use --setup 'source FILE'."
+            )
+    run = RunFolder(Path(recipe.output_dir).expanduser().absolute())
+    environment = {name: os.environ[name] for name in ("HF_HOME", "HF_HUB_CACHE", "WANDB_MODE") if name in os.environ}
+    environment |= {
+        "HF_HUB_OFFLINE": "1",  # all was fetched on submission
+        "OMP_NUM_THREADS": str(max(1, resources.cpus // resources.ranks)),
+        JOB_VARIABLE: str(run.job),
+    }
+    gpus = f" --gpus-per-task={resources.gpus}" * bool(resources.gpus)
+    launcher = scheduler.on_each_node.format(nodes=resources.nodes, cpus=resources.cpus, flux_gpus=gpus)
+    templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    templates.filters["quote"] = lambda value: shlex.quote(str(value))
+    return templates.from_string(Path(__file__).with_name("job.sh.jinja").read_text()).render(
+        directives=scheduler.directives(run.path.name, resources),
+        scheduler=scheduler,
+        job=run.job,
+        workdir=Path.cwd(),
+        setup=resources.setup,
+        environment=environment,
+        torchrun=torchrun(),
+        nodes=resources.nodes,
+        ranks=resources.ranks,
+        on_each_node=f"{launcher} " * (resources.nodes > 1),
+        patience=int(recipe.ddp_timeout),
+        mark=ATTEMPT_MARK,
+    )
+
+
+def live_job(run: RunFolder) -> tuple[Scheduler, str] | None:
+    """The run's job, if its scheduler still has it queued, running or suspended."""
+    if not (run.job / "ids").exists():
+        return None
+    scheduler, ids = SCHEDULERS[(run.job / "scheduler").read_text().strip()], (run.job / "ids").read_text().split()
+    return (scheduler, ids[-1]) if ids and scheduler.is_live(ids[-1]) else None
+
+
+def freeze_recipe(recipe: Recipe) -> Path:
+    """What the job reads, whatever becomes of the user's own file."""
+    run = RunFolder(recipe.output_dir)
+    run.check_ours()
+    write_text(run.job / "recipe.yaml", dump_recipe(redact(recipe.model_dump())))
+    return run.job / "recipe.yaml"
+
+
+def submit(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> str:
+    run, script = RunFolder(recipe.output_dir), job_script(recipe, scheduler, resources)
+    if scheduler.name != "slurm":  # PBS sends no warning, and that of Flux has not been tried
+        recipe = recipe.model_copy(
+            update={"max_runtime": min(recipe.max_runtime or resources.seconds, resources.seconds - resources.warning)}
+        )
+    freeze_recipe(recipe)
+    write_text(run.job / "job.sh", script)
+    job_id = scheduler.send(run.job / "job.sh")
+    write_text(run.job / "scheduler", f"{scheduler.name}\n")
+    write_text(run.job / "ids", f"{job_id}\n")
+    return job_id

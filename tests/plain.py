@@ -1,0 +1,76 @@
+"""The plain loop that every step must equal: each document alone, through the stock model, on one device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+@dataclass
+class Result:
+    losses: list
+    norms: list
+    rates: list
+    gradients: list  # after clipping, of the steps that have a target
+    weights: dict
+
+
+def rate(recipe, step, steps):
+    warmup, floor = recipe.warmup_steps or math.ceil(recipe.warmup_ratio * steps), recipe.min_lr_ratio
+    if step < warmup:
+        return recipe.learning_rate * step / warmup
+    return recipe.learning_rate * (
+        floor + (1 - floor) * (1 + math.cos(math.pi * (step - warmup) / max(1, steps - warmup))) / 2
+    )
+
+
+def row_loss(model, row, use_masks=True):
+    """The summed cross-entropy of a row's targets, and their number."""
+    total, count = 0.0, 0
+    for ids, mask in row:
+        ids = torch.tensor(ids, dtype=torch.long)
+        chosen = torch.tensor(mask, dtype=torch.bool)[1:] if use_masks else torch.ones(len(ids) - 1, dtype=torch.bool)
+        logits = model(input_ids=ids[None]).logits[0, :-1]
+        total = total + torch.nn.functional.cross_entropy(logits[chosen], ids[1:][chosen], reduction="sum")
+        count += int(chosen.sum())
+    return total, count
+
+
+def stock_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def train(recipe, steps):
+    """`steps` lists the rows of each step."""
+    model = stock_model(recipe.model_name_or_path)
+    parameters = dict(model.named_parameters())
+    exempt = {name for name in parameters if "norm" in name or name.endswith("bias")}
+    groups = [
+        {"params": [p for name, p in parameters.items() if name not in exempt], "weight_decay": recipe.weight_decay},
+        {"params": [parameters[name] for name in exempt], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(recipe.adam_beta1, recipe.adam_beta2), eps=recipe.adam_epsilon)
+    result = Result([], [], [], [], parameters)
+    for step, rows in enumerate(steps):
+        result.rates.append(rate(recipe, step, len(steps)))
+        scored = [
+            pair for pair in (row_loss(model, row, recipe.apply_instruct_masks is not False) for row in rows) if pair[1]
+        ]
+        if not scored:
+            result.losses.append(0.0)
+            result.norms.append(0.0)
+            continue
+        if recipe.token_scaled_loss:
+            loss = sum(total for total, _ in scored) / sum(count for _, count in scored)
+        else:
+            loss = sum(total / count for total, count in scored) / len(scored)
+        loss.backward()
+        result.losses.append(loss.item())
+        result.norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.max_grad_norm or math.inf).item())
+        result.gradients.append({name: p.grad.clone() for name, p in parameters.items()})
+        for group in optimizer.param_groups:
+            group["lr"] = result.rates[-1]
+        optimizer.step()
+        optimizer.zero_grad()
+    return result

@@ -1,0 +1,90 @@
+import json
+
+import plain
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import flags, make_model
+
+from finetune import UserError
+from finetune.model.spec import read_spec
+from finetune.model.weights import allocate, empty_model
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+CPU = torch.device("cpu")
+
+
+def phases(model):
+    return model.model.rotary_emb(torch.zeros(1), torch.arange(99_990, 100_010)[None])
+
+
+def ours(folder, overrides):
+    model = empty_model(read_spec(folder, overrides))
+    allocate(model, CPU, CPU)
+    return model
+
+
+@pytest.mark.parametrize("rope", [{"rope_theta": 5e5}, {"rope_scaling": LLAMA3}, {"rope_scaling": YARN}])
+def test_rope_equals_a_plain_load_far_out_and_overrides_count(tmp_path, model_dir, rope):
+    folder = make_model(tmp_path, **json.loads(json.dumps(rope)))
+    wanted = phases(plain.stock_model(folder))
+    torch.testing.assert_close(phases(ours(folder, {})), wanted, rtol=0, atol=0)
+    torch.testing.assert_close(phases(ours(model_dir, rope)), wanted, rtol=0, atol=0)
+    assert not torch.allclose(phases(ours(model_dir, {}))[0], wanted[0], atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"attention_dropout": 0.1}, "dropout.*attention_dropout=0"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' rope scaling is refused"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' rope scaling is refused"),
+        ({"attn_logit_softcapping": 30}, "softcapping"),
+        ({"model_type": "gpt_oss"}, "attention sinks"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "expert routing"),
+        ({"model_type": "gpt2"}, "llama, mistral, qwen2, qwen3"),
+        ({"rope_scaling": {"factor": 2}}, "needs a rope_type"),
+        ({"rope_scaling": {**YARN, "beta_fats": 2}}, "beta_fast"),
+        ({"rope_thetta": 1}, "Did you mean 'rope_theta'"),
+    ],
+)
+def test_refused_by_name(model_dir, overrides, message):
+    with pytest.raises(UserError, match=message):
+        read_spec(model_dir, overrides)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "fix"),
+    [
+        ("mistral", {}, {"sliding_window": None}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, {"use_sliding_window": False}),
+    ],
+)
+def test_a_sliding_window_is_refused_only_when_it_would_matter(tmp_path, family, config, fix):
+    folder = make_model(tmp_path, family, sliding_window=100, **config)
+    read_spec(folder).check_window(100)
+    read_spec(folder, fix).check_window(101)
+    with pytest.raises(UserError, match="sliding window of 100"):
+        read_spec(folder).check_window(101)
+
+
+def test_weights_that_do_not_suit_the_config(cli, settings, tmp_path):
+    folder = make_model(tmp_path / "model")
+    argv = ["train", *flags(settings | {"model_name_or_path": folder})]
+    assert "has no place" in cli(*argv, "--config_overrides", "num_hidden_layers=2", status=2)
+    assert "lm_head.weight" in cli(*argv, "--config_overrides", "tie_word_embeddings=true", status=2)
+    assert "is a llama" in cli(*argv, "--model_family", "qwen2", status=2)
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, folder / "model.safetensors")
+    assert "model.norm.weight" in cli(*argv, status=2)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "pickles" in cli(*argv, status=2)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,149 @@
+"""The promise: every step equals the plain loop, on every layout and at every memory level."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from parity import assert_parity, case
+from ranks import start
+from stand_ins import use_cuda_wrapper, use_flash_attn
+from tiny import awkward_rows, book_rows, make_model
+
+pytestmark = pytest.mark.parity
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    new = tmp_path_factory.mktemp
+    return {
+        "llama": make_model(new("llama"), rope_scaling=dict(LLAMA3), attention_bias=True, mlp_bias=True),
+        "mistral": make_model(new("mistral"), "mistral", sliding_window=4096),
+        "qwen2": make_model(new("qwen2"), "qwen2", tie_word_embeddings=True),
+        "qwen3": make_model(new("qwen3"), "qwen3", rope_scaling=dict(YARN), max_position_embeddings=512, head_dim=16),
+        "nine": make_model(
+            new("nine"), hidden_size=36, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True
+        ),
+    }
+
+
+def small_tiles():
+    """So that tiny rows span several tiles and loss chunks."""
+    from finetune.model.memory import MemoryModel
+
+    plan = MemoryModel.plan
+    MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_chunk=37)
+
+
+@pytest.mark.parametrize(("ranks", "sequence"), [(1, 1), (2, 1), (2, 2), (4, 2), (8, 8)])
+def test_layouts(tmp_path, models, ranks, sequence):
+    books, awkward = book_rows(), awkward_rows(ranks + sequence)
+    variants = [
+        (
+            "llama",
+            books,
+            {"fsdp": "auto_wrap offload", "memory_level": "lean", "prefix_group_size": 4, "warmup_ratio": 0.3},
+        ),
+        ("mistral", awkward, {"fsdp": "", "gradient_checkpointing": False, "token_scaled_loss": False}),
+        (
+            "qwen2",
+            awkward,
+            {"fsdp": "full_shard", "memory_level": "light", "share_prefixes": False, "max_grad_norm": 0},
+        ),
+        ("qwen3", books, {"fsdp": "shard_grad_op", "memory_level": "offload", "apply_instruct_masks": False}),
+        ("nine", awkward, {"fsdp": "full_shard offload", "memory_level": "lean", "per_device_max_tokens": 400}),
+        ("llama", books, {"fsdp": "full_shard", "memory_level": "light", "bf16": True}),
+        ("nine", awkward, {"fsdp": "", "memory_level": "lean", "bf16": True}),
+    ]
+    cases = [case(tmp_path, models[name], rows, seq_parallel_size=sequence, **more) for name, rows, more in variants]
+    assert_parity(ranks, cases, small_tiles)
+
+
+@pytest.mark.parametrize(("ranks", "seeds"), [(1, range(16)), (2, range(100, 110)), (3, range(200, 204))])
+def test_random_documents(tmp_path, models, ranks, seeds):
+    cases = []
+    for seed in seeds:
+        random = np.random.default_rng(seed)
+        options = {
+            "seq_parallel_size": [1, ranks],
+            "fsdp": ["", "full_shard"],
+            "memory_level": ["none", "light", "lean", "offload"],
+            "per_device_max_tokens": [None, None, 300],
+            "token_scaled_loss": [True, False],
+        }
+        chosen = {key: values[random.integers(len(values))] for key, values in options.items()}
+        model = list(models.values())[seed % len(models)]
+        cases.append(case(tmp_path, model, awkward_rows(seed), global_batch_size=8, max_steps=2, **chosen))
+    assert_parity(ranks, cases, small_tiles)
+
+
+def test_reported_faults_of_other_trainers(tmp_path, models):
+    def row(*lengths, targets=None):
+        ids = np.arange(sum(lengths)) * 7 % 300
+        mask = np.ones(len(ids), bool) if targets is None else np.isin(np.arange(len(ids)), targets)
+        cuts = np.cumsum(lengths)[:-1]
+        return list(zip(np.split(ids, cuts), np.split(mask, cuts), strict=True))
+
+    faults = [
+        [row(6, 6, 4)],  # the middle document straddles the ranks
+        [row(16, targets=[8])],  # the only target is the first token of a rank's slice
+        [row(16, targets=[9])],  # or is predicted by it
+        [row(17, targets=[1])],  # one rank holds no target, and the length does not divide
+        [row(2)],  # as many tokens as ranks
+        [row(9), row(9, targets=[]), row(1)],  # whole steps with no target skip AdamW, and the schedule goes on
+    ]
+    cases = [
+        case(
+            tmp_path, models["nine"], rows, seq_parallel_size=size, fsdp="full_shard", global_batch_size=1, max_steps=4
+        )
+        for rows in faults
+        for size in ((2, 1) if len(rows) > 1 else (2,))
+    ]
+    assert_parity(2, cases)
+
+
+def test_hybrid_sharding(tmp_path, models):
+    options = {"fsdp": "hybrid_shard offload", "seq_parallel_size": 2, "per_device_max_tokens": 300}
+    assert_parity(4, [case(tmp_path, models["nine"], awkward_rows(5), **options)], per_node=2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_cuda_wrapper(tmp_path, models, ranks):
+    cases = [
+        case(
+            tmp_path,
+            models[name],
+            awkward_rows(seed),
+            seq_parallel_size=ranks,
+            bf16=bf16,
+            memory_level=level,
+            fsdp=fsdp,
+        )
+        for seed, (name, level, fsdp) in enumerate([("nine", "lean", "full_shard"), ("qwen3", "none", "")])
+        for bf16 in (True, False)
+    ]
+    assert_parity(ranks, cases, use_cuda_wrapper)
+
+
+@pytest.mark.parametrize(("ranks", "sequence", "ring"), [(2, 2, 2), (4, 4, 4), (4, 4, 2), (4, 2, 2)])
+def test_ring(tmp_path, models, ranks, sequence, ring):
+    layout = {"seq_parallel_size": sequence, "ring_size": ring, "fsdp": "full_shard"}
+    cases = [
+        case(tmp_path, models["nine"], awkward_rows(ranks), memory_level="lean", per_device_max_tokens=500, **layout),
+        case(tmp_path, models["llama"], book_rows(), memory_level="none", **layout),
+        case(tmp_path, models["llama"], book_rows(), memory_level="light", bf16=True, **layout),
+    ]
+    assert_parity(ranks, cases, use_flash_attn)
+
+
+def test_ring_is_refused_without_flash_attn(settings):
+    message = start(settings | {"seq_parallel_size": 2, "ring_size": 2}, 2, env={"CUDA_VISIBLE_DEVICES": ""}).refusal()
+    assert "flash-attn" in message and "set ring_size 1" in message

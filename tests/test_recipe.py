@@ -1,0 +1,106 @@
+import pytest
+
+from finetune import Recipe, UserError, load_recipe
+from finetune.layout import resolve_layout
+from finetune.recipe_files import SHIPPED, dump_recipe, recipe_from_flags
+from finetune.runs.sweeps import load_sweep
+from finetune.training.schedule import Schedule
+
+
+def test_shipped_recipes():
+    recipes = {path.stem: load_recipe(path.name) for path in SHIPPED.glob("*.yaml")}
+    assert {
+        name: (r.global_batch_size, r.prefix_group_size, r.learning_rate, r.max_steps) for name, r in recipes.items()
+    } == {
+        "bookclaim": (2, 1, 1e-6, -1),
+        "bookclaim-fast": (16, 8, 1e-6, -1),
+        "prolong-sft": (64, 1, 2e-5, 250),
+    }
+    assert {(r.save_total_limit, r.warmup_ratio, r.min_lr_ratio) for r in recipes.values()} == {(2, 0.05, 0.1)}
+    for path in (SHIPPED / "sweeps").glob("*.yaml"):
+        points = load_sweep(path.name, {}).points
+        assert len(points) > 1 and all(point.tokenized_mds_validation for point in points)
+
+
+def test_flags_outrank_the_recipe(tmp_path):
+    (tmp_path / "r.yaml").write_text("learning_rate: 1e-6\nbf16: yes\nseed: 3\nmax_runtime: 12:00:00\nrun_name: 010\n")
+    argv = f"--recipe {tmp_path}/r.yaml --seed=5 --bf16 false --disable-tqdm --max_steps -1 --tokenized_mds_train a b#2"
+    recipe = recipe_from_flags([*argv.split(), "--fsdp", "auto_wrap", "offload", "--model_name", "m"])
+    assert (recipe.learning_rate, recipe.seed, recipe.bf16, recipe.disable_tqdm) == (1e-6, 5, False, True)
+    assert (recipe.max_runtime, recipe.run_name, recipe.tokenized_mds_train) == (43200, "010", ["a", "b#2"])
+    assert recipe.offloads and recipe.model_name_or_path == "m"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_dumped_recipe_reads_back(tmp_path, encoding):
+    recipe = load_recipe(
+        "bookclaim", run_name="1e-6", wandb_group="no: é #", config_overrides="rope_theta=1e6,mlp_bias=False"
+    )
+    assert recipe.config_overrides == {"rope_theta": 1e6, "mlp_bias": False}
+    (tmp_path / "r.yaml").write_text(dump_recipe(recipe.model_dump()), encoding, newline="\r\n")
+    assert load_recipe(tmp_path / "r.yaml") == recipe
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("--learnig_rate 1", "Did you mean 'learning_rate'"),
+        ("--learning_rate fast", "learning_rate.*'fast'"),
+        ("--learning_rate nan", "learning_rate"),
+        ("--learning_rate", "needs a value"),
+        ("--seed 1 2", "takes one value"),
+        ("bookclaim.yaml", "Write --recipe"),
+        ("--recipe nope", "bookclaim.yaml"),
+        ("--fsdp ofload", "'ofload' is not one of"),
+        ("--optim sgd", "adamw_torch"),
+        ("--trainer_args label_smoothing_factor=0.1", "label_smoothing_factor"),
+        ("--trainer_args seed=1", "setting of its own"),
+        ("--config_overrides_json {oops", "config_overrides_json"),
+        ("--seq_parallel_size 4 --ring_size 3", "must divide"),
+        ("--do_eval", "tokenized_mds_validation"),
+        ("--gradient_checkpointing false --memory_level lean", "gradient_checkpointing true"),
+    ],
+)
+def test_mistakes_in_flags(argv, message):
+    with pytest.raises(UserError, match=message):
+        recipe_from_flags(argv.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2", "line 2.*twice"),
+        ("- a", "key: value"),
+        ("max_steps: true", "needs a number"),
+        ("seed: !!python/object/apply:os.getpid []", "line 1"),
+    ],
+)
+def test_mistakes_in_files(tmp_path, text, message):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_recipe(tmp_path / "r.yaml")
+
+
+def test_the_true_batch():
+    flags = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "seq_parallel_size": 8}
+    assert resolve_layout(Recipe(**flags), 8, 8).batch == 2
+    assert resolve_layout(Recipe(**flags, global_batch_size=4), 16, 8).data == 2
+    assert resolve_layout(load_recipe("bookclaim"), 3, 3).sequence == 3
+    with pytest.raises(UserError, match=r"global_batch_size alone.*per_device_max_tokens"):
+        resolve_layout(Recipe(**flags, global_batch_size=16), 8, 8)
+    with pytest.raises(UserError, match="Sizes that do: 1, 2, 3, 6"):
+        resolve_layout(Recipe(seq_parallel_size=4, global_batch_size=2), 6, 6)
+    with pytest.raises(UserError, match="set global_batch_size"):
+        resolve_layout(Recipe(**flags), 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted"),
+    [
+        ("cosine", [0, 0.5, 1, 0.86820, 0.55, 0.23180]),
+        ("linear", [0, 0.5, 1, 0.775, 0.55, 0.325]),
+        ("constant", [0, 0.5, 1, 1, 1, 1]),
+    ],
+)
+def test_schedules(kind, wanted):
+    assert [Schedule(kind, 6, 2, 0.1).factor(step) for step in range(6)] == pytest.approx(wanted, abs=1e-5)

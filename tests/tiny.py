@@ -1,0 +1,163 @@
+"""Tiny models, tokenizers and shards."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from finetune.data.mds import write_shards
+
+TEMPLATES = Path(__file__).parent / "templates"
+SPECIAL = [
+    "<s>",
+    "</s>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|head|>",
+    "<|/head|>",
+    "<|eot|>",
+    "[INST]",
+    "[/INST]",
+    "[CALL]",
+]
+VOCABULARY = 331  # a prime, so that no number of ranks divides it
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def make_tokenizer(template="chatml", corpus="answer yes or no the book says that it is true false user assistant"):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator(
+        [corpus],
+        trainers.BpeTrainer(vocab_size=320, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False),
+    )
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>")
+    tokenizer.chat_template = template and (TEMPLATES / f"{template}.jinja").read_text()
+    return tokenizer
+
+
+def make_model(folder, family="llama", dtype=torch.float32, seed=0, **changes):
+    values = {
+        "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "head_dim": 8,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 131072, "initializer_range": 0.1,
+        "tie_word_embeddings": False, "bos_token_id": 0, "eos_token_id": 1, **changes,
+    }  # fmt: skip
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **values))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms of one and biases of zero would hide mistakes
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def write_rows(folder, rows, limit=4096):
+    """A row is a list of documents, each (ids, mask)."""
+
+    def columns(row):
+        ends = np.cumsum([len(ids) for ids, _ in row])
+        indices = np.stack([np.r_[0, ends[:-1]], ends], axis=1)
+        return np.concatenate([ids for ids, _ in row]), indices, np.concatenate([mask for _, mask in row])
+
+    write_shards(Path(folder), map(columns, rows), limit)
+    return Path(folder)
+
+
+def book_rows(books=3, claims=4, length=150, seed=0, vocabulary=300):
+    """One claim per row: a book, a question, and an answer that is the only target."""
+    random, rows = np.random.default_rng(seed), []
+    for _ in range(books):
+        book = random.integers(10, vocabulary, length)
+        for _ in range(claims):
+            ids = np.r_[book, random.integers(10, vocabulary, random.integers(12, 30))]
+            rows.append([(ids, np.arange(len(ids)) >= len(ids) - random.integers(1, 9))])
+    return rows
+
+
+def awkward_rows(seed, count=8):
+    """Nested prefixes, duplicates, prefixes of each other, one-token documents, and targets anywhere or nowhere."""
+    random, made = np.random.default_rng(seed), []
+
+    def tokens(most):
+        return random.integers(0, VOCABULARY, random.integers(1, most))
+
+    def document():
+        kind, fork = random.choice(["new", "one", "same", "cut", "branch", "branch", "extend"]) if made else "new", None
+        old = made[random.integers(len(made))] if made else None
+        if kind == "new":
+            ids = np.r_[tokens(90), random.integers(0, VOCABULARY, 64)]
+        elif kind == "one":
+            ids = tokens(2)
+        elif kind == "same":
+            ids = old
+        else:
+            fork = len(old) if kind == "extend" else random.integers(min(64, len(old)), len(old) + 1)
+            ids = old[:fork] if kind == "cut" else np.r_[old[:fork], tokens(140)]
+        mask = random.random(len(ids)) < random.choice([0, 0.02, 0.3, 1])
+        if fork is not None and fork < len(ids):
+            mask[fork] = True
+        if len(ids) > 1:
+            made.append(ids)
+        return ids, mask
+
+    rows = [[document() for _ in range(random.integers(1, 4))] for _ in range(count)]
+    rows[0][0][1][-1] = True
+    rows[-1] = [(ids, np.zeros_like(mask)) for ids, mask in rows[-1]]
+    return rows
+
+
+def chat(question, answer, **extra):
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}], **extra}
+
+
+def book_chats(books=4, claims=4):
+    random, words = np.random.default_rng(0), ["the", "book", "says", "that", "it", "is", "red", "old"]
+    texts = [" ".join(random.choice(words, 120)) for _ in range(books)]
+    return [
+        chat(f"{text}\nclaim {c}", f"<answer>{'TRUE' if c % 2 else 'FALSE'}</answer>", pair=f"{b}-{c // 2}")
+        for b, text in enumerate(texts)
+        for c in range(claims)
+    ]
+
+
+def write_jsonl(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return Path(path)
+
+
+def flags(settings):
+    words = []
+    for key, value in settings.items():
+        words += [
+            f"--{key}",
+            *map(str, value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]),
+        ]
+    return words
+
+
+def weights_of(folder):
+    return {name: x for path in Path(folder).glob("model*.safetensors") for name, x in load_file(path).items()}
+
+
+def metrics_of(folder, keys=("step", "loss", "grad_norm", "learning_rate", "target_tokens", "eval_loss")):
+    """Without the timings, unless `keys` is None."""
+    lines = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in line.items() if keys is None or key in keys} for line in lines]
+
+
+def metadata_of(folder):
+    return json.loads((Path(folder) / "metadata.json").read_text())
+
+
+def assert_same_run(folder, reference, tolerance=0.0):
+    found, wanted = weights_of(folder), weights_of(reference)
+    assert wanted
+    torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance)
+    torch.testing.assert_close(metrics_of(folder), metrics_of(reference), rtol=tolerance, atol=0)
