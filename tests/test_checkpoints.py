@@ -99,6 +99,7 @@ def test_resuming_twice_across_an_epoch_is_bit_identical(longer, tmp_path):
     assert checkpoints(tmp_path / "run") == ["checkpoint-6", "checkpoint-7"]
 
 
+@pytest.mark.core
 def test_resuming_on_4_then_1_then_2_ranks(longer, tmp_path):
     model = make_model(tmp_path / "tied", tie_word_embeddings=True)
     longer |= {"model_name_or_path": str(model), "global_batch_size": None, "gradient_accumulation_steps": 2}

@@ -10,6 +10,8 @@ from finetune import UserError
 from finetune.model.spec import read_spec
 from finetune.model.weights import allocate, empty_model
 
+pytestmark = pytest.mark.core
+
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,

@@ -1,6 +1,7 @@
 """The promise: every step equals the plain loop, on every layout and at every memory level."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from stand_ins import use_cuda_wrapper, use_flash_attn
 from tiny import awkward_rows, book_rows, make_model
 
 pytestmark = pytest.mark.parity
+core = functools.partial(pytest.param, marks=pytest.mark.core)
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -43,7 +45,7 @@ def small_tiles():
     MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_chunk=37)
 
 
-@pytest.mark.parametrize(("ranks", "sequence"), [(1, 1), (2, 1), (2, 2), (4, 2), (8, 8)])
+@pytest.mark.parametrize(("ranks", "sequence"), [core(1, 1), (2, 1), core(2, 2), (4, 2), (8, 8)])
 def test_layouts(tmp_path, models, ranks, sequence):
     books, awkward = book_rows(), awkward_rows(ranks + sequence)
     variants = [
@@ -133,7 +135,7 @@ def test_cuda_wrapper(tmp_path, models, ranks):
     assert_parity(ranks, cases, use_cuda_wrapper)
 
 
-@pytest.mark.parametrize(("ranks", "sequence", "ring"), [(2, 2, 2), (4, 4, 4), (4, 4, 2), (4, 2, 2)])
+@pytest.mark.parametrize(("ranks", "sequence", "ring"), [core(2, 2, 2), (4, 4, 4), (4, 4, 2), (4, 2, 2)])
 def test_ring(tmp_path, models, ranks, sequence, ring):
     layout = {"seq_parallel_size": sequence, "ring_size": ring, "fsdp": "full_shard"}
     cases = [

@@ -149,6 +149,7 @@ class Events(transformers.TrainerCallback):
         return super().__getattribute__(name)
 
 
+@pytest.mark.core
 def test_callbacks_get_the_stock_events(settings, shards_dir):
     changes = {"global_batch_size": 12, "tokenized_mds_validation": str(shards_dir), "profile_steps": 1}
     output = train_with(settings | changes, Events()).output()
@@ -159,6 +160,7 @@ def test_callbacks_get_the_stock_events(settings, shards_dir):
     assert os.path.getsize(f"{settings['output_dir']}/profile/rank-0.json.gz") > 1000
 
 
+@pytest.mark.core
 def test_early_stopping(settings, shards_dir):
     changes = {"max_steps": 9, "learning_rate": 0, "eval_steps": 1, "tokenized_mds_validation": str(shards_dir)}
     train_with(
@@ -170,6 +172,7 @@ def test_early_stopping(settings, shards_dir):
     )
 
 
+@pytest.mark.core
 def test_the_private_method_that_we_override_is_unchanged():
     assert issubclass(finetune.Trainer, transformers.Trainer)
     private = {name for cls in (finetune.Trainer, StockTrainer) for name in vars(cls) if name[0] == "_" != name[1]}

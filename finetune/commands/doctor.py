@@ -148,7 +148,7 @@ def _recipe_checks(flags: list[str]) -> list[Result]:
     def model() -> str:
         spec = load_spec(recipe)
         SourceWeights(source_folder(recipe, weights=True)).check(empty_model(spec))
-        return f"{recipe.model_name_or_path}, {spec.shape().parameters / 1e6:,.1f}M parameters"
+        return f"{recipe.model_name_or_path}, {spec.shape().parameters / 1e6:,.4g}M parameters"
 
     def shards() -> str:
         if not recipe.tokenized_mds_train:

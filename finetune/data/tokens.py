@@ -6,6 +6,7 @@ have said.
 """
 
 import bisect
+import json
 import os
 from dataclasses import dataclass
 from datetime import date
@@ -35,6 +36,16 @@ def _common_start(a: str, b: str) -> int:
     return len(b) if a.startswith(b) else len(os.path.commonprefix([a, b]))  # noqa: RUF071 (not paths)
 
 
+def _stopped_clock(today: date) -> str:
+    """Jinja that shadows the template's `strftime_now`. transformers 5 lets no function be passed in its place."""
+    codes = [f"%{code}" for code in (*"aAbBdeFHIjmMpSuwyY", "-d", "-m")]
+    values = json.dumps([[code, today.strftime(code)] for code in codes])
+    return (
+        "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}{% for code, value in " + values + " %}"
+        "{% set out.text = out.text | replace(code, value) %}{% endfor %}{{ out.text }}{% endmacro %}{{ '' }}"
+    )
+
+
 class _Rewritten(BadRecord):
     """The template leaves out part of an assistant turn."""
 
@@ -48,7 +59,7 @@ class ChatEncoder:
         last_turn_only: bool = False,
         split_turns: bool = False,
     ) -> None:
-        self.tokenizer, self.template, self.today = tokenizer, template, today
+        self.tokenizer, self.template, self.clock = tokenizer, template, _stopped_clock(today)
         self.last_turn_only, self.split_turns = last_turn_only, split_turns
         self.backend = tokenizer.backend_tokenizer
         self.backend.no_truncation()
@@ -61,12 +72,10 @@ class ChatEncoder:
                 "The tokenizer has no chat template, as is usual for a base model. Give --chat_template FILE."
             )
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, tools=tools, chat_template=self.template, tokenize=False, add_generation_prompt=prompt,
-                    strftime_now=self.today.strftime,
-                )
-            )  # fmt: skip
+            template = self.tokenizer.get_chat_template(self.template, tools)
+            template = self.clock * ("strftime_now" in template) + template
+            options = {"tools": tools, "chat_template": template, "add_generation_prompt": prompt}
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRecord(f"the chat template refuses it: {first_line(error)}") from None
 

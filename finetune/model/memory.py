@@ -74,7 +74,7 @@ class MemoryModel:
         stream = s.hidden * width
         if level == "none":
             return rows * (stream + 2 * s.mlp * width)
-        tiled = min(rows, tile) * (6 * s.mlp * width + s.hidden * (4 + 4 * width))
+        tiled = rows / max(1, -(-rows // tile)) * (6 * s.mlp * width + s.hidden * (4 + 4 * width))
         finish = rows * (2 * stream + s.heads * s.head_dim * width) + tiled + (4 + width) * s.layer_parameters
         # The kernels hold key and value gradients for every query head, and on a GPU an fp32 copy of the queries'.
         attend = stream + (4 * queries + 2 * keys) * width + (0 if self.on_cpu else 8 * queries + 8 * keys)
@@ -90,7 +90,9 @@ class MemoryModel:
         targets = min(rows, round(tokens * self.target_share))  # one rank may hold them all
         shard = s.parameters // self.layout.shards
         state = {"weights": 4 * shard, "gradients": 4 * shard, "optimizer state": 8 * shard}
-        gathered_layers = s.layers if "shard_grad_op" in recipe.fsdp else min(s.layers, 3)
+        # With real shards, a prefetched layer and the buffer that it arrives in lie beside the current one.
+        in_flight = 3 if self.layout.shards > 1 or recipe.offloads else 1
+        gathered_layers = s.layers if "shard_grad_op" in recipe.fsdp else min(s.layers, in_flight)
         gathered = width * (s.outer_parameters + gathered_layers * s.layer_parameters)
         head = s.vocabulary * s.hidden
 
@@ -102,14 +104,18 @@ class MemoryModel:
         last_saved += targets * (kept[last] + s.hidden * (4 + 3 * width))
         chunk = min(targets, plan.loss_chunk)
         reducing = width * head + 4 * s.layer_parameters
-        moments = [  # (activations kept, working memory)
-            (saved + last_saved, (4 + width) * head + chunk * s.vocabulary * 8),
-            (saved + last_saved, reducing + self._working(last, targets, plan.tile) + rows * 2 * s.hidden * width),
-            (saved, reducing + self._working(inner[-1] if inner else last, rows, plan.tile)),
-            (0, (width + 4 + 4 / self.layout.shards) * s.outer_parameters),
+        moments = [  # (gathered weights, activations kept, working memory)
+            (gathered, saved + last_saved, (4 + width) * head + chunk * s.vocabulary * 8),
+            (
+                gathered,
+                saved + last_saved,
+                reducing + self._working(last, targets, plan.tile) + rows * 2 * s.hidden * width,
+            ),
+            (gathered, saved, reducing + self._working(inner[-1] if inner else last, rows, plan.tile)),
+            (0, 0, (width + 4 + 4 / self.layout.shards) * s.outer_parameters),
         ]
-        activations, working = max(moments, key=sum)
-        device = {"gathered weights": gathered, "kept activations": int(activations), "working memory": int(working)}
+        weights, activations, working = map(int, max(moments, key=sum))
+        device = {"gathered weights": weights, "kept activations": activations, "working memory": working}
         host = {}
         if parked:  # torch rounds each pinned block up to a power of two
             blocks = (s.hidden * width * rows, s.heads * s.head_dim * width * rows, s.heads * 4 * rows)

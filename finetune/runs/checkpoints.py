@@ -66,6 +66,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
+    """The same in every format version, so that a later version is never taken for damage, nor damage for one."""
     return digest({key: value for key, value in manifest.items() if key != "checksum"})
 
 

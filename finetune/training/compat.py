@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import io
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +12,11 @@ import transformers
 from finetune.errors import UserError, first_line
 from finetune.training.job import Job
 
+with contextlib.redirect_stdout(io.StringIO()):  # with WANDB_MODE=offline, every rank would announce that on import
+    from transformers import Trainer
 
-class StockTrainer(transformers.Trainer):
+
+class StockTrainer(Trainer):
     def _move_model_to_device(self, model: Any, device: Any) -> None:
         """FSDP places the weights, and with offload they stay on the host."""
 
@@ -22,7 +27,9 @@ def quiet_transformers() -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "OMP_NUM_THREADS")  # we set the threads ourselves, afterwards
+            yield
     finally:
         transformers.logging.set_verbosity(verbosity)
 

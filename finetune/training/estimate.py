@@ -12,7 +12,7 @@ from finetune.batching.step import Planner, Work, count_work
 from finetune.batching.trees import MIN_SHARED
 from finetune.data.mixture import Dataset
 
-_DOCUMENTS = 50_000  # enough for a steady figure in about a second
+_DOCUMENTS, _STEPS = 50_000, 1500  # enough for a steady figure in about a second
 
 
 def _step_work(
@@ -43,6 +43,8 @@ def estimate_work(datasets: list[Dataset], order: Order, planner: Planner, steps
     targets = [dataset.targets for dataset in datasets]
     per_step = order.batch * max(len(d.index.row) / len(d.index.row_length) for d in datasets)
     available = min(steps, order.steps_per_epoch)
-    sample = np.unique(np.linspace(0, available - 1, min(available, max(8, int(_DOCUMENTS / per_step)))).astype(int))
+    sample = np.unique(
+        np.linspace(0, available - 1, min(available, _STEPS, max(8, int(_DOCUMENTS / per_step)))).astype(int)
+    )
     total = sum((_step_work(datasets, targets, order.rows(step), planner) for step in sample.tolist()), Work())
     return Work(*(round(value * steps / len(sample)) for value in astuple(total)))

@@ -47,7 +47,7 @@ def make_loader(steps: Steps, numbers: range, workers: int) -> DataLoader[Any]:
     # With a generator of its own, starting the loader does not advance the global one.
     return DataLoader(
         dataset, None, sampler=numbers, num_workers=workers, collate_fn=_unchanged, worker_init_fn=_start_worker,
-        generator=torch.Generator(),
+        generator=torch.Generator(), multiprocessing_context="fork" if workers else None,
     )  # fmt: skip
 
 

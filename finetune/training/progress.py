@@ -37,7 +37,7 @@ def summarise(job: Job, device: str, kernel: str, memory: MemoryPlan, peak: int)
     )
     return table(
         [
-            ("Model", f"{recipe.model_name_or_path}, {job.shape.parameters / 1e6:,.1f}M parameters"),
+            ("Model", f"{recipe.model_name_or_path}, {job.shape.parameters / 1e6:,.4g}M parameters"),
             ("Data", f"{sum(job.order.counts):,} rows per epoch; longest document {job.longest_document:,} tokens"),
             ("Targets", f"{targets / tokens:.2%} of tokens"),
             ("Batch", f"{layout.batch} rows per step{groups}"),

@@ -78,9 +78,11 @@ class Tracker:
     def _start(self, recipe: Recipe, folder: RunFolder, mode: str) -> None:
         import wandb
 
+        wandb.teardown()  # or a failed online start would leave its settings behind
         home = folder.path.absolute()
         for name in ("CACHE", "DATA", "ARTIFACT"):
             os.environ.setdefault(f"WANDB_{name}_DIR", str(home / "wandb" / name.lower()))
+        os.environ.setdefault("WANDB_SILENT", "true")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self.run = wandb.init(
             id=self.id,

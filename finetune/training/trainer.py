@@ -149,7 +149,7 @@ class Trainer(compat.StockTrainer):
             self._preempt(str(stop))
             return
         if self.recipe.save_steps:
-            self._save(wait=True)
+            self._checkpoint(wait=True)
         assert self._saver
         self._saver.finish()
         self._event("on_train_end")
@@ -240,7 +240,7 @@ class Trainer(compat.StockTrainer):
         stops = self._world.most([stops, self.control.should_training_stop])
         self.control.should_training_stop = any(stops)
         if saves:
-            self._save(wait=not self.recipe.async_save)
+            self._checkpoint(wait=not self.recipe.async_save)
 
     def _agree(self) -> None:
         """Before each micro-batch: commit a save that every rank has written, and stop if any rank has a reason."""
@@ -253,7 +253,7 @@ class Trainer(compat.StockTrainer):
         if reason:
             raise Stopped(REASONS[int(reason)])
 
-    def _save(self, wait: bool) -> None:
+    def _checkpoint(self, wait: bool) -> None:
         assert self._saver
         state, fresh = self.state, self._saver.step != self.state.global_step
         callbacks = {type(callback).__name__: callback.state()["attributes"] for callback in self._stateful()}
@@ -266,7 +266,7 @@ class Trainer(compat.StockTrainer):
     def _preempt(self, reason: str) -> None:
         step = self.state.global_step
         self.optimizer.zero_grad()
-        self._save(wait=True)
+        self._checkpoint(wait=True)
         self._event("on_train_end")
 
         def record() -> None:

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+STREAMING_VENV ?= $(VENV)-streaming
+BIN := $(VENV)/bin
+# Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1. ARGS goes to pytest or to the demo.
+MARKS := not streaming$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
+
+.PHONY: install demo test test-streaming test-gpu test-wheel lint benchmark docs
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints/main.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints/main.txt -e '.[dev]'
+	touch $@
+
+$(VENV)/.benchmark: $(VENV)/.installed
+	$(BIN)/pip install --quiet -c constraints/main.txt -e '.[benchmark]'
+	touch $@
+
+$(STREAMING_VENV)/.installed: pyproject.toml constraints/streaming.txt
+	$(PYTHON) -m venv $(STREAMING_VENV)
+	$(STREAMING_VENV)/bin/pip install --quiet -c constraints/streaming.txt -e '.[streaming,ring,test]' 'moto[server]'
+	touch $@
+
+demo: install
+	$(BIN)/finetune demo $(ARGS)
+
+test: install
+	$(BIN)/pytest -n 2 -m '$(MARKS)' $(ARGS)
+
+# The real mosaicml-streaming, and the core of the suite again under transformers 4.57.
+test-streaming: install $(STREAMING_VENV)/.installed
+	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m 'streaming or core' $(ARGS)
+
+# One test at a time, since each takes the GPUs. Goes on after a failure, so that the result is whole.
+test-gpu: $(VENV)/.benchmark
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU: run `finetune doctor`.")'
+	mkdir -p gpu-result
+	status=0; \
+	$(BIN)/finetune doctor --json >gpu-result/doctor.json || status=1; \
+	$(BIN)/pytest -m parity -rA >gpu-result/parity.txt 2>&1 || status=1; \
+	CUDA_VISIBLE_DEVICES=0 $(BIN)/python benchmarks/compare.py --json gpu-result/speed.json >gpu-result/speed.txt 2>&1 || status=1; \
+	CUDA_VISIBLE_DEVICES=0 $(BIN)/python benchmarks/plan_accuracy.py --shapes 1b --lengths 4096 16384 >gpu-result/memory.txt 2>&1 || status=1; \
+	tail -n 3 gpu-result/*.txt; echo "Please send us the folder gpu-result/"; exit $$status
+
+test-wheel: install
+	scripts/check-wheel.sh $(abspath $(BIN)/python)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.benchmark
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+docs: install
+	$(BIN)/python scripts/settings_page.py >docs/settings.md

@@ -1,0 +1,154 @@
+"""Llama-3.1-8B through the real training step, on fake tensors and a fake process group. No GPU is involved.
+
+It counts live tensor bytes on the rank that holds the targets, with the CUDA kernel wrapper, a GPU's tile sizes and the
+work space that FlashAttention's backward allocates. It cannot see the allocator's fragments, the driver's context,
+NCCL's buffers, or buffers that a second stream keeps alive a little longer.
+"""
+
+import argparse
+import dataclasses
+import weakref
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from common import make_config
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from finetune import load_recipe
+from finetune.launch import Launch
+from finetune.layout import resolve_layout
+from finetune.model import transfer
+from finetune.model.flops import find_gpu
+from finetune.model.kernels import CudaFlash
+from finetune.model.memory import USABLE_SHARE, MemoryModel
+from finetune.model.spec import ModelSpec
+from finetune.model.weights import empty_model, local
+from finetune.parallel import apply, world
+from finetune.training import engine as engines
+from finetune.training.forecast import forecast
+from finetune.training.imagined import ANSWER, TAIL, imagine
+from finetune.training.job import assemble
+
+CAPACITY = find_gpu("A100-80GB").memory * USABLE_SHARE
+
+
+class Meter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: dict[int, int] = {}
+        self.on_host: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.now = self.peak = 0
+
+    def count(self, storage: Any) -> None:
+        key, size = id(storage), 0 if storage in self.on_host else storage.nbytes()
+        if key not in self.sizes:
+            weakref.finalize(storage, self._forget, key)
+        self.now += size - self.sizes.get(key, 0)
+        self.sizes[key], self.peak = size, max(self.peak, self.now)
+
+    def _forget(self, key: int) -> None:
+        self.now -= self.sizes.pop(key)
+
+    def move_to_host(self, tensor: torch.Tensor) -> None:
+        self.on_host.add(local(tensor).untyped_storage())
+        self.count(local(tensor).untyped_storage())
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        result = function(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                self.count(tensor.untyped_storage())
+        return result
+
+
+class Operators:
+    """The real operators' shapes, and backward's work space: fp32 query gradients, and key gradients per query head."""
+
+    _flash_attention_forward = torch.ops.aten._flash_attention_forward
+
+    @staticmethod
+    def _flash_attention_backward(
+        grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, *rest: Any, scale: float
+    ) -> Any:
+        work_space = q.float(), k.new_empty(2, len(k), *q.shape[1:])
+        result = torch.ops.aten._flash_attention_backward(grad, q, k, *rest, scale=scale)
+        del work_space
+        return result
+
+
+def make_job(ranks: int, tokens: int, **settings: Any) -> Any:
+    recipe, values = load_recipe("bookclaim.yaml", **settings), make_config("8b").to_dict()
+    dataset = imagine([(tokens - TAIL, 1)] * 2)
+    return assemble(recipe, resolve_layout(recipe, ranks, ranks), ModelSpec(values, "bfloat16"), [dataset], [])
+
+
+def trace(ranks: int, tokens: int, **settings: Any) -> None:
+    job, meter = make_job(ranks, tokens, **settings), Meter()
+    model: MemoryModel = job.memory_model(on_cpu=False)
+    memory = model.choose(job.largest_micro_batch()[0], CAPACITY)
+    dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
+    fake = world.World(Launch("torchrun", ranks - 1, ranks, ranks - 1, ranks), torch.device("cpu"), 60, 60)
+    resize, park = torch.UntypedStorage.resize_, transfer._Parked.__init__
+    random = np.random.default_rng(0)
+    rows = [[(random.integers(0, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)] for _ in range(2)]
+    step = job.planner.plan(rows, True, ranks - 1)
+    with (
+        mock.patch.object(world.World, "gather", lambda self, value: [value]),
+        mock.patch.object(MemoryModel, "choose", lambda *_: memory),
+        mock.patch.object(apply, "check_kernel", lambda *_: 0.0),
+        mock.patch.object(apply, "choose_kernel", lambda *_: CudaFlash(Operators())),
+        mock.patch.object(engines, "empty_model", lambda spec: _faked(empty_model(spec))),
+        mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (resize(s, n), meter.count(s))[0]),
+        mock.patch.object(transfer._Parked, "__init__", lambda s, *a: (park(s, *a), meter.move_to_host(s.host))[0]),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        engine = engines.Engine(job, fake)
+        parameters = list(engine.model.parameters())
+        for parameter in parameters if job.recipe.offloads else ():
+            meter.move_to_host(parameter)
+            parameter.register_post_accumulate_grad_hook(lambda p: meter.move_to_host(p.grad))
+        with meter:
+            state = [] if job.recipe.offloads else [(local(p), torch.empty(2, *local(p).shape)) for p in parameters]
+            engine.run(step, lambda: None)
+    del state
+    world.leave()
+    planned = dataclasses.replace(model, target_share=ANSWER / tokens).footprint(memory, tokens)
+    print(
+        f"{ranks} GPU(s), {tokens:,} tokens, fsdp '{job.recipe.fsdp}', {memory}: traced {meter.peak / 2**30:.1f} GiB, "
+        f"planned {planned.peak / 2**30:.1f}; planned for the host "
+        f"{ranks * sum(planned.host.values()) / 2**30:,.0f} GiB",
+        flush=True,
+    )
+
+
+def _faked(model: Any) -> Any:
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(torch.empty(parameter.shape)))
+    model.model.rotary_emb = type(model.model.rotary_emb)(config=model.config)
+    return model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--longest", nargs="*", type=int, default=[1, 8], help="GPU counts to find the longest row for")
+    arguments = parser.parse_args()
+    print(f"Usable: {CAPACITY / 2**30:.1f} GiB of an 80 GB GPU")
+    for settings in ({}, {"memory_level": "lean"}, {"fsdp": "full_shard"}):
+        trace(8, 131072, **settings)
+    for ranks in arguments.longest:
+        longest = forecast(make_job(ranks, 131072), ranks, find_gpu("A100-80GB"))["longest_row"] // 1000 * 1000
+        trace(ranks, longest, global_batch_size=2, per_device_max_tokens=longest)
+
+
+if __name__ == "__main__":
+    main()

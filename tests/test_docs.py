@@ -1,0 +1,61 @@
+"""Blocks marked `sh` and `python` in the docs run as written. Those marked `bash` need a cluster or the network."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+from ranks import ROOT, TORCHRUN, Ranks, run
+from tiny import book_chats, metadata_of, write_jsonl
+
+PAGES = ["data", "training", "checkpoints", "clusters", "sweeps"]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+
+
+def _execute(source):
+    exec(source, {})
+
+
+def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model_dir, "meta-llama/Llama-3.1-8B-Instruct")  # a folder outranks the Hub
+    os.symlink(ROOT / "finetune.py", "finetune.py")
+    write_jsonl("chats.jsonl", book_chats(6, 2))
+    for block in (block for page in PAGES for block in blocks(page, "sh")):
+        for program, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
+            cli(*argv) if program == "finetune" else run(*TORCHRUN, "--standalone", *argv)
+    assert (
+        "%"
+        in (tmp_path / "report.html")
+        .read_text()
+        .partition('id="ranking"')[2]
+        .partition("</table>")[0]
+        .rpartition("<tr")[2]
+    )
+    assert (tmp_path / "models/bookclaim/config.json").exists()
+
+    Ranks(1, _execute, *blocks("training", "python")).wait()
+    assert metadata_of("runs/mine")["state"] == "finished"
+    (tmp_path / "sweep.yaml").write_text(*blocks("sweeps", "yaml"))
+    assert "batch-16_lr-1e-06" in cli("sweep", "sweep.yaml", "--dry_run")
+
+
+def test_the_settings_page_is_current():
+    assert run(sys.executable, ROOT / "scripts/settings_page.py") == (ROOT / "docs/settings.md").read_text(), (
+        "run `make docs`"
+    )
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]

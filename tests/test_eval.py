@@ -1,0 +1,134 @@
+import json
+
+import plain
+import pytest
+import torch
+from ranks import Ranks, _command, train
+from tiny import book_chats, chat, make_tokenizer, write_jsonl
+
+from finetune.cli import main
+from finetune.data.conversations import Fields
+from finetune.data.sources import Record
+from finetune.data.tokens import ChatEncoder
+from finetune.judging import predict
+from finetune.judging.reader import Reader
+from finetune.judging.score import TAGGED, Scorer, wilson
+from finetune.storage import read_lines
+
+pytestmark = pytest.mark.core
+
+
+def questions(records):
+    return predict.read_questions(
+        [Record(str(n), record, 0) for n, record in enumerate(records)], ChatEncoder(make_tokenizer()), Fields()
+    )
+
+
+@pytest.mark.parity
+def test_a_book_is_read_once_with_the_same_outputs(model_dir, monkeypatch):
+    monkeypatch.setattr("finetune.judging.reader._PIECE", 7)
+    records = book_chats(2, 4)
+    records.append({"messages": records[-1]["messages"] + chat("and?", "yes")["messages"]})
+    model, asked = plain.stock_model(model_dir), questions(records)
+    reader = Reader(plain.stock_model(model_dir).to("cuda" if torch.cuda.is_available() else "cpu"))
+    for question in asked:
+        (example,), prompt = question.examples, torch.tensor(question.prompt, dtype=torch.long)[None]
+        assert reader.loss(example) == pytest.approx(
+            plain.row_loss(model, [(example.ids, example.mask)])[0].item(), rel=1e-5
+        )
+        alone = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=6,
+            do_sample=False,
+            eos_token_id=-1,
+            pad_token_id=1,
+        )
+        assert reader.generate(question.prompt, set(), 6) == (alone[0, -6:].tolist(), True)
+    assert reader.tokens_read < 0.5 * sum(len(question.prompt) for question in asked)
+
+
+def test_scoring():
+    asked = questions(book_chats(1, 6))
+    replies = [
+        "<answer> false</answer>",
+        "<answer>FALSE</answer> no, <answer>TRUE</answer>",
+        "<answer>FALSE</answer>",
+        "TRUE",
+        "<answer>TRUE</answer>",
+        "<ans",
+    ]
+    predictions = [
+        {"index": n, "reply": reply, "cut_off": n == 5, "loss_sum": n, "target_tokens": 5}
+        for n, reply in enumerate(replies)
+    ]
+    found, lines = Scorer(TAGGED, "pair").score(asked, predictions)
+    assert [line["correct"] for line in lines] == [True, True, True, False, False, False]
+    assert [found[key] for key in ("accuracy", "example_accuracy", "unparsable", "cut_off", "loss")] == [
+        1 / 3,
+        0.5,
+        2,
+        1,
+        0.5,
+    ]
+    assert wilson(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, model_dir):
+    folder = tmp_path_factory.mktemp("eval")
+    packing = [
+        "pack",
+        write_jsonl(folder / "a.jsonl", book_chats(6)),
+        "--tokenizer",
+        model_dir,
+        "--max_length",
+        400,
+        "--output_dir",
+        folder / "data",
+    ]
+    assert main([*map(str, packing), "--validation_fraction", "0.3"]) == 0
+    data = {"tokenized_mds_train": folder / "data", "tokenized_mds_validation": folder / "data/validation"}
+    train(
+        data
+        | {
+            "model_name_or_path": model_dir,
+            "output_dir": folder / "run",
+            "global_batch_size": 4,
+            "max_steps": 150,
+            "learning_rate": 1e-2,
+        }
+    )
+    return folder / "run", ["--data", folder / "data/validation.jsonl", "--max_new_tokens", 40, "--dtype", "float32"]
+
+
+def test_a_run_its_checkpoint_and_its_base(cli, trained, model_dir):
+    run, argv = trained
+    found = json.loads(cli("eval", run, *argv, "--base_model", model_dir, "--group_by", "pair", "--json"))
+    assert found["model"]["loss"] == pytest.approx(read_lines(run / "metrics.jsonl")[-1]["eval_loss"], rel=1e-4)
+    assert (
+        found["model"]["groups"],
+        found["model"]["unparsable"],
+        found["model"]["cut_off"],
+        found["base_model"]["unparsable"],
+    ) == (4, 0, 0, 8)
+    cli("eval", run / "checkpoint-150", *argv)
+    assert read_lines(run / "eval/checkpoint-150-validation/predictions.jsonl") == read_lines(
+        run / "eval/validation/predictions.jsonl"
+    )
+    assert "no field 'book'" in cli("eval", run, *argv, "--group_by", "book", status=2)
+    assert "does not match" in cli("eval", run, *argv, "--answer_pattern", "maybe", status=2)
+
+
+def test_an_interrupted_evaluation_carries_on_over_two_ranks(cli, trained, tmp_path):
+    run, argv = trained
+    argv = [str(word) for word in ("eval", run, *argv, "--output_dir", tmp_path)]
+    cli(*argv)
+    wanted, (part,) = read_lines(tmp_path / "predictions.jsonl"), tmp_path.glob("parts/*")
+    lines = part.read_text().splitlines(keepends=True)
+    part.write_text("".join(lines[:3]) + lines[3][:20])
+    Ranks(2, _command, argv).wait()
+    assert sorted(len(read_lines(path)) for path in tmp_path.glob("parts/*")) in ([1, 7], [4, 4])
+    found = read_lines(tmp_path / "predictions.jsonl")
+    assert [line["reply"] for line in found] == [line["reply"] for line in wanted]
+    assert [line["loss_sum"] for line in found] == pytest.approx([line["loss_sum"] for line in wanted], rel=1e-4)

@@ -1,0 +1,245 @@
+import csv
+import gzip
+import io
+import json
+import os
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+from tiny import TEMPLATES, book_chats, chat, flags, make_tokenizer, write_jsonl
+
+from finetune.data import sources
+from finetune.data.packing import best_fit
+from finetune.data.shards import Shards
+
+PAIRS = [('Is it "so"; or not?\nSay, é', "yes"), ("x" * 200_000, "no"), ("1,5", "007")]
+RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def table(delimiter=",", header=("prompt", "completion"), rows=PAIRS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue()
+
+
+def parquet():
+    data = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([chat(*pair) for pair in PAIRS]), data)
+    return data.getvalue()
+
+
+FILES = {
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "windows.jsonl": ("\n" + LINES.replace("\n", "\r\n\r\n")).encode("utf-16"),
+    "unmarked.jsonl": LINES.encode("utf-16-be"),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "frames.jsonl.zst": zstandard.compress(LINES[:9].encode()) + zstandard.compress(LINES[9:].encode()),
+    "array.json": json.dumps(RECORDS, indent=1).encode(),
+    "one-line.jsonl": json.dumps(RECORDS).encode(),
+    "lines.json": LINES.encode(),
+    "pretty.json": "".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "a.parquet": parquet(),
+    "a.csv": table().encode(),
+    "excel.csv": ("My data;\n\n" + table(";", (" Prompt", "COMPLETION ")) + ";\n")
+    .replace("\n", "\r\n")
+    .encode("utf-8-sig"),
+    "a.tsv": table("\t").encode("utf-16"),
+    "chats.csv": table(",", ["messages"], [[json.dumps(chat(*pair)["messages"])] for pair in PAIRS]).encode(),
+}
+
+
+@pytest.fixture
+def pack(cli, model_dir, tmp_path):
+    def run(*argv, status=0, out="out", max_length=300_000):
+        return cli(
+            "pack",
+            "--tokenizer",
+            model_dir,
+            "--max_length",
+            max_length,
+            "--output_dir",
+            tmp_path / out,
+            *argv,
+            status=status,
+        )
+
+    return run
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def documents(folder):
+    shards, tokenizer = Shards(str(folder), folder.parent / "cache"), make_tokenizer()
+    rows = [shards[row].documents(True) for row in range(len(shards))]
+    return [[(tokenizer.decode(ids), tokenizer.decode(ids[mask])) for ids, mask in row] for row in rows]
+
+
+def test_files_as_people_save_them_give_the_same_bytes(pack, tmp_path):
+    pack(write_jsonl(tmp_path / "clean.jsonl", RECORDS), "--workers", 1, out="clean")
+    assert [answer for _, answer in documents(tmp_path / "clean")[0]] == [f"{answer}<|im_end|>" for _, answer in PAIRS]
+    for name, data in FILES.items():
+        (tmp_path / name).write_bytes(data)
+        pack(tmp_path / name, "--overwrite")
+        assert contents(tmp_path / "out") == contents(tmp_path / "clean"), name
+
+
+def test_folders_globs_and_named_fields(pack, tmp_path):
+    (tmp_path / "in/deep").mkdir(parents=True)
+    for name, (question, answer) in zip(("in/a.jsonl", "in/deep/b.jsonl"), PAIRS[::2], strict=True):
+        write_jsonl(tmp_path / name, [{"q": question, "a": answer, "text": "no"}])
+    for source in (tmp_path / "in", tmp_path / "in/**/*.jsonl"):
+        pack(source, "--prompt_field", "q", "--completion-field", "a", "--overwrite")
+        assert [answer for _, answer in documents(tmp_path / "out")[0]] == ["yes<|im_end|>", "007<|im_end|>"]
+    assert "No data file" in pack(tmp_path / "in", tmp_path / "typo.jsonl", status=2, out="none")
+
+
+def test_saved_and_hub_datasets(pack, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    datasets.DatasetDict(dev=datasets.Dataset.from_list(RECORDS)).save_to_disk(tmp_path / "saved")
+    assert "one of: dev" in pack(tmp_path / "saved", status=2)
+    pack(tmp_path / "saved", "--split", "dev", out="a")
+    # The real loader, on a folder laid out as a Hub repository is.
+    (tmp_path / "repo").mkdir()
+    write_jsonl(tmp_path / "repo/test.jsonl", RECORDS)
+    real = datasets.load_dataset
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda name, split: real(str(tmp_path / name.partition("/")[2]), split=split)
+    )
+    pack("someone/repo", "--split", "test", out="b")
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3: it is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "é"}'.encode("latin-1"), "line 2: 'text' is not valid Unicode"),
+        ("a.json", b'[\n{"text": "a"},\n{"txt": "b"}\n]', "line 3: its form is not known"),
+        ("a.json", b'[\n{"text": "a"},\n', "never closed"),
+        ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has more cells"),
+        ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: unexpected end"),
+        ("a.csv", b"x,y\n1,2\n", "has no header"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "is whole"),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-4], "ends early"),
+        ("a.parquet", b"PAR1", "as Parquet"),
+        ("a.jsonl", b"", "None of the 0 records"),
+        ("a.pkl", b"", "type of"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_named_and_leave_nothing(pack, tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    assert message in pack(tmp_path / name, status=2)
+    assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_a_huge_record_is_refused(pack, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(sources, "MAX_RECORD", 1000)
+    (tmp_path / name).write_bytes(
+        {"a.jsonl": LINES.encode(), "a.json": FILES["array.json"], "a.csv": FILES["a.csv"]}[name]
+    )
+    assert "longer than the limit" in pack(tmp_path / name, status=2)
+
+
+def test_skip_bad_keeps_and_counts_the_rejects(pack, tmp_path):
+    assert "Left out 1 bad" in pack(
+        write_jsonl(tmp_path / "a.jsonl", [chat("a", "b"), chat("c", "", id=9)]), "--skip_bad"
+    )
+    (reject,) = map(json.loads, (tmp_path / "out/rejects.jsonl").read_text().splitlines())
+    assert reject["place"].endswith("line 2") and reject["record"]["id"] == 9 and "empty answer" in reject["cause"]
+
+
+def test_too_long(pack, tmp_path):
+    source = write_jsonl(
+        tmp_path / "a.jsonl", [chat("short", "a"), chat("BEGIN" + "z" * 900 + "END", "answer"), chat("q", "z" * 300)]
+    )
+    output = pack(source, status=2, max_length=200)
+    assert "2 of 3 examples" in output and "The longest has 9" in output and "line 2" in output
+    assert "2 too long" in pack(source, "--too_long", "drop", max_length=200)
+    assert "without cutting an answer" in pack(
+        source, "--too_long", "cut_middle", "--overwrite", status=2, max_length=200
+    )
+    assert len(documents(tmp_path / "out")) == 1, "a failed pack leaves the old shards"
+    pack(source, "--too_long", "cut_middle", "--skip_bad", "--overwrite", max_length=200)
+    ((text, answer),) = documents(tmp_path / "out")[1]
+    assert (
+        "user\nBEGINzz" in text and "zzEND<|im_end|>" in text and answer == "answer<|im_end|>" and text.count("z") < 200
+    )
+
+
+def test_claims_about_a_cut_book_still_share_it(pack, cli, tmp_path):
+    book = " ".join(map(str, range(9000)))
+    pack(
+        write_jsonl(tmp_path / "a.jsonl", [chat(f"{book} {'z' * n}", "a") for n in (1, 2, 3)]),
+        "--too_long",
+        "cut_middle",
+        max_length=12_800,
+    )
+    assert json.loads(cli("inspect", tmp_path / "out", "--json"))["saving_by_prefix_group_size"]["4"] > 2.9
+
+
+def test_best_fit():
+    assert best_fit([5, 7, 3, 2, 3], 10) == [[1, 2], [0, 4, 3]]
+
+
+def test_books_stay_together_and_on_one_side(pack, tmp_path):
+    records = sorted(book_chats(8, 4), key=lambda record: record["pair"][-1])
+    pack(write_jsonl(tmp_path / "a.jsonl", records), "--validation_fraction", 0.25, max_length=1300)
+    sides = [documents(tmp_path / name) for name in ("out", "out/validation")]
+    books = [[{text[:200] for text, _ in row} for row in side] for side in sides]
+    assert [len(side) for side in books] == [6, 2] and len(set().union(*books[0], *books[1])) == 8
+    held = [json.loads(line) for line in (tmp_path / "out/validation.jsonl").read_text().splitlines()]
+    assert len(held) == 8 and all(record in records for record in held)
+    assert all(any(record["messages"][0]["content"] in text for row in sides[1] for text, _ in row) for record in held)
+
+
+def test_output_is_never_overwritten_unasked(pack, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [chat("a", "b")])
+    pack(source)
+    assert "--overwrite" in pack(source, status=2)
+    (tmp_path / "out/notes.txt").write_text("mine")
+    assert "did not write" in pack(source, "--overwrite", status=2)
+
+
+def test_a_base_model_and_another_tokenizer(cli, settings, tmp_path):
+    make_tokenizer(None, "quite other words").save_pretrained(tmp_path / "base")
+    argv = [
+        "pack",
+        write_jsonl(tmp_path / "a.jsonl", book_chats()),
+        "--tokenizer",
+        tmp_path / "base",
+        "--max_length",
+        999,
+        "--output_dir",
+        tmp_path / "out",
+    ]
+    assert "--chat_template FILE" in cli(*argv, status=2)
+    cli(*argv, "--chat_template", TEMPLATES / "llama3.jinja")
+    assert "was packed with the tokenizer of" in cli(
+        "train", *flags(settings | {"tokenized_mds_train": tmp_path / "out"}), status=2
+    )
+
+
+def test_inspect(pack, cli, tmp_path):
+    pack(write_jsonl(tmp_path / "a.jsonl", [*book_chats(2, 4), chat("\x1b[2J", "b")]), max_length=400)
+    found = json.loads(cli("inspect", tmp_path / "out", "--json", "--verify"))
+    assert (found["rows"], found["documents"], found["prefix_groups"], found["verified"]) == (
+        8,
+        9,
+        3,
+        {"hashes": 1, "rows": 8},
+    )
+    assert (
+        sum(bar["documents"] for bar in found["length_histogram"]) == 9
+        and found["saving_by_prefix_group_size"]["4"] > 2
+    )
+    output = cli("inspect", tmp_path / "out")
+    assert "[[<answer>FALSE</answer><|im_end|>]]" in output and "tokens ...]" in output
+    row = next(n for n, row in enumerate(documents(tmp_path / "out")) if len(row) == 2)
+    assert "\\x1b[2J" in cli("inspect", tmp_path / "out", "--row", row, "--document", 1)

@@ -1,0 +1,142 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from ranks import Ranks
+from test_engine import Operations
+from tiny import book_rows, flags, metrics_of, write_rows
+
+from finetune import Recipe, Trainer, load_recipe
+from finetune.batching.step import Work
+from finetune.layout import Layout
+from finetune.model.flops import executed_flops, needed_flops, recognise
+from finetune.model.memory import MemoryModel
+from finetune.model.spec import Shape
+
+LLAMA_8B = {
+    "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False, "torch_dtype": "bfloat16",
+}  # fmt: skip
+
+
+@pytest.fixture
+def plan(cli, tmp_path):
+    """For the 8B model, of which there is only a config."""
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    return lambda *argv, **options: cli(
+        "plan", "--recipe", "bookclaim.yaml", "--model_name_or_path", tmp_path, *argv, **options
+    )
+
+
+def test_the_main_job(plan):
+    found = json.loads(plan("--max_length", 131072, "--rows", 15600, "--json"))
+    assert found["fits"] and found["steps"] == 7800 and found["longest_row"] > 131072
+    assert found["host_memory"]["total"] > 16 * 8.0e9 and found["disk_bytes"] == pytest.approx(3 * 96.4e9, rel=0.01)
+    assert found["hours"] == pytest.approx(found["flops"] / (8 * 312e12 * 0.4) / 3600)
+    assert "Drop it: --fsdp auto_wrap" in found["suggestions"][0]
+
+
+def test_what_does_not_fit_gets_a_remedy_that_does(plan):
+    argv = "--max_length", 131072, "--fsdp", "", "--seq_parallel_size", 1, "--memory_level", "none"
+    assert "DOES NOT FIT" in plan(*argv)
+    remedy = json.loads(plan(*argv, "--json"))["suggestions"][0].removeprefix("It fits with: ").split()
+    assert json.loads(plan(*argv, *remedy, "--json"))["fits"]
+    assert "Did you mean 'H200'" in plan("--gpu", "H2000", status=2)
+
+
+def test_savings_from_book_lengths(plan, tmp_path):
+    (tmp_path / "books.json").write_text(json.dumps([[91000, 32]] * 10))
+    found = json.loads(plan("--books", tmp_path / "books.json", "--json"))
+    for saving in found["savings"]:
+        size = saving["prefix_group_size"]
+        assert saving["token_saving"] == pytest.approx(size * 91150 / (91000 + size * 150), rel=0.1)
+    ring = json.loads(plan("--books", tmp_path / "books.json", "--ring_size", 2, "--json"))
+    assert {saving["token_saving"] for saving in ring["savings"]} == {1} and "Under a ring" in ring["suggestions"][-1]
+    (tmp_path / "books.json").write_text("[[1, 0]]")
+    assert "[tokens, examples] pair" in plan("--books", tmp_path / "books.json", status=2)
+
+
+def test_the_plan_counts_what_training_then_does(cli, settings):
+    argv = flags(settings | {"prefix_group_size": 2})
+    found = json.loads(cli("plan", *argv, "--gpus", 1, "--json"))
+    cli("train", *argv)
+    lines = metrics_of(settings["output_dir"], None)
+    assert [found[key] for key in ("tokens", "computed_tokens")] == [
+        sum(line[key] for line in lines) for key in ("tokens", "computed_tokens")
+    ]
+
+
+def test_auto_recomputes_only_what_it_must():
+    model = MemoryModel(
+        Shape(32, 4096, 14336, 32, 8, 128, 128256, False), Recipe(bf16=True), Layout(8, 8, 1, 8, 2), False, 0.002
+    )
+    plans = [model.choose(131072, gibibytes * 2**30) for gibibytes in (200, 67, 40, 28, 1)]
+    assert [sorted(set(plan.levels)) for plan in plans] == [
+        ["none"],
+        ["light", "none"],
+        ["lean", "light"],
+        ["lean", "offload"],
+        ["offload"],
+    ]
+    faster = model.candidates()[model.candidates().index(plans[1]) - 1]
+    assert model.footprint(plans[1], 131072).peak <= 67 * 2**30 < model.footprint(faster, 131072).peak
+
+
+def test_gpus_are_known_by_their_drivers_names():
+    names = [
+        "NVIDIA A100-SXM4-80GB",
+        "NVIDIA H100 80GB HBM3",
+        "NVIDIA H100 PCIe",
+        "NVIDIA H200 NVL",
+        "NVIDIA A400",
+        "CPU",
+    ]
+    assert [gpu and gpu.name for gpu in map(recognise, names)] == [
+        "A100-80GB",
+        "H100-80GB",
+        "H100-PCIe",
+        "H200-NVL",
+        None,
+        None,
+    ]
+
+
+def _count_flops(settings):
+    """Matrix products are counted as they run, and attention's pairs by hand."""
+
+    class Counted(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            with Operations() as operations:
+                loss = super().training_step(model, inputs)
+            self.work, work = inputs.work, Work(**{**vars(inputs.work), "computed_pairs": 0, "target_pairs": 0})
+            assert sum(2 * a.numel() * b[1] for (_, a), (_, b) in operations.named("mm")) == pytest.approx(
+                executed_flops(self._job.shape, work, self._engine.memory.levels), rel=0.02
+            )
+            return loss
+
+    for level in ("none", "light", "lean"):
+        trainer = Counted(
+            load_recipe(
+                **settings
+                | {
+                    "memory_level": level,
+                    "output_dir": settings["output_dir"] + level,
+                    "trainer_args": {"use_cpu": True},
+                }
+            )
+        )
+        trainer._engine.peak_flops = 1e9
+        trainer.train()
+        (line,) = trainer.state.log_history
+        assert line["mfu"] * 1e9 * line["step_seconds"] == pytest.approx(needed_flops(trainer._job.shape, trainer.work))
+    rows = book_rows(1, 4, 500)
+    shared = torch.tensor([len(row[0][0]) for row in rows])
+    assert trainer.work.computed_pairs == (shared * (shared + 1) // 2).sum() - 3 * 500 * 501 // 2
+    assert trainer.work.target_pairs == sum(np.flatnonzero(row[0][1]).sum() for row in rows)
+
+
+def test_mfu_counts_only_what_is_needed(settings, tmp_path):
+    Ranks(
+        1, _count_flops, settings | {"tokenized_mds_train": str(write_rows(tmp_path / "d", book_rows(1, 4, 500)))}
+    ).wait()

@@ -1,0 +1,68 @@
+"""What was released keeps working. Add to `release/`; never change what is there."""
+
+import inspect
+import json
+import re
+import shutil
+
+import pytest
+from ranks import ROOT, train
+from tiny import metadata_of, metrics_of
+
+import finetune
+from finetune import cli as commands
+from finetune.recipe import Recipe
+from finetune.runs.checkpoints import _checksum
+
+RELEASE = ROOT / "tests" / "release"
+pytestmark = pytest.mark.core
+
+
+def surface(capsys):
+    flags = {}
+    for name in commands.COMMANDS:
+        with pytest.raises(SystemExit):
+            raise SystemExit(commands.main([name, "--help"]))
+        flags[name] = sorted(set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE)))
+    callables = {
+        "Trainer": finetune.Trainer,
+        "Trainer.train": finetune.Trainer.train,
+        "load_recipe": finetune.load_recipe,
+    }
+    return {
+        "names": [name for name in finetune.__all__ if hasattr(finetune, name)],
+        "parameters": {name: list(inspect.signature(function).parameters) for name, function in callables.items()},
+        "flags": flags,
+        "defaults": Recipe().model_dump(),
+        "recipes": sorted(str(path.relative_to(ROOT / "recipes")) for path in ROOT.glob("recipes/**/*.yaml")),
+    }
+
+
+def test_the_public_surface_is_pinned(capsys):
+    """A new name is added to the file. None may leave it, and no default may change."""
+    assert surface(capsys) == json.loads((RELEASE / "surface.json").read_text())
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A model, shards, and a run that two ranks left at step 2 of 6."""
+    monkeypatch.chdir(shutil.copytree(RELEASE / "v1", tmp_path / "v1"))
+    return tmp_path / "v1"
+
+
+def test_version_1_opens_and_resumes(cli, stored):
+    assert "[[<answer>" in cli("inspect", "shards", "--verify", "--tokenizer", "model")
+    assert "preempted" in cli("report", "run")
+    cli("export", "run/checkpoint-2", "--output_dir", "exported")
+    train({"recipe": "run/recipe.yaml"})
+    assert (metadata_of("run")["state"], metadata_of("run")["resumed_from_step"]) == ("finished", 2)
+    for found, wanted in zip(metrics_of("run"), json.loads((stored / "unbroken.json").read_text()), strict=True):
+        assert found == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize("file", ["shards/manifest.json", "run/metadata.json", "run/checkpoint-2/manifest.json"])
+def test_a_later_format_is_refused_and_left_alone(cli, stored, file):
+    later = json.loads((stored / file).read_text()) | {"format_version": 2}
+    (stored / file).write_text(json.dumps(later | {"checksum": _checksum(later)}))
+    assert "Upgrade long-finetune" in cli("train", "--recipe", "run/recipe.yaml", status=2)
+    assert (stored / "run/checkpoint-2").is_dir()

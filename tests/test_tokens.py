@@ -1,0 +1,153 @@
+"""Exactly the template's tokens, and exactly the answers as targets."""
+
+import re
+from datetime import date
+
+import numpy as np
+import pytest
+from tiny import SMOL, chat, make_tokenizer
+
+from finetune.data.conversations import BadRecord, Fields, to_conversation
+from finetune.data.tokenizer import load_tokenizer
+from finetune.data.tokens import ChatEncoder
+from finetune.hub import fetch
+
+pytestmark = pytest.mark.core
+
+TURNS = [
+    {"role": "system", "content": "Say yes."},
+    {"role": "user", "content": "answer yes or no"},
+    {"role": "assistant", "content": "yes"},
+    {"role": "user", "content": [{"type": "text", "text": "yes"}, {"type": "text", "text": "? 你好"}]},
+    {"role": "assistant", "content": "no, é 🙂"},
+]
+CALL = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"page": 3}'}}
+TOOLS = [
+    {"role": "user", "content": "Look."},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c1", "content": 'It says "no".'},
+    {"role": "assistant", "content": "No."},
+]
+THOUGHTS = chat("a", "<think>\nhm\n</think>\n\nb")["messages"] + chat("c", "<think>\nso\n</think>\n\nd")["messages"]
+
+
+def encode(tokenizer, record, **options):
+    return ChatEncoder(tokenizer, **options).encode(to_conversation(record, Fields()))
+
+
+def targets(tokenizer, example):
+    cuts = np.flatnonzero(np.diff(example.mask)) + 1
+    parts = zip(np.split(example.ids, cuts), np.split(example.mask, cuts), strict=True)
+    return [tokenizer.backend_tokenizer.decode(ids.tolist(), False) for ids, mask in parts if mask[0]]
+
+
+@pytest.mark.parametrize(
+    ("template", "end"),
+    [
+        ("chatml", "<|im_end|>"),
+        ("llama3", "<|eot|>"),
+        ("mistral", "</s>"),
+        ("qwen3", "<|im_end|>"),
+        pytest.param(SMOL, "<|im_end|>", marks=pytest.mark.network),
+    ],
+)
+def test_tokens_and_targets(template, end):
+    tokenizer = load_tokenizer(fetch(SMOL)) if template == SMOL else make_tokenizer(template)
+    (example,) = encode(tokenizer, {"messages": TURNS})
+    messages = to_conversation(TURNS, Fields()).messages
+    text = tokenizer.apply_chat_template(messages, tokenize=False)
+    text = re.sub(r"Today is [^.]*", "Today is 26 Jul 2024", text)
+    assert example.ids.tolist() == tokenizer(text, add_special_tokens=False).input_ids
+    # Mistral's space is part of the answer's first token, when they merge.
+    assert [text.lstrip(" ") for text in targets(tokenizer, example)] == [f"yes{end}", f"no, é 🙂{end}"]
+    assert example.stop_ids == {tokenizer.convert_tokens_to_ids(end)}
+    assert template == SMOL or example.ids.tolist().count(tokenizer.bos_token_id) == (template in ("llama3", "mistral"))
+    assert len(targets(tokenizer, encode(tokenizer, TURNS, last_turn_only=True)[0])) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [("llama3", "{}<|eot|>"), ("mistral", "[CALL]{}</s>"), ("qwen3", "<call>{}</call><|im_end|>")],
+)
+def test_tool_calls_are_targets_and_results_are_not(template, shown):
+    tokenizer = make_tokenizer(template)
+    call, answer = targets(tokenizer, encode(tokenizer, {"messages": TOOLS, "tools": '[{"name": "look"}]'})[0])
+    assert call == shown.format('{"name": "look", "arguments": {"page": 3}}') and answer.lstrip().startswith("No.")
+
+
+def test_stripped_reasoning_is_refused_or_split():
+    tokenizer = make_tokenizer("qwen3")
+    with pytest.raises(BadRecord, match=r"leaves out part of turn 2.*--split_turns"):
+        encode(tokenizer, THOUGHTS)
+    found = [targets(tokenizer, example) for example in encode(tokenizer, THOUGHTS, split_turns=True)]
+    assert found == [[THOUGHTS[turn]["content"] + "<|im_end|>"] for turn in (1, 3)]
+    apart = [THOUGHTS[0], {"role": "assistant", "content": "b", "reasoning_content": "hm"}]
+    assert targets(tokenizer, encode(tokenizer, apart)[0]) == found[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "message"),
+    [
+        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", chat("a", "b"), "never learn to stop"),
+        ("{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}", TURNS, "leaves out turn 1"),
+        (None, TOOLS, "leaves out the tool call"),
+        ("{{ raise_exception('no') }}", chat("a", "b"), "refuses it: no"),
+    ],
+)
+def test_templates_that_would_lose_something(template, record, message):
+    with pytest.raises(BadRecord, match=message):
+        encode(make_tokenizer(), record, template=template)
+
+
+def test_the_clock_is_pinned():
+    tokenizer = make_tokenizer("llama3")
+    assert "26 Jul 2024" in tokenizer.decode(encode(tokenizer, chat("a", "b"))[0].ids)
+    assert "02 Jan 2030" in tokenizer.decode(encode(tokenizer, chat("a", "b"), today=date(2030, 1, 2))[0].ids)
+
+
+def test_plain_text_has_one_start_and_one_end():
+    tokenizer = make_tokenizer(None)
+    (example,) = encode(tokenizer, {"text": "the book"})
+    assert tokenizer.decode(example.ids) == "<s>the book</s>" and targets(tokenizer, example) == ["the book</s>"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "conversations": [
+                {"from": "System", "value": "S"},
+                {"from": "Human", "value": "Q\n\nI"},
+                {"from": "gpt", "value": "A"},
+            ]
+        },
+        {"system": "S", "prompt": "Q\n\nI", "completion": "A"},
+        {"System": "S", "Instruction": "Q", "Input": "I", "Output": "A", "text": "a ready-made prompt"},
+        {
+            "prompt": [{"role": "system", "content": "S"}, {"role": "user", "content": "Q\n\nI"}],
+            "completion": [{"role": "assistant", "content": "A"}],
+        },
+    ],
+)
+def test_record_forms(record):
+    wanted = [{"role": "system", "content": "S"}, *chat("Q\n\nI", "A")["messages"]]
+    assert to_conversation(record, Fields()).messages == wanted
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"q": "a"}, "--prompt_field"),
+        ({"prompt": "a", "completion": ""}, "no completion"),
+        (chat("a", " "), "empty answer"),
+        (chat("a", True), "should be text"),
+        (chat([{"type": "image_url"}], "b"), "image_url"),
+        (chat("\ud800", "b"), "UTF-8"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "narrator"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "no assistant turn"),
+        (7, "should be an object"),
+    ],
+)
+def test_bad_records(record, message):
+    with pytest.raises(BadRecord, match=message):
+        to_conversation(record, Fields())
