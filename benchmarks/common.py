@@ -81,7 +81,8 @@ def our_trainer(
 ) -> Trainer:
     """Every step holds all the rows."""
     recipe = {
-        "model_name_or_path": model, "tokenized_mds_train": write_rows(folder / "data", rows), "output_dir": folder / "run",
+        "model_name_or_path": model, "tokenized_mds_train": write_rows(folder / "data", rows),
+        "output_dir": folder / "run",
         "cache_dir": folder / "cache", "global_batch_size": len(rows), "bf16": ON_GPU, "learning_rate": 1e-4,
         "lr_scheduler_type": "constant", "save_steps": 0, "log_level": "error", "disable_tqdm": True,
     }  # fmt: skip
@@ -89,7 +90,7 @@ def our_trainer(
 
 
 class Meter(TrainerCallback):
-    """Each step's loss, and the time from the end of one step to the end of the next, which leaves out the first."""
+    """Each step's loss and wall time. Of several steps, the first only warms up."""
 
     def __init__(self) -> None:
         self.ends: list[float] = []
@@ -100,13 +101,15 @@ class Meter(TrainerCallback):
             torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
 
+    on_train_begin = on_step_end
+
     def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if "loss" in logs:
             self.losses.append(float(logs["loss"]))
 
     @property
     def seconds(self) -> float:
-        return float(np.median(np.diff(self.ends)))
+        return float(np.median(np.diff(self.ends)[len(self.ends) > 2 :]))
 
 
 def peak_bytes(train: Callable[[TrainerCallback], object]) -> int:

@@ -43,9 +43,11 @@ def _peer(
         "labels": [np.where(mask, ids, -100) for ids, mask in documents],
     }
     settings = {
-        "output_dir": str(folder), "per_device_train_batch_size": micro, "gradient_accumulation_steps": len(documents) // micro,
+        "output_dir": str(folder), "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": len(documents) // micro,
         "max_steps": steps, "learning_rate": 1e-4, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused",
-        "bf16": ON_GPU, "use_cpu": not ON_GPU, "activation_checkpointing": True, "logging_steps": 1, "save_strategy": "no",
+        "bf16": ON_GPU, "use_cpu": not ON_GPU, "activation_checkpointing": True, "logging_steps": 1,
+        "save_strategy": "no",
         "activation_checkpointing_kwargs": {"use_reentrant": False}, "report_to": [], "disable_tqdm": True,
         "train_sampling_strategy": "sequential", "log_level": "error",
     }  # fmt: skip
@@ -82,7 +84,7 @@ def train(name: str, model: Path, rows: list[list[Document]], steps: int, callba
 def speed(model: Path, rows: list[list[Document]], sizes: tuple[int, ...], steps: int, repeats: int) -> dict[str, Any]:
     micro = dict.fromkeys((*OURS, *PEERS), sizes[0])
     for peer in PEERS if len(sizes) > 1 else ():
-        micro[peer] = min(sizes, key=lambda size: train(peer, model, rows, 3, Meter(), size).seconds)
+        micro[peer] = min(sizes, key=lambda size: train(peer, model, rows, 1, Meter(), size).seconds)
     rounds = [
         {name: train(name, model, rows, steps, Meter(), size) for name, size in micro.items()} for _ in range(repeats)
     ]
@@ -103,7 +105,8 @@ def memory(model: Path, book: int) -> dict[str, Any]:
     def peak(name: str, length: int) -> int:
         return peak_bytes(lambda stop: train(name, model, claims(1, 1, length), 1, stop))
 
-    slopes = {name: (peak(name, 2 * book) - peak(name, book)) / book for name in ("ours", "ours, lean", *PEERS)}
+    # On shorter rows a fixed cost, such as a chunk of logits, can set the peak and hide the slope.
+    slopes = {name: (peak(name, 3 * book) - peak(name, 2 * book)) / book for name in ("ours, lean", *PEERS)}
     print("  bytes per added token: " + ", ".join(f"{name} {value:,.0f}" for name, value in slopes.items()))
     print("  ours, lean: " + ", ".join(f"{slopes['ours, lean'] / slopes[peer]:.2f}x {peer}" for peer in PEERS))
     return slopes
@@ -128,9 +131,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = make_model(Path(scratch), arguments.shape)
         cases = {
-            "one": ("One claim per book", lambda: speed(model, claims(1, 1, book), (1,), 4, repeats)),
-            "sixteen": ("16 claims of one book", lambda: speed(model, claims(1, 16, book), (1,), 2, repeats)),
-            "chats": ("Rows of short chats", lambda: speed(model, chats(2, book // 256), (1, 4, 16), 4, repeats)),
+            "one": ("One claim per book", lambda: speed(model, claims(1, 1, book), (1,), 3, repeats)),
+            "sixteen": ("16 claims of one book", lambda: speed(model, claims(1, 16, book), (1,), 1, repeats)),
+            "chats": ("Rows of short chats", lambda: speed(model, chats(2, book // 256), (1, 4, 16), 2, repeats)),
             "memory": ("Activation memory", lambda: memory(model, book)),
         }
         for title, measure in (cases[name] for name in arguments.only):

@@ -35,9 +35,11 @@ def main() -> None:
         )
         for steps in arguments.steps:
             settings = {
-                "model_name_or_path": arguments.model, "tokenized_mds_train": folder / "data", "output_dir": folder / str(steps),
+                "model_name_or_path": arguments.model, "tokenized_mds_train": folder / "data",
+                "output_dir": folder / str(steps),
                 "cache_dir": folder, "max_steps": steps, "learning_rate": 1e-6, "lr_scheduler_type": "constant",
-                "adam_beta2": 0.95, "weight_decay": 0.1, "save_steps": 0, "export_dtype": "bfloat16", "log_level": "error",
+                "adam_beta2": 0.95, "weight_decay": 0.1, "save_steps": 0, "export_dtype": "bfloat16",
+                "log_level": "error",
             }  # fmt: skip
             Trainer(load_recipe(**settings)).train()
             kept = json.loads((folder / str(steps) / "metadata.json").read_text())["exported_update"]

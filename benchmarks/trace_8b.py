@@ -30,7 +30,7 @@ from finetune.model.kernels import CudaFlash
 from finetune.model.memory import USABLE_SHARE, MemoryModel
 from finetune.model.spec import ModelSpec
 from finetune.model.weights import empty_model, local
-from finetune.parallel import apply, world
+from finetune.parallel import apply, fsdp, world
 from finetune.training import engine as engines
 from finetune.training.forecast import forecast
 from finetune.training.imagined import ANSWER, TAIL, imagine
@@ -101,7 +101,9 @@ def trace(ranks: int, tokens: int, **settings: Any) -> None:
     random = np.random.default_rng(0)
     rows = [[(random.integers(0, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)] for _ in range(2)]
     step = job.planner.plan(rows, True, ranks - 1)
+    mesh = fsdp._mesh(fake, job.layout)  # its table of ranks must be a real tensor
     with (
+        mock.patch.object(fsdp, "_mesh", lambda *_: mesh),
         mock.patch.object(world.World, "gather", lambda self, value: [value]),
         mock.patch.object(MemoryModel, "choose", lambda *_: memory),
         mock.patch.object(apply, "check_kernel", lambda *_: 0.0),

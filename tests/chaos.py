@@ -34,8 +34,10 @@ def survive(folder, kills, seed):
     rng, run, steps, landed = random.Random(seed), folder / "run", 2 * kills + 2, Counter()
     data = str(write_rows(folder / "data", book_rows(length=70)))
     settings = {
-        "model_name_or_path": make_model(folder / "model", vocab_size=40_000, hidden_size=64), "tokenized_mds_train": data,
-        "tokenized_mds_validation": data, "max_eval_rows": 2, "eval_steps": 3, "global_batch_size": 4, "max_steps": steps,
+        "model_name_or_path": make_model(folder / "model", vocab_size=40_000, hidden_size=64),
+        "tokenized_mds_train": data,
+        "tokenized_mds_validation": data, "max_eval_rows": 2, "eval_steps": 3, "global_batch_size": 4,
+        "max_steps": steps,
         "fsdp": "full_shard", "seq_parallel_size": 2, "save_steps": 2, "save_total_limit": 2, "learning_rate": 1e-3,
     }  # fmt: skip
     train(settings | {"output_dir": folder / "unbroken"}, 2)

@@ -5,7 +5,10 @@ import subprocess
 
 _COMMON = """#!/bin/bash
 here=$(dirname "$0")
-submit() { id="$(($(wc -l <"$here/queue") + 1)).sim"; echo "$id $PWD/$1" >>"$here/queue"; touch "$here/$id"; echo "$id"; }
+submit() {
+  id="$(($(wc -l <"$here/queue") + 1)).sim"
+  echo "$id $PWD/$1" >>"$here/queue" && touch "$here/$id" && echo "$id"
+}
 on_two_nodes() { "$@" & "$@"; wait; }
 """
 _COMMANDS = {

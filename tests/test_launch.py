@@ -43,7 +43,8 @@ def nodes(tmp_path):
     def launch(settings, per_node, count=2):
         port = free_port()
         for node in range(count):
-            options = f"--nnodes=2 --node-rank={node} --nproc-per-node={per_node} --master-addr=127.0.0.1 --master-port={port}"
+            options = f"--nnodes=2 --node-rank={node} --nproc-per-node={per_node}"
+            options += f" --master-addr=127.0.0.1 --master-port={port}"
             with (tmp_path / f"node-{node}.txt").open("w") as output:
                 command = [*TORCHRUN, *options.split(), "-m", "finetune", "train", *flags(settings)]
                 started.append(subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | ON_CPU))

@@ -57,7 +57,8 @@ def one_row(folder, **columns):
     size = (folder / "s.mds").write_bytes(struct.pack("<3I", 1, 12, 12 + len(row)) + row)
     shard = {
         "format": "mds", "samples": 1, "column_names": list(columns), "column_sizes": [None] * len(columns),
-        "column_encodings": [kind for kind, _ in columns.values()], "raw_data": {"basename": "s.mds", "bytes": size, "hashes": {}},
+        "column_encodings": [kind for kind, _ in columns.values()], "raw_data": {"basename": "s.mds", "bytes": size,
+        "hashes": {}},
     }  # fmt: skip
     (folder / "index.json").write_text(json.dumps({"version": 2, "shards": [shard]}))
     return folder

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 from ranks import train
-from tiny import assert_same_run, book_rows, write_rows
+from tiny import assert_same_run, book_rows, flags, write_rows
 
 from finetune import UserError
 from finetune.data.mixture import open_dataset
@@ -138,9 +138,11 @@ folder = sys.argv[1]
 model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 chat = [{"role": "user", "content": " Is it 12345 é?\\n\\n  yes"}]
-ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"] + tokenizer("the book").input_ids
+ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+ids += tokenizer("the book").input_ids
 positions = 100_000 + 500 * torch.arange(len(ids))[None]
-logits = model(input_ids=torch.tensor([ids]), position_ids=positions, attention_mask=torch.ones_like(positions)).logits[0, -1]
+mask = torch.ones_like(positions)
+logits = model(input_ids=torch.tensor([ids]), position_ids=positions, attention_mask=mask).logits[0, -1]
 print(json.dumps([transformers.__version__[0], ids, model.generation_config.eos_token_id, logits.tolist()]))
 """
 
@@ -163,10 +165,11 @@ print(json.dumps([transformers.__version__[0], ids, model.generation_config.eos_
 )
 def test_an_export_of_transformers_5_reads_the_same_under_4(settings, tmp_path, family, rope):
     five = os.environ["PYTHON_WITH_TRANSFORMERS_5"]
-    script = f"import tiny; from finetune.cli import main; tiny.make_model({str(tmp_path / 'model')!r}, {family!r}); exit(main(['train', *tiny.flags({{}})]))"
+    script = f"import sys, tiny, finetune.cli; tiny.make_model({str(tmp_path / 'model')!r}, {family!r}); "
+    script += "sys.exit(finetune.cli.main(sys.argv[1:]))"
     own = {"model_name_or_path": str(tmp_path / "model"), "config_overrides": {"rope_theta": 5e5, "rope_scaling": rope}}
     subprocess.run(
-        [five, "-c", script.replace("{}", repr(settings | own))], cwd=os.path.dirname(__file__), check=True, timeout=300
+        [five, "-c", script, "train", *flags(settings | own)], cwd=os.path.dirname(__file__), check=True, timeout=300
     )
     old, new = (
         json.loads(subprocess.check_output([python, "-c", PROBE, tmp_path / "run"], timeout=300))

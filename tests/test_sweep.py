@@ -83,7 +83,8 @@ def test_the_page_draws_in_a_browser(cli, swept, tmp_path):
     import matplotlib.image
 
     cli("report", swept[0] / "sweep", "--html", tmp_path / "r.html")
-    options = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    options = "--headless --disable-gpu --disable-quic --no-first-run"
+    options += " --disable-background-networking --disable-component-update --disable-sync"
     own = [
         f"--user-data-dir={tmp_path}/profile",
         f"--screenshot={tmp_path}/r.png",

@@ -131,7 +131,8 @@ def test_the_snapshot_without_git_and_with_nvml(monkeypatch, tmp_path):
     monkeypatch.setattr("sys.argv", ["train.py", "--hub_token", "abc", "--api-key=def", "--per_device_max_tokens", "9"])
     answers = {
         "nvmlInit": None, "nvmlShutdown": None, "nvmlDeviceGetCount": 2, "nvmlDeviceGetHandleByIndex": 0,
-        "nvmlDeviceGetName": "NVIDIA A100-SXM4-80GB", "nvmlDeviceGetMemoryInfo": pynvml.c_nvmlMemory_t(total=80 * 2**30),
+        "nvmlDeviceGetName": "NVIDIA A100-SXM4-80GB",
+        "nvmlDeviceGetMemoryInfo": pynvml.c_nvmlMemory_t(total=80 * 2**30),
         "nvmlSystemGetDriverVersion": "580.1", "nvmlSystemGetCudaDriverVersion": 12040,
     }  # fmt: skip
     for name, answer in answers.items():

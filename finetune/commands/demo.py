@@ -66,7 +66,8 @@ def main(argv: list[str]) -> None:
     ranks, bf16 = torch.cuda.device_count() or 2, _bf16_is_fast()
     settings = {
         "model_name_or_path": arguments.model, "tokenized_mds_train": str(shards), "output_dir": str(run),
-        "tokenized_mds_validation": str(shards / "validation"), "global_batch_size": CLAIMS, "prefix_group_size": CLAIMS,
+        "tokenized_mds_validation": str(shards / "validation"), "global_batch_size": CLAIMS,
+        "prefix_group_size": CLAIMS,
         "learning_rate": 3e-4, "adam_beta2": 0.95, "warmup_steps": 2, "min_lr_ratio": 0.1, "seq_parallel_size": ranks,
         "fsdp": "shard_grad_op", "bf16": bf16, "save_steps": 0,
     }  # fmt: skip

@@ -17,7 +17,7 @@ _LADDER = [base << shift for shift in range(26) for base in (64, 90)]
 
 def prefix_marks(ids: np.ndarray) -> list[int]:
     first = max(0, bisect.bisect_right(_LADDER, len(ids) // 2) - 1)
-    data = memoryview(ids.astype("<i4"))
+    data = ids.astype("<i4").data
     return [xxhash.xxh3_64_intdigest(data[:n]) for n in _LADDER[first : bisect.bisect_right(_LADDER, len(ids))]]
 
 

@@ -24,8 +24,9 @@ def _story(rng: random.Random, number: int, pairs: int) -> list[dict[str, Any]]:
     records = []
     for pair, person in enumerate(rng.sample(range(len(people)), pairs)):
         who, thing = people[person], things[person]
+        opening = f"Read the story, then judge the claim as TRUE or FALSE.\n\n{story}\n\n"
         for claimed in (thing, rng.choice([other for other in _THINGS if other != thing])):
-            question = f"Read the story, then judge the claim as TRUE or FALSE.\n\n{story}\n\nClaim: {who} found the {claimed}."
+            question = f"{opening}Claim: {who} found the {claimed}."
             verdict = "matches. <answer>TRUE" if claimed == thing else "differs. <answer>FALSE"
             answer = f"{who} found the {thing}, and {claimed} {verdict}</answer>"
             messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]

@@ -100,7 +100,7 @@ class MemoryModel:
         inner, last = plan.levels[:-1], "none" if plan.levels[-1] == "none" else "light"
         parked = inner.count("offload")
         saved = rows * (sum(kept[level] for level in inner) + min(parked, 2) * kept["lean"] + 4 * s.head_dim + 16)
-        last_saved = rows * (s.hidden * (4 + 2 * width if last == "none" else width) + 2 * keys * width)
+        last_saved: float = rows * (s.hidden * (4 + 2 * width if last == "none" else width) + 2 * keys * width)
         last_saved += targets * (kept[last] + s.hidden * (4 + 3 * width))
         chunk = min(targets, plan.loss_chunk)
         reducing = width * head + 4 * s.layer_parameters

@@ -75,9 +75,9 @@ def _heat_map(runs: list[Run]) -> str | None:
     rates, batches = (sorted(set(values)) for values in zip(*best, strict=True))
     figure = Figure((5.6, 3.2), layout="constrained")
     axes = figure.subplots()
-    mesh = axes.pcolormesh([[best.get((rate, batch), np.nan) for rate in rates] for batch in batches], cmap="viridis_r")
+    axes.pcolormesh([[best.get((rate, batch), np.nan) for rate in rates] for batch in batches], cmap="viridis_r")
     for (rate, batch), loss in best.items():
-        ink = "black" if mesh.norm(loss) < 0.5 else "white"
+        ink = "black" if loss < (min(best.values()) + max(best.values())) / 2 else "white"
         axes.text(
             rates.index(rate) + 0.5, batches.index(batch) + 0.5, f"{loss:.4f}", ha="center", va="center", color=ink
         )

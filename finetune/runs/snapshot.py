@@ -68,7 +68,7 @@ def hardware() -> dict[str, Any]:
     """This node. Frequencies are in MHz, disk and memory in GiB, and a GPU's memory in bytes."""
     frequency, per_core = None, None
     with contextlib.suppress(OSError, NotImplementedError, AttributeError):  # virtual machines often hide them
-        frequency = psutil.cpu_freq()._asdict()
+        frequency = overall._asdict() if (overall := psutil.cpu_freq()) else None
         per_core = [core._asdict() for core in psutil.cpu_freq(percpu=True)]
     disk = psutil.disk_usage("/")
     return {

@@ -136,9 +136,8 @@ class Attempt:
             "gradient_accumulation_steps": None,
         }
         write_text(run / "recipe.yaml", dump_recipe(redact(self.recipe.model_dump() | batch)))
-        self.wandb_id = (self.folder.metadata()["wandb"] or {}).get("id") or (
-            self.resumed and self.resumed.manifest["wandb_id"]
-        )
+        inherited = self.resumed.manifest["wandb_id"] if self.resumed else None
+        self.wandb_id = (self.folder.metadata()["wandb"] or {}).get("id") or inherited
 
     def load(self, engine: Engine, optimizer: Any) -> None:
         """Fill the weights and the optimizer from the checkpoint, the earlier stage or the source model."""

@@ -56,7 +56,7 @@ def _suggestions(
 ) -> list[str]:
     recipe, layout, (tokens, _) = job.recipe, job.layout, job.largest_micro_batch()
 
-    def fits(length: int = tokens, **changes: Any) -> bool:
+    def fits(length: int = tokens, /, **changes: Any) -> bool:
         other = recipe.model_copy(update={"global_batch_size": None, **changes})
         return _fits(
             dataclasses.replace(

@@ -8,8 +8,9 @@ import urllib.error
 import urllib.parse
 import urllib.request
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from finetune.console import log
 from finetune.errors import first_line
@@ -57,8 +58,9 @@ def offline_reason() -> str | None:
 
 
 class Tracker:
+    run: Any = None
+
     def __init__(self, recipe: Recipe, folder: RunFolder, earlier_id: str | None) -> None:
-        self.run: Any = None
         self.id = earlier_id or uuid.uuid4().hex[:12]
         if os.environ.get("WANDB_MODE") == "disabled":
             return
@@ -75,7 +77,7 @@ class Tracker:
                 sync = f"wandb sync {'--append ' * bool(earlier_id)}{Path(self.run.dir).parent}"
                 log.warning(f"wandb is offline, because {reason}. Upload this attempt later with: {sync}")
 
-    def _start(self, recipe: Recipe, folder: RunFolder, mode: str) -> None:
+    def _start(self, recipe: Recipe, folder: RunFolder, mode: Literal["online", "offline"]) -> None:
         import wandb
 
         wandb.teardown()  # or a failed online start would leave its settings behind
@@ -103,7 +105,7 @@ class Tracker:
         self.run.save(str(home / "metadata.json"), base_path=str(home), policy="now")
 
     @contextlib.contextmanager
-    def _guard(self) -> Any:
+    def _guard(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -7,11 +7,11 @@ that fail on ours. Overriding the public `train` depends on none of that.
 import contextlib
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback, TrainerControl
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
@@ -41,6 +41,8 @@ class Trainer(compat.StockTrainer):
 
     The constructor checks the settings, model and data. Weights load in `train` or `evaluate`.
     """
+
+    control: TrainerControl
 
     def __init__(self, recipe: Recipe, callbacks: Iterable[TrainerCallback] = ()) -> None:
         started, launch = time.time(), detect_launch()
@@ -91,7 +93,7 @@ class Trainer(compat.StockTrainer):
         return TrainOutput(self.state.global_step, mean, {"train_loss": mean, "state": self._folder.state()})
 
     @contextlib.contextmanager
-    def _tracked(self) -> Any:
+    def _tracked(self) -> Iterator[None]:
         if "wandb" in self.recipe.report_to and self._world.rank == 0:
             self._tracker = Tracker(self.recipe, self._folder, self._attempt.wandb_id)
             self._attempt.wandb_id = self._tracker.id
@@ -218,9 +220,9 @@ class Trainer(compat.StockTrainer):
         assert self._saver
         control, work = self.control, line.pop("work")
         wishes = control.should_log, control.should_evaluate, control.should_save or self._saver.due
-        peak = self._engine.end_step()
+        own_peak = self._engine.end_step()
         # A callback may have spoken on one rank only.
-        peak, logs, validates, saves, stops = self._world.most([peak, *wishes, control.should_training_stop])
+        peak, logs, validates, saves, stops = self._world.most([own_peak, *wishes, control.should_training_stop])
         seconds, flops = time.perf_counter() - started, self._engine.peak_flops
         if logs or stops:
             self.log(
@@ -237,8 +239,7 @@ class Trainer(compat.StockTrainer):
             )
         if validates:
             self._validate_once()
-        stops = self._world.most([stops, self.control.should_training_stop])
-        self.control.should_training_stop = any(stops)
+        self.control.should_training_stop = any(self._world.most([stops, self.control.should_training_stop]))
         if saves:
             self._checkpoint(wait=not self.recipe.async_save)
 
