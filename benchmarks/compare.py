@@ -24,6 +24,8 @@ from finetune import host
 
 OURS = {"ours": "light", "ours, lean": "lean", "ours, auto": "auto"}
 PEERS = ("TRL", "Trainer")
+_RENAMED = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
 
 
 def _tokenizer() -> Any:
@@ -46,9 +48,9 @@ def _peer(
         "output_dir": str(folder), "per_device_train_batch_size": micro,
         "gradient_accumulation_steps": len(documents) // micro,
         "max_steps": steps, "learning_rate": 1e-4, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused",
-        "bf16": ON_GPU, "use_cpu": not ON_GPU, "activation_checkpointing": True, "logging_steps": 1,
+        "bf16": ON_GPU, "use_cpu": not ON_GPU, CHECKPOINTING: True, "logging_steps": 1,
         "save_strategy": "no",
-        "activation_checkpointing_kwargs": {"use_reentrant": False}, "report_to": [], "disable_tqdm": True,
+        f"{CHECKPOINTING}_kwargs": {"use_reentrant": False}, "report_to": [], "disable_tqdm": True,
         "train_sampling_strategy": "sequential", "log_level": "error",
     }  # fmt: skip
     parts = {

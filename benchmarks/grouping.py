@@ -1,11 +1,14 @@
 """Does putting many claims of one book in a step cost quality? A small study, from scratch, on synthetic books.
 
-A book states where each of 16 people is, among filler. A claim names a person and a place; the answer is the true place
-and a verdict. Validation books are new, so only reading the book helps. Each group size trains on the same data with
-the same schedule: once for the same number of examples, and once for the same compute, by taking more epochs.
+A book states where each of 8 people is, among filler, and has a true and a false claim about each. The answer is the
+true place and a verdict.
+
+Validation books are new, so only reading the book helps. Each group size trains on the same data with the same
+schedule: once for the same number of examples, and once for the same compute, by taking more epochs.
 """
 
 import argparse
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -18,8 +21,8 @@ from matplotlib.figure import Figure
 from finetune.model.flops import needed_flops
 from finetune.training.estimate import estimate_work
 
-PEOPLE, PLACES, BOOK, BATCH, BOOKS = 16, 8, 128, 16, 400
-FACT, PERSON, PLACE, VERDICT, FILLER, VOCABULARY = 3, 131, 147, 155, 157, 192
+PEOPLE, PLACES, BOOK, BATCH, BOOKS = 8, 4, 96, 16, 400
+FACT, PERSON, PLACE, VERDICT, FILLER, VOCABULARY = 3, 35, 43, 47, 49, 64
 GROUPS, SEEDS = (1, 4, 16), (0, 1, 2)
 
 
@@ -27,9 +30,10 @@ def make_books(count: int, seed: int) -> list[list[Document]]:
     random, rows = np.random.default_rng(seed), []
     for _ in range(count):
         places, book = random.integers(PLACES, size=PEOPLE), random.integers(FILLER, VOCABULARY, BOOK)
-        book[random.choice(BOOK, PEOPLE, replace=False)] = FACT + PLACES * np.arange(PEOPLE) + places
-        for person, place in enumerate(places):
-            claimed = place if random.random() < 0.5 else (place + random.integers(1, PLACES)) % PLACES
+        facts = np.tile(FACT + PLACES * np.arange(PEOPLE) + places, 3)
+        book[random.choice(BOOK, len(facts), replace=False)] = facts
+        for (person, place), true in itertools.product(enumerate(places), (True, False)):
+            claimed = place if true else (place + random.integers(1, PLACES)) % PLACES
             ids = np.r_[book, PLACE + claimed, PERSON + person, PLACE + place, VERDICT + (claimed == place)]
             rows.append([(ids, np.arange(len(ids)) >= BOOK + 2)])
     return rows

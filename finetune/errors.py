@@ -4,16 +4,22 @@ import difflib
 from collections.abc import Iterable
 
 
-class UserError(Exception):
+class _Explained(Exception):
+    settled = False  # whether the ranks have already decided which of them reports it
+
+
+class UserError(_Explained):
     """A mistake in settings or data. The message names the cause and the fix; commands show no traceback for it."""
 
 
-class RunError(Exception):
+class RunError(_Explained):
     """Training cannot go on, through no mistake of the user's. The message says what happened and what to try."""
 
 
 class Echo(RunError):
     """This rank stops because another failed first, and that one has said why."""
+
+    settled = True
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 # Options of the stock Trainer that cannot change a step, and that our loop honours.
 TRAINER_ARGS = {
     "eval_delay": int,
@@ -215,7 +216,7 @@ class Recipe(BaseModel):
     @field_validator("export_dtype", mode="before")
     @classmethod
     def _short_dtype(cls, value: Any) -> Any:
-        return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(str(value), value)
+        return DTYPES.get(str(value), value)
 
     @field_validator("report_to")
     @classmethod

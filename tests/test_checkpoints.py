@@ -263,7 +263,8 @@ def test_one_writer_and_no_stale_lock(settings, tmp_path):
         first = start(settings)
         try:
             until(lambda: "step 2/" in first.output())  # noqa: B023
-            assert "Another job is writing" in start(settings).refusal()
+            second = start(settings, 2)
+            assert "Another job is writing" in second.refusal() and not second.output(1)
             assert metadata_of(tmp_path / "run")["state"] == "running"
         finally:
             first.kill()

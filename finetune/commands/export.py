@@ -4,15 +4,14 @@ from pathlib import Path
 
 from finetune.commands.flags import Parser
 from finetune.errors import UserError
-
-_SHORT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+from finetune.recipe import DTYPES
 
 
 def main(argv: list[str]) -> None:
     parser = Parser("export", "Runs on one CPU process, and needs neither the base model nor the network.")
     parser.add_argument("checkpoint", help="a checkpoint-N folder, or a run folder for its newest")
     parser.flag("--output_dir", "a new folder for the model", type=Path, required=True)
-    parser.flag("--export_dtype", "the type of the weights (default: the run's)", choices=[*_SHORT.values(), *_SHORT])
+    parser.flag("--export_dtype", "the type of the weights (default: the run's)", choices=[*DTYPES.values(), *DTYPES])
     arguments = parser.parse(argv)
     from finetune.runs.checkpoints import named_checkpoint
     from finetune.storage import atomic_folder
@@ -23,5 +22,5 @@ def main(argv: list[str]) -> None:
     from finetune.training.export import export_checkpoint
 
     with atomic_folder(folder) as staging:
-        export_checkpoint(checkpoint, staging, _SHORT.get(arguments.export_dtype, arguments.export_dtype))
+        export_checkpoint(checkpoint, staging, DTYPES.get(arguments.export_dtype, arguments.export_dtype))
     print(f"Exported step {checkpoint.step} to {folder}")

@@ -17,8 +17,8 @@ def speaking_once() -> Iterator[None]:
     """All ranks usually meet the same mistake. Each node's first reports it; the launcher then ends the others."""
     try:
         yield
-    except (UserError, RunError):
-        if detect_launch().local_rank:
+    except (UserError, RunError) as error:
+        if detect_launch().local_rank and not error.settled:
             time.sleep(20)
         raise
 

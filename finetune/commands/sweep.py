@@ -5,8 +5,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 from typing import TYPE_CHECKING
 
 from finetune.commands import queueing
@@ -34,14 +32,15 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> queueing.Checked:
     from finetune.runs.snapshot import gpus
 
-    here = gpus()
+    here, visible = gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    local_gpus = here["gpu_count"] or 0
+    if visible is not None:  # which NVML does not heed
+        local_gpus = min(local_gpus, len(visible.replace(",", " ").split()))
     per_node = (
-        queueing.ranks_per_node(arguments)
-        if arguments.scheduler
-        else arguments.nproc_per_node or here["gpu_count"] or 1
+        queueing.ranks_per_node(arguments) if arguments.scheduler else arguments.nproc_per_node or local_gpus or 1
     )
     # A dry run is for planning, and so assumes GPUs even on a login node.
-    on_gpus = arguments.gpus > 0 if arguments.scheduler or arguments.dry_run else bool(here["gpu"])
+    on_gpus = arguments.gpus > 0 if arguments.scheduler or arguments.dry_run else local_gpus > 0
     options = argparse.Namespace(**{**vars(arguments), "gpu_type": arguments.gpu_type or here["gpu"]})
     try:
         if sweep.budget:
@@ -57,37 +56,6 @@ def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> q
         return queueing.check(recipe, options, per_node, on_gpus)
     except UserError as error:
         raise UserError(f"Nothing was started, because of the point {recipe.run_name}:\n{error}") from None
-
-
-def _run_here(recipe: "Recipe", run: "RunFolder", ranks: int) -> bool:
-    """Returns whether the point ended well. A stop that the user asked for ends the sweep too."""
-    from finetune.launch import train_command
-    from finetune.runs.diagnosis import ATTEMPT_MARK
-    from finetune.runs.jobs import freeze_recipe
-
-    command, asked = train_command(freeze_recipe(recipe), ranks), []
-    with (run.job / "local.log").open("ab", buffering=0) as output:
-        output.write(f"{ATTEMPT_MARK}\n".encode())
-        # In a session of its own, so that a Ctrl-C reaches it once, from us.
-        child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True)
-
-        def forward(number: int, _frame: object) -> None:
-            asked.append(number)
-            child.send_signal(number)
-
-        previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            for line in child.stdout or ():
-                output.write(line)
-                print("  " + line.decode(errors="replace"), end="", flush=True)
-        finally:
-            child.wait()
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-    if asked or (run.state() == "preempted" and run.metadata()["stop_reason"] != "max_runtime"):
-        print("The sweep was stopped. The same command carries on.", file=sys.stderr)
-        raise KeyboardInterrupt
-    return child.returncode == 0
 
 
 def _cancel(runs: list["RunFolder"]) -> None:
@@ -132,7 +100,7 @@ def main(argv: list[str]) -> int:
     arguments, rest = _parse(argv)
     from finetune.recipe_files import parse_flags
     from finetune.runs.folder import RunFolder
-    from finetune.runs.jobs import job_script, submit
+    from finetune.runs.jobs import job_script, run_here, submit
     from finetune.runs.schedulers import find_scheduler
     from finetune.runs.sweeps import load_sweep, point_state
 
@@ -158,16 +126,18 @@ def main(argv: list[str]) -> int:
         return 0
 
     wanted = ("new", "broken", *["failed"] * arguments.retry_failed)
-    recipes = [queueing.pinned(point) if state in wanted else None for point, state in zip(points, states, strict=True)]
+    recipes = [None if state == "finished" else queueing.pinned(p) for p, state in zip(points, states, strict=True)]
     room, failed = (arguments.max_queued or len(runs)) - states.count("live"), []
-    for point, recipe, run in zip(points, recipes, runs, strict=True):
+    # Live points come last: one that an earlier, killed sweep left behind may have ended by then.
+    for number in sorted(range(len(runs)), key=lambda number: states[number] == "live"):
+        point, recipe, run = points[number], recipes[number], runs[number]
         state, name = point_state(run), run.path.name  # again, since hours may have passed
         if not recipe or state not in wanted:
             print(f"{name}: {state}" + "; add --retry_failed to run it again" * (state == "failed"))
             failed += [name] * (state == "failed")
         elif not scheduler:
             print(f"{name}: {'starting' if state == 'new' else 'resuming'}", flush=True)
-            failed += [name] * (not _run_here(recipe, run, point.job.layout.ranks))
+            failed += [name] * (not run_here(recipe, point.job.layout.ranks))
         elif room <= 0:
             print(f"{name}: waits for room under --max_queued; run the sweep again later")
         else:

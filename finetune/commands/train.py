@@ -19,7 +19,7 @@ def _train(argv: list[str]) -> None:
         from finetune.training.trainer import Trainer
 
         trainer = Trainer(recipe)
-    trainer.train() if recipe.do_train else trainer.evaluate()
+        trainer.train() if recipe.do_train else trainer.evaluate()
     leave()
 
 
@@ -27,7 +27,8 @@ def main(argv: list[str]) -> None:
     if not argv or {"-h", "--help"} & set(argv):
         print(_USAGE + "\n" + settings_help())
         return
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # rows differ in length
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # rows differ in length
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # A time-limit warning that comes while the libraries load is kept for the Trainer, not fatal.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])

@@ -19,6 +19,8 @@ from finetune.storage import cache_entry, check_version, digest, hash_file, read
 
 FORMAT = "long-finetune/shards"
 FORMAT_VERSION = 1
+_HASHES = {name: getattr(xxhash, name) for name in xxhash.algorithms_available}
+_HASHES |= {name: getattr(hashlib, name) for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,8 @@ class Shards:
         for shard in self.shards:
             file = shard.on_disk
             for name in sorted(file.hashes, reverse=True):  # xxhash's come first, and are the fastest
-                library = xxhash if name in xxhash.algorithms_available else hashlib
-                if name in library.algorithms_guaranteed and not name.startswith("shake"):
-                    if hash_file(file.path, getattr(library, name)()) != file.hashes[name]:
+                if name in _HASHES:
+                    if hash_file(file.path, _HASHES[name]()) != file.hashes[name]:
                         raise UserError(f"The shard {file.path} is corrupt: its {name} hash differs. Copy it again.")
                     checked += 1
                     break

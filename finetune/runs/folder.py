@@ -134,11 +134,14 @@ class RunFolder:
                 stray.unlink()
 
     def update(self, **fields: Any) -> None:
-        """Also beats the heart. A failure that any rank has recorded outranks every other state."""
+        """Also beats the heart. A failure that any rank has recorded outranks every state but `finished`."""
         with self._mutex:
+            stored = self.metadata()
+            if stored.get("state") == "finished":
+                return
             if failure := self.failure():
                 fields |= {"state": "failed", "failure": failure}
-            write_json(self.metadata_file, {**self.metadata(), **fields, "heartbeatAt": now()})
+            write_json(self.metadata_file, {**stored, **fields, "heartbeatAt": now()})
 
     def failure(self) -> dict[str, Any] | None:
         try:

@@ -1,13 +1,16 @@
-"""A run's job: its script and frozen recipe in `job/`, and the ids that the scheduler gave it."""
+"""A run's job: its script and frozen recipe in `job/`, and the scheduler or child process that runs it."""
 
 import os
 import shlex
+import signal
+import subprocess
+import time
 from pathlib import Path
 
 import jinja2
 
 from finetune.errors import UserError
-from finetune.launch import torchrun
+from finetune.launch import torchrun, train_command
 from finetune.recipe import Recipe
 from finetune.recipe_files import dump_recipe
 from finetune.runs.diagnosis import ATTEMPT_MARK
@@ -79,3 +82,29 @@ def submit(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> str:
     write_text(run.job / "scheduler", f"{scheduler.name}\n")
     write_text(run.job / "ids", f"{job_id}\n")
     return job_id
+
+
+def run_here(recipe: Recipe, ranks: int) -> bool:
+    """Train in a child process, and show its log. Returns whether it ended well; a user's stop is raised."""
+    run, command, asked = RunFolder(recipe.output_dir), train_command(freeze_recipe(recipe), ranks), []
+    # Through a file, where a pipe would end the run if this process were killed.
+    with (run.job / "local.log").open("ab", buffering=0) as output, (run.job / "local.log").open("rb") as tail:
+        output.write(f"{ATTEMPT_MARK}\n".encode())
+        tail.seek(0, os.SEEK_END)
+        child = subprocess.Popen(command, stdout=output, stderr=output)
+
+        def stop(number: int, _frame: object) -> None:
+            asked.append(number)
+            child.terminate()  # not SIGINT: after the terminal's own, that would count as a second Ctrl-C
+
+        previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            while (running := child.poll() is None) | bool(text := tail.read()):
+                print(text.decode(errors="replace"), end="", flush=True)
+                time.sleep(0.2 * running)
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+    if asked or (run.state() == "preempted" and run.metadata()["stop_reason"] != "max_runtime"):
+        raise KeyboardInterrupt
+    return child.returncode == 0

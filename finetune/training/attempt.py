@@ -103,6 +103,8 @@ class Attempt:
         job, run = self.job, self.folder.path
         for path in checkpoints.clear_staging(run):
             log.warning(f"Removed {path.name}, a save that was cut short.")
+        if not self.resumed and self.folder.metrics():
+            log.warning(f"The earlier attempt left no checkpoint in {run}, so this one starts from step 0.")
         needed = job.disk_bytes(self.start, len(checkpoints.list_checkpoints(run)))
         if needed > (free := shutil.disk_usage(run).free):
             raise UserError(

@@ -109,6 +109,8 @@ def supervised(world: World, folder: RunFolder) -> Iterator[None]:
                 log.debug(traceback.format_exc())
                 if not first:
                     raise Echo(f"The run failed: see {folder.failure_file}") from error
+                if isinstance(cause, UserError | RunError):
+                    cause.settled = True
                 if cause is error:
                     raise
                 raise cause from error
