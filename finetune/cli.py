@@ -1,6 +1,7 @@
 """Dispatch. A command's module is imported only when it is asked for, so that `--help` is instant."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name in ("-h", "--help", "--version"):
         print(f"long-finetune {__version__}" if name == "--version" else _usage())
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         if name not in COMMANDS:

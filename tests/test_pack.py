@@ -25,6 +25,10 @@ def table(delimiter=",", header=("prompt", "completion"), rows=PAIRS):
     return text.getvalue()
 
 
+def quoted(cells):
+    return ['"' + cell.replace('"', '""') + '"' for cell in cells]
+
+
 def parquet():
     data = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([chat(*pair) for pair in PAIRS]), data)
@@ -46,6 +50,7 @@ FILES = {
     "excel.csv": ("My data;\n\n" + table(";", (" Prompt", "COMPLETION ")) + ";\n")
     .replace("\n", "\r\n")
     .encode("utf-8-sig"),
+    "spaced.csv": "".join(f"{a}, {b}\n" for a, b in [("prompt", "completion"), *map(quoted, PAIRS)]).encode(),
     "a.tsv": table("\t").encode("utf-16"),
     "chats.csv": table(",", ["messages"], [[json.dumps(chat(*pair)["messages"])] for pair in PAIRS]).encode(),
 }

@@ -140,6 +140,7 @@ def test_record_forms(record):
         ({"q": "a"}, "--prompt_field"),
         ({"prompt": "a", "completion": ""}, "no completion"),
         (chat("a", " "), "empty answer"),
+        (chat("", "b"), "empty question"),
         (chat("a", True), "should be text"),
         (chat([{"type": "image_url"}], "b"), "image_url"),
         (chat("\ud800", "b"), "UTF-8"),

@@ -111,8 +111,8 @@ def _message(value: Any, number: int) -> tuple[dict[str, Any], bool]:
     message |= {key: _text(turn[key], f"the {key} of {what}") for key in _KEPT if key in turn}
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in _listed(calls, f"the tool calls of {what}")]
-    elif role == "assistant" and not message["content"].strip():
-        raise BadRecord(f"{what} is an empty answer")
+    elif role in ("user", "assistant") and not message["content"].strip():
+        raise BadRecord(f"{what} is an empty {'question' if role == 'user' else 'answer'}")
     return message, turn.get("weight", 1) != 0
 
 
@@ -147,7 +147,7 @@ def _pair_turns(record: dict[str, Any], prompt: str, completion: str) -> list[An
 def to_conversation(value: Any, fields: Fields) -> Conversation:
     record = _lowered({"messages": value} if _is_chat(value) else value, "a record")
     named = {kind: normal_name(name) for kind, name in vars(fields).items() if name}
-    present = ", ".join(record) or "none"
+    present = ", ".join(name + " (empty)" * (item == "") for name, item in record.items()) or "none"
     if absent := [name for name in named.values() if name not in record]:
         raise BadRecord(f"it has no field '{absent[0]}'. Its fields: {present}")
 

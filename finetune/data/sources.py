@@ -91,8 +91,8 @@ def _json(path: Path) -> Iterator[Record]:
         yield from (_json_values if spread else _json_lines)(file, path)
 
 
-def _header(lines: Iterator[str], path: Path, fields: Fields) -> tuple[list[str], str, int]:
-    """The first line that names a column we can use, which delimiter it has, and its number."""
+def _header(lines: Iterator[str], path: Path, fields: Fields) -> tuple[list[str], dict[str, Any], int]:
+    """The first line that names a column we can use, how it separates its cells, and its number."""
     first = ""
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), 1):
         first = first or line.strip()
@@ -105,7 +105,8 @@ def _header(lines: Iterator[str], path: Path, fields: Fields) -> tuple[list[str]
             used = [name for name in map(normal_name, names) if name]
             if len(set(used)) < len(used):
                 raise UserError(f"{path}, line {number}: two columns have the same name. Rename one.")
-            return [name.strip() for name in names], delimiter, number
+            style = {"delimiter": delimiter, "skipinitialspace": line.count(f"{delimiter} ") == len(names) - 1 > 0}
+            return [name.strip() for name in names], style, number
     raise UserError(
         f"{path} has no header that names one of {', '.join(sorted(fields.heads()))}. It begins: {first[:100]!r}. "
         "Name your columns with --prompt_field and --completion_field, --messages_field or --text_field."
@@ -117,10 +118,10 @@ def _table(path: Path, fields: Fields) -> Iterator[Record]:
     with open_text(path) as file:
         lines = _lines(file, str(path))
         try:
-            names, delimiter, header = _header(lines, path, fields)
+            names, style, header = _header(lines, path, fields)
         except csv.Error as error:
             raise UserError(f"{path} is not a table: {error}. Save it as CSV in UTF-8.") from None
-        reader, number = csv.reader(lines, delimiter=delimiter, strict=True), header + 1
+        reader, number = csv.reader(lines, strict=True, **style), header + 1
         try:
             for cells in reader:
                 place, number = f"{path}, line {number}", header + reader.line_num + 1
@@ -129,7 +130,9 @@ def _table(path: Path, fields: Fields) -> Iterator[Record]:
                 size = sum(map(len, cells))
                 named = max(column for column, name in enumerate(names) if name) + 1
                 if any(cell.strip() for cell in cells[named:]):
-                    problem = f"it has more cells than the header's {named}. Quote text that holds {delimiter!r}"
+                    problem = (
+                        f"it has more cells than the header's {named}. Quote text that holds {style['delimiter']!r}"
+                    )
                     yield Record(place, cells, size, problem)
                 else:
                     yield Record(place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, size)
