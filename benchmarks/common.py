@@ -4,7 +4,7 @@ import platform
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -112,26 +112,28 @@ class Meter(TrainerCallback):
         return float(np.median(np.diff(self.ends)[len(self.ends) > 2 :]))
 
 
-def peak_bytes(train: Callable[[TrainerCallback], object]) -> int:
-    """The most tensor memory alive up to the end of the last step, counted at torch's allocator."""
-    profile = torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=False
-    )
+class Peak(NamedTuple):
+    overall: int
+    in_layers: int  # from the first attention backward on, which leaves out the loss. On a GPU, the same as `overall`
+
+
+def peak_bytes(train: Callable[[TrainerCallback], object]) -> Peak:
+    """The most tensor memory alive up to the end of one step, counted at torch's allocator."""
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
 
     class Stop(TrainerCallback):
-        def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             self.peak = torch.cuda.max_memory_allocated() if ON_GPU else profile.stop()
-
-        def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-            self.before_update = torch.cuda.max_memory_allocated() if ON_GPU else 0
 
     stop = Stop()
     torch.cuda.reset_peak_memory_stats() if ON_GPU else profile.start()
     train(stop)
     if ON_GPU:
-        return max(stop.peak, stop.before_update)
-    events = [(e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return int(np.cumsum([change for _, change in sorted(events, key=lambda event: event[0])]).max())
+        return Peak(stop.peak, stop.peak)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    alive = np.cumsum([event.nbytes() if event.name() == "[memory]" else 0 for event in events])
+    first = next(n for n, event in enumerate(events) if event.name().endswith("attention_for_cpu_backward"))
+    return Peak(int(alive.max()), int(alive[first:].max()))
 
 
 def hardware() -> str:

@@ -22,7 +22,7 @@ from tokenizers import Tokenizer, models
 
 from finetune import host
 
-OURS = {"ours": "light", "ours, lean": "lean", "ours, auto": "auto"}
+OURS = {"ours": "light", "ours, lean": "lean", "ours, sparse": "sparse", "ours, auto": "auto"}
 PEERS = ("TRL", "Trainer")
 _RENAMED = hasattr(transformers.TrainingArguments, "activation_checkpointing")
 CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
@@ -104,14 +104,22 @@ def speed(model: Path, rows: list[list[Document]], sizes: tuple[int, ...], steps
 
 
 def memory(model: Path, book: int) -> dict[str, Any]:
-    def peak(name: str, length: int) -> int:
-        return peak_bytes(lambda stop: train(name, model, claims(1, 1, length), 1, stop))
+    """A fixed cost in the loss can set a short row's peak. On long rows the layers set it, so both slopes are given."""
 
-    # On shorter rows a fixed cost, such as a chunk of logits, can set the peak and hide the slope.
-    slopes = {name: (peak(name, 3 * book) - peak(name, 2 * book)) / book for name in ("ours, lean", *PEERS)}
-    print("  bytes per added token: " + ", ".join(f"{name} {value:,.0f}" for name, value in slopes.items()))
-    print("  ours, lean: " + ", ".join(f"{slopes['ours, lean'] / slopes[peer]:.2f}x {peer}" for peer in PEERS))
-    return slopes
+    def peak(name: str, length: int) -> np.ndarray:
+        return np.array(peak_bytes(lambda stop: train(name, model, claims(1, 1, length), 1, stop)))
+
+    results = {}
+    for name in ("ours, lean", "ours, sparse", *PEERS):
+        short, long = peak(name, book), peak(name, 2 * book)
+        overall, in_layers = (long - short) / book
+        results[name] = {"peak": int(long[0]), "per token": overall, "per token in layers": in_layers}
+        print(
+            f"  {name}: {long[0] / 2**20:,.0f} MiB at {2 * book} tokens; {overall:,.0f} bytes per added token, "
+            f"{in_layers:,.0f} in the layers",
+            flush=True,
+        )
+    return results
 
 
 def main() -> None:

@@ -70,7 +70,7 @@ def plot(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
             axes.scatter(place + np.linspace(-0.08, 0.08, len(own)), [run["loss"] for run in own], color="tab:blue")
         steps = {run["group"]: run["steps"] for run in runs}
         axes.set_xticks(range(len(GROUPS)), [f"{group}\n{steps[group]:,} steps" for group in GROUPS])
-        axes.set(title=title, xlabel="prefix_group_size", yscale="log", xlim=(-0.5, len(GROUPS) - 0.5))
+        axes.set(title=title, xlabel="prefix_group_size", ylim=(-0.05, 1.1), xlim=(-0.5, len(GROUPS) - 0.5))
         axes.grid(axis="y", alpha=0.3)
     figure.axes[0].set_ylabel("held-out loss (a dot per seed)")
     figure.savefig(path, dpi=110)

@@ -19,14 +19,14 @@ def measure(folder: Path, model: Path, length: int, level: str) -> tuple[int, in
         expected.append(trainer._engine.expected_peak)
         trainer.train()
 
-    return peak_bytes(train), expected[0]
+    return peak_bytes(train).overall, expected[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["cpu", "wide", "wordy"])
     parser.add_argument("--lengths", nargs="+", type=int, default=[1024, 4096, 8192])
-    parser.add_argument("--levels", nargs="+", default=["none", "light", "lean"])
+    parser.add_argument("--levels", nargs="+", default=["none", "light", "lean", "sparse"])
     arguments = parser.parse_args()
     print(hardware())
     errors = []

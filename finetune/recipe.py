@@ -142,7 +142,7 @@ class Recipe(BaseModel):
     )
     share_prefixes: bool = _key(LAYOUT, True, "Compute a prefix that a step's documents share only once.")
     gradient_checkpointing: bool = _key(LAYOUT, True, "Allow recomputation. False means `memory_level: none`.")
-    memory_level: Literal["auto", "none", "light", "lean", "offload"] = _key(
+    memory_level: Literal["auto", "none", "light", "lean", "sparse", "offload"] = _key(
         LAYOUT, "auto", "How much to recompute, from fastest to smallest. `auto` takes the fastest mix that fits."
     )
     cuda_empty_cache: bool = _key(LAYOUT, False, "Release the GPU's cached memory after each step.")

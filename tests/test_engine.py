@@ -56,7 +56,7 @@ def _watch(settings, **changes):
 
 def _collectives(settings):
     layout = {"seq_parallel_size": 2, "fsdp": "full_shard", "bf16": True, "per_device_max_tokens": 200}
-    for level in ("none", "light", "lean"):
+    for level in ("none", "light", "lean", "sparse"):
         trainer, _ = _watch(settings, memory_level=level, **layout)
         operations, batches = trainer.operations, len(trainer.step.micro_batches)
         assert batches > 1
@@ -74,13 +74,15 @@ def test_collectives_and_dtypes(settings):
 
 
 def _kernel_calls(settings):
-    for level in ("none", "light", "lean", "offload"):
+    for level in ("none", "light", "lean", "sparse", "offload"):
         trainer, flash = _watch(settings, memory_level=level, count_calls=True, prefix_group_size=4)
         assert flash.calls == 2 + 2 + 3, "two passes in each inner layer, three in the last, and none again in backward"
         (batch,) = trainer.step.micro_batches
         rows = Counter(tensors[0][1][0] for tensors in trainer.operations.named("silu") if len(tensors) == 1)
         runs = 1 if level == "none" else 2
-        assert rows == {len(batch.ids): 2 * runs, len(batch.kept): runs}, "the last MLP sees targets only"
+        assert rows == {len(batch.ids): 2 * runs + (level == "sparse"), len(batch.kept): runs}, (
+            "the last MLP sees targets only"
+        )
 
 
 def test_attention_never_reruns_and_the_last_layer_sees_only_targets(settings):

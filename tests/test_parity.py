@@ -61,9 +61,9 @@ def test_layouts(tmp_path, models, ranks, sequence):
             {"fsdp": "full_shard", "memory_level": "light", "share_prefixes": False, "max_grad_norm": 0},
         ),
         ("qwen3", books, {"fsdp": "shard_grad_op", "memory_level": "offload", "apply_instruct_masks": False}),
-        ("nine", awkward, {"fsdp": "full_shard offload", "memory_level": "lean", "per_device_max_tokens": 400}),
+        ("nine", awkward, {"fsdp": "full_shard offload", "memory_level": "sparse", "per_device_max_tokens": 400}),
         ("llama", books, {"fsdp": "full_shard", "memory_level": "light", "bf16": True}),
-        ("nine", awkward, {"fsdp": "", "memory_level": "lean", "bf16": True}),
+        ("nine", awkward, {"fsdp": "", "memory_level": "sparse", "bf16": True}),
     ]
     cases = [case(tmp_path, models[name], rows, seq_parallel_size=sequence, **more) for name, rows, more in variants]
     assert_parity(ranks, cases, small_tiles)
@@ -77,7 +77,7 @@ def test_random_documents(tmp_path, models, ranks, seeds):
         options = {
             "seq_parallel_size": [1, ranks],
             "fsdp": ["", "full_shard"],
-            "memory_level": ["none", "light", "lean", "offload"],
+            "memory_level": ["none", "light", "lean", "sparse", "offload"],
             "per_device_max_tokens": [None, None, 300],
             "token_scaled_loss": [True, False],
         }

@@ -72,11 +72,12 @@ def test_auto_recomputes_only_what_it_must():
     model = MemoryModel(
         Shape(32, 4096, 14336, 32, 8, 128, 128256, False), Recipe(bf16=True), Layout(8, 8, 1, 8, 2), False, 0.002
     )
-    plans = [model.choose(131072, gibibytes * 2**30) for gibibytes in (200, 67, 40, 28, 1)]
+    plans = [model.choose(131072, gibibytes * 2**30) for gibibytes in (200, 67, 40, 30, 25, 1)]
     assert [sorted(set(plan.levels)) for plan in plans] == [
         ["none"],
         ["light", "none"],
         ["lean", "light"],
+        ["lean", "sparse"],
         ["lean", "offload"],
         ["offload"],
     ]
@@ -116,7 +117,7 @@ def _count_flops(settings):
             )
             return loss
 
-    for level in ("none", "light", "lean"):
+    for level in ("none", "light", "lean", "sparse"):
         trainer = Counted(
             load_recipe(
                 **settings

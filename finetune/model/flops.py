@@ -62,6 +62,7 @@ def executed_flops(shape: Shape, work: Work, levels: tuple[str, ...]) -> float:
     light = queries + 2 * shape.hidden * shape.mlp + shape.head_norms * (queries + shape.kv_parameters // 2)
     lean = light + queries + shape.kv_parameters
     again = sum({"none": 0, "light": light}.get(level, lean) for level in levels[:-1])
+    again += levels[:-1].count("sparse") // 2 * (queries + 3 * shape.hidden * shape.mlp)
     return needed_flops(shape, work) + 2.0 * again * work.computed_tokens
 
 

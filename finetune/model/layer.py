@@ -6,10 +6,13 @@ and its output is small, so every memory level keeps that output and no level ru
     none     keeps everything
     light    keeps the layer's input, queries, keys, values and attention output; repeats no communication
     lean     keeps the input and attention output; projects and exchanges queries, keys and values again
+    sparse   as lean, but every second layer forgets its input, and rebuilds it from what the layer before has kept
 """
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -33,6 +36,7 @@ class Context:
     ) -> None:
         self.attention, self.exchange, self.rotation, self.tile = attention, exchange, rotation, tile
         self.queries, self.kept = queries, kept
+        self.rebuild: Callable[[], Tensor] | None = None  # the input of the next layer, left by a sparse one
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -116,8 +120,22 @@ class _ProjectAndAttend(torch.autograd.Function):
         return None, None, *ctx.projection.gradients([hidden], grads)
 
 
-def run_layer(layer: Any, hidden: Tensor, context: Context, level: str) -> Tensor:
-    """(tokens, hidden) -> the same, or (kept rows, hidden) for the last layer."""
+def _rebuild(layer: Any, finish: Stage, hidden: Tensor, attended: Tensor) -> Tensor:
+    layer.unshard()  # FSDP has already begun to gather these weights, since their own backward comes next
+    with torch.no_grad():
+        return finish.tiled(hidden, attended)[0]
+
+
+def _forgetting(identity: int, rebuild: Callable[[], Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
+    once = cache(rebuild)
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: None if id(tensor) == identity else tensor.detach(),
+        lambda kept: once() if kept is None else kept,
+    )
+
+
+def _run(layer: Any, hidden: Tensor, context: Context, level: str) -> tuple[Tensor, Callable[[], Tensor]]:
+    """The layer's output, and a way to get it again during backward."""
     run = Stage.whole if level == "none" and torch.is_grad_enabled() else Stage.recomputed
     attender = _Attender(context.attention, context.exchange, layer.self_attn.scaling)
     rotation, tile = context.rotation, context.tile
@@ -133,4 +151,13 @@ def run_layer(layer: Any, hidden: Tensor, context: Context, level: str) -> Tenso
         projection = _projection(layer, "qkv", rotation, tile)
         attended = _ProjectAndAttend.apply(attender, projection, hidden, *projection.parameters())
     finish = Stage(partial(_finish, layer), [layer.self_attn.o_proj, layer.post_attention_layernorm, layer.mlp], tile)
-    return run(finish, hidden, attended)[0]
+    return run(finish, hidden, attended)[0], partial(_rebuild, layer, finish, hidden.detach(), attended.detach())
+
+
+def run_layer(layer: Any, hidden: Tensor, context: Context, level: str) -> Tensor:
+    """(tokens, hidden) -> the same, or (kept rows, hidden) for the last layer."""
+    rebuild = context.rebuild if level == "sparse" else None
+    with _forgetting(id(hidden), rebuild) if rebuild else contextlib.nullcontext():
+        output, again = _run(layer, hidden, context, level)
+    context.rebuild = again if level == "sparse" and not rebuild else None
+    return output

@@ -1,6 +1,5 @@
 """A model of one rank's peak tensor memory. `finetune plan` prints it, and `memory_level: auto` chooses by it."""
 
-import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -8,7 +7,6 @@ from finetune.layout import Layout, local_heads
 from finetune.model.spec import Shape
 from finetune.recipe import Recipe
 
-LEVELS = ("none", "light", "lean", "offload")
 # The rest of a GPU is left for the allocator's fragments, the driver's context and NCCL's buffers.
 USABLE_SHARE = 0.85
 
@@ -60,7 +58,7 @@ class MemoryModel:
         norm = 4 + 2 * width
         none = light - s.hidden * width + 2 * s.hidden * norm + 4 * s.mlp * width
         none += s.head_norms * (own + s.kv_heads * s.head_dim) * (4 + width)
-        return {"none": none, "light": light, "lean": lean, "offload": 0}
+        return {"none": none, "light": light, "lean": lean, "sparse": lean, "offload": 0}
 
     def _exchanged(self) -> tuple[int, int]:
         """Elements per local token of the queries, and of the keys, once heads are padded or repeated."""
@@ -76,8 +74,8 @@ class MemoryModel:
             return rows * (stream + 2 * s.mlp * width)
         tiled = rows / max(1, -(-rows // tile)) * (6 * s.mlp * width + s.hidden * (4 + 4 * width))
         finish = rows * (2 * stream + s.heads * s.head_dim * width) + tiled + (4 + width) * s.layer_parameters
-        # The kernels hold key and value gradients for every query head, and on a GPU an fp32 copy of the queries'.
-        attend = stream + (4 * queries + 2 * keys) * width + (0 if self.on_cpu else 8 * queries + 8 * keys)
+        # The kernels hold key and value gradients for every query head, and on a GPU fp32 ones for the queries.
+        attend = stream + (4 * queries + 2 * keys) * width + (0 if self.on_cpu else 4 * queries + 8 * keys)
         if level != "light":
             attend += (queries + 2 * keys) * width
         if self.layout.ulysses > 1:
@@ -100,6 +98,7 @@ class MemoryModel:
         inner, last = plan.levels[:-1], "none" if plan.levels[-1] == "none" else "light"
         parked = inner.count("offload")
         saved = rows * (sum(kept[level] for level in inner) + min(parked, 2) * kept["lean"] + 4 * s.head_dim + 16)
+        saved -= rows * (max(0, inner.count("sparse") - 1) // 2) * s.hidden * width  # one may be back, rebuilt
         last_saved: float = rows * (s.hidden * (4 + 2 * width if last == "none" else width) + 2 * keys * width)
         last_saved += targets * (kept[last] + s.hidden * (4 + 3 * width))
         chunk = min(targets, plan.loss_chunk)
@@ -132,7 +131,8 @@ class MemoryModel:
         level = self.recipe.memory_level if self.recipe.gradient_checkpointing else "none"
         if level != "auto":
             return [self.plan((level,) * count)]
-        ladder = itertools.pairwise(LEVELS[:-1] if self.on_cpu else LEVELS)  # a CPU has nowhere to offload to
+        ladder = [("none", "light"), ("light", "lean"), ("lean", "sparse")]
+        ladder += [] if self.on_cpu else [("lean", "offload")]  # a CPU has nowhere to offload to
         mixes = [(lower,) * n + (upper,) * (count - n) for upper, lower in ladder for n in range(1, count + 1)]
         return [self.plan(levels) for levels in [("none",) * count, *mixes]]
 
