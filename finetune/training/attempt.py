@@ -188,10 +188,10 @@ class Attempt:
         kept = (
             surviving_update(engine.parameters, self.source, dtype, world) if self.source and dtype != "float32" else {}
         )
-        if kept and kept["error"] > 0.1:
+        if kept and kept["error"] > 0.25:
             log.warning(
-                f"Rounding to {dtype} kept {kept['along']:.0%} of the update that training made, and left "
-                f"{kept['changed']:.0%} of the trained weights changed. To keep all of it, set export_dtype float32, "
+                f"Rounding to {dtype} kept {kept['along']:.0%} of the update that training made, with an error of "
+                f"{kept['error']:.0%} of its size. To keep all of it, set export_dtype float32, "
                 f"or run: finetune export {run} --export_dtype float32 --output_dir DIR"
             )
         world.first(lambda: self.folder.update(state="finished", step=about["step"], exported_update=kept or None))
