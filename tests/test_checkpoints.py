@@ -329,6 +329,17 @@ def test_a_failure_on_one_rank_ends_all_and_loses_nothing(stopped, tmp_path, kin
     assert_same_run(tmp_path, stopped[0] / "unbroken", 1e-5)
 
 
+def slow_disk(model):
+    real = os.fsync
+    os.fsync = lambda file: (time.sleep(0.3), real(file))
+
+
+def test_a_save_in_flight_survives_a_nan(stopped, tmp_path):
+    settings = stopped[1] | {"output_dir": tmp_path, "async_save": True}
+    train_with(settings, At(2, slow_disk), At(2, poison, event="on_step_begin"), ok=False)
+    assert metadata_of(tmp_path)["state"] == "failed" and checkpoints(tmp_path) == ["checkpoint-2"]
+
+
 class Stuck(TrainerCallback):
     """Like a rank inside a GPU collective, which no closed socket wakes."""
 

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 from ranks import Ranks, train_with
@@ -13,6 +14,7 @@ from transformers import TrainerCallback
 
 from finetune import Trainer, load_recipe
 from finetune.model.weights import local
+from finetune.training.engine import squared_norm
 
 
 class Operations(TorchDispatchMode):
@@ -103,6 +105,28 @@ def _loading(settings):
 def test_no_rank_loads_the_whole_model(settings, tmp_path):
     model = make_model(tmp_path / "model", dtype=torch.bfloat16, tie_word_embeddings=True)
     Ranks(2, _loading, settings | {"model_name_or_path": str(model), "fsdp": "full_shard"}).wait()
+
+
+def test_the_norm_of_a_large_offloaded_gradient_is_exact():
+    gradient = torch.randn(2**25, generator=torch.Generator().manual_seed(0))
+    assert squared_norm([gradient]) == pytest.approx(gradient.double().square().sum().item(), rel=1e-5)
+
+
+def _workers_first(settings):
+    class Checked(Trainer):
+        def _load(self):
+            assert psutil.Process().children(), "a worker forked later would keep a copy of the optimizer's state"
+            super()._load()
+
+    trainer = Checked(load_recipe(**settings))
+    trainer._job.order.rows = lambda step: 1 / (2 - step) and [(0, step)]
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert trainer.state.global_step == 2 and not psutil.Process().children()
+
+
+def test_workers_start_before_the_weights_load_and_end_after_any_error(settings):
+    Ranks(1, _workers_first, settings).wait()
 
 
 def _threads(settings, wanted):

@@ -11,6 +11,7 @@ import zstandard
 from tiny import TEMPLATES, book_chats, chat, flags, make_tokenizer, write_jsonl
 
 from finetune.data import sources
+from finetune.data.conversations import Fields
 from finetune.data.packing import best_fit
 from finetune.data.shards import Shards
 
@@ -101,6 +102,18 @@ def test_folders_globs_and_named_fields(pack, tmp_path):
         pack(source, "--prompt_field", "q", "--completion-field", "a", "--overwrite")
         assert [answer for _, answer in documents(tmp_path / "out")[0]] == ["yes<|im_end|>", "007<|im_end|>"]
     assert "No data file" in pack(tmp_path / "in", tmp_path / "typo.jsonl", status=2, out="none")
+
+
+def test_a_tsv_with_no_quoting_keeps_its_quotation_marks(tmp_path):
+    rows = [('"Unclosed', "a"), ('"Call me," he said.', '"b"'), ('size 5"', "c")]
+    (tmp_path / "a.tsv").write_text("prompt\tcompletion\n" + "".join(f"{q}\t{a}\n" for q, a in rows))
+    assert [tuple(r.value.values()) for r in sources.read_records([str(tmp_path / "a.tsv")], "", Fields())] == rows
+
+
+def test_parquet_invents_no_arguments(tmp_path):
+    rows = [{"call": [{"arguments": {"city": "P"}}]}, {"call": [{"arguments": {"page": 1}}]}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert [record.value for record in sources.read_records([str(tmp_path / "a.parquet")], "", Fields())] == rows
 
 
 def test_saved_and_hub_datasets(pack, tmp_path, monkeypatch):

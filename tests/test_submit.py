@@ -12,6 +12,7 @@ from tiny import SMOL, assert_same_run, book_rows, flags, metadata_of, write_row
 
 from finetune import load_recipe
 from finetune.runs.folder import RunFolder
+from finetune.runs.secrets import redact
 from finetune.storage import write_json
 
 AWKWARD = "a b'$(touch pwned)\"%j;#"
@@ -87,6 +88,9 @@ def test_scripts_pass_shellcheck_and_keep_text_as_text(capsys, settings, tmp_pat
         (["--partition", "a\nrm x"], "cannot go into"),
         (["--directive", "-a\nrm x"], "one line"),
         (["--setup", "export HF_TOKEN=abc"], "credential"),
+        (["--setup", "export WANDB_API_KEY='abc'"], "credential"),
+        (["--setup", "wandb login abc"], "credential"),
+        (["--run_name", "token=abc"], "credential"),
         (["--time", "60"], "add a unit"),
         (["--learning_rat", "1"], "Did you mean"),
         (["--seq_parallel_size", "3"], "does not divide"),
@@ -96,6 +100,20 @@ def test_scripts_pass_shellcheck_and_keep_text_as_text(capsys, settings, tmp_pat
 def test_mistakes_never_reach_the_queue(cli, settings, simulated, argv, message):
     assert message in cli("submit", *flags(settings), "--scheduler", "pbs", *argv, status=2)
     assert not simulated.submitted() and not os.path.exists(settings["output_dir"])
+
+
+def test_addresses_and_indirect_secrets_are_left_as_they_are():
+    harmless = [
+        "oci://bucket@space/shards",
+        "s3://books@0.7",
+        'export HF_TOKEN="$(cat file)"',
+        "per_device_max_tokens=9",
+    ]
+    assert redact(harmless) == harmless
+    assert redact(["https://abc@example.org/r", "sftp://me:abc@example.org/r"]) == [
+        "https://example.org/r",
+        "sftp://example.org/r",
+    ]
 
 
 def test_the_plan_sizes_the_host_and_guards_the_queue(cli, settings, tmp_path):

@@ -64,6 +64,8 @@ def test_report_ranks_and_keeps_names_as_text(cli, swept, tmp_path):
     name = "=1+1<img src=x onerror=alert(1)>$\\x$"
     (sweep / "batch-4_lr-1e-05").rename(sweep / name)
     write_json(sweep / "batch-2_lr-0.003/eval/a/summary.json", {"model": {"accuracy": 0.75}})
+    for other, partial in {"b": {"limit": 4}, "c": {"checkpoint_step": 3}}.items():
+        write_json(sweep / f"batch-2_lr-0.003/eval/{other}/summary.json", {"model": {"accuracy": 0.1}, **partial})
     output = cli("report", sweep, "--html", tmp_path / "r.html", "--csv", tmp_path / "r.csv")
     assert (
         output.splitlines()[1].split()[:4] == ["1", "batch-2_lr-0.003", "finished", "60/60"]

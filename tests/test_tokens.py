@@ -99,6 +99,13 @@ def test_templates_that_would_lose_something(template, record, message):
         encode(make_tokenizer(), record, template=template)
 
 
+@pytest.mark.parametrize("template", ["chatml", "llama3", "mistral", "qwen3"])
+def test_a_model_is_judged_on_the_prompt_that_it_was_trained_on(template):
+    encoder, conversation = ChatEncoder(make_tokenizer(template)), to_conversation(chat("a", "yes"), Fields())
+    (example,) = encoder.encode(conversation)
+    assert encoder.prompt(conversation, 1).tolist() == example.ids[: example.mask.argmax()].tolist()
+
+
 def test_the_clock_is_pinned():
     tokenizer = make_tokenizer("llama3")
     assert "26 Jul 2024" in tokenizer.decode(encode(tokenizer, chat("a", "b"))[0].ids)
@@ -121,6 +128,7 @@ def test_plain_text_has_one_start_and_one_end():
                 {"from": "gpt", "value": "A"},
             ]
         },
+        {"system_prompt": "S", "context": "Q", "instruction": "I", "response": "A"},
         {"system": "S", "prompt": "Q\n\nI", "completion": "A"},
         {"System": "S", "Instruction": "Q", "Input": "I", "Output": "A", "text": "a ready-made prompt"},
         {
@@ -140,6 +148,8 @@ def test_record_forms(record):
         ({"q": "a"}, "--prompt_field"),
         ({"prompt": "a", "completion": ""}, "no completion"),
         (chat("a", " "), "empty answer"),
+        ({"text": "a book " * 99, "question": "Who?", "answer": "a"}, "long field 'text' would be left out"),
+        ({"instruction": "q", "output": "", "text": "### q"}, "no completion"),
         (chat("", "b"), "empty question"),
         (chat("a", True), "should be text"),
         (chat([{"type": "image_url"}], "b"), "image_url"),

@@ -8,7 +8,7 @@ from typing import Any
 
 from finetune.commands.flags import Parser, add_record_flags, count, print_json, record_fields
 from finetune.commands.ranks import ending_promptly, speaking_once
-from finetune.console import set_console, table
+from finetune.console import log, set_console, table
 from finetune.errors import UserError
 from finetune.launch import detect_launch
 
@@ -35,7 +35,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.flag(
         "--dtype", "the compute type (default: bfloat16 on a GPU, float32 on a CPU)", choices=["bfloat16", "float32"]
     )
-    parser.flag("--chat_template", "a Jinja file to use in place of the model's template", type=Path, metavar="FILE")
     parser.flag("--output_dir", "where the predictions go (default: under eval/ in the run, or here)", type=Path)
     parser.switch("--json", "print JSON")
     add_record_flags(parser)
@@ -65,10 +64,39 @@ def _describe(summary: dict[str, Any], folder: Path) -> str:
 def _output_folder(arguments: argparse.Namespace, name: str, run: Path | None) -> Path:
     data, model = Path(arguments.data).name.partition(".")[0], Path(name).absolute().name
     label = re.sub(r"[^\w.-]+", "_", data if run and run.absolute().name == model else f"{model}-{data}")
+    label += f"-first-{arguments.limit}" if arguments.limit else ""
     folder: Path = arguments.output_dir or (run or Path()) / "eval" / label
     if folder.exists() and not (folder / "parts").is_dir() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} holds other files. Give --output_dir a new folder.")
     return folder
+
+
+def _read_inputs(arguments: argparse.Namespace, candidates: dict[str, Any]) -> dict[str, Any]:
+    """For each model, its encoder and the questions in its tokens."""
+    from finetune.data.sources import read_records
+    from finetune.data.tokens import TEMPLATE_DATE, ChatEncoder
+    from finetune.judging.predict import read_questions
+    from finetune.model.spec import read_spec
+    from finetune.text import read_text
+
+    given, fields = arguments.chat_template and read_text(arguments.chat_template), record_fields(arguments)
+    inputs, template = {}, None
+    for role, candidate in candidates.items():
+        tokenizer = candidate.tokenizer()
+        # A base model with no template is asked in the same words as the model.
+        template = given or (tokenizer.get_chat_template() if tokenizer.chat_template else template)
+        today = arguments.template_date or TEMPLATE_DATE
+        encoder = ChatEncoder(tokenizer, template, today, arguments.last_turn_only, split_turns=True)
+        records = itertools.islice(read_records([arguments.data], arguments.split, fields), arguments.limit)
+        questions = read_questions(records, encoder, fields)
+        context = read_spec(candidate.files).config().max_position_embeddings
+        if beyond := [question.place for question in questions if len(question.prompt) > context]:
+            log.warning(
+                f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of "
+                f"{candidate.name}. They are judged whole."
+            )
+        inputs[role] = encoder, questions
+    return inputs
 
 
 def main(argv: list[str]) -> None:
@@ -79,34 +107,17 @@ def main(argv: list[str]) -> None:
         import torch
 
         from finetune.data.conversations import normal_name
-        from finetune.data.sources import read_records
-        from finetune.data.tokens import ChatEncoder
         from finetune.judging.models import find_candidate
-        from finetune.judging.predict import predict, read_questions
+        from finetune.judging.predict import predict
         from finetune.judging.score import TAGGED, Scorer
         from finetune.parallel.world import join, leave
         from finetune.storage import write_json, write_lines
-        from finetune.text import read_text
 
         candidates = {
             role: find_candidate(name) for role in ("model", "base_model") if (name := getattr(arguments, role))
         }
         folder = _output_folder(arguments, candidates["model"].name, candidates["model"].run)
-        template, fields, inputs = (
-            arguments.chat_template and read_text(arguments.chat_template),
-            record_fields(arguments),
-            {},
-        )
-        for role, candidate in candidates.items():
-            tokenizer = candidate.tokenizer()
-            encoder = ChatEncoder(
-                tokenizer,
-                template if arguments.chat_template or not tokenizer.chat_template else None,
-                split_turns=True,
-            )
-            template = template or tokenizer.chat_template  # a base model with none is asked in the same words
-            records = itertools.islice(read_records([arguments.data], arguments.split, fields), arguments.limit)
-            inputs[role] = encoder, read_questions(records, encoder, fields)
+        inputs = _read_inputs(arguments, candidates)
         tagged = all(Scorer(TAGGED, None).answer(question.reference) for question in inputs["model"][1])
         scorer = Scorer(
             arguments.answer_pattern or (TAGGED if tagged else None),
@@ -122,6 +133,8 @@ def main(argv: list[str]) -> None:
             "data": arguments.data,
             "answer_pattern": scorer.pattern,
             "group_by": scorer.group_by,
+            "limit": arguments.limit,
+            "checkpoint_step": getattr(candidates["model"].weights, "step", None),
         }
         for role, (encoder, questions) in inputs.items():
             predictions = predict(

@@ -4,6 +4,8 @@ import argparse
 import json
 import math
 from collections.abc import Callable
+from datetime import date
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from finetune.cli import COMMANDS
@@ -66,6 +68,9 @@ count = number(int, 1)
 
 def add_record_flags(parser: Parser) -> None:
     """For the commands that read users' chat files."""
+    parser.flag("--chat_template", "a Jinja file to use in place of the model's template", type=Path, metavar="FILE")
+    parser.flag("--template_date", "the date that a template sees", type=date.fromisoformat, metavar="YYYY-MM-DD")
+    parser.switch("--last_turn_only", "only each conversation's last answer is a target")
     parser.flag("--split", "the split of a Hub or saved dataset", default="train")
     for kind in ("messages", "prompt", "completion", "text"):
         parser.flag(f"--{kind}_field", f"the field that holds the {kind}, if it has an unusual name", metavar="NAME")

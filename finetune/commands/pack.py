@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +23,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--validation_fraction", "hold out about this share, by prefix group", type=number(float, 0, 1), default=0.0
     )
     parser.flag("--seed", "chooses what is held out", type=number(int, 0, 2**32), default=42)
-    parser.flag(
-        "--chat_template", "a Jinja file to use in place of the tokenizer's template", type=Path, metavar="FILE"
-    )
-    parser.flag(
-        "--template_date", "the date that a template sees as today", type=date.fromisoformat, metavar="YYYY-MM-DD"
-    )
-    parser.switch("--last_turn_only", "train only on each conversation's last answer")
     parser.switch("--split_turns", "where the template drops earlier reasoning, make that turn an example of its own")
     parser.switch("--skip_bad", "write bad records to rejects.jsonl and go on")
     parser.switch("--overwrite", "replace shards that an earlier `finetune pack` wrote")

@@ -59,6 +59,8 @@ def main(argv: list[str]) -> None:
     print(_describe(runs))
     if len({str(run.metadata.get("validation_fingerprint")) for run in runs if run.last("eval_loss") is not None}) > 1:
         log.warning("These runs were validated on different data, so their validation losses do not compare.")
+    if len({(run.judged.get("data"), run.judged.get("group_by")) for run in runs if run.judged}) > 1:
+        log.warning("These runs were judged on different data or groups, so their accuracies do not compare.")
     if arguments.html:
         from finetune.runs.page import render_page
 

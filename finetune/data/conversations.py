@@ -15,6 +15,7 @@ ROLES = {
 }
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS, _COMPLETIONS = ("prompt", "instruction", "question"), ("completion", "output", "response", "answer")
+_SYSTEMS = ("system", "system_prompt")
 _KEPT = ("name", "tool_call_id", "reasoning_content")
 
 
@@ -123,13 +124,15 @@ def _is_chat(value: Any) -> bool:
 
 
 def _pair_turns(record: dict[str, Any], prompt: str, completion: str) -> list[Any]:
-    """A prompt and its completion, each text or a list of turns. Alpaca adds `input` and `history`."""
+    """A prompt and its completion, as text or as turns. Alpaca adds `input` and `history`; Dolly, `context`."""
     asked, answer = record[prompt], record[completion]
     if _is_chat(asked):
         turns = [{**_lowered(turn, "a turn"), "weight": 0} for turn in asked]
     else:
         extra = _text(record.get("input", ""), "'input'") if prompt == "instruction" else ""
         asked = _text(asked, f"'{prompt}'") + (f"\n\n{extra}" if extra.strip() else "")
+        if prompt != "context" and (context := _text(record.get("context", ""), "'context'")).strip():
+            asked = f"{context}\n\n{asked}"  # first, so that questions about one passage share it
         if not asked.strip():
             raise BadRecord(f"'{prompt}' is empty")
         history = _listed(record.get("history") or [], "'history'")
@@ -142,6 +145,19 @@ def _pair_turns(record: dict[str, Any], prompt: str, completion: str) -> list[An
         ]
         turns.append({"role": "user", "content": asked})
     return turns + (answer if _is_chat(answer) else [{"role": "assistant", "content": answer}])
+
+
+def _check_nothing_lost(record: dict[str, Any], prompt: str, turns: list[Any]) -> None:
+    """A field that is longer than the whole pair is more likely its passage than a note about it."""
+    used = [turn["content"] for turn in turns if isinstance(turn, dict) and isinstance(turn.get("content"), str)]
+    for name, item in record.items():
+        long = isinstance(item, str) and len(item) > max(200, sum(map(len, used)))
+        # Alpaca's `text` is the same pair again, ready formatted.
+        if long and name not in (*_SYSTEMS, "tools") and str(record[prompt]).strip() not in item:
+            raise BadRecord(
+                f"its long field '{name}' would be left out. Rename it 'context' to put it before the prompt, "
+                "or confirm the fields with --prompt_field and --completion_field"
+            )
 
 
 def to_conversation(value: Any, fields: Fields) -> Conversation:
@@ -162,9 +178,12 @@ def to_conversation(value: Any, fields: Fields) -> Conversation:
         turns = _listed(record[chat], f"'{chat}'")
     elif prompt and completion:
         turns = _pair_turns(record, prompt, completion)
-    elif (prompt or completion) and not find("text", ("text",)):
+        if not named:
+            _check_nothing_lost(record, prompt, turns)
+    elif prompt or completion:
         raise BadRecord(
             f"it has '{prompt or completion}' but no {'completion' if prompt else 'prompt'}. Its fields: {present}"
+            + ". To train on plain text, add --text_field text" * ("text" in record)
         )
     elif text := find("text", ("text",)):
         if not (content := _text(record[text], f"'{text}'")).strip():
@@ -176,8 +195,9 @@ def to_conversation(value: Any, fields: Fields) -> Conversation:
             "Name yours with --messages_field, --prompt_field and --completion_field, or --text_field"
         )
     read = [_message(turn, number) for number, turn in enumerate(turns, 1)]
-    if record.get("system") and not any(message["role"] == "system" for message, _ in read):
-        read.insert(0, _message({"role": "system", "content": record["system"]}, 0))
+    system = next(filter(None, map(record.get, _SYSTEMS)), None)
+    if system and not any(message["role"] == "system" for message, _ in read):
+        read.insert(0, _message({"role": "system", "content": system}, 0))
     if not any(message["role"] == "assistant" and trained for message, trained in read):
         raise BadRecord("it has no assistant turn to train on")
     tools = _listed(record["tools"], "'tools'") if record.get("tools") else None

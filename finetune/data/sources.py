@@ -113,6 +113,20 @@ def _header(lines: Iterator[str], path: Path, fields: Fields) -> tuple[list[str]
     )
 
 
+def _is_unquoted(path: Path, header: int, columns: int) -> bool:
+    """Tabs need no quoting, so many writers use none, and a book's own quotation marks must then be left alone."""
+    misquoted = False
+    with open_text(path) as file:
+        for line in filter(str.strip, itertools.islice(_lines(file, str(path)), header, None)):
+            if line.count("\t") != columns - 1:
+                return False
+            try:
+                misquoted = misquoted or not list(csv.reader([line], delimiter="\t", strict=True))
+            except csv.Error:
+                misquoted = True
+    return misquoted and columns > 1
+
+
 def _table(path: Path, fields: Fields) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD)
     with open_text(path) as file:
@@ -121,6 +135,8 @@ def _table(path: Path, fields: Fields) -> Iterator[Record]:
             names, style, header = _header(lines, path, fields)
         except csv.Error as error:
             raise UserError(f"{path} is not a table: {error}. Save it as CSV in UTF-8.") from None
+        if style["delimiter"] == "\t" and _is_unquoted(path, header, len(names)):
+            style["quoting"] = csv.QUOTE_NONE
         reader, number = csv.reader(lines, strict=True, **style), header + 1
         try:
             for cells in reader:
@@ -146,8 +162,15 @@ def _size(value: Any) -> int:
     return sum(map(_size, value)) if isinstance(value, list) else len(value) if isinstance(value, str | bytes) else 8
 
 
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object every field that any has, which would put invented arguments into tool calls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _rows(rows: Any, name: str) -> Iterator[Record]:
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(map(_without_nulls, rows), 1):
         size = _size(row)
         yield Record(f"{name}, row {number}", row, size, _TOO_LARGE if size > MAX_RECORD else None)
 

@@ -92,14 +92,30 @@ class ChatEncoder:
             )
         return before, after
 
+    def _call_span(self, chat: Conversation, text: str, turn: int) -> tuple[int, int]:
+        """For templates such as Mistral's, which refuse an ordinary answer where a tool call must stand."""
+        users = [n for n, message in enumerate(chat.messages) if n > turn and message["role"] == "user"]
+        rest = chat.messages[users[0] :] if users else []
+        before, after = self._around(Conversation([*chat.messages[: turn + 1], *rest], chat.tools), turn)
+        start, closing = _common_start(text, before), self.backend.encode(after.lstrip(), add_special_tokens=False)
+        end = text.find(after.lstrip()[: closing.offsets[0][1]], start) if closing.ids else -1
+        return start, len(text) if end < 0 else end
+
     def _span(self, chat: Conversation, text: str, turn: int) -> tuple[int, int]:
         """Where an assistant turn's own text lies."""
-        message, (before, after) = chat.messages[turn], self._around(chat, turn)
-        start = _common_start(text, before)
-        if start < len(before) and turn:  # the template treats reasoning or a tool call in its own way
-            prompt = self.render(chat.messages[:turn], chat.tools, prompt=True)
-            start = len(prompt) if text.startswith(prompt) else start
-        end = len(text) - _common_start(text[start:][::-1], after[::-1])
+        message = chat.messages[turn]
+        try:
+            before, after = self._around(chat, turn)
+        except BadRecord:
+            if "tool_calls" not in message:
+                raise
+            start, end = self._call_span(chat, text, turn)
+        else:
+            start = _common_start(text, before)
+            if start < len(before) and turn:  # the template treats reasoning or a tool call in its own way
+                prompt = self.render(chat.messages[:turn], chat.tools, prompt=True)
+                start = len(prompt) if text.startswith(prompt) else start
+            end = len(text) - _common_start(text[start:][::-1], after[::-1])
         shown = _squeezed(text[start:end])
         for call in message.get("tool_calls", ()):
             if _squeezed(call["function"]["name"]) not in shown:
@@ -166,6 +182,16 @@ class ChatEncoder:
                     ) from None
                 examples += self.encode(Conversation(chat.messages[: turn + 1], chat.tools, frozenset(range(turn))))
         return examples + ([self._mark(text, spans)] if spans else [])
+
+    def prompt(self, chat: Conversation, turn: int) -> np.ndarray:
+        """What a model is given before it writes a turn, with whatever training gave it, such as an empty thought."""
+        asked, text = (
+            self.render(chat.messages[:turn], chat.tools, prompt=True),
+            self.render(chat.messages[: turn + 1], chat.tools),
+        )
+        given = text[: self._span(Conversation(chat.messages[: turn + 1], chat.tools), text, turn)[0]]
+        longer = given.startswith(asked) and given[len(asked) :].strip()
+        return np.array(self.backend.encode(given if longer else asked, add_special_tokens=False).ids, np.int32)
 
     def cut_middle(self, example: Example, limit: int) -> Example | None:
         """Shorten the longest stretch of prompt text. None if that is not enough.

@@ -39,13 +39,10 @@ def _question(record: Record, encoder: ChatEncoder, fields: Fields) -> Question:
     if chat.text is not None:
         raise BadRecord("it is plain text, with no answer to judge")
     last = max(turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant")
-    prompt = encoder.backend.encode(
-        encoder.render(chat.messages[:last], chat.tools, prompt=True), add_special_tokens=False
-    )
     own = record.value.items() if isinstance(record.value, dict) else ()
     short = {normal_name(k): v for k, v in own if isinstance(v, str | int | float) and len(str(v)) <= _SHORT}
     return Question(
-        record.place, np.array(prompt.ids, np.int32), encoder.encode(chat), chat.messages[last]["content"], short
+        record.place, encoder.prompt(chat, last), encoder.encode(chat), chat.messages[last]["content"], short
     )
 
 

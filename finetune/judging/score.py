@@ -26,7 +26,9 @@ class Scorer:
 
     def answer(self, text: str) -> str | None:
         """The pattern's last match, or its first group. Case and spacing do not count."""
-        if self.pattern:
+        if not self.pattern:
+            text = re.sub(r"^\s*<think>.*?</think>", "", text, flags=re.DOTALL)
+        else:
             matches = list(re.finditer(self.pattern, text, re.DOTALL | re.IGNORECASE))
             text = (matches[-1][1 if matches[-1].re.groups else 0] or "") if matches else ""
         return " ".join(text.split()).casefold() or None

@@ -49,8 +49,10 @@ def _loss(runtime: Runtime, model: Any, next_batch: Callable[[], MicroBatch]) ->
             batch.weights,
         )
     )
-    # The module takes its output's dtype from its first argument, and repeats each phase in both halves.
-    cos, sin = (x[0, :, None].chunk(2, dim=-1)[0].contiguous() for x in body.rotary_emb(weights, positions[None]))
+    # Not the module's own forward: transformers 4 uses a matrix product there, which TF32 would round.
+    phases = positions.float()[:, None, None] * body.rotary_emb.inv_freq  # (tokens, 1, dim / 2)
+    cos, sin = (wave * body.rotary_emb.attention_scaling for wave in (phases.cos(), phases.sin()))
+    del phases
     everywhere = runtime.exchange([len(ids)] * len(batch.query_counts), len(ids))
     inner = Context(runtime.attention(batch.passes), everywhere, (cos, sin), memory.tile)
     at_targets = runtime.exchange(batch.query_counts, len(ids))

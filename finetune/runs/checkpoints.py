@@ -57,7 +57,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise BadCheckpoint(f"{path} has no {MANIFEST}, so it is not a whole long-finetune checkpoint")
     try:
         manifest = read_json(path / MANIFEST)
-    except UserError:
+    except UserError as error:
+        if isinstance(error.__cause__, OSError):  # perhaps a passing fault, and no reason to fall back to older work
+            raise
         manifest = {}
     if manifest.get("format") != FORMAT or manifest.get("checksum") != _checksum(manifest):
         raise BadCheckpoint(f"{path / MANIFEST} is damaged, or is not a checkpoint's")

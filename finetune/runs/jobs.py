@@ -66,7 +66,10 @@ def freeze_recipe(recipe: Recipe) -> Path:
     """What the job reads, whatever becomes of the user's own file."""
     run = RunFolder(recipe.output_dir)
     run.check_ours()
-    write_text(run.job / "recipe.yaml", dump_recipe(redact(recipe.model_dump())))
+    for key, value in recipe.model_dump().items():
+        if redact(value) != value:
+            raise UserError(f"{key} seems to hold a credential, which the run folder would keep. Remove it.")
+    write_text(run.job / "recipe.yaml", dump_recipe(recipe.model_dump()))
     return run.job / "recipe.yaml"
 
 

@@ -7,13 +7,12 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 _NAME = r"(?:^|[-_])(?:token|secret|password|passwd|api[-_]?key|access[-_]?key|credentials?|signature|sig)$"
+_WORDS = r"token|secret|password|(?:api|access|account|storage)[-_]?key"
 _SHAPES = [
-    (re.compile(r"(://)[^/\s]*@"), r"\1"),  # the user and password of a URL
-    (re.compile(r"(://[^\s?]*)\?[^\s\"']+"), r"\1"),  # and its query, where signed URLs keep theirs
-    (
-        re.compile(r"(?i)((?:token|secret|password|api[-_]?key|access[-_]?key)\"?\s*[=:]\s*\"?)(?!\$)[^\s,&\"']+"),
-        rf"\1{HIDDEN}",
-    ),
+    # The user and password of a URL. A bare name elsewhere is part of the address, as in oci://bucket@namespace.
+    (re.compile(r"(https?://)[^/\s]*@|(://)[^/\s@]*:[^/\s]*@"), r"\1\2"),
+    (re.compile(r"(://[^\s?]*)\?[^\s\"']+"), r"\1"),  # its query, where signed URLs keep theirs
+    (re.compile(rf"(?i)((?:(?:{_WORDS})\"?\s*[=:]|wandb login )\s*[\"']?)(?![$-])[^\s,&\"']+"), rf"\1{HIDDEN}"),
     (re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|glpat-[\w-]+|AKIA[A-Z0-9]{16})"), HIDDEN),
 ]
 

@@ -24,7 +24,7 @@ class Run:
     metadata: dict[str, Any]
     settings: dict[str, Any]
     lines: list[dict[str, Any]]
-    judged: dict[str, Any]  # the summary of the newest `finetune eval`
+    judged: dict[str, Any]  # a summary of `finetune eval`
     diagnosis: Diagnosis | None
 
     def curve(self, key: str) -> tuple[list[float], list[float]]:
@@ -52,10 +52,18 @@ def _state(folder: RunFolder) -> str:
     return state or "failed"  # its job ended before training began
 
 
+def _judged(folder: RunFolder) -> dict[str, Any]:
+    """The newest evaluation with no --limit: of the final model, or while there is none, of the last checkpoint."""
+    paths = sorted(folder.path.glob("eval/*/summary.json"), key=lambda path: -path.stat().st_mtime)
+    whole = [summary for summary in map(read_json, paths) if not summary.get("limit")]
+    if folder.state() == "finished":
+        return next((s for s in whole if s.get("checkpoint_step") in (None, folder.metadata()["step"])), {})
+    return max(whole, key=lambda summary: summary.get("checkpoint_step") or 0, default={})
+
+
 def _read(folder: RunFolder, name: str) -> Run:
     state = _state(folder)
     recipe = next((path for path in (folder.path / "recipe.yaml", folder.job / "recipe.yaml") if path.exists()), None)
-    judged = max(folder.path.glob("eval/*/summary.json"), key=lambda path: path.stat().st_mtime, default=None)
     diagnosis = diagnose(folder) if state in ("failed", "dead") else None
     return Run(
         name,
@@ -63,7 +71,7 @@ def _read(folder: RunFolder, name: str) -> Run:
         folder.metadata(),
         read_yaml(recipe) if recipe else {},
         folder.metrics(),
-        read_json(judged) if judged else {},
+        _judged(folder),
         diagnosis,
     )
 

@@ -19,6 +19,12 @@ from finetune.parallel.world import World
 from finetune.training.job import Job
 
 
+def squared_norm(tensors: list[torch.Tensor]) -> float:
+    """A CPU's fp32 norm is 0.6% short on one shard of an 8B model's head, so there it is taken in pieces."""
+    pieces = [piece for x in tensors for piece in (x.view(-1).split(2**16) if x.is_cpu else [x])]
+    return float(torch.stack(torch._foreach_norm(pieces)).cpu().double().square().sum()) if pieces else 0.0
+
+
 class Engine:
     def __init__(self, job: Job, world: World) -> None:
         """The model is still on the meta device afterwards."""
@@ -60,8 +66,7 @@ class Engine:
 
     def totals(self, loss: torch.Tensor) -> tuple[float, float]:
         """The step's loss and gradient norm: the same two numbers on every rank."""
-        square = float(torch.nn.utils.get_total_norm(self._gradients())) ** 2
-        loss_sum, squares = self.world.reduce([float(loss), square])
+        loss_sum, squares = self.world.reduce([float(loss), squared_norm(self._gradients())])
         return loss_sum, math.sqrt(squares * self.job.layout.shards / self.job.layout.ranks)
 
     def clip(self, norm: float) -> None:

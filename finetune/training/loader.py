@@ -1,8 +1,9 @@
 """Steps planned ahead of the model, in loader workers."""
 
+import contextlib
 import os
 import signal
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,17 +52,25 @@ def make_loader(steps: Steps, numbers: range, workers: int) -> DataLoader[Any]:
     )  # fmt: skip
 
 
-def iterate(loader: DataLoader[Any]) -> Generator[Step, None, None]:
-    """Schedulers signal every process of a job. Workers are born with those signals blocked, and so outlive them."""
+def _raised(step: Step | UserError) -> Step:
+    if isinstance(step, UserError):
+        raise step
+    return step
+
+
+@contextlib.contextmanager
+def planning(loader: DataLoader[Any]) -> Iterator[Iterator[Step]]:
+    """Start the workers now, and end them however the block ends.
+
+    Schedulers signal every process of a job. Workers are born with those signals blocked, and so outlive them.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
-        steps = iter(loader)
+        steps: Any = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        for step in steps:
-            if isinstance(step, UserError):
-                raise step
-            yield step
+        yield map(_raised, steps)
     finally:
-        del steps  # which shuts the workers down
+        if loader.num_workers:  # a traceback would keep them alive, and at exit they would ignore SIGTERM for ever
+            steps._shutdown_workers()

@@ -8,7 +8,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import PrinterCallback, TrainerCallback, TrainerControl
@@ -26,7 +26,7 @@ from finetune.storage import write_text
 from finetune.training import compat
 from finetune.training.attempt import Attempt
 from finetune.training.engine import Engine
-from finetune.training.loader import Steps, iterate, make_loader
+from finetune.training.loader import Steps, make_loader, planning
 from finetune.training.profiling import Profiler
 from finetune.training.progress import Progress, summarise
 from finetune.training.saving import Saver
@@ -142,11 +142,13 @@ class Trainer(compat.StockTrainer):
         self.control = getattr(self.callback_handler, name)(self.args, self.state, self.control, *arguments)
 
     def _run(self) -> None:
-        self._restore()
-        self._event("on_train_begin")
-        self._attempt.restore_random(self._world)
         try:
-            self._loop()
+            # Workers fork before the state is loaded. Afterwards, they would keep a copy of all that is on the host.
+            with planning(self.get_train_dataloader()) as steps:
+                self._restore()
+                self._event("on_train_begin")
+                self._attempt.restore_random(self._world)
+                self._loop(steps)
         except Stopped as stop:
             self._preempt(str(stop))
             return
@@ -157,29 +159,28 @@ class Trainer(compat.StockTrainer):
         self._event("on_train_end")
         self._attempt.export(self._engine, self._attempt.manifest(self.state.global_step, self.optimizer))
 
-    def _loop(self) -> None:
+    def _loop(self, steps: Iterator[Step]) -> None:
         state, per_epoch = self.state, self._job.order.steps_per_epoch
         first = state.global_step
         # A stop may have come between a step and its validation.
         owed = first and self._job.validation and first % state.eval_steps == 0 and first >= self.args.eval_delay
         if owed or (self.args.eval_on_start and not first):
             self._validate_once()
-        with contextlib.closing(iterate(self.get_train_dataloader())) as steps:
-            while state.global_step < state.max_steps and not self.control.should_training_stop:
-                if state.global_step % per_epoch == 0 or state.global_step == first:
-                    self._event("on_epoch_begin")
-                started = time.perf_counter()
-                line = self._take_step(next(steps))
-                if state.global_step % per_epoch == 0 or self.control.should_training_stop:
-                    self._event("on_epoch_end")
-                self._after_step(line, started)
+        while state.global_step < state.max_steps and not self.control.should_training_stop:
+            if state.global_step % per_epoch == 0 or state.global_step == first:
+                self._event("on_epoch_begin")
+            started = time.perf_counter()
+            line = self._take_step(next(steps))
+            if state.global_step % per_epoch == 0 or self.control.should_training_stop:
+                self._event("on_epoch_end")
+            self._after_step(line, started)
         self._validate_once()
 
     def get_train_dataloader(self) -> Any:
         """One batch is one optimizer step, already cut for this rank, so accelerate must not shard it again."""
         job, recipe = self._job, self.recipe
         steps = Steps(job.train, job.order.rows, job.planner, recipe.token_scaled_loss, self._world.rank)
-        loader = make_loader(steps, range(self.state.global_step, job.schedule.steps), recipe.dataloader_num_workers)
+        loader = make_loader(steps, range(self._attempt.start, job.schedule.steps), recipe.dataloader_num_workers)
         self.callback_handler.train_dataloader = loader
         return loader
 
@@ -192,7 +193,7 @@ class Trainer(compat.StockTrainer):
         self._event("on_step_begin")
         loss, norm = self._engine.totals(self.training_step(self.model, step))
         if not math.isfinite(loss + norm):
-            raise RunError(self._not_finite(loss, norm))
+            self._fail_together(self._not_finite(loss, norm))
         rate = self.optimizer.param_groups[0]["lr"]
         if work.targets:
             self._engine.clip(norm)
@@ -207,6 +208,12 @@ class Trainer(compat.StockTrainer):
         state.num_input_tokens_seen += work.tokens
         self._event("on_step_end")
         return {"loss": loss, "grad_norm": norm, "learning_rate": rate, "work": work}
+
+    def _fail_together(self, message: str) -> NoReturn:
+        """All ranks are healthy and here, so a save in flight can still be committed."""
+        if self._saver:
+            self._saver.finish()
+        raise RunError(message)
 
     def _not_finite(self, loss: float, norm: float) -> str:
         rows = [self._job.train[d].shards.where(row) for d, row in self._job.order.rows(self.state.global_step)]
@@ -294,7 +301,9 @@ class Trainer(compat.StockTrainer):
             self._load()
         metrics = validate(self._engine, self._agree)
         if not math.isfinite(metrics["eval_loss"]):
-            raise RunError(f"The validation loss at step {self.state.global_step} is not finite. Lower learning_rate.")
+            self._fail_together(
+                f"The validation loss at step {self.state.global_step} is not finite. Lower learning_rate."
+            )
         self.log(dict(metrics))
         self._event("on_evaluate", metrics)
         if name := self.args.metric_for_best_model:

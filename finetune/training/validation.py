@@ -1,6 +1,5 @@
 """The exact token-weighted loss on the validation data."""
 
-import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from finetune.data.mixture import Dataset
 from finetune.errors import UserError
 from finetune.training.engine import Engine
-from finetune.training.loader import Steps, iterate, make_loader
+from finetune.training.loader import Steps, make_loader, planning
 
 _ROWS_AT_ONCE = 64
 
@@ -22,7 +21,7 @@ def _loss(engine: Engine, dataset: Dataset, before_each: Callable[[], None]) -> 
     batches = [[(0, int(row)) for row in rows[at : at + _ROWS_AT_ONCE]] for at in range(0, len(rows), _ROWS_AT_ONCE)]
     steps = Steps([dataset], batches.__getitem__, engine.job.planner, True, engine.world.rank)
     total, targets = 0.0, 0
-    with torch.no_grad(), contextlib.closing(iterate(make_loader(steps, range(len(batches)), 0))) as planned:
+    with torch.no_grad(), planning(make_loader(steps, range(len(batches)), 0)) as planned:
         for step in planned:
             total += float(engine.run(step, before_each)) * step.work.targets
             targets += step.work.targets
