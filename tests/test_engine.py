@@ -118,9 +118,14 @@ def _workers_first(settings):
             assert psutil.Process().children(), "a worker forked later would keep a copy of the optimizer's state"
             super()._load()
 
+    def rows(step):
+        if step == 2 and torch.utils.data.get_worker_info():
+            raise OSError("in a worker")
+        return [(0, step)]
+
     trainer = Checked(load_recipe(**settings))
-    trainer._job.order.rows = lambda step: 1 / (2 - step) and [(0, step)]
-    with pytest.raises(ZeroDivisionError):
+    trainer._job.order.rows = rows
+    with pytest.raises(OSError, match="in a worker"):
         trainer.train()
     assert trainer.state.global_step == 2 and not psutil.Process().children()
 
