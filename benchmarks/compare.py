@@ -83,8 +83,10 @@ def train(name: str, model: Path, rows: list[list[Document]], steps: int, callba
     return callback
 
 
-def speed(model: Path, rows: list[list[Document]], sizes: tuple[int, ...], steps: int, repeats: int) -> dict[str, Any]:
-    micro = dict.fromkeys((*OURS, *PEERS), sizes[0])
+def speed(
+    model: Path, rows: list[list[Document]], sizes: tuple[int, ...], steps: int, repeats: int, ours: list[str]
+) -> dict[str, Any]:
+    micro = dict.fromkeys((*ours, *PEERS), sizes[0])
     for peer in PEERS if len(sizes) > 1 else ():
         micro[peer] = min(sizes, key=lambda size: train(peer, model, rows, 1, Meter(), size).seconds)
     rounds = [
@@ -96,7 +98,7 @@ def speed(model: Path, rows: list[list[Document]], sizes: tuple[int, ...], steps
             np.testing.assert_allclose(meter.losses, wanted, rtol=tolerance, err_msg=f"{name} has other losses")
     seconds = {name: statistics.median(meters[name].seconds for meters in rounds) for name in micro}
     faster = min(PEERS, key=seconds.__getitem__)
-    ratios = {name: sorted(meters[faster].seconds / meters[name].seconds for meters in rounds) for name in OURS}
+    ratios = {name: sorted(meters[faster].seconds / meters[name].seconds for meters in rounds) for name in ours}
     print("  seconds per step: " + ", ".join(f"{name} {value:.2f}" for name, value in seconds.items()))
     for name, values in ratios.items():
         print(f"  {name}: {statistics.median(values):.2f}x {faster} ({values[0]:.2f} to {values[-1]:.2f})", flush=True)
@@ -128,10 +130,12 @@ def main() -> None:
     parser.add_argument("--book", type=int, default=32768 if ON_GPU else 4096, help="tokens in a book")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=["one", "sixteen", "chats", "memory"])
+    parser.add_argument("--levels", nargs="+", choices=OURS.values(), default=OURS.values(), help="ours, to time")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     book, repeats = arguments.book, arguments.repeats
+    ours = [name for name, level in OURS.items() if level in arguments.levels]
     results: dict[str, Any] = {
         "hardware": f"{hardware()}, TRL {trl.__version__}",
         "shape": arguments.shape,
@@ -141,9 +145,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = make_model(Path(scratch), arguments.shape)
         cases = {
-            "one": ("One claim per book", lambda: speed(model, claims(1, 1, book), (1,), 3, repeats)),
-            "sixteen": ("16 claims of one book", lambda: speed(model, claims(1, 16, book), (1,), 1, repeats)),
-            "chats": ("Rows of short chats", lambda: speed(model, chats(2, book // 256), (1, 4, 16), 2, repeats)),
+            "one": ("One claim per book", lambda: speed(model, claims(1, 1, book), (1,), 3, repeats, ours)),
+            "sixteen": ("16 claims of one book", lambda: speed(model, claims(1, 16, book), (1,), 1, repeats, ours)),
+            "chats": ("Rows of short chats", lambda: speed(model, chats(2, book // 256), (1, 4, 16), 4, repeats, ours)),
             "memory": ("Activation memory", lambda: memory(model, book)),
         }
         for title, measure in (cases[name] for name in arguments.only):

@@ -106,6 +106,16 @@ def test_a_model_is_judged_on_the_prompt_that_it_was_trained_on(template):
     assert encoder.prompt(conversation, 1).tolist() == example.ids[: example.mask.argmax()].tolist()
 
 
+@pytest.mark.parametrize("template", ["chatml", "llama3", "mistral", "qwen3"])
+def test_the_shortcut_after_a_long_prompt_changes_nothing(template):
+    encoder = ChatEncoder(make_tokenizer(template))
+    conversation = to_conversation([{"role": "user", "content": "the é book " * 600}, *TURNS[2:]], Fields())
+    (quick,) = encoder.encode(conversation)
+    encoder._mark = encoder._mark_by_offsets
+    (slow,) = encoder.encode(conversation)
+    assert np.array_equal(quick.ids, slow.ids) and np.array_equal(quick.mask, slow.mask)
+
+
 def test_the_clock_is_pinned():
     tokenizer = make_tokenizer("llama3")
     assert "26 Jul 2024" in tokenizer.decode(encode(tokenizer, chat("a", "b"))[0].ids)

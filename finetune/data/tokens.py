@@ -129,6 +129,17 @@ class ChatEncoder:
         return start, end
 
     def _mark(self, text: str, spans: list[tuple[int, int]]) -> Example:
+        """Tracking offsets slows the tokenizer, so after a long prompt they come from the end of the text alone."""
+        origin = spans[0][0] - 256
+        if origin > 4096:
+            end = self._mark_by_offsets(text[origin:], [(start - origin, stop - origin) for start, stop in spans])
+            ids = np.array(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+            count = len(end.ids) - int(end.mask.argmax())
+            if np.array_equal(ids[-count:], end.ids[-count:]):
+                return Example(ids, np.r_[np.zeros(len(ids) - count, bool), end.mask[-count:]], end.stop_ids)
+        return self._mark_by_offsets(text, spans)
+
+    def _mark_by_offsets(self, text: str, spans: list[tuple[int, int]]) -> Example:
         (encoding,) = self.backend.encode_batch([text], add_special_tokens=False)
         ids = np.array(encoding.ids, np.int32)
         mask, stops, tokens = np.zeros(len(ids), bool), set(), range(len(ids))
