@@ -1,5 +1,6 @@
 """Random models and data of a given shape, our Trainer on them, and the two meters."""
 
+import gc
 import platform
 import time
 from collections.abc import Callable
@@ -126,6 +127,7 @@ def peak_bytes(train: Callable[[TrainerCallback], object]) -> Peak:
             self.peak = torch.cuda.max_memory_allocated() if ON_GPU else profile.stop()
 
     stop = Stop()
+    gc.collect()  # an earlier run's tensors, freed during this one, would count against it
     torch.cuda.reset_peak_memory_stats() if ON_GPU else profile.start()
     train(stop)
     if ON_GPU:
