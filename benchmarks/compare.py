@@ -101,7 +101,8 @@ def speed(
     ratios = {name: sorted(meters[faster].seconds / meters[name].seconds for meters in rounds) for name in ours}
     print("  seconds per step: " + ", ".join(f"{name} {value:.2f}" for name, value in seconds.items()))
     for name, values in ratios.items():
-        print(f"  {name}: {statistics.median(values):.2f}x {faster} ({values[0]:.2f} to {values[-1]:.2f})", flush=True)
+        spread = f"{values[0]:.2f} to {values[-1]:.2f}"
+        print(f"  {name}: {seconds[faster] / seconds[name]:.2f}x {faster} ({spread})", flush=True)
     return {"seconds": seconds, "faster peer": faster, "peers' micro-batch": micro[faster], "ratios": ratios}
 
 
