@@ -193,6 +193,20 @@ def test_doctor_under_a_launcher_with_a_recipe(settings):
     assert bad.codes == [1] and "finetune pack" in bad.output()
 
 
+def _doctor_with_averaged_gradients(argv):
+    from torch.distributed.fsdp import FSDPModule
+
+    FSDPModule.set_gradient_divide_factor = lambda *_: None  # AdamW hides the factor, so the loss falls all the same
+    return _doctor(argv)
+
+
+@pytest.mark.parity
+def test_doctor_compares_a_sharded_step_with_the_stock_model():
+    assert "gradient within" in Ranks(2, _doctor, ["doctor"]).wait().output(0)
+    wrong = Ranks(2, _doctor_with_averaged_gradients, ["doctor"]).wait(ok=False)
+    assert wrong.codes[0] == 1 and "differs from the stock model's by 5.0e-01" in wrong.output(0)
+
+
 def test_doctor_works_when_torch_does_not(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libtorch_cuda.so: undefined symbol: ncclCommRegister')")
     output = run(

@@ -119,7 +119,8 @@ def _machine_checks(launch: Launch) -> list[Result]:
         results += [
             _try(name, partial(trial.try_collective, world, name), _NETWORK) for name in ("all-reduce", "all-to-all")
         ]
-        results.append(_try("training", partial(trial.try_training, world), "Mend the checks above first."))
+        remedy = "Mend the checks above first. If they all passed, do not train: report this, with `--json`."
+        results.append(_try("training", partial(trial.try_training, world), remedy))
         for rank, theirs in enumerate(world.gather(results)):
             bad = [r for r in theirs if r.status == "failed" and r not in results]
             results += [Result(f"{r.name} on rank {rank}", r.status, r.detail, r.remedy) for r in bad]

@@ -1,6 +1,8 @@
 """Short trials on the real devices and network, for `finetune doctor`."""
 
+import math
 import time
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +14,10 @@ from finetune.layout import resolve_layout
 from finetune.model.kernels import choose_kernel
 from finetune.model.selfcheck import check_kernel
 from finetune.model.spec import ModelSpec
-from finetune.model.weights import local
+from finetune.model.weights import allocate, empty_model, local, local_rows
 from finetune.parallel.world import World
 from finetune.recipe import Recipe
-from finetune.training.engine import Engine
+from finetune.training.engine import Engine, squared_norm
 from finetune.training.imagined import imagine
 from finetune.training.job import assemble
 from finetune.training.state import make_optimizer
@@ -51,6 +53,26 @@ def try_collective(world: World, name: str) -> str:
     return f"{size(4 * count)} per rank in {1000 * seconds:.0f} ms ({size(4 * count / seconds)}/s)"
 
 
+def _stock_step(spec: ModelSpec, documents: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, torch.nn.Parameter]:
+    """Seeded weights, with the gradients that the stock model gives them on the CPU. Documents have equal targets."""
+    model, random = empty_model(spec), torch.Generator().manual_seed(0)
+    allocate(model, torch.device("cpu"), torch.device("cpu"))
+    for parameter in model.parameters():
+        local(parameter).normal_(0, 0.02, generator=random) if parameter.ndim > 1 else local(parameter).fill_(1)
+    for ids, mask in documents:
+        inputs, labels = (torch.from_numpy(x).long()[None] for x in (ids, np.where(mask, ids, -100)))
+        (model(inputs, labels=labels).loss / len(documents)).backward()
+    return dict(model.named_parameters())
+
+
+def _gradient_error(engine: Engine, stock: dict[str, Any]) -> float:
+    ours: dict[str, Any] = engine.parameters
+    pairs = [(local(p.grad).cpu(), stock[name].grad[local_rows(p)]) for name, p in ours.items()]
+    squares = squared_norm([found - wanted for found, wanted in pairs]), squared_norm([wanted for _, wanted in pairs])
+    difference, length = engine.world.reduce(squares)
+    return math.sqrt(difference / length)
+
+
 def try_training(world: World) -> str:
     """Two claims of one book, sequence-parallel and sharded over all ranks."""
     recipe = Recipe(
@@ -58,21 +80,29 @@ def try_training(world: World) -> str:
         seq_parallel_size=world.size,
         fsdp="full_shard",
         memory_level="lean",
-        learning_rate=3e-3,
+        learning_rate=3e-4,
         bf16=world.device.type != "cpu",
     )
-    layout = resolve_layout(recipe, world.size, world.launch.local_ranks)
-    job = assemble(recipe, layout, ModelSpec(_TINY, "float32"), [imagine([(256, 2)])], [])
-    engine = Engine(job, world)
+    layout, spec = resolve_layout(recipe, world.size, world.launch.local_ranks), ModelSpec(_TINY, "float32")
+    job = assemble(recipe, layout, spec, [imagine([(256, 2)])], [])
+    documents = [(np.r_[0:256, start : start + 32].astype(np.int32), np.arange(288) >= 260) for start in (7, 99)]
+    stock, engine = _stock_step(spec, documents), Engine(job, world)
     engine.allocate()
-    for parameter in engine.parameters.values():
-        local(parameter).normal_(0, 0.02) if parameter.ndim > 1 else local(parameter).fill_(1)
+    for name, parameter in engine.parameters.items():
+        local(parameter).copy_(local(stock[name])[local_rows(parameter)])
     optimizer, losses = make_optimizer(engine.parameters, recipe), []
-    rows = [[(np.r_[0:256, start : start + 32].astype(np.int32), np.arange(288) >= 260)] for start in (7, 99)]
-    for _ in range(4):
-        losses.append(engine.totals(engine.run(job.planner.plan(rows, True, world.rank), lambda: None))[0])
+    step = job.planner.plan([[document] for document in documents], True, world.rank)
+    for number in range(4):
+        losses.append(engine.totals(engine.run(step, lambda: None))[0])
+        if number == 0:
+            error = _gradient_error(engine, stock)
         optimizer.step()
         optimizer.zero_grad()
+    if not error <= (5e-2 if recipe.bf16 else 1e-4):
+        raise RunError(f"The gradient of a tiny model differs from the stock model's by {error:.1e}")
     if not losses[-1] < losses[0]:
         raise RunError(f"The loss of a tiny model did not fall: {losses}")
-    return f"4 steps of a tiny model on {world.size} rank(s); loss {losses[0]:.2f} -> {losses[-1]:.2f}"
+    return (
+        f"4 steps of a tiny model on {world.size} rank(s); loss {losses[0]:.2f} -> {losses[-1]:.2f}; "
+        f"gradient within {error:.0e} of the stock model's"
+    )
