@@ -45,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         return report_error(error)
     except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -48,6 +48,15 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def counted(count: float, noun: str) -> str:
+    number = f"{count:,}" if isinstance(count, int) else f"{count:.3g}"
+    return f"{number} {noun}{'s' * (number != '1')}"
+
+
+def hours(count: float) -> str:
+    return "under 0.01" if count < 0.01 else f"{count:.3g}" if count < 100 else f"{count:,.0f}"
+
+
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

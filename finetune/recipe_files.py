@@ -12,12 +12,29 @@ import yaml
 from pydantic import ValidationError
 
 from finetune.errors import UserError, nearest
-from finetune.recipe import Recipe
+from finetune.recipe import TRAINER_ARGS, Recipe
 from finetune.text import read_text
 
 _PACKAGE = Path(__file__).parent
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 ALIASES = {"model_name": "model_name_or_path"}  # ProLong's scripts rely on argparse completing this one
+# Keys of ProLong, the stock Trainer and sweep files. The nearest key of ours would be bad advice for them.
+_FOREIGN = {
+    key: advice
+    for keys, advice in {
+        "single_seq subsplit_length": "Documents are always those that the shards' `indices` give.",
+        "tokenized_mds_test do_predict": "Judge a model with `finetune eval`, or set tokenized_mds_validation.",
+        "evaluation_strategy eval_strategy": "Set tokenized_mds_validation, and eval_steps for how often.",
+        "save_strategy": "Set save_steps or save_minutes.",
+        "overwrite_output_dir": "A run is never overwritten. To start afresh, choose a new output_dir.",
+        "fp16": "Set bf16.",
+        "deepspeed fsdp_config": "The words of fsdp choose sharding and offload.",
+        "use_auth_token token": "Run `hf auth login`, or export HF_TOKEN.",
+        "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",
+        " ".join(TRAINER_ARGS): "Put it in trainer_args.",
+    }.items()
+    for key in keys.split()
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -73,9 +90,8 @@ def known_key(key: str) -> str:
     name = key.replace("-", "_")
     name = ALIASES.get(name, name)
     if name not in Recipe.model_fields:
-        raise UserError(
-            f"There is no setting '{key}'.{nearest(name, Recipe.model_fields)} See `finetune train --help`."
-        )
+        advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, Recipe.model_fields)
+        raise UserError(f"There is no setting '{key}'.{advice} See `finetune train --help`.")
     return name
 
 

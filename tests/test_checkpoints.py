@@ -17,6 +17,7 @@ from ranks import start, train, train_with, until
 from tiny import assert_same_run, book_rows, flags, make_model, metadata_of, metrics_of, weights_of, write_rows
 from transformers import TrainerCallback
 
+from finetune.cli import main
 from finetune.model.weights import local
 
 
@@ -234,14 +235,26 @@ def test_resuming_from_a_named_checkpoint_goes_back_only_once(copied, stopped, t
 @pytest.mark.parametrize("with_optimizer", [False, True])
 def test_a_new_stage(stopped, tmp_path, with_optimizer):
     stage = {"init_from_checkpoint": stopped[0] / "unbroken/checkpoint-6", "init_optimizer_state": with_optimizer}
-    train(
-        stopped[1]
-        | stage
-        | {"output_dir": tmp_path, "learning_rate": 0, "max_steps": 1, "config_overrides": "rope_theta=8e6"}
-    )
+    own = {"output_dir": tmp_path, "learning_rate": 0, "max_steps": 1, "config_overrides": "rope_theta=8e6"}
+    assert "config rope_theta: was 10000.0, is now 8000000.0" in train(stopped[1] | stage | own).output()
     torch.testing.assert_close(weights_of(tmp_path), weights_of(stopped[0] / "unbroken"), rtol=0, atol=0)
     assert (
         json.loads((tmp_path / "checkpoint-1/manifest.json").read_text())["optimizer_updates"] == 1 + 6 * with_optimizer
+    )
+
+
+def test_a_new_stage_measures_the_rounding_of_its_own_update(stopped, tmp_path):
+    stage = {"init_from_checkpoint": stopped[0] / "unbroken", "export_dtype": "bfloat16", "fsdp": "full_shard"}
+    own = {"output_dir": tmp_path, "learning_rate": 1e-5, "max_steps": 2}
+    assert "Rounding to bfloat16" in train(stopped[1] | stage | own, 2).output()
+    start, exported = weights_of(stopped[0] / "unbroken"), weights_of(tmp_path)
+    assert main(["export", str(tmp_path), "--output_dir", str(tmp_path / "whole"), "--export_dtype", "float32"]) == 0
+    trained = weights_of(tmp_path / "whole")
+    lost, moved = (
+        torch.cat([(trained[name] - other[name].float()).flatten() for name in trained]) for other in (exported, start)
+    )
+    assert metadata_of(tmp_path)["exported_update"]["error"] == pytest.approx(
+        float(lost.norm() / moved.norm()), rel=1e-3
     )
 
 

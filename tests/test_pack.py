@@ -12,6 +12,7 @@ from tiny import TEMPLATES, book_chats, chat, flags, make_tokenizer, write_jsonl
 
 from finetune.data import sources
 from finetune.data.conversations import Fields
+from finetune.data.inputs import Inputs
 from finetune.data.packing import best_fit
 from finetune.data.shards import Shards
 
@@ -107,13 +108,20 @@ def test_folders_globs_and_named_fields(pack, tmp_path):
 def test_a_tsv_with_no_quoting_keeps_its_quotation_marks(tmp_path):
     rows = [('"Unclosed', "a"), ('"Call me," he said.', '"b"'), ('size 5"', "c")]
     (tmp_path / "a.tsv").write_text("prompt\tcompletion\n" + "".join(f"{q}\t{a}\n" for q, a in rows))
-    assert [tuple(r.value.values()) for r in sources.read_records([str(tmp_path / "a.tsv")], "", Fields())] == rows
+    assert [tuple(r.value.values()) for r in Inputs([str(tmp_path / "a.tsv")], "", Fields())] == rows
 
 
 def test_parquet_invents_no_arguments(tmp_path):
     rows = [{"call": [{"arguments": {"city": "P"}}]}, {"call": [{"arguments": {"page": 1}}]}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert [record.value for record in sources.read_records([str(tmp_path / "a.parquet")], "", Fields())] == rows
+    assert [record.value for record in Inputs([str(tmp_path / "a.parquet")], "", Fields())] == rows
+
+
+def test_records_are_counted_for_the_progress_bar(tmp_path):
+    for name, data in {"a.jsonl": LINES.encode(), "b.parquet": parquet(), "c.csv": table().encode()}.items():
+        (tmp_path / name).write_bytes(data)
+    known = Inputs([f"{tmp_path}/[ab].*"], "", Fields())
+    assert known.count() == len(list(known)) == 6 and Inputs([str(tmp_path)], "", Fields()).count() is None
 
 
 def test_saved_and_hub_datasets(pack, tmp_path, monkeypatch):

@@ -45,6 +45,8 @@ def test_a_dumped_recipe_reads_back(tmp_path, encoding):
     ("argv", "message"),
     [
         ("--learnig_rate 1", "Did you mean 'learning_rate'"),
+        ("--tokenized_mds_test a", r"'tokenized_mds_test'\. Judge a model with `finetune eval`"),
+        ("--eval_on_start", "Put it in trainer_args"),
         ("--learning_rate fast", "learning_rate.*'fast'"),
         ("--learning_rate nan", "learning_rate"),
         ("--learning_rate", "needs a value"),

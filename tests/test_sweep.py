@@ -1,7 +1,9 @@
 import csv
 import json
 import os
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -118,7 +120,27 @@ def test_a_failure_does_not_stop_the_rest(cli, settings, tmp_path):
     )
     cli("sweep", sweep, "--retry_failed", status=1)
     assert len(metadata_of(tmp_path / "sweep/lr-1e+30")["attempts"]) == 1
-    assert "The loss or gradient was not finite" in cli("report", tmp_path / "sweep")
+    report = cli("report", tmp_path / "sweep")
+    assert "The loss or gradient was not finite" in report
+    command = next(line for line in report.splitlines() if line.strip().startswith("finetune inspect"))
+    assert "An example" in cli(*shlex.split(command, comments=True)[1:])
+
+
+def test_ctrl_c_saves_the_point_and_shows_no_traceback(settings, tmp_path):
+    sweep = write_sweep(tmp_path, settings | {"max_steps": 10**6, "save_total_limit": 1}, {"seed": [1, 2]})
+    command = [sys.executable, "-m", "finetune", "sweep", sweep, "--nproc_per_node", "2"]
+    with (tmp_path / "out.txt").open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+    try:
+        until(lambda: "step 2/" in (tmp_path / "out.txt").read_text(), 300)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        assert process.wait(120) == 130
+    finally:
+        if process.poll() is None:
+            kill_tree(process)
+    shown = (tmp_path / "out.txt").read_text()
+    assert "seed-1: preempted. Run the sweep again" in shown and "Traceback" not in shown
+    assert list(tmp_path.glob("sweep/seed-1/checkpoint-*")) and not (tmp_path / "sweep/seed-2").exists()
 
 
 def test_every_point_is_checked_before_any_starts(cli, settings, tmp_path):

@@ -73,7 +73,7 @@ def _output_folder(arguments: argparse.Namespace, name: str, run: Path | None) -
 
 def _read_inputs(arguments: argparse.Namespace, candidates: dict[str, Any]) -> dict[str, Any]:
     """For each model, its encoder and the questions in its tokens."""
-    from finetune.data.sources import read_records
+    from finetune.data.inputs import Inputs
     from finetune.data.tokens import TEMPLATE_DATE, ChatEncoder
     from finetune.judging.predict import read_questions
     from finetune.model.spec import read_spec
@@ -87,7 +87,7 @@ def _read_inputs(arguments: argparse.Namespace, candidates: dict[str, Any]) -> d
         template = given or (tokenizer.get_chat_template() if tokenizer.chat_template else template)
         today = arguments.template_date or TEMPLATE_DATE
         encoder = ChatEncoder(tokenizer, template, today, arguments.last_turn_only, split_turns=True)
-        records = itertools.islice(read_records([arguments.data], arguments.split, fields), arguments.limit)
+        records = itertools.islice(Inputs([arguments.data], arguments.split, fields), arguments.limit)
         questions = read_questions(records, encoder, fields)
         context = read_spec(candidate.files).config().max_position_embeddings
         if beyond := [question.place for question in questions if len(question.prompt) > context]:

@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
 from finetune.commands.flags import Parser, add_record_flags, count, number, record_fields
+from finetune.console import counted, log
 from finetune.errors import UserError
 
 
@@ -32,8 +34,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _check_output(folder: Path, overwrite: bool) -> None:
-    from finetune.data.listing import MANIFEST, VALIDATION
-    from finetune.data.pack import HELD_OUT, REJECTS
+    from finetune.data.listing import HELD_OUT, MANIFEST, VALIDATION
+    from finetune.data.pack import REJECTS
 
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
@@ -48,9 +50,11 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
     for name, counts in ((folder, manifest["counts"]), (folder / "validation", manifest["validation"])):
         if counts:
             print(
-                f"{name}: {counts['documents']:,} documents in {counts['rows']:,} rows, {counts['tokens']:,} tokens "
+                f"{name}: {counted(counts['documents'], 'document')} in {counted(counts['rows'], 'row')}, "
+                f"{counts['tokens']:,} tokens "
                 f"({counts['tokens'] / counts['rows'] / max_length:.0%} full), "
-                f"{counts['targets'] / counts['tokens']:.2%} targets, {counts['prefix_groups']:,} prefix groups"
+                f"{counts['targets'] / counts['tokens']:.2%} targets, "
+                f"{counted(counts['prefix_groups'], 'prefix group')}"
             )
     seen = manifest["input"]
     if manifest["validation"]:
@@ -62,15 +66,21 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
             f"Left out {seen['bad']:,} bad and {seen['too_long']:,} too long, of {seen['records']:,} records: "
             f"see {folder / 'rejects.jsonl'}"
         )
+    if (rows := manifest["counts"]["rows"]) < min(50, manifest["counts"]["documents"] / 4):
+        log.warning(
+            f"A batch counts rows, so {counted(rows, 'row')} will give few steps. For more, lower --max_length."
+        )
     print(f"Check the targets with: finetune inspect {folder}")
 
 
 def main(argv: list[str]) -> None:
     arguments = _parse(argv)
+    from tqdm import tqdm
+
     from finetune import host
     from finetune.data.encoding import Encoder, encode_all
+    from finetune.data.inputs import Inputs
     from finetune.data.pack import Settings, pack
-    from finetune.data.sources import read_records
     from finetune.data.tokenizer import load_tokenizer, tokenizer_fingerprint
     from finetune.data.tokens import TEMPLATE_DATE, ChatEncoder
     from finetune.hub import fetch
@@ -79,7 +89,7 @@ def main(argv: list[str]) -> None:
 
     folder, fields = arguments.output_dir.expanduser(), record_fields(arguments)
     _check_output(folder, arguments.overwrite)
-    records = read_records(arguments.inputs, arguments.split, fields)
+    records = Inputs(arguments.inputs, arguments.split, fields)
     given = read_text(arguments.chat_template) if arguments.chat_template else None
     tokenizer = load_tokenizer(fetch(arguments.tokenizer))
     today = arguments.template_date or TEMPLATE_DATE
@@ -102,7 +112,12 @@ def main(argv: list[str]) -> None:
     }
     encoder = Encoder(chat, fields, settings.max_length, settings.too_long == "cut_middle")
     outcomes = encode_all(records, encoder, arguments.workers or host.cores())
-    with atomic_folder(folder) as staging, contextlib.closing(outcomes):
-        manifest = pack(outcomes, staging, settings, about)
+    total = records.count() if sys.stderr.isatty() else None
+    with (
+        atomic_folder(folder) as staging,
+        contextlib.closing(outcomes),
+        tqdm(outcomes, "Tokenizing", total, unit=" records", disable=None) as shown,
+    ):
+        manifest = pack(shown, staging, settings, about)
         _check_output(folder, arguments.overwrite)  # packing takes long enough for that to have changed
     _report(manifest, folder, settings.max_length)

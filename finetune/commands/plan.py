@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.commands.flags import Parser, count, number, print_json
-from finetune.console import size, table
+from finetune.console import counted, hours, size, table
 
 DEFAULT_GPU = "A100-80GB"
 
@@ -15,7 +15,7 @@ def describe(plan: dict[str, Any]) -> str:
 
     rows = [
         ("Layout", plan["layout"]),
-        ("Steps", f"{plan['steps']:,} of {plan['global_batch_size']} rows"),
+        ("Steps", f"{plan['steps']:,} of {counted(plan['global_batch_size'], 'row')}"),
         ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
     ]
     if plan["gpu"]:
@@ -34,7 +34,7 @@ def describe(plan: dict[str, Any]) -> str:
         ("FLOPs", f"{plan['flops']:.2e}"),
     ]
     if plan["gpu"]:
-        rows.append(("Hours", f"{plan['hours']:.3g} at {plan['utilisation']:.0%} of the GPUs' peak"))
+        rows.append(("Hours", f"{hours(plan['hours'])} at {plan['utilisation']:.0%} of the GPUs' peak"))
     savings = [("prefix_group_size", "batch", "fewer tokens", "fewer FLOPs")] + [
         (s["prefix_group_size"], s["global_batch_size"], f"{s['token_saving']:.2f}x", f"{s['flop_saving']:.2f}x")
         for s in plan["savings"]
@@ -49,7 +49,7 @@ def describe(plan: dict[str, Any]) -> str:
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("plan", "Needs no GPU and no weights. Takes --recipe and any flag of `finetune train`.")
+    parser = Parser("plan", "Needs no GPU, and only the model's config. Takes --recipe and the flags of `train`.")
     parser.flag("--gpus", "GPUs per node", type=count, default=8)
     parser.flag("--gpu", "their type", default=DEFAULT_GPU)
     parser.flag("--nodes", "nodes", type=count, default=1)

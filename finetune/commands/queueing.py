@@ -86,7 +86,7 @@ def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpu
     checked_tokenizer(job)
     if earlier:
         resume.refuse_changes(
-            run.path, earlier["identity"], resume.identity(job, earlier["identity"]["starting weights"])
+            earlier["path"], earlier["identity"], resume.identity(job, earlier["identity"]["starting weights"])
         )
     name = arguments.gpu or next(
         (n for n in (arguments.gpu_type, f"{arguments.gpu_type} 80GB") if n and recognise(n)), DEFAULT_GPU

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MARKERS = "*o+x#@"
 
 
-def _plot(runs: list["Run"], key: str, title: str) -> str:
+def _plot(runs: list["Run"], key: str, title: str, form: str) -> str:
     import plotext
 
     plotext.clear_figure()
@@ -25,6 +25,9 @@ def _plot(runs: list["Run"], key: str, title: str) -> str:
         plotext.plot(*run.curve(key), marker=marker if len(runs) > 1 else "braille")
     last = max(run.step for run in runs)
     plotext.xticks(sorted({max(1, round(last * quarter / 4)) for quarter in range(5)}))
+    low, high = (pick(value for run in runs for value in run.curve(key)[1]) for pick in (min, max))
+    ticks = sorted({low + (high - low) * third / 3 for third in range(4)})  # on every third of the ten rows
+    plotext.yticks(ticks, [format(tick, form).rjust(9) for tick in ticks])
     return str(plotext.uncolorize(plotext.build())).rstrip()
 
 
@@ -34,12 +37,14 @@ def _describe(runs: list["Run"]) -> str:
     sections = [table(ranking_cells(runs))]
     drawn = [run for run in runs if run.curve("loss")[0]][: len(_MARKERS)]
     if drawn and "utf" in (sys.stdout.encoding or "").lower():
-        sections += [_plot(drawn, "loss", "Loss by step"), _plot(drawn, "tokens_per_second", "Tokens per second")]
         if len(drawn) > 1:
             sections.append(table(zip(_MARKERS, (run.name for run in drawn), strict=False), "  "))
+        sections.append(_plot(drawn, "loss", "Loss by step", ".4g"))
+        sections.append(_plot(drawn, "tokens_per_second", "Tokens per second", ",.0f"))
     for run in runs:
         if found := run.diagnosis:
-            lines = [f"{run.name} {'failed' if run.state == 'failed' else 'is dead'}. {found.title}.", found.evidence]
+            lines = [f"{run.name} {'failed' if run.state == 'failed' else 'is dead'}. {found.title}."]
+            lines += found.evidence.splitlines()
             lines += [f"Fix: {found.advice}", "In its logs:" * bool(found.repeated)]
             lines += [f"  {count} x {line}" for count, line in found.repeated]
             sections.append(printable("\n  ".join(filter(None, lines))))

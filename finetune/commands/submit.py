@@ -21,7 +21,8 @@ def main(argv: list[str]) -> None:
     checked = queueing.check(recipe, arguments, queueing.ranks_per_node(arguments), arguments.gpus > 0)
     resources, run = queueing.resources(arguments, checked.plan), RunFolder(recipe.output_dir)
     script = job_script(recipe, scheduler, resources)
-    print(describe(checked.plan) + "\n", file=sys.stderr)  # so that a dry run's output is the script alone
+    chosen = "" if arguments.scheduler == scheduler.name else f"Scheduler: {scheduler.name}, the one found here.\n\n"
+    print(f"{chosen}{describe(checked.plan)}\n", file=sys.stderr)  # so that a dry run's output is the script alone
     if arguments.dry_run:
         print(script, end="")
     elif run.state() == "finished":

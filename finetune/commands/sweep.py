@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from finetune.commands import queueing
 from finetune.commands.flags import Parser, count
-from finetune.console import log, size, table
+from finetune.console import hours, log, size, table
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.switch("--retry_failed", "run failed points again")
     parser.switch("--cancel", "stop the sweep's live points")
     parser.switch("--delete_checkpoints", "delete the checkpoints of finished points; their models stay")
+    if any(word.partition("=")[0] == "--recipe" for word in argv):
+        raise UserError("A sweep file names its own recipe. Remove --recipe, and give the sweep file first.")
     return parser.parse_some(queueing.glue_directives(argv))
 
 
@@ -81,13 +83,13 @@ def _tidy(run: "RunFolder") -> None:
 
 
 def _preview(points: list[queueing.Checked], states: list[str]) -> None:
-    def row(name: str, state: str, steps: int, hours: float | None, disk: int) -> tuple[str, ...]:
-        return name, state, f"{steps:,}", "-" if hours is None else f"{hours:.3g}", size(disk)
+    def row(name: str, state: str, steps: int, time: float | None, disk: int) -> tuple[str, ...]:
+        return name, state, f"{steps:,}", "-" if time is None else hours(time), size(disk)
 
     figures = [(p.plan["steps"], p.plan["hours"], p.plan["disk_bytes"]) for p in points]
     rows = [row(str(p.job.recipe.run_name), state, *f) for p, state, f in zip(points, states, figures, strict=True)]
-    steps, hours, disk = zip(*figures, strict=True)
-    total = row("all", "", sum(steps), None if None in hours else sum(hours), sum(disk))
+    steps, times, disk = zip(*figures, strict=True)
+    total = row("all", "", sum(steps), None if None in times else sum(times), sum(disk))
     print(table([("point", "state", "steps", "hours", "disk"), *rows, total]))
     if plan := points[0].plan["gpu"] and points[0].plan:
         print(
@@ -104,9 +106,7 @@ def main(argv: list[str]) -> int:
     from finetune.runs.schedulers import find_scheduler
     from finetune.runs.sweeps import load_sweep, point_state
 
-    base, flags = parse_flags(rest)
-    if base:
-        raise UserError("A sweep names its recipe in its own file. Remove --recipe.")
+    _, flags = parse_flags(rest)
     if arguments.nodes > 1 and not arguments.scheduler:
         raise UserError("A sweep here uses one node. Add --scheduler for more.")
     sweep = load_sweep(arguments.sweep, flags)

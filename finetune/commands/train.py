@@ -7,7 +7,8 @@ from finetune.commands.ranks import ending_promptly, speaking_once
 from finetune.recipe_files import recipe_from_flags, settings_help
 
 _USAGE = """usage: torchrun [--nproc-per-node N] finetune.py [--recipe NAME_OR_PATH] [--key value ...]
-       finetune train [--recipe NAME_OR_PATH] [--key value ...]
+       torchrun [--nproc-per-node N] -m finetune train ...   the same, outside the checkout
+       finetune train ...                                    the same, in one process
 
 A recipe is flat YAML with the keys below. Flags override it, and are enough by themselves."""
 

@@ -11,7 +11,13 @@ from finetune.errors import UserError
 from finetune.storage import read_json
 
 MANIFEST = "manifest.json"
-VALIDATION = "validation"
+VALIDATION, HELD_OUT = "validation", "validation.jsonl"  # as shards, and as records
+# Where the data of the shipped recipes comes from.
+_PUBLIC = {
+    "bookclaim": "\nFor the public BookClaim data, N is 131072 and the input is the Hub dataset chtmp223/CLIPPER.",
+    "prolong-ultrachat-64K": "\nProLong publishes its own as shards:\n"
+    "  hf download princeton-nlp/prolong-ultrachat-64K --repo-type dataset --local-dir {folder}",
+}
 
 
 @dataclass(frozen=True)
@@ -113,11 +119,16 @@ def _find(folder: Path, seen: frozenset[Path]) -> list[Shard]:
 
 def list_shards(folder: Path) -> list[Shard]:
     """Every shard under a folder, each checked to exist at its listed size."""
+    if folder.is_file():
+        raise UserError(
+            f"{folder} is a file, and shards are a folder. Give that folder, or if this is a chat file, pack it:\n"
+            f"  finetune pack {folder} --tokenizer MODEL --max_length N --output_dir NEW_FOLDER"
+        )
     if not folder.is_dir():
         raise UserError(
             f"There is no folder of shards at {folder}. Point to yours, or make them from a chat file with\n"
-            f"  finetune pack chats.jsonl --tokenizer MODEL --max_length 131072 --output_dir {folder}\n"
-            "docs/data.md shows how to do that with the public BookClaim data (CLIPPER)."
+            f"  finetune pack chats.jsonl --tokenizer MODEL --max_length N --output_dir {folder}"
+            + _PUBLIC.get(folder.name, "").format(folder=folder)
         )
     shards = [shard for shard in _find(folder, frozenset({folder.resolve()})) if shard.rows]
     if not shards:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from finetune.data.encoding import Outcome
 from finetune.data.groups import Grouper, prefix_marks
-from finetune.data.listing import MANIFEST, VALIDATION
+from finetune.data.listing import HELD_OUT, MANIFEST, VALIDATION
 from finetune.data.mds import write_shards
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.shards import FORMAT, FORMAT_VERSION
@@ -24,7 +24,7 @@ from finetune.data.sources import Record
 from finetune.errors import UserError
 from finetune.storage import atomic_file, write_json
 
-REJECTS, HELD_OUT = "rejects.jsonl", "validation.jsonl"
+REJECTS = "rejects.jsonl"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _collect(
     longest, first_problem = (0, ""), ""
     with contextlib.ExitStack() as stack:
         rejected = None
-        for record, outcome in tqdm(outcomes, "Tokenizing", unit=" records", disable=None):
+        for record, outcome in outcomes:
             if outcome.problem and not settings.skip_bad:
                 raise UserError(
                     f"{record.place}: {outcome.problem}.\nMend it, or add --skip_bad to set such records aside."

@@ -1,16 +1,14 @@
-"""Users' files -> records, one at a time, each with its place. A record that cannot be parsed is passed on as such."""
+"""A user's file -> records, one at a time, each with its place. A record that cannot be parsed is passed on as such."""
 
 import csv
-import glob
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from finetune.console import log
 from finetune.data.conversations import Fields, normal_name
 from finetune.errors import UserError, first_line
 from finetune.text import COMPRESSED, open_text
@@ -98,7 +96,7 @@ def _header(lines: Iterator[str], path: Path, fields: Fields) -> tuple[list[str]
         first = first or line.strip()
         splits = [
             (next(csv.reader([line], delimiter=d, skipinitialspace=True), []), d)
-            for d in ("\t,;|" if _kind(path) == ".tsv" else ",;\t|")
+            for d in ("\t,;|" if kind_of(path) == ".tsv" else ",;\t|")
         ]
         names, delimiter = max(splits, key=lambda split: len(split[0]))
         if fields.heads() & set(map(normal_name, names)):
@@ -169,7 +167,7 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _rows(rows: Any, name: str) -> Iterator[Record]:
+def read_rows(rows: Any, name: str) -> Iterator[Record]:
     for number, row in enumerate(map(_without_nulls, rows), 1):
         size = _size(row)
         yield Record(f"{name}, row {number}", row, size, _TOO_LARGE if size > MAX_RECORD else None)
@@ -183,71 +181,17 @@ def _parquet(path: Path) -> Iterator[Record]:
         batches = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(
             16, use_threads=False
         )
-        yield from _rows((row for batch in batches for row in batch.to_pylist()), str(path))
+        yield from read_rows((row for batch in batches for row in batch.to_pylist()), str(path))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}. Check that it is whole.") from None
 
 
-def _from_datasets(name: str, split: str, saved: bool) -> Iterator[Record]:
-    missing = "" if saved else f"There is no file '{name}'. "
-    try:
-        import datasets
-    except ImportError:
-        raise UserError(f"{missing}Hub datasets and saved ones need another package: pip install datasets") from None
-    try:
-        data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, split=split)
-    except Exception as error:  # its errors share no base class
-        raise UserError(
-            f"{missing}Cannot load the dataset '{name}': {first_line(error)}\nCheck the name, --split and your access."
-        ) from None
-    if isinstance(data, datasets.DatasetDict):
-        if split not in data:
-            raise UserError(f"{name} has no split '{split}'. Give --split one of: {', '.join(data)}.")
-        data = data[split]
-    yield from _rows(data.with_format(None), name)
-
-
-def _kind(path: Path) -> str:
+def kind_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def _file(path: Path, fields: Fields) -> Iterator[Record]:
-    if _kind(path) not in KINDS:
+def read_file(path: Path, fields: Fields) -> Iterator[Record]:
+    kind = kind_of(path)
+    if kind not in KINDS:
         raise UserError(f"The type of {path} is not known. Use {', '.join(KINDS)}; text ones may add .gz or .zst.")
-    return (
-        _parquet(path) if _kind(path) == ".parquet" else _json(path) if "json" in _kind(path) else _table(path, fields)
-    )
-
-
-def _source(name: str, split: str, fields: Fields) -> Iterator[Record]:
-    path = Path(name).expanduser()
-    if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
-        return _from_datasets(str(path), split, saved=True)
-    if path.is_dir():
-        every = [
-            f
-            for f in sorted(path.rglob("*"))
-            if f.is_file() and not any(p[0] == "." for p in f.relative_to(path).parts)
-        ]
-        files = [file for file in every if _kind(file) in KINDS]
-        if files and (others := [file for file in every if _kind(file) not in KINDS]):
-            log.warning(f"Not reading {len(others)} file(s) of other types in {path}, such as {others[0].name}.")
-    elif path.exists():
-        files = [path]
-    else:
-        files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]
-        if (
-            not files
-            and _kind(path) not in KINDS
-            and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
-            and not path.parent.is_dir()
-        ):
-            return _from_datasets(name, split, saved=False)
-    if not files:
-        raise UserError(f"No data file was found at '{name}'. Give a file, a folder, a glob or a Hub dataset's name.")
-    return itertools.chain.from_iterable([_file(file, fields) for file in files])
-
-
-def read_records(names: Sequence[str], split: str, fields: Fields) -> Iterator[Record]:
-    """Every name is looked up before any is read, so that a typo in the last does not wait for the first."""
-    return itertools.chain.from_iterable([_source(name, split, fields) for name in names])
+    return _parquet(path) if kind == ".parquet" else _json(path) if "json" in kind else _table(path, fields)

@@ -44,7 +44,7 @@ CAUSES = [
     Cause(
         "The loss or gradient was not finite",
         r"is not finite",
-        "Look at the rows named with `finetune inspect`, or lower learning_rate.",
+        "Lower learning_rate, or look at the step's rows with `finetune inspect`.",
     ),
     Cause(
         "The time limit was reached",
@@ -105,7 +105,7 @@ def diagnose(run: RunFolder) -> Diagnosis:
     found = [(text, advice_for(text)) for text in ([recorded] if recorded else []) + errors]
     for text, cause in sorted(found, key=lambda item: bool(item[1] and item[1].is_echo)):
         if cause:
-            return Diagnosis(cause.title, text.splitlines()[0], cause.advice, repeated)
+            return Diagnosis(cause.title, text.removesuffix(cause.advice).strip(), cause.advice, repeated)
         return Diagnosis("An error", text, f"Fix it, and run the same command again. Logs are in {run.path}.", repeated)
     advice = "It was probably killed, or its node went down. The same command resumes the run."
     return Diagnosis("No cause was recorded", "", advice, repeated)

@@ -98,16 +98,19 @@ def run_here(recipe: Recipe, ranks: int) -> bool:
 
         def stop(number: int, _frame: object) -> None:
             asked.append(number)
+            os.write(2, b"\nWaiting for the run to save and stop.\n")  # `print` may be what the signal interrupted
             child.terminate()  # not SIGINT: after the terminal's own, that would count as a second Ctrl-C
 
         previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             while (running := child.poll() is None) | bool(text := tail.read()):
-                print(text.decode(errors="replace"), end="", flush=True)
+                if not asked:  # torchrun answers a signal with tracebacks, which the log keeps
+                    print(text.decode(errors="replace"), end="", flush=True)
                 time.sleep(0.2 * running)
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
     if asked or (run.state() == "preempted" and run.metadata()["stop_reason"] != "max_runtime"):
+        print(f"{run.path.name}: {run.state() or 'not started'}. Run the sweep again to carry on.", flush=True)
         raise KeyboardInterrupt
     return child.returncode == 0

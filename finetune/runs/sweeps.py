@@ -53,6 +53,8 @@ def _budget(path: Path, given: dict[str, Any]) -> tuple[str, float] | None:
 
 def load_sweep(name: str, flags: dict[str, Any]) -> Sweep:
     """`flags` go on top of the file's overrides. Their `output_dir` moves the whole sweep."""
+    if not Path(name).exists() and (SHIPPED / name).is_file() and not (SHIPPED / "sweeps" / name).exists():
+        raise UserError(f"{name} is a recipe. Give a sweep file that has `recipe: {name}`, an output_dir and a grid.")
     path = find_file(name, SHIPPED / "sweeps")
     spec = read_yaml(path)
     if "grid" not in spec and (SHIPPED / "sweeps" / name).is_file():  # the user's recipe of the same name

@@ -13,7 +13,7 @@ from finetune.errors import UserError
 from finetune.launch import Launch
 from finetune.layout import batch_flags, resolve_layout
 from finetune.model.spec import source_folder
-from finetune.model.weights import SourceWeights, empty_model
+from finetune.model.weights import SourceWeights, empty_model, local, local_rows
 from finetune.parallel.ring import load_library
 from finetune.parallel.world import World
 from finetune.recipe import Recipe
@@ -52,7 +52,7 @@ class Attempt:
         self.stage: Checkpoint | None = None
         self.identity = resume.identity(self.job, self._starting_weights(earlier))
         if earlier:
-            resume.refuse_changes(self.folder.path, earlier["identity"], self.identity)
+            resume.refuse_changes(earlier["path"], earlier["identity"], self.identity)
         self.resumed: Checkpoint | None = None
         self.assets: dict[str, bytes] = {}
         self.wandb_id: str | None = None
@@ -158,6 +158,8 @@ class Attempt:
         if with_optimizer:
             set_updates(optimizer, checkpoint.manifest["optimizer_updates"])
         log.info(f"{'Resuming' if self.resumed else 'Starting a new stage'} from {checkpoint.path}")
+        if not self.resumed:
+            resume.note_new_config(checkpoint, self.identity)
 
     def restore_random(self, world: World) -> None:
         if self.resumed:
@@ -182,12 +184,21 @@ class Attempt:
             "summary": redact(summary),
         }
 
+    def _starting_value(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
+        """This rank's rows of a weight at step 0."""
+        if self.source:
+            return self.source.read(name, local_rows(parameter))
+        assert self.stage
+        value = torch.empty_like(parameter.detach())
+        load_tensors(self.stage, {f"weight/{name}": value})
+        return local(value).cpu()
+
     def export(self, engine: Engine, about: dict[str, Any]) -> None:
         world, dtype, run = engine.world, about["export_dtype"], self.folder.path
         export_live(engine.parameters, world, self.job.layout.shards, run, self.assets, about)
-        kept = (
-            surviving_update(engine.parameters, self.source, dtype, world) if self.source and dtype != "float32" else {}
-        )
+        start_known = self.source or all(world.gather(bool(self.stage and self.stage.path.is_dir())))
+        rounded = dtype != "float32" and start_known
+        kept = surviving_update(engine.parameters, self._starting_value, dtype, world) if rounded else {}
         if kept and kept["error"] > 0.25:
             log.warning(
                 f"Rounding to {dtype} kept {kept['along']:.0%} of the update that training made, with an error of "

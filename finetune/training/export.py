@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from finetune import __version__
 from finetune.errors import UserError
-from finetune.model.weights import SourceWeights, local, local_rows
+from finetune.model.weights import local
 from finetune.parallel.world import World
 from finetune.runs.checkpoints import ASSETS, Checkpoint
 from finetune.storage import atomic_file, sync_folder, write_json, write_text
@@ -132,7 +132,10 @@ def export_live(
 
 
 def surviving_update(
-    parameters: dict[str, torch.nn.Parameter], source: SourceWeights, dtype: str, world: World
+    parameters: dict[str, torch.nn.Parameter],
+    source: Callable[[str, torch.Tensor], torch.Tensor],
+    dtype: str,
+    world: World,
 ) -> dict[str, float]:
     """How much of the training is left after rounding to `dtype`.
 
@@ -141,7 +144,7 @@ def surviving_update(
     """
     sums = torch.zeros(5, dtype=torch.float64)
     for name, parameter in parameters.items():
-        trained, start = local(parameter).cpu().flatten(), source.read(name, local_rows(parameter)).float().flatten()
+        trained, start = local(parameter).cpu().flatten(), source(name, parameter).float().flatten()
         true, kept = trained - start, trained.to(getattr(torch, dtype)).float() - start
         parts = true.count_nonzero(), kept.count_nonzero(), true.dot(true), kept.dot(true), (kept - true).square().sum()
         sums += torch.tensor([float(part) for part in parts], dtype=torch.float64)

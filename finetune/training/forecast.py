@@ -134,5 +134,5 @@ def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTIL
         "utilisation": utilisation,
         "hours": flops / (gpu.flops * utilisation * job.layout.ranks) / 3600 if gpu else None,
         "savings": savings,
-        "suggestions": _suggestions(job, model, per_node, capacity, savings),
+        "suggestions": _suggestions(job, model, per_node, capacity, savings) + job.concerns(),
     }

@@ -38,6 +38,21 @@ class Job:
     def longest_document(self) -> int:
         return max(int(dataset.index.length.max()) for dataset in self.train)
 
+    def concerns(self) -> list[str]:
+        """What is allowed, but seldom meant."""
+        found, positions = [], self.spec.config().max_position_embeddings
+        if self.schedule.steps == 1 and self.schedule.warmup:
+            found.append(
+                "The run has one step, and warm-up gives it a learning rate of 0, so no weight will change. "
+                "For more steps, lower the batch, raise the epochs, or pack with a smaller --max_length."
+            )
+        if self.longest_document > positions:
+            found.append(
+                f"The longest document has {self.longest_document:,} tokens, and the model is made for {positions:,}. "
+                "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
+            )
+        return found
+
     def largest_micro_batch(self) -> tuple[int, float]:
         """A bound on its tokens, and on the share of them that are targets."""
 

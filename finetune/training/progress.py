@@ -1,5 +1,6 @@
 """What the user sees: the start-up summary, then a progress bar or plain lines."""
 
+import shutil
 import sys
 import time
 from typing import Any
@@ -7,10 +8,20 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from finetune.console import duration, log, size, table
+from finetune.console import counted, duration, log, size, table
 from finetune.model.memory import MemoryPlan
 from finetune.training.estimate import estimate_work
 from finetune.training.job import Job
+
+_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+_BAR_COLUMNS = 52  # left for the bar, the counts and the times
+_FIGURES = {
+    "loss": "loss {:.4f}",
+    "grad_norm": "grad_norm {:.3g}",
+    "learning_rate": "lr {:.3g}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "mfu {:.0%}",
+}
 
 
 def describe_sharing(job: Job, saving: float) -> str:
@@ -20,8 +31,9 @@ def describe_sharing(job: Job, saving: float) -> str:
         return "not shared (share_prefixes is false)"
     grouped = sum(int(dataset.index.shared.sum()) for dataset in job.train)
     could_gain = grouped > sum(int(dataset.index.length.sum()) for dataset in job.train) / 2
-    hint = "; prefix_group_size above 1 would save more" if could_gain and job.recipe.prefix_group_size == 1 else ""
-    return f"about {saving:.2f}x fewer tokens computed{hint}"
+    could_gain = could_gain and job.recipe.prefix_group_size == 1 and job.layout.batch < sum(job.order.counts)
+    now = f"about {saving:.2f}x fewer tokens computed" if saving >= 1.005 else "next to none shared within a step"
+    return now + "; prefix_group_size above 1 would save more" * could_gain
 
 
 def summarise(job: Job, device: str, kernel: str, memory: MemoryPlan, peak: int) -> str:
@@ -38,12 +50,15 @@ def summarise(job: Job, device: str, kernel: str, memory: MemoryPlan, peak: int)
     return table(
         [
             ("Model", f"{recipe.model_name_or_path}, {job.shape.parameters / 1e6:,.4g}M parameters"),
-            ("Data", f"{sum(job.order.counts):,} rows per epoch; longest document {job.longest_document:,} tokens"),
+            (
+                "Data",
+                f"{counted(sum(job.order.counts), 'row')} per epoch; longest document {job.longest_document:,} tokens",
+            ),
             ("Targets", f"{targets / tokens:.2%} of tokens"),
-            ("Batch", f"{layout.batch} rows per step{groups}"),
+            ("Batch", f"{counted(layout.batch, 'row')} per step{groups}"),
             (
                 "Steps",
-                f"{schedule.steps:,} ({schedule.steps / job.order.steps_per_epoch:.3g} epochs), "
+                f"{schedule.steps:,} ({counted(schedule.steps / job.order.steps_per_epoch, 'epoch')}), "
                 f"{schedule.warmup:,} of warm-up",
             ),
             ("Layout", f"{layout}{', offloaded' * recipe.offloads}; on {device}{fewer}"),
@@ -66,25 +81,23 @@ class Progress(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.started = time.time(), state.global_step
         if state.is_world_process_zero and not self.plain:
-            self.bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
+            self.bar = tqdm(total=state.max_steps, initial=state.global_step, bar_format=_BAR, dynamic_ncols=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.bar is not None:
             self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        head = f"step {state.global_step}/{state.max_steps}"
+        head = f"step {state.global_step}" + f"/{state.max_steps}" * bool(state.max_steps)
         if "eval_loss" in logs:
             log.info("  ".join([head, *(f"{key} {value:.4f}" for key, value in logs.items() if key.endswith("loss"))]))
         elif "loss" in logs:
             since, first = self.started
             left = (time.time() - since) / max(1, state.global_step - first) * (state.max_steps - state.global_step)
-            speed = f"{logs['tokens_per_second']:,.0f} tokens/s" + (f"  mfu {logs['mfu']:.0%}" if "mfu" in logs else "")
-            text = (
-                f"loss {logs['loss']:.4f}  grad_norm {logs['grad_norm']:.3g}  lr {logs['learning_rate']:.3g}  {speed}"
-            )
+            text = "  ".join(form.format(logs[key]) for key, form in _FIGURES.items() if key in logs)
             if self.bar is not None:
-                self.bar.set_postfix_str(text)
+                room = max(13, shutil.get_terminal_size().columns - _BAR_COLUMNS)
+                self.bar.set_postfix_str(f"{text}  "[: room + 2].rpartition("  ")[0])  # the figures that fit whole
             (log.info if self.plain else log.debug)(f"{head}  {text}  ETA {duration(left)}")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

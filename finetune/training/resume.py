@@ -39,14 +39,25 @@ def identity(job: Job, weights: str) -> dict[str, Any]:
     return dict(json.loads(json.dumps(described)))
 
 
+def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> str:
+    keys = [key for key in old | new if key.startswith(prefix) and old.get(key) != new.get(key)]
+    return "".join(f"  {key}: was {old.get(key)}, is now {new.get(key)}\n" for key in keys)
+
+
 def refuse_changes(where: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
-    changes = [
-        f"  {key}: was {old.get(key)}, is now {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
-    ]
-    if changes:
+    if changes := _changes(old, new):
         raise UserError(
-            f"{where} was trained with other settings:\n" + "\n".join(changes) + "\nRestore them to resume. "
-            "Or choose a new output_dir, and set init_from_checkpoint to carry the weights over."
+            f"{where} was trained with other settings:\n{changes}Restore them to resume. "
+            "Or start a new stage from its weights: set init_from_checkpoint, with a new output_dir."
+        )
+
+
+def note_new_config(stage: Checkpoint, new: dict[str, Any]) -> None:
+    """A new stage may change its rope on purpose, or lose the earlier stage's overrides by mistake."""
+    if changes := _changes(stage.manifest["identity"], new, "config "):
+        log.warning(
+            f"{stage.path} was trained with another config:\n{changes}"
+            "If that is not meant, give this stage the same config_overrides, and a new output_dir."
         )
 
 
@@ -75,10 +86,10 @@ def _candidates(recipe: Recipe, run: Path) -> list[Path]:
 
 
 def earlier(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
-    """The record of the work that this run continues: `identity` and `batch_flags`. Empty for a new run."""
+    """The record of the work that this run continues: `identity`, `batch_flags` and `path`. Empty for a new run."""
     if folder.metadata().get("state") == "finished":
-        return folder.metadata()
-    return next((c.manifest for c in _readable(_candidates(recipe, folder.path))), {})
+        return {**folder.metadata(), "path": folder.path}
+    return next(({**c.manifest, "path": c.path} for c in _readable(_candidates(recipe, folder.path))), {})
 
 
 def kept_batch(recipe: Recipe, record: dict[str, Any]) -> int | None:

@@ -87,6 +87,8 @@ class Trainer(compat.StockTrainer):
                         log.info(
                             summarise(self._job, engine.device_name, engine.kernel, engine.memory, engine.expected_peak)
                         )
+                    for concern in self._job.concerns():
+                        log.warning(concern)
                     self._run()
         losses = [line["loss"] for line in self.state.log_history if line.get("target_tokens")]
         mean = sum(losses) / len(losses) if losses else math.nan
@@ -216,7 +218,8 @@ class Trainer(compat.StockTrainer):
         raise RunError(message)
 
     def _not_finite(self, loss: float, norm: float) -> str:
-        rows = [self._job.train[d].shards.where(row) for d, row in self._job.order.rows(self.state.global_step)]
+        found = [(self._job.train[d].shards, row) for d, row in self._job.order.rows(self.state.global_step)]
+        rows = [f"finetune inspect {shards.location} --row {row}  # {shards.where(row)}" for shards, row in found]
         return (
             f"Step {self.state.global_step + 1} is not finite: loss {loss}, gradient norm {norm}. It was not applied. "
             "Lower learning_rate, or check its rows:\n  " + "\n  ".join(rows)

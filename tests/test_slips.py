@@ -1,0 +1,81 @@
+"""A newcomer's slips: the right thing in the wrong place, and settings that are allowed but seldom meant."""
+
+import io
+import re
+import types
+
+import pytest
+from ranks import train
+from tiny import book_chats, flags, write_jsonl
+
+from finetune.training.progress import Progress
+
+
+@pytest.fixture
+def packed(cli, model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl("chats.jsonl", book_chats(4, 2))
+    options = "--max_length 131072 --output_dir data --validation_fraction 0.25"
+    return cli("pack", "chats.jsonl", "--tokenizer", model_dir, *options.split())
+
+
+def test_a_run_that_would_change_nothing_is_told_so(cli, packed, settings):
+    assert "1 row will give few steps" in packed
+    assert "no weight will change" not in cli("plan", *flags(settings))
+    settings["tokenized_mds_train"] = "data"
+    assert "no weight will change" in cli("plan", *flags(settings))
+    assert "no weight will change" in train(settings).output()
+
+
+def test_documents_beyond_the_model_s_positions(cli, settings):
+    assert "is made for" not in cli("plan", *flags(settings))
+    assert "is made for 16." in cli("plan", *flags(settings), "--config_overrides", "max_position_embeddings=16")
+
+
+def test_records_and_shards_in_each_other_s_place(cli, packed, model_dir):
+    assert "finetune pack chats.jsonl --tokenizer MODEL --max_length N --output_dir NEW_FOLDER" in cli(
+        "inspect", "chats.jsonl", status=2
+    )
+    for shards in ("data", "data/validation"):
+        assert "records are in data/validation.jsonl" in cli("eval", model_dir, "--data", shards, status=2)
+
+
+def test_a_misspelt_folder(cli, packed):
+    assert "Did you mean 'validation'?" in cli("eval", "./data/validaton", "--data", "chats.jsonl", status=2)
+
+
+def test_missing_public_data_says_where_it_is(cli, model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for recipe, source in {"bookclaim": "chtmp223/CLIPPER", "prolong-sft": "hf download princeton-nlp/"}.items():
+        assert source in cli("plan", "--recipe", recipe, "--model_name_or_path", model_dir, status=2)
+
+
+def test_recipes_and_sweeps_in_each_other_s_place(cli, tmp_path):
+    (tmp_path / "sweep.yaml").write_text("recipe: bookclaim.yaml\ngrid: {seed: [1, 2]}\n")
+    assert "which `finetune sweep` runs" in cli("train", "--recipe", tmp_path / "sweep.yaml", status=2)
+    assert "Remove --recipe" in cli("sweep", "--recipe", "bookclaim.yaml", status=2)
+    assert "is a recipe" in cli("sweep", "bookclaim-fast.yaml", status=2)
+
+
+def test_a_model_in_place_of_a_checkpoint(cli, settings, model_dir):
+    output = cli("train", *flags(settings), "--init_from_checkpoint", model_dir, status=2)
+    assert "give it as model_name_or_path" in output
+
+
+def test_a_refused_resume_names_the_checkpoint(cli, settings, tmp_path):
+    train(settings)
+    other = {"output_dir": tmp_path / "new", "resume_from_checkpoint": tmp_path / "run/checkpoint-3", "seed": 1}
+    assert "run/checkpoint-3 was trained with other settings" in cli("train", *flags(settings | other), status=2)
+
+
+@pytest.mark.parametrize(("columns", "shown"), [(70, "loss 1.5000"), (200, "loss 1.5000  grad_norm 2  lr 1e-06")])
+def test_the_bar_shows_only_figures_that_fit_whole(monkeypatch, columns, shown):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    progress, state = Progress(False), types.SimpleNamespace(global_step=1, max_steps=9, is_world_process_zero=True)
+    progress.on_train_begin(None, state, None)
+    progress.on_log(None, state, None, logs={"loss": 1.5, "grad_norm": 2.0, "learning_rate": 1e-6})
+    progress.on_train_end(None, state, None)
+    assert re.search(rf"1/9 \[.*, {shown}\]", terminal.getvalue())
