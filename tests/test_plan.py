@@ -16,7 +16,7 @@ from finetune.model.spec import Shape
 
 LLAMA_8B = {
     "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
-    "vocab_size": 128256,
+    "vocab_size": 128256, "max_position_embeddings": 131072,
     "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False, "torch_dtype": "bfloat16",
 }  # fmt: skip
 
