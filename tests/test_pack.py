@@ -10,6 +10,7 @@ import pytest
 import zstandard
 from tiny import TEMPLATES, book_chats, chat, flags, make_tokenizer, write_jsonl
 
+from finetune import UserError
 from finetune.data import sources
 from finetune.data.conversations import Fields
 from finetune.data.inputs import Inputs
@@ -122,6 +123,13 @@ def test_records_are_counted_for_the_progress_bar(tmp_path):
         (tmp_path / name).write_bytes(data)
     known = Inputs([f"{tmp_path}/[ab].*"], "", Fields())
     assert known.count() == len(list(known)) == 6 and Inputs([str(tmp_path)], "", Fields()).count() is None
+
+
+def test_a_typo_does_not_wait_for_a_download(monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: pytest.fail("downloaded first"))
+    with pytest.raises(UserError, match=r"No data file was found at 'typo\.jsonl'"):
+        Inputs(["someone/books", "typo.jsonl"], "train", Fields())
 
 
 def test_saved_and_hub_datasets(pack, tmp_path, monkeypatch):

@@ -4,6 +4,8 @@ import glob
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from finetune.data.sources import KINDS, Record, kind_of, read_file, read_rows
 from finetune.errors import UserError, first_line
 
 
-def _dataset(name: str, split: str, saved: bool) -> Any:
+def _load(name: str, split: str, saved: bool) -> Any:
     missing = "" if saved else f"There is no file '{name}'. "
     try:
         import datasets
@@ -33,6 +35,22 @@ def _dataset(name: str, split: str, saved: bool) -> Any:
     return data.with_format(None)
 
 
+@dataclass
+class _Dataset:
+    """Loaded on first use, since that may be a long download."""
+
+    name: str
+    split: str
+    saved: bool
+
+    @cached_property
+    def rows(self) -> Any:
+        return _load(self.name, self.split, self.saved)
+
+    def records(self) -> Iterator[Record]:
+        yield from read_rows(self.rows, self.name)
+
+
 def _files_in(folder: Path) -> list[Path]:
     if (folder / "index.json").exists() and any(folder.glob("*.mds*")):
         records = [path for path in (folder / HELD_OUT, folder.parent / HELD_OUT) if path.exists()]
@@ -46,28 +64,27 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-def _look_up(name: str, split: str) -> list[Any]:
-    """Paths of files, or one dataset."""
+def _look_up(name: str, split: str) -> Sequence[Path | _Dataset]:
     path = Path(name).expanduser()
     if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
-        return [_dataset(str(path), split, saved=True)]
+        return [_Dataset(str(path), split, saved=True)]
     if path.exists():
         files = _files_in(path) if path.is_dir() else [path]
     else:
         files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]
         like_a_hub_name = kind_of(path) not in KINDS and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
         if not files and like_a_hub_name and not path.parent.is_dir():
-            return [_dataset(name, split, saved=False)]
+            return [_Dataset(name, split, saved=False)]
     if not files:
         raise UserError(f"No data file was found at '{name}'. Give a file, a folder, a glob or a Hub dataset's name.")
     return files
 
 
-def _count(source: Any) -> int | None:
+def _count(source: Path | _Dataset) -> int | None:
     import pyarrow.parquet
 
-    if not isinstance(source, Path):
-        return len(source)
+    if isinstance(source, _Dataset):
+        return len(source.rows)
     try:
         if source.suffix.lower() == ".parquet":
             return int(pyarrow.parquet.read_metadata(source).num_rows)
@@ -83,13 +100,13 @@ class Inputs:
     """Every name is looked up before any is read, so that a typo in the last does not wait for the first."""
 
     def __init__(self, names: Sequence[str], split: str, fields: Fields) -> None:
-        self.sources = [(name, source) for name in names for source in _look_up(name, split)]
-        self.readers = [read_file(s, fields) if isinstance(s, Path) else read_rows(s, n) for n, s in self.sources]
+        self.sources = [source for name in names for source in _look_up(name, split)]
+        self.readers = [read_file(s, fields) if isinstance(s, Path) else s.records() for s in self.sources]
 
     def __iter__(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self.readers)
 
     def count(self) -> int | None:
         """About how many records there are, for a progress bar. None where only parsing them would tell."""
-        counts = [_count(source) for _, source in self.sources]
+        counts = [_count(source) for source in self.sources]
         return None if None in counts else sum(filter(None, counts))
