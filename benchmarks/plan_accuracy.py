@@ -25,7 +25,7 @@ def measure(folder: Path, model: Path, length: int, level: str) -> tuple[int, in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["cpu", "wide", "wordy"])
-    parser.add_argument("--lengths", nargs="+", type=int, default=[1024, 2048, 4096])
+    parser.add_argument("--lengths", nargs="+", type=int, default=[1024, 2048, 4096, 8192])
     parser.add_argument("--levels", nargs="+", default=["none", "light", "lean", "sparse"])
     arguments = parser.parse_args()
     print(hardware())
