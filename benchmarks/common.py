@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback
 
 from finetune import Trainer, host, load_recipe
-from finetune.data.mds import write_shards
+from finetune.data.shards.mds import write_shards
 
 Document = tuple[np.ndarray, np.ndarray]  # ids, and which are targets
 _KEYS = (

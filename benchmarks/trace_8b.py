@@ -22,19 +22,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from finetune import load_recipe
-from finetune.launch import Launch
-from finetune.layout import resolve_layout
+from finetune.attention.kernels import CudaFlash
+from finetune.config.layout import resolve_layout
 from finetune.model import transfer
-from finetune.model.flops import find_gpu
-from finetune.model.kernels import CudaFlash
-from finetune.model.memory import USABLE_SHARE, MemoryModel
-from finetune.model.spec import ModelSpec
+from finetune.model.config import ModelSpec
 from finetune.model.weights import empty_model, local
 from finetune.parallel import apply, fsdp, world
+from finetune.parallel.environment import Launch
+from finetune.planning.flops import find_gpu
+from finetune.planning.forecast import forecast
+from finetune.planning.job import assemble
+from finetune.planning.memory import USABLE_SHARE, MemoryModel
+from finetune.planning.synthetic import ANSWER, TAIL, synthetic_books
 from finetune.training import engine as engines
-from finetune.training.forecast import forecast
-from finetune.training.imagined import ANSWER, TAIL, imagine
-from finetune.training.job import assemble
 
 CAPACITY = find_gpu("A100-80GB").memory * USABLE_SHARE
 
@@ -87,7 +87,7 @@ class Operators:
 
 def make_job(ranks: int, tokens: int, **settings: Any) -> Any:
     recipe, values = load_recipe("bookclaim.yaml", **settings), make_config("8b").to_dict()
-    dataset = imagine([(tokens - TAIL, 1)] * 2)
+    dataset = synthetic_books([(tokens - TAIL, 1)] * 2)
     return assemble(recipe, resolve_layout(recipe, ranks, ranks), ModelSpec(values, "bfloat16"), [dataset], [])
 
 

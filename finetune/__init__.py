@@ -7,15 +7,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from finetune.config.files import load_recipe
+    from finetune.config.recipe import Recipe
     from finetune.errors import UserError
-    from finetune.recipe import Recipe
-    from finetune.recipe_files import load_recipe
+    from finetune.objectives.sft import Objective
     from finetune.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "Trainer", "UserError", "__version__", "load_recipe"]
+__all__ = ["Objective", "Recipe", "Trainer", "UserError", "__version__", "load_recipe"]
 
-_HOMES = {"Recipe": "recipe", "Trainer": "training.trainer", "UserError": "errors", "load_recipe": "recipe_files"}
+_HOMES = {
+    "Objective": "objectives.sft",
+    "Recipe": "config.recipe",
+    "Trainer": "training.trainer",
+    "UserError": "errors",
+    "load_recipe": "config.files",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def report_error(error: Exception) -> int:
     from finetune.console import printable
-    from finetune.runs.secrets import redact
+    from finetune.secrets import redact
 
     if not isinstance(error, Echo):
         print(f"Error: {printable(redact(str(error)))}", file=sys.stderr, flush=True)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -25,13 +26,18 @@ log.propagate = False
 
 
 def set_console(level: str, rank: int = 0) -> None:
-    """Only rank 0 talks. Log files get everything, whatever the level."""
+    """Set how much is printed. Other ranks than 0 print only errors, and log files get everything."""
     _console.setLevel(level.upper() if rank == 0 else logging.ERROR)
 
 
 def printable(text: str) -> str:
     """Users' text with its control characters spelt out, so that it cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def command(*words: object) -> str:
+    """A `finetune` command for the user to paste, quoted for the shell."""
+    return shlex.join(["finetune", *map(str, words)])
 
 
 def size(count: float) -> str:
@@ -50,14 +56,14 @@ def duration(seconds: float) -> str:
 
 def counted(count: float, noun: str) -> str:
     number = f"{count:,}" if isinstance(count, int) else f"{count:.3g}"
-    return f"{number} {noun}{'s' * (number != '1')}"
+    return f"{number} {noun}" if number == "1" else f"{number} {noun}s"
 
 
 def hours(count: float) -> str:
     return "under 0.01" if count < 0.01 else f"{count:.3g}" if count < 100 else f"{count:,.0f}"
 
 
-def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+def table(lines: Iterable[Sequence[object]], indent: str = "") -> str:
+    cells = [[printable(str(cell)) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

@@ -1,4 +1,4 @@
-"""The share of this machine that the job may use."""
+"""This machine: the cores and memory that the job may use, and its NVIDIA cards."""
 
 import contextlib
 import math
@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import psutil
+JOB_IDS = {"flux": "FLUX_JOB_ID", "slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID"}
 
 
 def _limits(name: str) -> list[list[str]]:
@@ -32,7 +33,38 @@ def cores() -> int:
 
 
 def memory() -> int:
+    import psutil
+
     return min([psutil.virtual_memory().total, *(int(fields[0]) for fields in _limits("memory.max"))])
+
+
+def gpus() -> dict[str, Any]:
+    """What the driver reports, whether or not torch can use the cards. All None where there are none."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+            devices = [
+                {"name": pynvml.nvmlDeviceGetName(h), "memory_total": pynvml.nvmlDeviceGetMemoryInfo(h).total}
+                for h in handles
+            ]
+            driver, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        devices = []
+    if not devices:
+        return dict.fromkeys(("gpu", "gpu_count", "gpu_devices", "driver", "cuda"))
+    cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}"
+    return {
+        "gpu": devices[0]["name"],
+        "gpu_count": len(devices),
+        "gpu_devices": devices,
+        "driver": driver,
+        "cuda": cuda_version,
+    }
 
 
 def when_orphaned(action: Callable[[], object]) -> None:

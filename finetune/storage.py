@@ -106,10 +106,9 @@ def digest(value: Any) -> str:
 
 
 def cache_root(cache_dir: str | None) -> Path:
-    if cache_dir:
-        return Path(cache_dir).expanduser()
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "huggingface"
-    return Path(home).expanduser() / "long-finetune"
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(cache_dir).expanduser() if cache_dir else Path(HF_HOME) / "long-finetune"
 
 
 @contextlib.contextmanager

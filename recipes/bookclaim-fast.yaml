@@ -23,9 +23,8 @@ max_grad_norm: 1.0
 
 bf16: true
 seq_parallel_size: 8
-fsdp: auto_wrap offload
+fsdp: auto_wrap  # offload would cost an estimated 10 to 20% of a step, to save under 2 GiB a GPU
 gradient_checkpointing: true
-cuda_empty_cache: true
 
 save_steps: 200
 save_total_limit: 2

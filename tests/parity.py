@@ -22,12 +22,13 @@ class Gradients(TrainerCallback):
         self.steps = []
 
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-        assert {p.grad.dtype for p in model.parameters()} == {p.dtype for p in model.parameters()} == {torch.float32}
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        assert {p.grad.dtype for p in trained.values()} == {p.dtype for p in trained.values()} == {torch.float32}
         device = next(model.parameters()).device_mesh.device_type
-        self.steps.append({name: p.grad.to(device).full_tensor().cpu().clone() for name, p in model.named_parameters()})
+        self.steps.append({name: p.grad.to(device).full_tensor().cpu().clone() for name, p in trained.items()})
 
 
-def _distance(found, wanted):
+def distance(found, wanted):
     """The relative error over all tensors, and the worst of any one that is not itself mere rounding."""
     assert found.keys() == wanted.keys()
     errors, sizes = (
@@ -49,7 +50,7 @@ def check(rows, settings):
     assert [line["learning_rate"] for line in lines] == pytest.approx(wanted.rates)
     assert [line["tokens"] for line in lines] == [sum(len(ids) for row in step for ids, _ in row) for step in steps]
     for found, gradient in zip(seen.steps, wanted.gradients, strict=True):
-        overall, worst = _distance(found, gradient)
+        overall, worst = distance(found, gradient)
         assert overall < tolerance and worst < 5 * tolerance, (overall, worst)
         assert not recipe.bf16 or overall > 1e-4, "bf16 did nothing"
     # The update is compared, since the weights themselves would agree even if nothing had been trained.
@@ -57,7 +58,7 @@ def check(rows, settings):
     updates = [
         {k: w[k].detach() - start[k] for k in wanted.weights} for w in (weights_of(recipe.output_dir), wanted.weights)
     ]
-    assert _distance(*updates)[0] < (0.3 if recipe.bf16 else 2e-4)
+    assert distance(*updates)[0] < (0.3 if recipe.bf16 else 2e-4)
 
 
 def _check_all(cases, prepare):

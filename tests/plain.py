@@ -25,16 +25,17 @@ def rate(recipe, step, steps):
     )
 
 
+def log_probabilities(model, ids, mask):
+    """Of one document's targets."""
+    ids, chosen = torch.tensor(ids, dtype=torch.long), torch.tensor(mask, dtype=torch.bool)[1:]
+    logits = model(input_ids=ids[None]).logits[0, :-1]
+    return -torch.nn.functional.cross_entropy(logits[chosen], ids[1:][chosen], reduction="none")
+
+
 def row_loss(model, row, use_masks=True):
     """The summed cross-entropy of a row's targets, and their number."""
-    total, count = 0.0, 0
-    for ids, mask in row:
-        ids = torch.tensor(ids, dtype=torch.long)
-        chosen = torch.tensor(mask, dtype=torch.bool)[1:] if use_masks else torch.ones(len(ids) - 1, dtype=torch.bool)
-        logits = model(input_ids=ids[None]).logits[0, :-1]
-        total = total + torch.nn.functional.cross_entropy(logits[chosen], ids[1:][chosen], reduction="sum")
-        count += int(chosen.sum())
-    return total, count
+    scores = torch.cat([log_probabilities(model, ids, mask if use_masks else [1] * len(ids)) for ids, mask in row])
+    return -scores.sum(), len(scores)
 
 
 def stock_model(folder):

@@ -6,6 +6,10 @@ import types
 
 import torch
 
+from finetune.attention.choice import Choice
+from finetune.attention.kernels.cudnn import Cudnn
+from finetune.attention.kernels.flash import Flash2, Flash3
+
 
 def _blocks(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, dtypes):
     assert q.dtype == k.dtype == v.dtype and q.dtype in dtypes, "flash attention takes only bf16 and fp16"
@@ -32,10 +36,13 @@ def _blocks(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, dtypes):
 
 
 class StrictFlash:
-    """In place of `torch.ops.aten`. `wide` also admits fp32, so that the wrapper's logic can be checked to 1e-5."""
+    """In place of `torch.ops.aten`. `wide` also admits fp32, so that the wrapper's logic can be checked to 1e-5.
 
-    def __init__(self, wide=False, decodes=False):
-        self.decodes = decodes
+    `index_limit` stands for 2^31, at which the backward pass's offset to a block overflows.
+    """
+
+    def __init__(self, wide=False, decodes=False, index_limit=2**31):
+        self.decodes, self.index_limit = decodes, index_limit
         self.dtypes, self.calls = (torch.bfloat16, torch.float16) + (torch.float32, torch.float64) * wide, 0
 
     def _flash_attention_forward(self, q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, *, scale):
@@ -53,6 +60,8 @@ class StrictFlash:
         assert lse.dtype == torch.float32 and lse.shape == (q.shape[1], len(q)) and lse.is_contiguous()
         assert grad.dtype == out.dtype == q.dtype and grad.shape == out.shape == q.shape
         assert state.dtype == torch.uint64 and state.shape == (2,)
+        last_start, rounded_dim = int(cu_q[-2]) + 128 * (len(cu_q) - 2), -(-q.shape[2] // 32) * 32
+        assert last_start * q.shape[1] * rounded_dim < self.index_limit, "a 32-bit offset overflows"
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
         for rows, keys, bq, bk, bv, scores in _blocks(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, self.dtypes):
             weights, g = (scores - lse[:, rows, None]).exp(), grad[rows].float().transpose(0, 1)
@@ -64,18 +73,101 @@ class StrictFlash:
         return dq, dk, dv
 
 
-def use_cuda_wrapper():
-    """On a CPU, train through the CUDA wrapper."""
-    from finetune.model.kernels import CudaFlash
+class StrictFlash3:
+    """In place of `torch.ops.flash_attn_3`, whose operators take these arguments in this order."""
+
+    def __init__(self, wide=False):
+        self.flash = StrictFlash(wide, decodes=True)
+
+    def fwd(
+        self, q, k, v, k_new, v_new, q_v, out, cu_q, cu_k, cu_k_new, used_q, used_k, max_q, max_k, page_table, kv_batch,
+        left_pad, rotary_cos, rotary_sin, rotary_lengths, q_descale, k_descale, v_descale, scale, causal, left, right,
+        chunk, softcap, interleaved, schedule, splits, pack_gqa, sm_margin, /,
+    ):  # fmt: skip
+        unused = (
+            k_new, v_new, q_v, out, cu_k_new, used_q, used_k, page_table, kv_batch, left_pad, rotary_cos, rotary_sin,
+            rotary_lengths, q_descale, k_descale, v_descale, schedule, pack_gqa,
+        )  # fmt: skip
+        assert all(value is None for value in unused) and (left, right, chunk, softcap, sm_margin) == (-1, -1, 0, 0, 0)
+        assert type(scale) is type(softcap) is float and type(causal) is type(interleaved) is bool and splits in (0, 1)
+        out, lse, *_ = self.flash._flash_attention_forward(
+            q, k, v, cu_q, cu_k, max_q, max_k, 0, causal, False, scale=scale
+        )
+        return out, lse, torch.empty(0), torch.empty(0)
+
+    def bwd(
+        self, grad, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_k, max_q, max_k, scale, causal, left, right,
+        softcap, deterministic, sm_margin, /,
+    ):  # fmt: skip
+        assert used_q is used_k is None and (left, right, softcap, sm_margin) == (-1, -1, 0, 0)
+        assert type(deterministic) is bool and (dq.shape, dk.shape, dv.shape) == (q.shape, k.shape, v.shape)
+        state = torch.empty(2, dtype=torch.uint64)
+        grads = self.flash._flash_attention_backward(
+            grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, 0, causal, state, None, scale=scale
+        )
+        for target, found in zip((dq, dk, dv), grads, strict=True):
+            target.copy_(found)
+
+
+class StrictCudnn(StrictFlash):
+    """Adds cuDNN's two operators, which take one dense block as (1, heads, tokens, dim). Each shape costs a plan."""
+
+    def __init__(self, wide=False, lse_tail=(1,)):
+        super().__init__(wide)
+        self.flash, self.lse_tail, self.plans = StrictFlash(wide, decodes=True), lse_tail, set()
+
+    def _dense(self, q, k, v, causal):
+        assert q.ndim == 4 and len(q) == 1 and q.shape[3] % 8 == 0 and q.shape[3] <= 128 and k.shape[2] > 1
+        assert all(x.stride(3) == 1 and x.data_ptr() % 16 == 0 for x in (q, k, v))
+        assert not causal or q.shape[2] == k.shape[2], "cuDNN aligns the causal mask top left"
+        assert not torch.are_deterministic_algorithms_enabled(), "cuDNN's attention is not deterministic"
+        self.plans.add((q.shape[2], k.shape[2], causal))
+        offsets = [torch.tensor([0, x.shape[2]], dtype=torch.int32) for x in (q, k)]
+        return [x[0].transpose(0, 1) for x in (q, k, v)], (*offsets, q.shape[2], k.shape[2], 0, causal)
+
+    def _scaled_dot_product_cudnn_attention(self, q, k, v, bias, with_lse, dropout, causal, debug_mask, *, scale):
+        assert bias is None and with_lse and dropout == 0 and not debug_mask
+        tensors, sizes = self._dense(q, k, v, causal)
+        out, lse, *_ = self.flash._flash_attention_forward(*tensors, *sizes, False, scale=scale)
+        seed = torch.empty((), dtype=torch.int64)
+        lse = lse.view(1, *lse.shape, *self.lse_tail)
+        return out[None].transpose(1, 2), lse, None, None, q.shape[2], k.shape[2], seed, seed, None
+
+    def _scaled_dot_product_cudnn_attention_backward(
+        self, grad, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, dropout, causal, *, scale
+    ):
+        assert bias is cu_q is cu_k is None and (max_q, max_k, dropout) == (q.shape[2], k.shape[2], 0)
+        assert seed.dtype == offset.dtype == torch.int64 and seed.device == offset.device == q.device
+        assert lse.shape == (*q.shape[:3], *self.lse_tail) and lse.is_contiguous() and lse.data_ptr() % 16 == 0
+        assert grad.stride() == out.stride(), "cuDNN needs the output and its gradient laid out alike"
+        (q, k, v), sizes = self._dense(q, k, v, causal)
+        grad, out, state = grad[0].transpose(0, 1), out[0].transpose(0, 1), torch.empty(2, dtype=torch.uint64)
+        grads = self.flash._flash_attention_backward(
+            grad, q, k, v, out, lse.flatten(2)[0], *sizes, state, None, scale=scale
+        )
+        return [x[None].transpose(1, 2) for x in grads]
+
+
+def stand_in(name, wide):
+    """A CUDA kernel's real wrapper, over its stand-in."""
+    return {
+        "flash2": lambda: Flash2(StrictFlash(wide, index_limit=60_000), index_limit=60_000),
+        "flash3": lambda: Flash3(StrictFlash3(wide)),
+        "cudnn": lambda: Cudnn(StrictCudnn(wide), large=0),
+    }[name]()
+
+
+def use_cuda_wrappers():
+    """On a CPU, train through the wrapper of the CUDA kernel that the recipe names."""
     from finetune.parallel import apply
 
     if not torch.cuda.is_available():
-        apply.choose_kernel = lambda device, dtype, dim: CudaFlash(StrictFlash(wide=dtype == torch.float32))
+        apply.choose_kernel = lambda name, need, gather: Choice(stand_in(name, need.dtype == torch.float32), 0.0)
 
 
-def use_flash_attn():
+def use_flash_attn(index_limit=2**31):
     """flash-attn's two kernels, for the real ring-flash-attn to call."""
-    flash = StrictFlash(wide=True, decodes=True)
+    flash = StrictFlash(wide=True, decodes=True, index_limit=index_limit)
 
     def forward(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, **_):
         sizes = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k

@@ -8,8 +8,8 @@ from finetune.batching.blocks import Pass, Ranges
 from finetune.batching.order import Order
 from finetune.batching.step import Planner
 from finetune.batching.trees import MAX_DEPTH
+from finetune.config.layout import Layout
 from finetune.data.groups import Grouper, prefix_marks
-from finetune.layout import Layout
 
 
 def plan(rows, ranks=1, sequence=1, budget=10**6, share=True):
@@ -77,7 +77,7 @@ def test_every_target_is_weighed_once_on_any_layout(seed):
     assert len({len(step.micro_batches) for step in steps}) == 1
     found, wanted = Counter(), Counter()
     for batch in (batch for step in steps for batch in step.micro_batches):
-        at = batch.queries[batch.kept[batch.sources]]
+        at = batch.queries[batch.predicting[batch.sources]]
         for *key, weight in zip(batch.positions[at], batch.ids[at], batch.labels, batch.weights, strict=True):
             found[tuple(key)] += round(weight * steps[0].work.targets)
     for ids, mask in (document for row in rows for document in row):

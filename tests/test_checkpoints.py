@@ -244,7 +244,12 @@ def test_a_new_stage(stopped, tmp_path, with_optimizer):
 
 
 def test_a_new_stage_measures_the_rounding_of_its_own_update(stopped, tmp_path):
-    stage = {"init_from_checkpoint": stopped[0] / "unbroken", "export_dtype": "bfloat16", "fsdp": "full_shard"}
+    stage = {
+        "init_from_checkpoint": stopped[0] / "unbroken",
+        "export_dtype": "bfloat16",
+        "fsdp": "full_shard",
+        "export_rounding": "nearest",
+    }
     own = {"output_dir": tmp_path, "learning_rate": 1e-5, "max_steps": 2}
     assert "Rounding to bfloat16" in train(stopped[1] | stage | own, 2).output()
     start, exported = weights_of(stopped[0] / "unbroken"), weights_of(tmp_path)

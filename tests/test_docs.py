@@ -39,7 +39,7 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     )
     assert (tmp_path / "models/bookclaim/config.json").exists()
 
-    Ranks(1, _execute, *blocks("training", "python")).wait()
+    Ranks(1, _execute, *blocks("python", "python")).wait()
     assert metadata_of("runs/mine")["state"] == "finished"
     (tmp_path / "sweep.yaml").write_text(*blocks("sweeps", "yaml"))
     assert "batch-16_lr-1e-06" in cli("sweep", "sweep.yaml", "--dry_run")

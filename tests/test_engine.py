@@ -13,8 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainerCallback
 
 from finetune import Trainer, load_recipe
+from finetune.attention.choice import Choice
+from finetune.attention.kernels.flash import Flash2
 from finetune.model.weights import local
-from finetune.training.engine import squared_norm
+from finetune.parallel import apply
+from finetune.training.step import squared_norm
 
 
 class Operations(TorchDispatchMode):
@@ -39,12 +42,9 @@ class Watched(Trainer):
 
 
 def _watch(settings, **changes):
-    from finetune.model.kernels import CudaFlash
-    from finetune.parallel import apply
-
     flash = StrictFlash(wide=True)
     if changes.pop("count_calls", False):
-        apply.choose_kernel = lambda *_: CudaFlash(flash)
+        apply.choose_kernel = lambda *_: Choice(Flash2(flash), 0.0)
     changes |= {
         "max_steps": 1,
         "output_dir": settings["output_dir"] + str(sorted(changes.items())),
@@ -82,7 +82,7 @@ def _kernel_calls(settings):
         (batch,) = trainer.step.micro_batches
         rows = Counter(tensors[0][1][0] for tensors in trainer.operations.named("silu") if len(tensors) == 1)
         runs = 1 if level == "none" else 2
-        assert rows == {len(batch.ids): 2 * runs + (level == "sparse"), len(batch.kept): runs}, (
+        assert rows == {len(batch.ids): 2 * runs + (level == "sparse"), len(batch.predicting): runs}, (
             "the last MLP sees targets only"
         )
 
@@ -95,7 +95,7 @@ def _loading(settings):
     trainer = Trainer(load_recipe(**settings))
     assert all(parameter.is_meta for parameter in trainer.model.parameters())
     with Operations() as operations:
-        trainer._load()
+        trainer._ensure_weights()
     assert max(shape.numel() for tensors in operations.named("copy_") for _, shape in tensors) <= 166 * 32
     held, total = (sum(view(p).numel() for p in trainer.model.parameters()) for view in (local, lambda p: p))
     assert held < 0.51 * total and {p.dtype for p in trainer.model.parameters()} == {torch.float32}
@@ -114,9 +114,9 @@ def test_the_norm_of_a_large_offloaded_gradient_is_exact():
 
 def _workers_first(settings):
     class Checked(Trainer):
-        def _load(self):
+        def _load(self, resumed):
             assert psutil.Process().children(), "a worker forked later would keep a copy of the optimizer's state"
-            super()._load()
+            super()._load(resumed)
 
     def rows(step):
         if step == 2 and torch.utils.data.get_worker_info():
@@ -176,5 +176,5 @@ class Moved(TrainerCallback):
 def test_a_small_learning_rate_moves_a_bf16_model(settings, tmp_path):
     model = make_model(tmp_path / "model", dtype=torch.bfloat16)
     changes = {"model_name_or_path": str(model), "bf16": True, "learning_rate": 1e-6, "warmup_ratio": 0, "max_steps": 1}
-    output = train_with(settings | changes, Moved()).output()
+    output = train_with(settings | changes | {"export_rounding": "nearest"}, Moved()).output()
     assert "Rounding to bfloat16 kept" in output

@@ -1,18 +1,19 @@
 import json
 
+import numpy as np
 import plain
 import pytest
 import torch
 from ranks import Ranks, _command, train
-from tiny import book_chats, chat, make_tokenizer, write_jsonl
+from tiny import book_chats, chat, make_model, make_tokenizer, write_jsonl
 
 from finetune.cli import main
-from finetune.data.conversations import Fields
-from finetune.data.sources import Record
-from finetune.data.tokens import ChatEncoder
-from finetune.judging import predict
-from finetune.judging.reader import Reader
-from finetune.judging.score import TAGGED, Scorer, wilson
+from finetune.data.records.conversations import Fields
+from finetune.data.records.sources import Record
+from finetune.data.records.tokens import ChatEncoder
+from finetune.evaluation import predict
+from finetune.evaluation.prefix_cache import PrefixCache
+from finetune.evaluation.score import TAGGED, Scorer, wilson
 from finetune.storage import read_lines
 
 pytestmark = pytest.mark.core
@@ -26,14 +27,14 @@ def questions(records):
 
 @pytest.mark.parity
 def test_a_book_is_read_once_with_the_same_outputs(model_dir, monkeypatch):
-    monkeypatch.setattr("finetune.judging.reader._PIECE", 7)
+    monkeypatch.setattr("finetune.evaluation.prefix_cache._PIECE", 7)
     records = book_chats(2, 4)
     records.append({"messages": records[-1]["messages"] + chat("and?", "yes")["messages"]})
     model, asked = plain.stock_model(model_dir), questions(records)
-    reader = Reader(plain.stock_model(model_dir).to("cuda" if torch.cuda.is_available() else "cpu"))
+    cache = PrefixCache(plain.stock_model(model_dir).to("cuda" if torch.cuda.is_available() else "cpu"))
     for question in asked:
         (example,), prompt = question.examples, torch.tensor(question.prompt, dtype=torch.long)[None]
-        assert reader.loss(example) == pytest.approx(
+        assert cache.loss(example) == pytest.approx(
             plain.row_loss(model, [(example.ids, example.mask)])[0].item(), rel=1e-5
         )
         alone = model.generate(
@@ -44,8 +45,8 @@ def test_a_book_is_read_once_with_the_same_outputs(model_dir, monkeypatch):
             eos_token_id=-1,
             pad_token_id=1,
         )
-        assert reader.generate(question.prompt, set(), 6) == (alone[0, -6:].tolist(), True)
-    assert reader.tokens_read < 0.5 * sum(len(question.prompt) for question in asked)
+        assert cache.generate(question.prompt, set(), 6) == (alone[0, -6:].tolist(), True)
+    assert cache.tokens_read < 0.5 * sum(len(question.prompt) for question in asked)
 
 
 def test_scoring():
@@ -132,3 +133,30 @@ def test_an_interrupted_evaluation_carries_on_over_two_ranks(cli, trained, tmp_p
     found = read_lines(tmp_path / "predictions.jsonl")
     assert [line["reply"] for line in found] == [line["reply"] for line in wanted]
     assert [line["loss_sum"] for line in found] == pytest.approx([line["loss_sum"] for line in wanted], rel=1e-4)
+
+
+def test_dropout_is_no_reason_to_refuse(cli, trained, model_dir, tmp_path):
+    losses = [
+        json.loads(cli("eval", model, *trained[1], "--limit", 2, "--output_dir", tmp_path / name, "--json"))["model"][
+            "loss"
+        ]
+        for name, model in (("a", model_dir), ("b", make_model(tmp_path / "dropping", attention_dropout=0.5)))
+    ]
+    assert losses[0] == losses[1]
+
+
+def test_decoding_needs_neither_a_plan_nor_a_matrix_of_scores(model_dir, monkeypatch):
+    """On a GPU, cuDNN builds a plan per length, and only the math kernel takes grouped heads in fp32."""
+    real, lengths = torch.nn.functional.scaled_dot_product_attention, []
+
+    def checked(query, key, value, mask=None, **options):
+        assert not torch.backends.cuda.cudnn_sdp_enabled() and not torch.backends.cuda.math_sdp_enabled()
+        assert query.shape[1] == key.shape[1] and (mask is None or query.shape[2] <= 512)
+        lengths.append(key.shape[2])
+        return real(query, key, value, mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", checked)
+    cache, book = PrefixCache(plain.stock_model(model_dir)), np.arange(2000, dtype=np.int32) % 300
+    for claim in (book[:700], book[9:700]):
+        cache.generate(np.r_[book, claim], set(), 3)
+    assert max(lengths) == 2702

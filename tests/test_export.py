@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 
 import plain
@@ -8,9 +9,10 @@ from ranks import train
 from tiny import TEMPLATES, book_chats, make_model, weights_of, write_jsonl
 from transformers import AutoTokenizer
 
+from finetune.checkpoint.export import export_checkpoint, rounding_of
+from finetune.checkpoint.format import named_checkpoint
+from finetune.checkpoint.rounding import Rounding
 from finetune.cli import main
-from finetune.runs.checkpoints import named_checkpoint
-from finetune.training.export import export_checkpoint
 
 pytestmark = pytest.mark.core
 
@@ -71,15 +73,16 @@ def test_exporting_a_checkpoint(cli, run, tmp_path):
         assert path.read_bytes() == (run / path.name).read_bytes(), path.name
     assert "not an empty folder" in cli("export", run, "--output_dir", tmp_path / "same", status=2)
     cli("export", run, "--output_dir", tmp_path / "wide", "--export_dtype", "fp32")
-    wide = weights_of(tmp_path / "wide")
-    assert all(
-        x.dtype == torch.float32 and torch.equal(x.bfloat16(), weights_of(run)[name]) for name, x in wide.items()
-    )
+    cli("export", run, "--output_dir", tmp_path / "nearest", "--export_rounding", "nearest")
+    wide, nearest = weights_of(tmp_path / "wide"), weights_of(tmp_path / "nearest")
+    assert all(x.dtype == torch.float32 and torch.equal(x.bfloat16(), nearest[name]) for name, x in wide.items())
+    assert not torch.equal(nearest["lm_head.weight"], weights_of(run)["lm_head.weight"])
     assert not torch.equal(wide["lm_head.weight"], wide["lm_head.weight"].bfloat16().float())
 
 
 def test_a_large_model_is_split_over_files(run, tmp_path):
-    export_checkpoint(named_checkpoint(run), tmp_path, None, limit=20_000)
+    checkpoint = named_checkpoint(run)
+    export_checkpoint(checkpoint, tmp_path, rounding_of(checkpoint.manifest), limit=20_000)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     torch.testing.assert_close(
         plain.stock_model(tmp_path).state_dict(), plain.stock_model(run).state_dict(), rtol=0, atol=0
@@ -91,3 +94,47 @@ def test_a_damaged_checkpoint_is_not_exported(cli, run, tmp_path):
     (copy / "model-00001.safetensors").write_bytes(b"")
     assert "is damaged" in cli("export", copy, "--output_dir", tmp_path / "out", status=2)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stochastic_rounding_keeps_a_small_update_and_leaves_the_rest_exact(dtype):
+    random = torch.Generator().manual_seed(0)
+    start = (0.02 * torch.randn(1501, 999, generator=random)).to(dtype).float()
+    update = 1e-6 * torch.randn(start.shape, generator=random).sign()
+    update[::2] = 0
+    rounding, trained = Rounding(dtype, True, seed=1), start + update
+    rounded = rounding.apply("w", trained)
+    assert torch.equal(rounded[::2].float(), start[::2])
+    assert float(((rounded.float() - start) * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.04)
+    assert float(((trained.to(dtype).float() - start) * update).sum() / update.square().sum()) < 0.3
+    up, down = (torch.nextafter(rounded, torch.full_like(rounded, end)).float() for end in (torch.inf, -torch.inf))
+    assert ((down < trained) & (trained < up)).all(), "each value goes to one of its two neighbours"
+
+    parts = [rounding.apply("w", trained[a:b], a) for a, b in ((0, 3), (3, 1100), (1100, 1100), (1100, 1501))]
+    assert torch.equal(torch.cat(parts), rounded)
+    assert not torch.equal(rounding.apply("v", trained), rounded)
+    assert not torch.equal(Rounding(dtype, True, seed=2).apply("w", trained), rounded)
+
+
+def test_the_noise_of_the_rounding_never_changes():
+    halfway = torch.full((16,), 1 + 2**-8)
+    assert (
+        "".join(str(int(x > 1)) for x in Rounding(torch.bfloat16, True, 42).apply("w", halfway)) == "1010001101110011"
+    )
+
+
+def test_the_tokenizer_loads_without_the_mistral_advice(run, tmp_path, caplog, monkeypatch):
+    """transformers gives it only for a vocabulary of over 100,000 tokens."""
+    copy = shutil.copytree(run, tmp_path / "copy")
+    tokenizer = json.loads((copy / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"filler{n}": n for n in range(len(vocabulary), 100_100)}
+    (copy / "tokenizer.json").write_text(json.dumps(tokenizer))
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    AutoTokenizer.from_pretrained(copy)
+    assert "fix_mistral_regex" not in caplog.text
+    config = json.loads((copy / "config.json").read_text())
+    del config["transformers_version"]
+    (copy / "config.json").write_text(json.dumps(config | {"model_type": "mistral"}))
+    AutoTokenizer.from_pretrained(copy)
+    assert "fix_mistral_regex" in caplog.text, "this test would not see the advice"

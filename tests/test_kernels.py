@@ -1,32 +1,57 @@
-"""The traps that fp32 parity on a CPU does not show."""
+"""The kernels, how one is chosen, and the traps that fp32 parity on a CPU does not show."""
 
-import numpy as np
+import dataclasses
+import os
+import sys
+import types
+
 import pytest
 import torch
-from stand_ins import StrictFlash
+import torch.distributed as dist
+from ranks import Ranks, train
+from stand_ins import StrictCudnn, StrictFlash, StrictFlash3, stand_in, use_flash_attn
+from tiny import flags, metadata_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from finetune import host
+from finetune.attention import choice, vetting
+from finetune.attention.blocks import Blocks
+from finetune.attention.choice import KERNELS, choose_kernel
+from finetune.attention.kernels.base import DETERMINISTIC, Need
+from finetune.attention.kernels.cpu import CpuFlash
+from finetune.attention.kernels.cudnn import Cudnn
+from finetune.attention.kernels.flash import Flash2, Flash3, safe_cuts
+from finetune.attention.kernels.portable import Portable
+from finetune.attention.selfcheck import kernel_error
+from finetune.attention.softmax import BlockAttention
+from finetune.attention.vetting import Verdict
 from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import lay_out
-from finetune.errors import RunError
-from finetune.model.attention import BlockAttention
-from finetune.model.kernels import Blocks, CpuFlash, CudaFlash, Portable, choose_kernel
-from finetune.model.loss import target_loss
-from finetune.model.recompute import Stage
-from finetune.model.selfcheck import check_kernel
+from finetune.devices import pick_device
+from finetune.errors import RunError, UserError
+from finetune.model.head import Head
+from finetune.model.recompute import Stage, last_linear
+from finetune.parallel.apply import kernel_need
+from finetune.parallel.ring import check_ring
 
 CPU = torch.device("cpu")
-DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
+SMALL = Need(CPU, torch.bfloat16, 4, 2, 16)
+
+
+def alone(verdict):
+    return [verdict]
 
 
 @pytest.mark.parity
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("heads", [(4, 1), (5, 5), (6, 2), (1, 1)])
 def test_kernels_equal_dense_attention(dtype, heads):
-    limit = 1e-5 if dtype == torch.float32 else 1e-2
-    assert check_kernel(choose_kernel(DEVICE, dtype, 64), DEVICE, dtype, *heads, 64) < limit
-    assert check_kernel(Portable(strip_scores=4000), DEVICE, dtype, *heads, 64) < limit
-    assert check_kernel(CudaFlash(StrictFlash(wide=dtype == torch.float32)), CPU, dtype, *heads, 64) < limit
+    limit, need = 1e-5 if dtype == torch.float32 else 1e-2, kernel_need(DEVICE, dtype, *heads, 64)
+    for kind in (kind for kind in KERNELS.values() if not kind.objection(need)):
+        assert kernel_error(kind.for_self_check(), need) < limit, kind.name
+    for name in ("flash2", "flash3", "cudnn"):
+        assert kernel_error(stand_in(name, dtype == torch.float32), dataclasses.replace(need, device=CPU)) < limit, name
 
 
 class WrongForOneQuery(CpuFlash):
@@ -46,33 +71,152 @@ class NotANumber(CpuFlash):
         return [x * torch.nan for x in super().backward(*arguments)]
 
 
-@pytest.mark.parametrize("kernel", [WrongForOneQuery(), WrongBackward(), NotANumber(), CudaFlash()], ids=type)
-def test_the_self_check_stops_a_bad_kernel(kernel):
+class Raises(CpuFlash):
+    def forward(self, *arguments):
+        return Flash2().forward(*arguments)
+
+
+class Crashes(CpuFlash):
+    def forward(self, *arguments):
+        os.abort()
+
+
+@pytest.mark.parametrize("kind", [WrongForOneQuery, WrongBackward, NotANumber, Raises])
+def test_a_bad_kernel_is_passed_over_loudly_or_refused_when_named(kind, monkeypatch, capsys):
+    monkeypatch.setitem(KERNELS, "cpu", kind)
+    assert isinstance(choose_kernel("auto", SMALL, alone).kernel, Portable)
+    assert "self-check failed for the kernel cpu" in capsys.readouterr().err
     with pytest.raises(RunError, match="self-check failed"):
-        check_kernel(kernel, CPU, torch.bfloat16, 4, 2, 16)
+        choose_kernel("cpu", SMALL, alone)
 
 
-def test_fp32_never_reaches_the_cuda_flash_kernel():
-    assert isinstance(choose_kernel(torch.device("cuda"), torch.float32, 128), Portable)
+def test_vetting_in_a_child_process_survives_a_crash():
+    assert "died with status -6" in vetting.vet_in_child(Crashes, SMALL).problem
+    assert vetting.vet_in_child(CpuFlash, SMALL) == vetting.vet(CpuFlash, SMALL) != Verdict()
+
+
+def test_a_kernel_that_fails_on_one_rank_is_used_on_none():
+    def with_a_sick_rank(verdict):
+        sick = verdict.error and not failures
+        failures.extend([1] if sick else [])
+        return [verdict, Verdict(problem="it is sick") if sick else verdict]
+
+    failures = []
+    assert isinstance(choose_kernel("auto", SMALL, with_a_sick_rank).kernel, Portable)
+
+
+@pytest.mark.parametrize(
+    ("generation", "installed", "changes", "wanted"),
+    [
+        (9, True, {}, "flash3"),
+        (9, False, {}, "cudnn"),
+        (9, False, {"head_dim": 256}, "flash2"),
+        (9, False, {"features": frozenset({DETERMINISTIC})}, "flash2"),
+        (8, True, {}, "flash2"),
+        (7, True, {}, "portable"),
+        (9, True, {"dtype": torch.float32}, "portable"),
+        (9, True, {"head_dim": 100}, "portable"),
+    ],
+)
+def test_the_rule_of_auto(monkeypatch, generation, installed, changes, wanted):
+    monkeypatch.setattr(choice, "vet", lambda kind, need: Verdict())
+    for kind in (Flash2, Cudnn):
+        monkeypatch.setattr(kind, "missing", classmethod(lambda cls: None))
+    module = types.ModuleType("flash_attn_interface")
+    module.__spec__ = pytest.__spec__
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", module if installed else None)
+    need = dataclasses.replace(Need(torch.device("cuda"), torch.bfloat16, 4, 1, 128, generation=generation), **changes)
+    assert choose_kernel("auto", need, alone).kernel.name == wanted
+
+
+def test_a_named_kernel_runs_and_is_recorded_or_is_refused(cli, settings):
+    on_cpu = settings | {"trainer_args": {"use_cpu": True}}
+    assert "flash2 cannot be used: it runs on cuda" in cli(
+        "train", *flags(on_cpu | {"attention_kernel": "flash2"}), status=2
+    )
+    assert "Kernel    portable: " in train(on_cpu | {"attention_kernel": "portable"}).output()
+    assert metadata_of(settings["output_dir"])["kernel"].startswith("portable: ")
+
+
+def test_the_stand_ins_refuse_what_the_real_kernels_do():
     with pytest.raises(AssertionError, match="only bf16"):
-        check_kernel(CudaFlash(StrictFlash()), CPU, torch.float32, 4, 2, 16)
+        kernel_error(Flash2(StrictFlash()), dataclasses.replace(SMALL, dtype=torch.float32))
+    with pytest.raises(AssertionError, match="overflows"):
+        kernel_error(Flash2(StrictFlash(index_limit=30_000)), SMALL)
+    assert kernel_error(Flash2(StrictFlash(index_limit=30_000), index_limit=30_000), SMALL) < 1e-2
 
 
-def test_the_cuda_wrapper_matches_the_real_operators():
-    for plan in attention_passes(lay_out([150, 161, 77], [0, 140, 70]), np.array([149, 160, 175]))[1]:
-        blocks = Blocks(plan, CPU)
+def test_the_longest_rows_make_no_call_that_overflows():
+    """A book of 575,000 tokens with its claims, on one GPU with 32 heads of 128."""
+    bounds = [0, 575_000, 575_150, 575_300, 1_099_000, 1_099_400]
+    assert safe_cuts(Blocks(bounds, bounds, True, CPU), 32, 128) == [1, 4]
+    assert safe_cuts(Blocks(bounds, bounds, True, CPU), 4, 128) == []
+
+
+def _ring_in_several_calls():
+    use_flash_attn(index_limit=20_000)  # in one call, the last of the check's three documents would start at 35,328
+    assert check_ring(dist.group.WORLD, SMALL, index_limit=20_000) < 2e-2
+
+
+def test_nor_does_the_ring():
+    Ranks(2, _ring_in_several_calls, env={"CUDA_VISIBLE_DEVICES": ""}).wait()
+
+
+@pytest.mark.parametrize("lse_tail", [(), (1,)])
+def test_cudnn_builds_plans_only_for_large_blocks(lse_tail):
+    operators = StrictCudnn(lse_tail=lse_tail)
+    assert kernel_error(Cudnn(operators, large=0), SMALL) < 1e-2 and operators.plans and operators.calls
+    operators.plans.clear()
+    passes = attention_passes(lay_out([90, 400, 410, 420, 70], [0, 0, 300, 300, 0]))[1]
+    q, k, v = torch.randn(3, 790, 1, 8).bfloat16()
+    BlockAttention(Cudnn(operators, large=300 * 300 * 4), CPU, passes).forward(q, k, v, 0.1)
+    assert operators.plans == {(300, 300, True), (330, 300, False)}, "the book, and its claims on it"
+
+
+@pytest.mark.parametrize("kernel", [Flash2(), Cudnn(large=0)], ids=type)
+def test_the_wrappers_match_the_real_operators(kernel):
+    for queries, keys, causal in (
+        ([0, 150], [0, 150], True),
+        ([0, 64], [0, 99], False),
+        ([0, 7, 9], [0, 7, 20], False),
+    ):
+        blocks = Blocks(queries, keys, causal, CPU)
         with FakeTensorMode():
             for side in (blocks.queries, blocks.keys):
-                side.offsets = torch.empty(len(side.bounds), dtype=torch.int32, device="cuda")
-            shapes = (
-                (blocks.queries.bounds[-1], 8, 64),
-                *[(blocks.keys.bounds[-1], 8 if blocks.queries.longest == 1 else 2, 64)] * 2,
-            )
-            q, k, v = (torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes)
-            out, lse = CudaFlash().forward(q, k, v, blocks, 0.1)
-            grads = CudaFlash().backward(out, q, k, v, out, lse, blocks, 0.1)
-        assert (out.shape, out.device.type, lse.dtype) == (q.shape, "cuda", torch.float32)
+                side.offsets = torch.empty(len(side.bounds), dtype=torch.int32, device="meta")
+            shapes = (queries[-1], 8, 64), *[(keys[-1], 2, 64)] * 2
+            q, k, v = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
+            out, lse = kernel.forward(q, k, v, blocks, 0.1)
+            grads = kernel.backward(out, q, k, v, out, lse, blocks, 0.1)
+        assert (out.shape, lse.dtype) == (q.shape, torch.float32)
         assert [grad.shape for grad in grads] == [q.shape, k.shape, v.shape]
+
+
+def test_the_flash3_stand_in_takes_the_calls_that_torch_makes(monkeypatch):
+    """torch has its own wrapper for these operators, which is a second witness to their arguments."""
+    from torch.nn.attention import _fa3
+
+    operators, blocks = StrictFlash3(), Blocks([0, 5, 12], [0, 5, 12], True, CPU)
+    monkeypatch.setattr(_fa3, "_FA3_CUDA_FWD", operators.fwd)
+    monkeypatch.setattr(_fa3, "_FA3_CUDA_BWD", operators.bwd)
+    (q, k, v), sizes = torch.randn(3, 12, 2, 8).bfloat16(), (blocks.queries.offsets, blocks.keys.offsets, 7, 7)
+    out, lse = _fa3._fa3_run_forward(q, k, v, *sizes, 0.1, True, None, None, None)
+    grads = _fa3._fa3_run_backward(out, q, k, v, out, lse, *sizes, 0.1, True, -1, -1)
+    torch.testing.assert_close(Flash3(operators).forward(q, k, v, blocks, 0.1), (out, lse))
+    torch.testing.assert_close(Flash3(operators).backward(out, q, k, v, out, lse, blocks, 0.1), grads)
+
+
+def test_cards_that_torch_cannot_use_stop_the_run(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(host, "gpus", lambda: {"gpu": "A100", "gpu_count": 8, "driver": "550.54", "cuda": "12.4"})
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(UserError, match=r"(?s)driver 550\.54.*built for CUDA 13\.0.*pip install torch==.*/cu126"):
+        pick_device(0, 1, False)
+    assert pick_device(0, 1, False, use_cpu=True) == CPU
+    for hidden in ("", "-1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+        assert pick_device(0, 1, False) == CPU
 
 
 def _bf16_error(found, wanted):
@@ -106,11 +250,11 @@ def test_loss_chunks_and_tiles_sum_in_fp32():
     exact = linear.weight.detach().float().requires_grad_()
     wanted = torch.nn.functional.cross_entropy(hidden.float() @ exact.T, labels)
     wanted.backward()
-    loss = target_loss(hidden, linear.weight, labels, weights, chunk=8)
+    loss = Head(linear.weight, chunk=8).cross_entropy(hidden, labels, weights)
     loss.backward()
     assert loss.dtype == torch.float32 and loss.item() == pytest.approx(wanted.item(), rel=1e-3)
     assert _bf16_error(linear.weight.grad, exact.grad) < 4e-3
 
-    stage = Stage(lambda last_linear, x: (last_linear(linear, x),), [linear], tile=8)
+    stage = Stage(lambda needed, x: (last_linear(linear, x, needed),), [linear.weight], tile=8)
     _, tiled = stage.gradients([hidden], [torch.ones(4096, 50).bfloat16()])
     assert _bf16_error(tiled, hidden.float().sum(0).expand(50, -1)) < 4e-3

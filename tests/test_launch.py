@@ -13,9 +13,9 @@ from ranks import TORCHRUN, Ranks, _command, kill_tree, run, until
 from tiny import book_rows, flags, metadata_of, metrics_of, weights_of
 
 from finetune import UserError, load_recipe
-from finetune.launch import Launch, detect_launch, rendezvous
-from finetune.layout import resolve_layout
-from finetune.training.job import prepare
+from finetune.config.layout import resolve_layout
+from finetune.parallel.environment import Launch, detect_launch, rendezvous
+from finetune.planning.job import prepare
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 

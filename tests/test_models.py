@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 from tiny import flags, make_model
 
 from finetune import UserError
-from finetune.model.spec import read_spec
+from finetune.model.config import read_spec
+from finetune.model.decoder import rotation
 from finetune.model.weights import allocate, empty_model
 
 pytestmark = pytest.mark.core
@@ -23,8 +24,12 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 CPU = torch.device("cpu")
 
 
+FAR_OUT = torch.arange(99_990, 100_010)
+
+
 def phases(model):
-    return model.model.rotary_emb(torch.zeros(1), torch.arange(99_990, 100_010)[None])
+    """As training computes them, in the stock module's layout."""
+    return [torch.cat([wave, wave], -1).transpose(0, 1) for wave in rotation(model.model.rotary_emb, FAR_OUT)]
 
 
 def ours(folder, overrides):
@@ -36,7 +41,7 @@ def ours(folder, overrides):
 @pytest.mark.parametrize("rope", [{"rope_theta": 5e5}, {"rope_scaling": LLAMA3}, {"rope_scaling": YARN}])
 def test_rope_equals_a_plain_load_far_out_and_overrides_count(tmp_path, model_dir, rope):
     folder = make_model(tmp_path, **json.loads(json.dumps(rope)))
-    wanted = phases(plain.stock_model(folder))
+    wanted = list(plain.stock_model(folder).model.rotary_emb(torch.zeros(1), FAR_OUT[None]))
     torch.testing.assert_close(phases(ours(folder, {})), wanted, rtol=0, atol=0)
     torch.testing.assert_close(phases(ours(model_dir, rope)), wanted, rtol=0, atol=0)
     assert not torch.allclose(phases(ours(model_dir, {}))[0], wanted[0], atol=0.1)

@@ -11,11 +11,11 @@ import zstandard
 from tiny import TEMPLATES, book_chats, chat, flags, make_tokenizer, write_jsonl
 
 from finetune import UserError
-from finetune.data import sources
-from finetune.data.conversations import Fields
-from finetune.data.inputs import Inputs
 from finetune.data.packing import best_fit
-from finetune.data.shards import Shards
+from finetune.data.records import sources
+from finetune.data.records.conversations import Fields
+from finetune.data.records.inputs import Inputs
+from finetune.data.shards.reader import Shards
 
 PAIRS = [('Is it "so"; or not?\nSay, é', "yes"), ("x" * 200_000, "no"), ("1,5", "007")]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]

@@ -2,13 +2,20 @@
 
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 import pytest
-from parity import assert_parity, case
-from ranks import start
-from stand_ins import use_cuda_wrapper, use_flash_attn
+import torch
+from parity import assert_parity, case, check
+from ranks import Ranks, start
+from stand_ins import use_cuda_wrappers, use_flash_attn
 from tiny import awkward_rows, book_rows, make_model
+
+from finetune.attention.choice import KERNELS
+from finetune.attention.kernels.cudnn import Cudnn
+from finetune.model.layers.llama import LlamaSplit
+from finetune.parallel.apply import kernel_need
 
 pytestmark = pytest.mark.parity
 core = functools.partial(pytest.param, marks=pytest.mark.core)
@@ -39,7 +46,7 @@ def models(tmp_path_factory):
 
 def small_tiles():
     """So that tiny rows span several tiles and loss chunks."""
-    from finetune.model.memory import MemoryModel
+    from finetune.planning.memory import MemoryModel
 
     plan = MemoryModel.plan
     MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_chunk=37)
@@ -117,22 +124,41 @@ def test_hybrid_sharding(tmp_path, models):
     assert_parity(4, [case(tmp_path, models["nine"], awkward_rows(5), **options)], per_node=2)
 
 
+def large_blocks_everywhere():
+    """So that cuDNN takes the blocks of tiny documents, and stand-ins take the place of kernels that cannot run."""
+    Cudnn.__init__.__defaults__ = (torch.ops.aten, 0)
+    use_cuda_wrappers()
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_cuda_wrapper(tmp_path, models, ranks):
+def test_cuda_kernels(tmp_path, models, ranks):
+    real = torch.cuda.device_count() >= ranks
+    need = real and kernel_need(torch.device("cuda"), torch.bfloat16, 4, 2, 16)
+    kernels = [name for name in ("flash2", "flash3", "cudnn") if not real or not KERNELS[name].objection(need)]
+    variants = [("nine", "lean", "full_shard", False), ("qwen3", "none", "", True)]
     cases = [
         case(
-            tmp_path,
-            models[name],
-            awkward_rows(seed),
-            seq_parallel_size=ranks,
-            bf16=bf16,
-            memory_level=level,
-            fsdp=fsdp,
+            tmp_path, models[name], awkward_rows(seed), seq_parallel_size=ranks, bf16=bf16 or real, memory_level=level,
+            fsdp=fsdp, attention_kernel=kernel,
         )
-        for seed, (name, level, fsdp) in enumerate([("nine", "lean", "full_shard"), ("qwen3", "none", "")])
-        for bf16 in (True, False)
-    ]
-    assert_parity(ranks, cases, use_cuda_wrapper)
+        for seed, (kernel, (name, level, fsdp, bf16)) in enumerate(itertools.product(kernels, variants))
+    ]  # fmt: skip
+    assert_parity(ranks, cases, large_blocks_everywhere)
+
+
+def _compiled(cases):
+    small_tiles()
+    for rows, settings in cases:
+        check(rows, settings)
+    for stage in (LlamaSplit.project, LlamaSplit.finish):
+        compilations = len(torch._dynamo.eval_frame._debug_get_cache_entry_list(stage.__code__))
+        assert 2 <= compilations <= 3, f"{stage}: {compilations}; forward and backward take one each"
+
+
+def test_torch_compile_over_20_steps_of_different_lengths(tmp_path, models):
+    rows = [row for length in range(20, 220, 10) for row in book_rows(1, 1, length, seed=length)]
+    options = {"global_batch_size": 1, "max_steps": 20, "learning_rate": 1e-4, "memory_level": "sparse"}
+    Ranks(1, _compiled, [case(tmp_path, models["qwen3"], rows, torch_compile=True, **options)]).wait()
 
 
 @pytest.mark.parametrize(("ranks", "sequence", "ring"), [core(2, 2, 2), (4, 4, 4), (4, 4, 2), (4, 2, 2)])

@@ -9,10 +9,10 @@ from tiny import book_rows, flags, metrics_of, write_rows
 
 from finetune import Recipe, Trainer, load_recipe
 from finetune.batching.step import Work
-from finetune.layout import Layout
-from finetune.model.flops import executed_flops, needed_flops, recognise
-from finetune.model.memory import MemoryModel
-from finetune.model.spec import Shape
+from finetune.config.layout import Layout
+from finetune.model.config import Shape
+from finetune.planning.flops import executed_flops, needed_flops, recognise
+from finetune.planning.memory import MemoryModel
 
 LLAMA_8B = {
     "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
@@ -113,7 +113,7 @@ def _count_flops(settings):
                 loss = super().training_step(model, inputs)
             self.work, work = inputs.work, Work(**{**vars(inputs.work), "computed_pairs": 0, "target_pairs": 0})
             assert sum(2 * a.numel() * b[1] for (_, a), (_, b) in operations.named("mm")) == pytest.approx(
-                executed_flops(self._job.shape, work, self._engine.memory.levels), rel=0.02
+                executed_flops(self._job.shape, work, self._engine.decoder.memory.levels), rel=0.02
             )
             return loss
 
@@ -128,7 +128,7 @@ def _count_flops(settings):
                 }
             )
         )
-        trainer._engine.peak_flops = 1e9
+        trainer._peak_flops = 1e9
         trainer.train()
         (line,) = trainer.state.log_history
         assert line["mfu"] * 1e9 * line["step_seconds"] == pytest.approx(needed_flops(trainer._job.shape, trainer.work))
@@ -142,3 +142,18 @@ def test_mfu_counts_only_what_is_needed(settings, tmp_path):
     Ranks(
         1, _count_flops, settings | {"tokenized_mds_train": str(write_rows(tmp_path / "d", book_rows(1, 4, 500)))}
     ).wait()
+
+
+def test_pinned_memory_and_determinism_are_counted(plan):
+    qwen_7b = Shape(28, 3584, 18944, 28, 4, 128, 152064, False)
+    model = MemoryModel(qwen_7b, Recipe(bf16=True, fsdp="full_shard offload"), Layout(8, 8, 1, 8, 2), False, 0.002)
+    host = model.footprint(model.plan(("lean",) * 28), 131072).host
+    mebibytes = 28 * (2 * 8 + 2 * 1 + 3 * 64) + 2 * 512  # a rank's shards take 6.1, 0.9, 32.4 and 259.9
+    assert host["weights"] == host["gradients"] == mebibytes * 2**20
+    assert host["optimizer state"] == qwen_7b.parameters
+
+    argv = "--max_length", 131072, "--memory_level", "lean", "--json"
+    usual, exact = (json.loads(plan(*argv, "--trainer_args", f"full_determinism={x}")) for x in ("false", "true"))
+    one_more_copy = 131072 * 4 * 128 * 4  # of the queries' gradient, for 4 heads in fp32
+    assert 20 * one_more_copy < exact["gpu_memory"]["total"] - usual["gpu_memory"]["total"] <= 32 * one_more_copy
+    assert "full_determinism makes" in exact["suggestions"][-1] and "full_determinism" not in str(usual["suggestions"])

@@ -1,10 +1,16 @@
 import pytest
 
 from finetune import Recipe, UserError, load_recipe
-from finetune.layout import resolve_layout
-from finetune.recipe_files import SHIPPED, dump_recipe, recipe_from_flags
-from finetune.runs.sweeps import load_sweep
-from finetune.training.schedule import Schedule
+from finetune.cluster.sweeps import load_sweep
+from finetune.commands.flags import recipe_of
+from finetune.commands.train import make_parser
+from finetune.config.files import SHIPPED, dump_recipe
+from finetune.config.layout import resolve_layout
+from finetune.planning.schedule import Schedule
+
+
+def recipe_from_flags(argv):
+    return recipe_of(make_parser().parse(argv))
 
 
 def test_shipped_recipes():
@@ -29,6 +35,16 @@ def test_flags_outrank_the_recipe(tmp_path):
     assert (recipe.learning_rate, recipe.seed, recipe.bf16, recipe.disable_tqdm) == (1e-6, 5, False, True)
     assert (recipe.max_runtime, recipe.run_name, recipe.tokenized_mds_train) == (43200, "010", ["a", "b#2"])
     assert recipe.offloads and recipe.model_name_or_path == "m"
+
+
+def test_values_that_look_like_flags_and_lists_after_an_equals_sign():
+    recipe = recipe_from_flags(["--run_name", "-x", "--tokenized_mds_train=a", "b", "--wandb_group=--y", "--bf16"])
+    assert (recipe.run_name, recipe.tokenized_mds_train, recipe.wandb_group, recipe.bf16) == (
+        "-x",
+        ["a", "b"],
+        "--y",
+        True,
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -11,8 +11,8 @@ from tiny import metadata_of, metrics_of
 
 import finetune
 from finetune import cli as commands
-from finetune.recipe import Recipe
-from finetune.runs.checkpoints import _checksum
+from finetune.checkpoint.format import _checksum
+from finetune.config.recipe import Recipe
 
 RELEASE = ROOT / "tests" / "release"
 pytestmark = pytest.mark.core
@@ -62,7 +62,7 @@ def test_version_1_opens_and_resumes(cli, stored):
 
 @pytest.mark.parametrize("file", ["shards/manifest.json", "run/metadata.json", "run/checkpoint-2/manifest.json"])
 def test_a_later_format_is_refused_and_left_alone(cli, stored, file):
-    later = json.loads((stored / file).read_text()) | {"format_version": 2}
+    later = json.loads((stored / file).read_text()) | {"format_version": 99}
     (stored / file).write_text(json.dumps(later | {"checksum": _checksum(later)}))
     assert "Upgrade long-finetune" in cli("train", "--recipe", "run/recipe.yaml", status=2)
     assert (stored / "run/checkpoint-2").is_dir()

@@ -17,9 +17,9 @@ from tiny import book_rows, flags, write_rows
 
 from finetune import UserError
 from finetune.data import shards as shards_module
-from finetune.data.mds import write_shards
-from finetune.data.mixture import open_dataset, rows_per_epoch
-from finetune.data.shards import Shards
+from finetune.data.shards.mds import write_shards
+from finetune.data.shards.mixture import open_dataset, rows_per_epoch
+from finetune.data.shards.reader import Shards
 
 CODECS = {
     "zstd:7": zstandard.compress,

@@ -8,7 +8,7 @@ import pytest
 from ranks import train
 from tiny import book_chats, flags, write_jsonl
 
-from finetune.training.progress import Progress
+from finetune.training.callbacks.progress import Progress
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from ranks import train
 from tiny import assert_same_run, book_rows, flags, write_rows
 
 from finetune import UserError
-from finetune.data.mixture import open_dataset
+from finetune.data.shards.mixture import open_dataset
 
 pytestmark = pytest.mark.streaming
 

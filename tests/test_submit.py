@@ -12,7 +12,7 @@ from tiny import SMOL, assert_same_run, book_rows, flags, metadata_of, write_row
 
 from finetune import load_recipe
 from finetune.runs.folder import RunFolder
-from finetune.runs.secrets import redact
+from finetune.secrets import redact
 from finetune.storage import write_json
 
 AWKWARD = "a b'$(touch pwned)\"%j;#"

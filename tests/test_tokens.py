@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from tiny import SMOL, chat, make_tokenizer
 
-from finetune.data.conversations import BadRecord, Fields, to_conversation
+from finetune.data.records.conversations import BadRecord, Fields, to_conversation
+from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import load_tokenizer
-from finetune.data.tokens import ChatEncoder
 from finetune.hub import fetch
 
 pytestmark = pytest.mark.core

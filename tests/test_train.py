@@ -1,22 +1,20 @@
 """Training as users start it, and what they see and find afterwards."""
 
 import http.server
-import inspect
 import json
 import os
+import shlex
 import socket
 import subprocess
+import sys
 import threading
 
 import plain
 import pytest
-import transformers
-from ranks import ROOT, TORCHRUN, Ranks, _command, run, start, train, train_with
+from ranks import ROOT, TORCHRUN, Ranks, _command, run, start, train
 from tiny import book_rows, flags, metadata_of, metrics_of, write_rows
 
-import finetune
 from finetune import load_recipe
-from finetune.training.compat import StockTrainer
 
 # The arguments of the BookClaim run, as they were given to ProLong's code.
 REFERENCE = [
@@ -143,44 +141,6 @@ def test_the_snapshot_without_git_and_with_nvml(monkeypatch, tmp_path):
     assert found["args"] == ["--hub_token", "<hidden>", "--api-key=<hidden>", "--per_device_max_tokens", "9"]
 
 
-class Events(transformers.TrainerCallback):
-    def __getattribute__(self, name):
-        if name.startswith("on_"):
-            return lambda args, state, control, **kwargs: print(f"event {name} {state.global_step}")
-        return super().__getattribute__(name)
-
-
-@pytest.mark.core
-def test_callbacks_get_the_stock_events(settings, shards_dir):
-    changes = {"global_batch_size": 12, "tokenized_mds_validation": str(shards_dir), "profile_steps": 1}
-    output = train_with(settings | changes, Events()).output()
-    assert [line.removeprefix("event on_") for line in output.splitlines() if line.startswith("event")] == [
-        "init_end 0", "train_begin 0", "epoch_begin 0", "step_begin 0", "pre_optimizer_step 0", "optimizer_step 0",
-        "step_end 1", "epoch_end 1", "log 1", "log 1", "evaluate 1", "save 1", "train_end 1",
-    ]  # fmt: skip
-    assert os.path.getsize(f"{settings['output_dir']}/profile/rank-0.json.gz") > 1000
-
-
-@pytest.mark.core
-def test_early_stopping(settings, shards_dir):
-    changes = {"max_steps": 9, "learning_rate": 0, "eval_steps": 1, "tokenized_mds_validation": str(shards_dir)}
-    train_with(
-        settings | changes | {"trainer_args": {"metric_for_best_model": "loss"}}, transformers.EarlyStoppingCallback(2)
-    )
-    assert (metadata_of(settings["output_dir"])["state"], metadata_of(settings["output_dir"])["step"]) == (
-        "finished",
-        3,
-    )
-
-
-@pytest.mark.core
-def test_the_private_method_that_we_override_is_unchanged():
-    assert issubclass(finetune.Trainer, transformers.Trainer)
-    private = {name for cls in (finetune.Trainer, StockTrainer) for name in vars(cls) if name[0] == "_" != name[1]}
-    assert private & set(dir(transformers.Trainer)) == {"_move_model_to_device"}
-    assert list(inspect.signature(transformers.Trainer._move_model_to_device).parameters) == ["self", "model", "device"]
-
-
 def test_a_missing_integration_is_refused_at_once(cli, settings):
     assert "report_to cannot use 'wand'" in cli("train", *flags(settings), "--report_to", "wand", status=2)
 
@@ -207,6 +167,37 @@ def test_wandb_goes_offline_by_itself(settings, tmp_path, server):
     listener.shutdown()
     reason = {"no login": "no login", "closed": "cannot be reached", "refusing": "could not start online"}[server]
     assert reason in output and f"wandb sync {settings['output_dir']}/wandb/offline-run-" in output
+
+
+@pytest.mark.parametrize("choice", ["offline", "disabled", "login --host"])
+def test_the_users_wandb_settings_win(settings, tmp_path, monkeypatch, choice):
+    asked = []
+
+    class Recording(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_error(401)
+
+        do_POST = do_HEAD
+
+    listener = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Recording)
+    threading.Thread(target=listener.serve_forever, daemon=True).start()
+    host, wandb = f"127.0.0.1:{listener.server_port}", [sys.executable, "-m", "wandb"]
+    (tmp_path / "netrc").write_text(f"machine {host}\n  login user\n  password {'0' * 40}\n")
+    (tmp_path / "settings").write_text(f"[default]\nbase_url = http://{host}\n")  # as `wandb login --host` leaves it
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    if choice != "login --host":
+        run(*wandb, choice)
+    output = train(settings | {"report_to": "wandb", "output_dir": tmp_path / "a run"}).output()
+    assert bool(asked) == (choice == "login --host")
+    assert bool(list(tmp_path.glob("a run/wandb/offline-run-*"))) == (choice != "disabled")
+    if choice == "offline":
+        printed = shlex.split(output.partition("later with: ")[2].splitlines()[0])
+        assert "offline-run-" in run(*wandb, *printed[1:], "--dry-run")
+    listener.shutdown()
 
 
 def test_validation_is_exact_on_any_layout(settings, tmp_path, model_dir):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from finetune.data.mds import write_shards
+from finetune.data.shards.mds import write_shards
 
 TEMPLATES = Path(__file__).parent / "templates"
 SPECIAL = [

@@ -74,7 +74,7 @@ def _deal(forest: _Forest, pieces: list[range], ranks: int, budget: int) -> tupl
         rounds += 1 + rounds // 16
     bins, costs = filled
     order = np.argsort(-costs, kind="stable").reshape(rounds, ranks)
-    return float(costs[order[:, 0]].sum()), [[bins[i] for i in row] for row in order if bins[row[0]]]
+    return float(costs[order[:, 0]].sum()), [[bins[i] for i in each] for each in order if bins[each[0]]]
 
 
 def balance(lengths: Sequence[int], shared: Sequence[int], ranks: int, budget: int, pair_cost: float) -> Rounds:

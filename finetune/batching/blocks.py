@@ -19,11 +19,10 @@ def spread(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Ranges:
-    """One side of a pass: which rows of the stream to take, and where each block lies once they are adjacent."""
+    """One side of a pass: which tokens of the stream to take, and where each block lies once they are adjacent."""
 
     take: slice | np.ndarray
     offsets: tuple[int, ...]
-    longest: int
 
     @staticmethod
     def of(starts: np.ndarray, ends: np.ndarray) -> "Ranges":
@@ -31,7 +30,7 @@ class Ranges:
         assert (ends[:-1] <= starts[1:]).all(), "the blocks of a pass must be disjoint"
         adjacent = (ends[:-1] == starts[1:]).all()
         take = slice(int(starts[0]), int(ends[-1])) if adjacent else spread(starts, ends)
-        return Ranges(take, (0, *np.cumsum(ends - starts).tolist()), int((ends - starts).max()))
+        return Ranges(take, (0, *np.cumsum(ends - starts).tolist()))
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,10 @@ class Pass:
 
 
 def attention_passes(nodes: list[Node], wanted: np.ndarray | None = None) -> tuple[np.ndarray, tuple[Pass, ...]]:
-    """The stream rows that act as queries, and the passes for them. The first pass covers every query once.
+    """The tokens that act as queries, and the passes for them. The first pass covers every query once.
 
-    With `wanted` (sorted stream rows), a node's queries run only from its first wanted row to its last. One run per
-    node keeps the number of passes fixed, however many turns a document has.
+    With `wanted` (sorted places in the stream), a node's queries run only from its first wanted token to its last. One
+    run per node keeps the number of passes fixed, however many turns a document has.
     """
     start, end, last, depth = np.array([(n.start, n.end, n.last, n.depth) for n in nodes], np.int64).T
     low, high = start, end
@@ -57,9 +56,9 @@ def attention_passes(nodes: list[Node], wanted: np.ndarray | None = None) -> tup
         first, stop = np.searchsorted(wanted, start), np.searchsorted(wanted, end)
         low = np.where(first < stop, wanted[np.minimum(first, len(wanted) - 1)], start)
         high = np.where(first < stop, wanted[stop - 1] + 1, start)
-    rows = spread(low, high)
-    own = np.searchsorted(rows, low), np.searchsorted(rows, high)
-    below = np.searchsorted(rows, end), np.searchsorted(rows, last)
+    attending = spread(low, high)
+    own = np.searchsorted(attending, low), np.searchsorted(attending, high)
+    below = np.searchsorted(attending, end), np.searchsorted(attending, last)
 
     passes = []
     layers = [(own, (low, high), low < high, True), (own, (start, low), start < low, False)]
@@ -68,4 +67,4 @@ def attention_passes(nodes: list[Node], wanted: np.ndarray | None = None) -> tup
         if used.any():
             sides = (Ranges.of(starts[used], ends[used]) for starts, ends in (queries, keys))
             passes.append(Pass(next(sides), next(sides), causal))
-    return rows, tuple(passes)
+    return attending, tuple(passes)

@@ -9,7 +9,7 @@ import numpy as np
 from finetune.batching.balance import Rounds, balance
 from finetune.batching.microbatch import Document, MicroBatch, build_micro_batch
 from finetune.batching.trees import find_shared
-from finetune.layout import Layout
+from finetune.config.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -43,21 +43,21 @@ class Planner:
 
     def arrange(self, lengths: Sequence[int], shared: Sequence[int]) -> tuple[Rounds, list[int]]:
         """The micro-batches, and what each document still shares once trees have been split among them."""
-        kept = list(shared) if self.share_prefixes and self.layout.ring == 1 else [0] * len(shared)
-        rounds = balance(lengths, kept, self.layout.data, self.max_tokens, self.pair_cost)
+        taken = list(shared) if self.share_prefixes and self.layout.ring == 1 else [0] * len(shared)
+        rounds = balance(lengths, taken, self.layout.data, self.max_tokens, self.pair_cost)
         for run in itertools.chain.from_iterable(itertools.chain.from_iterable(rounds)):
-            kept[run.start] = 0
-        return rounds, kept
+            taken[run.start] = 0
+        return rounds, taken
 
     def plan(self, rows: list[list[tuple[np.ndarray, np.ndarray]]], token_scaled: bool, rank: int) -> Step:
         """Each row is a list of documents: (ids, which of them are targets)."""
         marked = [[(ids, np.flatnonzero(mask)) for ids, mask in row] for row in rows]
         counts = [sum(len(targets) for _, targets in row) for row in marked]
         rows_with_targets, total = np.count_nonzero(counts), sum(counts)
+        in_turn = ((document, count) for row, count in zip(marked, counts, strict=True) for document in row)
         documents = [
-            Document(ids, targets, 1 / total if token_scaled else 1 / (count * rows_with_targets))
-            for row, count in zip(marked, counts, strict=True)
-            for ids, targets in row
+            Document(ids, targets, 1 / total if token_scaled else 1 / (count * rows_with_targets), number)
+            for number, ((ids, targets), count) in enumerate(in_turn)
             if len(targets)  # a document with no target has no gradient
         ]
         order, shared = find_shared([document.ids for document in documents])

@@ -46,9 +46,9 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse(argv)
     import torch
 
+    from finetune.cluster.launch import train_command
+    from finetune.config.files import dump_recipe
     from finetune.data.stories import make_stories
-    from finetune.launch import train_command
-    from finetune.recipe_files import dump_recipe
     from finetune.storage import read_json, read_lines, write_lines, write_text
 
     folder, started = arguments.output_dir, time.time()

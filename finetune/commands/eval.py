@@ -10,7 +10,7 @@ from finetune.commands.flags import Parser, add_record_flags, count, print_json,
 from finetune.commands.ranks import ending_promptly, speaking_once
 from finetune.console import log, set_console, table
 from finetune.errors import UserError
-from finetune.launch import detect_launch
+from finetune.parallel.environment import detect_launch
 
 FORMAT_VERSION = 1
 _PATIENCE = 7 * 86400  # ranks meet only at the start and the end
@@ -43,11 +43,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def _describe(summary: dict[str, Any], folder: Path) -> str:
     unit = f"per {summary['group_by']}" if summary["group_by"] else "per example"
-    rows = [("", "loss", f"accuracy {unit}", "95% interval", "unparsable", "cut off")]
+    lines = [("", "loss", f"accuracy {unit}", "95% interval", "unparsable", "cut off")]
     for role in ("base_model", "model"):
         if r := summary.get(role):
             interval = f"{r['interval'][0]:.1%} to {r['interval'][1]:.1%}"
-            rows.append(
+            lines.append(
                 (
                     r["name"],
                     f"{r['loss']:.4f}",
@@ -58,7 +58,7 @@ def _describe(summary: dict[str, Any], folder: Path) -> str:
                 )
             )
     answers = f"matched by {summary['answer_pattern']}" if summary["answer_pattern"] else "compared whole"
-    return f"{table(rows)}\n{summary['model']['examples']} examples; answers {answers}. Predictions are in {folder}"
+    return f"{table(lines)}\n{summary['model']['examples']} examples; answers {answers}. Predictions are in {folder}"
 
 
 def _output_folder(arguments: argparse.Namespace, name: str, run: Path | None) -> Path:
@@ -73,10 +73,10 @@ def _output_folder(arguments: argparse.Namespace, name: str, run: Path | None) -
 
 def _read_inputs(arguments: argparse.Namespace, candidates: dict[str, Any]) -> dict[str, Any]:
     """For each model, its encoder and the questions in its tokens."""
-    from finetune.data.inputs import Inputs
-    from finetune.data.tokens import TEMPLATE_DATE, ChatEncoder
-    from finetune.judging.predict import read_questions
-    from finetune.model.spec import read_spec
+    from finetune.data.records.inputs import Inputs
+    from finetune.data.records.tokens import TEMPLATE_DATE, ChatEncoder
+    from finetune.evaluation.predict import read_questions
+    from finetune.model.config import read_spec
     from finetune.text import read_text
 
     given, fields = arguments.chat_template and read_text(arguments.chat_template), record_fields(arguments)
@@ -89,7 +89,7 @@ def _read_inputs(arguments: argparse.Namespace, candidates: dict[str, Any]) -> d
         encoder = ChatEncoder(tokenizer, template, today, arguments.last_turn_only, split_turns=True)
         records = itertools.islice(Inputs([arguments.data], arguments.split, fields), arguments.limit)
         questions = read_questions(records, encoder, fields)
-        context = read_spec(candidate.files).config().max_position_embeddings
+        context = read_spec(candidate.files, training=False).config().max_position_embeddings
         if beyond := [question.place for question in questions if len(question.prompt) > context]:
             log.warning(
                 f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of "
@@ -106,10 +106,10 @@ def main(argv: list[str]) -> None:
         set_console("warning", launch.rank)
         import torch
 
-        from finetune.data.conversations import normal_name
-        from finetune.judging.models import find_candidate
-        from finetune.judging.predict import predict
-        from finetune.judging.score import TAGGED, Scorer
+        from finetune.data.records.conversations import normal_name
+        from finetune.evaluation.models import find_candidate
+        from finetune.evaluation.predict import predict
+        from finetune.evaluation.score import TAGGED, Scorer
         from finetune.parallel.world import join, leave
         from finetune.storage import write_json, write_lines
 

@@ -12,15 +12,26 @@ from finetune.cli import COMMANDS
 from finetune.errors import UserError, nearest
 
 if TYPE_CHECKING:
-    from finetune.data.conversations import Fields
+    from finetune.config.recipe import Recipe
+    from finetune.data.records.conversations import Fields
+
+
+class _Setting(argparse.Action):
+    """Collects recipe keys in `arguments.settings`."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        from finetune.config.files import flag_value
+
+        namespace.settings = namespace.settings | {self.dest: flag_value(self.dest, values)}
 
 
 class Parser(argparse.ArgumentParser):
     """Flags are spelt with underscores, and dashes work too. A mistake is one message."""
 
-    def __init__(self, command: str, more: str = "") -> None:
-        super().__init__(f"finetune {command}", description=f"{COMMANDS[command]}. {more}", allow_abbrev=False)
+    def __init__(self, command: str, more: str = "", usage: str | None = None) -> None:
+        super().__init__(f"finetune {command}", usage, f"{COMMANDS[command]}. {more}", allow_abbrev=False)
         self.flags: list[str] = []
+        self.takes_recipe = False
 
     def flag(self, name: str, help: str, **options: Any) -> None:
         self.flags.append(name)
@@ -31,19 +42,52 @@ class Parser(argparse.ArgumentParser):
     def switch(self, name: str, help: str) -> None:
         self.flag(name, help, action="store_true")
 
-    def parse_some(self, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-        """Our own flags, and the rest, which belong to a recipe."""
-        spelt = []
-        for word in argv:
-            name, equals, value = word.partition("=")
-            ours = "--" + name[2:].replace("-", "_")
-            spelt.append(ours + equals + value if name.startswith("--") and ours in self.flags else word)
-        return self.parse_known_args(spelt)
+    def add_recipe_flags(self, shown: bool = False) -> None:
+        """Add `--recipe` and a flag for each of its keys. Only `train` shows them in its help."""
+        from finetune.config.files import describe_settings
+
+        self.takes_recipe = True
+        self.flags.append("--recipe")
+        self.add_argument("--recipe", help=argparse.SUPPRESS)
+        self.set_defaults(settings={})
+        for section, settings in describe_settings().items():
+            group = self.add_argument_group(section if shown else None)
+            for key, default, text in settings:
+                text = (f"{text} (default: {default})" if default else text).replace("%", "%%")
+                self.flags.append(f"--{key}")
+                group.add_argument(
+                    f"--{key}", nargs="*", action=_Setting, metavar="X", help=text if shown else argparse.SUPPRESS
+                )
+
+    def _respell(self, flag: str) -> str:
+        name = "--" + flag[2:].replace("-", "_")
+        if name in (*self.flags, "--help") or not self.takes_recipe:
+            return name if name in self.flags else flag
+        from finetune.config.files import known_key
+
+        return f"--{known_key(flag[2:])}"  # an alias, or an error that gives advice
 
     def parse(self, argv: list[str]) -> argparse.Namespace:
-        arguments, rest = self.parse_some(argv)
+        words: list[str] = []
+        for word in argv:
+            after_flag = bool(words) and words[-1] in self.flags
+            single_dash = word.startswith("-") and not word.startswith("--") and word != "-h"
+            if after_flag and (
+                single_dash or words[-1] == "--directive"
+            ):  # a value that argparse would take for a flag
+                words[-1] += f"={word}"
+            elif word.startswith("--") and word != "--":
+                flag, equals, value = word.partition("=")
+                flag = self._respell(flag)
+                # `--key=a b` gives both words to a setting that takes several.
+                several = equals and value[:1] not in ("", "-") and self.takes_recipe and flag != "--directive"
+                words += [flag, value] if several else [flag + equals + value]
+            else:
+                words.append(word)
+        arguments, rest = self.parse_known_args(words)
         if rest:
-            raise UserError(f"Unexpected argument '{rest[0]}'.{nearest(rest[0], self.flags)} See `{self.prog} --help`.")
+            advice = " Write --recipe NAME, or --key value." if self.takes_recipe else nearest(rest[0], self.flags)
+            raise UserError(f"Unexpected argument '{rest[0]}'.{advice} See `{self.prog} --help`.")
         return arguments
 
     def error(self, message: str) -> NoReturn:
@@ -76,8 +120,14 @@ def add_record_flags(parser: Parser) -> None:
         parser.flag(f"--{kind}_field", f"the field that holds the {kind}, if it has an unusual name", metavar="NAME")
 
 
+def recipe_of(arguments: argparse.Namespace) -> "Recipe":
+    from finetune.config.files import load_recipe
+
+    return load_recipe(arguments.recipe, **arguments.settings)
+
+
 def record_fields(arguments: argparse.Namespace) -> "Fields":
-    from finetune.data.conversations import Fields
+    from finetune.data.records.conversations import Fields
 
     return Fields(arguments.messages_field, arguments.prompt_field, arguments.completion_field, arguments.text_field)
 

@@ -8,7 +8,7 @@ from finetune.console import printable, table
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
-    from finetune.data.mixture import Dataset
+    from finetune.data.shards.mixture import Dataset
 
 _CONTEXT = 40  # tokens shown at each end of a long stretch
 
@@ -26,10 +26,10 @@ def _histogram(lengths: Any) -> list[dict[str, int]]:
 def _savings(dataset: "Dataset") -> dict[int, float]:
     """With one group to a step, on one rank."""
     from finetune.batching.step import Planner
-    from finetune.layout import Layout
-    from finetune.training.estimate import estimate_work
-    from finetune.training.forecast import GROUP_SIZES
-    from finetune.training.job import ROOM_FOR_BRANCHES, make_order
+    from finetune.config.layout import Layout
+    from finetune.planning.forecast import GROUP_SIZES
+    from finetune.planning.job import ROOM_FOR_BRANCHES, make_order
+    from finetune.planning.work import estimate_work
 
     savings = {}
     for size in GROUP_SIZES:
@@ -92,10 +92,10 @@ def _example(dataset: "Dataset", row: int, document: int, tokenizer: Any) -> lis
 
 
 def _describe(found: dict[str, Any]) -> str:
-    loose = f"; {found['tokens_in_no_document']:,} more lie in no document" * bool(found["tokens_in_no_document"])
-    idle = f"; {found['documents_without_targets']:,} documents have none" * bool(found["documents_without_targets"])
+    loose = f"; {count:,} more lie in no document" if (count := found["tokens_in_no_document"]) else ""
+    idle = f"; {count:,} documents have none" if (count := found["documents_without_targets"]) else ""
     savings = ", ".join(f"{size}: {saving:.2f}x" for size, saving in found["saving_by_prefix_group_size"].items())
-    rows = [
+    lines = [
         (
             "Rows",
             f"{found['rows']:,} in {found['shards']:,} shard(s), {found['fill_rate']:.0%} full of "
@@ -107,7 +107,7 @@ def _describe(found: dict[str, Any]) -> str:
         ("Tokens saved", f"by prefix_group_size, {savings}"),
     ]
     if "verified" in found:
-        rows.append(
+        lines.append(
             (
                 "Verified",
                 f"every row; {found['verified']['hashes']} of {found['shards']} shard(s) list a hash, and it matches",
@@ -123,7 +123,7 @@ def _describe(found: dict[str, Any]) -> str:
         f"{start}{printable(s['text'])}{end}" if s["target"] else printable(s["text"]) for s in found["example"]
     )
     return (
-        f"{table(rows)}\n\nDocument lengths:\n{table(bars, '  ')}\n\nAn example, with its targets in [[ ]]:\n{example}"
+        f"{table(lines)}\n\nDocument lengths:\n{table(bars, '  ')}\n\nAn example, with its targets in [[ ]]:\n{example}"
     )
 
 
@@ -138,8 +138,8 @@ def main(argv: list[str]) -> None:
     parser.switch("--json", "print JSON")
     arguments = parser.parse(argv)
     from finetune.console import log
-    from finetune.data.index import scan
-    from finetune.data.mixture import open_dataset
+    from finetune.data.shards.index import scan
+    from finetune.data.shards.mixture import open_dataset
     from finetune.data.tokenizer import load_tokenizer
     from finetune.hub import fetch
     from finetune.storage import cache_root

@@ -34,8 +34,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _check_output(folder: Path, overwrite: bool) -> None:
-    from finetune.data.listing import HELD_OUT, MANIFEST, VALIDATION
     from finetune.data.pack import REJECTS
+    from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION
 
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
@@ -78,11 +78,11 @@ def main(argv: list[str]) -> None:
     from tqdm import tqdm
 
     from finetune import host
-    from finetune.data.encoding import Encoder, encode_all
-    from finetune.data.inputs import Inputs
     from finetune.data.pack import Settings, pack
+    from finetune.data.records.encoding import Encoder, encode_all
+    from finetune.data.records.inputs import Inputs
+    from finetune.data.records.tokens import TEMPLATE_DATE, ChatEncoder
     from finetune.data.tokenizer import load_tokenizer, tokenizer_fingerprint
-    from finetune.data.tokens import TEMPLATE_DATE, ChatEncoder
     from finetune.hub import fetch
     from finetune.storage import atomic_folder, digest
     from finetune.text import read_text

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from finetune.commands.flags import Parser, count, number, print_json
+from finetune.commands.flags import Parser, count, number, print_json, recipe_of
 from finetune.console import counted, hours, size, table
 
 DEFAULT_GPU = "A100-80GB"
@@ -13,7 +13,7 @@ def describe(plan: dict[str, Any]) -> str:
     def parts(memory: dict[str, int]) -> list[tuple[str, str]]:
         return [(f"  {part}", size(count)) for part, count in memory.items() if part != "total"]
 
-    rows = [
+    lines = [
         ("Layout", plan["layout"]),
         ("Steps", f"{plan['steps']:,} of {counted(plan['global_batch_size'], 'row')}"),
         ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
@@ -21,26 +21,26 @@ def describe(plan: dict[str, Any]) -> str:
     if plan["gpu"]:
         verdict = "fits" if plan["fits"] else "DOES NOT FIT"
         usable = f"{size(plan['gpu_memory_usable'])} usable on {plan['gpu']}"
-        rows += [
+        lines += [
             ("Memory per GPU", f"{size(plan['gpu_memory']['total'])} of {usable}: {verdict}"),
             *parts(plan["gpu_memory"]),
         ]
-    rows += [("Memory per host", size(plan["host_memory"]["total"])), *parts(plan["host_memory"])]
+    lines += [("Memory per host", size(plan["host_memory"]["total"])), *parts(plan["host_memory"])]
     if plan["gpu"]:
-        rows.append(("Longest row that fits", f"{plan['longest_row']:,} tokens, given enough host memory"))
-    rows += [
+        lines.append(("Longest row that fits", f"{plan['longest_row']:,} tokens, given enough host memory"))
+    lines += [
         ("Disk", size(plan["disk_bytes"])),
         ("Tokens", f"{plan['tokens']:,}, of which {plan['computed_tokens']:,} are computed"),
         ("FLOPs", f"{plan['flops']:.2e}"),
     ]
     if plan["gpu"]:
-        rows.append(("Hours", f"{hours(plan['hours'])} at {plan['utilisation']:.0%} of the GPUs' peak"))
+        lines.append(("Hours", f"{hours(plan['hours'])} at {plan['utilisation']:.0%} of the GPUs' peak"))
     savings = [("prefix_group_size", "batch", "fewer tokens", "fewer FLOPs")] + [
         (s["prefix_group_size"], s["global_batch_size"], f"{s['token_saving']:.2f}x", f"{s['flop_saving']:.2f}x")
         for s in plan["savings"]
     ]
     sections = [
-        "Estimates, from a model of memory that has been checked only on a CPU:\n" + table(rows, "  "),
+        "Estimates, from a model of memory that has been checked only on a CPU:\n" + table(lines, "  "),
         "Saving against whole documents with full recomputation and full logits:\n" + table(savings, "  "),
     ]
     if plan["suggestions"]:
@@ -58,20 +58,20 @@ def main(argv: list[str]) -> None:
     parser.flag("--rows", "how many such rows", type=count, default=1000)
     parser.flag("--books", "with no shards: a JSON list of [tokens, examples] per book", type=Path, metavar="FILE")
     parser.switch("--json", "print JSON")
-    arguments, rest = parser.parse_some(argv)
-    from finetune.layout import resolve_layout
-    from finetune.model.flops import find_gpu
-    from finetune.model.spec import load_spec
-    from finetune.recipe_files import recipe_from_flags
-    from finetune.training.forecast import forecast
-    from finetune.training.imagined import TAIL, imagine, read_books
-    from finetune.training.job import assemble, prepare
+    parser.add_recipe_flags()
+    arguments = parser.parse(argv)
+    from finetune.config.layout import resolve_layout
+    from finetune.model.config import load_spec
+    from finetune.planning.flops import find_gpu
+    from finetune.planning.forecast import forecast
+    from finetune.planning.job import build_job, prepare
+    from finetune.planning.synthetic import TAIL, read_books, synthetic_books
 
-    recipe, gpu = recipe_from_flags(rest), find_gpu(arguments.gpu)
+    recipe, gpu = recipe_of(arguments), find_gpu(arguments.gpu)
     layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
     if arguments.books or arguments.max_length:
         books = read_books(arguments.books) if arguments.books else [(arguments.max_length - TAIL, 1)] * arguments.rows
-        job = assemble(recipe, layout, load_spec(recipe), [imagine(books)], [])
+        job = build_job(recipe, layout, load_spec(recipe), [synthetic_books(books)], [])
     else:
         job = prepare(recipe, layout)
     plan = forecast(job, arguments.gpus, gpu, arguments.utilisation)

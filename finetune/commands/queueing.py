@@ -11,13 +11,14 @@ from finetune.commands.plan import DEFAULT_GPU
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
-    from finetune.recipe import Recipe
-    from finetune.runs.schedulers import Resources
-    from finetune.training.job import Job
+    from finetune.cluster.schedulers import Resources
+    from finetune.config.recipe import Recipe
+    from finetune.planning.job import Job
+    from finetune.training.preflight import Checked
 
 
 def _seconds(text: str) -> int:
-    from finetune.recipe import parse_seconds
+    from finetune.config.recipe import parse_seconds
 
     try:
         if text.isdigit():  # minutes to Slurm, and seconds to PBS
@@ -54,50 +55,34 @@ def add_job_flags(parser: Parser, scheduler_help: str) -> None:
     parser.switch("--dry_run", "check and show, but start and write nothing")
 
 
-def glue_directives(argv: list[str]) -> list[str]:
-    """argparse would take the `--qos=high` of `--directive --qos=high` for a flag."""
-    words = iter(argv)
-    return [f"--directive={next(words, '')}" if word == "--directive" else word for word in words]
-
-
 @dataclass(frozen=True)
-class Checked:
-    job: "Job"
+class Planned:
+    checked: "Checked"
     plan: dict[str, Any]
 
+    @property
+    def job(self) -> "Job":
+        return self.checked.job
 
-def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpus: bool) -> Checked:
-    """Everything that training would refuse before loading weights. Fetches the config, tokenizer and remote shards."""
-    from finetune.layout import resolve_layout
-    from finetune.model.flops import find_gpu, recognise
-    from finetune.runs.folder import RunFolder
-    from finetune.training import resume
-    from finetune.training.forecast import forecast
-    from finetune.training.job import checked_tokenizer, prepare
 
-    if not recipe.output_dir:
-        raise UserError("No output_dir is set. Give --output_dir a new folder for the run.")
-    run = RunFolder(recipe.output_dir)
-    run.check_ours()
-    earlier = resume.earlier(recipe, run)
-    job = prepare(
-        recipe, resolve_layout(recipe, arguments.nodes * per_node, per_node, resume.kept_batch(recipe, earlier))
-    )
-    checked_tokenizer(job)
-    if earlier:
-        resume.refuse_changes(
-            earlier["path"], earlier["identity"], resume.identity(job, earlier["identity"]["starting weights"])
-        )
+def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpus: bool) -> Planned:
+    """Run training's own checks, and refuse a run that the plan says will not fit."""
+    from finetune.planning.flops import find_gpu, recognise
+    from finetune.planning.forecast import forecast
+    from finetune.training.preflight import check_run
+
+    checked = check_run(recipe, arguments.nodes * per_node, per_node)
     name = arguments.gpu or next(
         (n for n in (arguments.gpu_type, f"{arguments.gpu_type} 80GB") if n and recognise(n)), DEFAULT_GPU
     )
-    plan = forecast(job, per_node, find_gpu(name) if on_gpus else None)
+    plan = forecast(checked.job, per_node, find_gpu(name) if on_gpus else None)
     if not plan["fits"] and not arguments.force:
         raise UserError(
-            f"By the plan, {run.path} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:1])} Or add "
+            f"By the plan, {checked.folder.path} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:1])} "
+            "Or add "
             "--force."
         )
-    return Checked(job, plan)
+    return Planned(checked, plan)
 
 
 def ranks_per_node(arguments: argparse.Namespace) -> int:
@@ -105,7 +90,7 @@ def ranks_per_node(arguments: argparse.Namespace) -> int:
 
 
 def resources(arguments: argparse.Namespace, plan: dict[str, Any]) -> "Resources":
-    from finetune.runs.schedulers import Resources
+    from finetune.cluster.schedulers import Resources
 
     ranks, warning = ranks_per_node(arguments), arguments.signal_before or min(900, arguments.time // 4)
     if not 0 < warning < arguments.time:
@@ -126,25 +111,17 @@ def resources(arguments: argparse.Namespace, plan: dict[str, Any]) -> "Resources
     )
 
 
-def pinned(checked: Checked) -> "Recipe":
+def pinned(planned: Planned) -> "Recipe":
     """Fetch and check the weights, and name everything from the Hub by its commit, for nodes with no network."""
     from pathlib import Path
 
-    from finetune.model.spec import source_folder
-    from finetune.model.weights import SourceWeights, empty_model
-    from finetune.runs.checkpoints import named_checkpoint
-    from finetune.runs.folder import RunFolder
-    from finetune.training.compat import check_reporters
+    from finetune.model.config import source_folder
+    from finetune.training.preflight import check_start
 
-    recipe, changes = checked.job.recipe, {}
-    check_reporters(recipe.report_to)
-    folder = source_folder(recipe, weights=not recipe.init_from_checkpoint)
-    if not recipe.init_from_checkpoint:
-        SourceWeights(folder).check(empty_model(checked.job.spec))
-    elif not RunFolder(recipe.output_dir).metadata():
-        named_checkpoint(recipe.init_from_checkpoint)
+    check_start(planned.checked)
+    recipe, changes = planned.job.recipe, {}
     if not Path(recipe.model_name_or_path).expanduser().exists():
-        changes["model_revision"] = folder.name
+        changes["model_revision"] = source_folder(recipe).name
     for key in ("config_name", "tokenizer_name"):
         if getattr(recipe, key) not in (None, recipe.model_name_or_path):
             changes[key] = str(source_folder(recipe, getattr(recipe, key)))

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 from finetune.cli import report_error
 from finetune.errors import RunError, UserError
-from finetune.launch import detect_launch
+from finetune.parallel.environment import detect_launch
 
 
 @contextlib.contextmanager
 def speaking_once() -> Iterator[None]:
-    """All ranks usually meet the same mistake. Each node's first reports it; the launcher then ends the others."""
+    """Let each node's first rank report a mistake, while the others wait for the launcher to end them."""
     try:
         yield
     except (UserError, RunError) as error:
@@ -25,7 +25,7 @@ def speaking_once() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ending_promptly() -> Iterator[None]:
-    """After a failure, a rank's normal exit may wait for ever on a collective that the others have left."""
+    """Exit at once after a failure. A normal exit may wait for ever on a collective that other ranks have left."""
     try:
         yield
     except Exception as error:

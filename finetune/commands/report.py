@@ -9,7 +9,7 @@ from finetune.commands.flags import Parser
 from finetune.console import log, printable, table
 
 if TYPE_CHECKING:
-    from finetune.runs.summary import Run
+    from finetune.runs.report.summary import Run
 
 _MARKERS = "*o+x#@"
 
@@ -26,13 +26,13 @@ def _plot(runs: list["Run"], key: str, title: str, form: str) -> str:
     last = max(run.step for run in runs)
     plotext.xticks(sorted({max(1, round(last * quarter / 4)) for quarter in range(5)}))
     low, high = (pick(value for run in runs for value in run.curve(key)[1]) for pick in (min, max))
-    ticks = sorted({low + (high - low) * third / 3 for third in range(4)})  # on every third of the ten rows
+    ticks = sorted({low + (high - low) * third / 3 for third in range(4)})  # on every third of the ten lines
     plotext.yticks(ticks, [format(tick, form).rjust(9) for tick in ticks])
     return str(plotext.uncolorize(plotext.build())).rstrip()
 
 
 def _describe(runs: list["Run"]) -> str:
-    from finetune.runs.summary import ranking_cells
+    from finetune.runs.report.summary import ranking_cells
 
     sections = [table(ranking_cells(runs))]
     drawn = [run for run in runs if run.curve("loss")[0]][: len(_MARKERS)]
@@ -45,7 +45,7 @@ def _describe(runs: list["Run"]) -> str:
         if found := run.diagnosis:
             lines = [f"{run.name} {'failed' if run.state == 'failed' else 'is dead'}. {found.title}."]
             lines += found.evidence.splitlines()
-            lines += [f"Fix: {found.advice}", "In its logs:" * bool(found.repeated)]
+            lines += [f"Fix: {found.advice}", "In its logs:" if found.repeated else ""]
             lines += [f"  {count} x {line}" for count, line in found.repeated]
             sections.append(printable("\n  ".join(filter(None, lines))))
     return "\n\n".join(sections)
@@ -57,17 +57,18 @@ def main(argv: list[str]) -> None:
     parser.flag("--html", "also write one page that needs no network", type=Path, metavar="FILE")
     parser.flag("--csv", "also write the table", type=Path, metavar="FILE")
     arguments = parser.parse(argv)
-    from finetune.runs.summary import as_csv, read_runs
+    from finetune.cluster.jobs import live_job
+    from finetune.runs.report.summary import as_csv, read_runs
     from finetune.storage import write_text
 
-    runs = read_runs([path.expanduser() for path in arguments.runs])
+    runs = read_runs([path.expanduser() for path in arguments.runs], live_job)
     print(_describe(runs))
     if len({str(run.metadata.get("validation_fingerprint")) for run in runs if run.last("eval_loss") is not None}) > 1:
         log.warning("These runs were validated on different data, so their validation losses do not compare.")
-    if len({(run.judged.get("data"), run.judged.get("group_by")) for run in runs if run.judged}) > 1:
+    if len({(run.evaluation.get("data"), run.evaluation.get("group_by")) for run in runs if run.evaluation}) > 1:
         log.warning("These runs were judged on different data or groups, so their accuracies do not compare.")
     if arguments.html:
-        from finetune.runs.page import render_page
+        from finetune.runs.report.page import render_page
 
         write_text(arguments.html, render_page(runs))
     if arguments.csv:

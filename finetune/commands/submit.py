@@ -3,21 +3,22 @@
 import sys
 
 from finetune.commands import queueing
-from finetune.commands.flags import Parser
+from finetune.commands.flags import Parser, recipe_of
 from finetune.commands.plan import describe
+from finetune.console import command
 from finetune.errors import UserError
 
 
 def main(argv: list[str]) -> None:
     parser = Parser("submit", "Takes --recipe and any flag of `finetune train`.")
     queueing.add_job_flags(parser, "the scheduler (default: the one found here)")
-    arguments, rest = parser.parse_some(queueing.glue_directives(argv))
-    from finetune.recipe_files import recipe_from_flags
+    parser.add_recipe_flags()
+    arguments = parser.parse(argv)
+    from finetune.cluster.jobs import job_script, live_job, submit
+    from finetune.cluster.schedulers import find_scheduler
     from finetune.runs.folder import RunFolder
-    from finetune.runs.jobs import job_script, live_job, submit
-    from finetune.runs.schedulers import find_scheduler
 
-    recipe, scheduler = recipe_from_flags(rest), find_scheduler(arguments.scheduler)
+    recipe, scheduler = recipe_of(arguments), find_scheduler(arguments.scheduler)
     checked = queueing.check(recipe, arguments, queueing.ranks_per_node(arguments), arguments.gpus > 0)
     resources, run = queueing.resources(arguments, checked.plan), RunFolder(recipe.output_dir)
     script = job_script(recipe, scheduler, resources)
@@ -33,6 +34,6 @@ def main(argv: list[str]) -> None:
     else:
         job_id = submit(queueing.pinned(checked), scheduler, resources)
         print(
-            f"Submitted {run.job / 'job.sh'} to {scheduler.name} as job {job_id}. Follow it with: finetune report "
-            f"{run.path}"
+            f"Submitted {run.job / 'job.sh'} to {scheduler.name} as job {job_id}. "
+            f"Follow it with: {command('report', run.path)}"
         )

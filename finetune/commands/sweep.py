@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 from finetune.commands import queueing
 from finetune.commands.flags import Parser, count
-from finetune.console import hours, log, size, table
+from finetune.console import command, hours, log, size, table
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
-    from finetune.recipe import Recipe
+    from finetune.cluster.sweeps import Sweep
+    from finetune.config.recipe import Recipe
     from finetune.runs.folder import RunFolder
-    from finetune.runs.sweeps import Sweep
 
 
-def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser("sweep", "Run it again to carry on. Any flag of `finetune train` applies to every point.")
     parser.add_argument("sweep", help="a sweep file, or a shipped one by name; give it first")
     queueing.add_job_flags(parser, "submit each point (default: run them here, one after another)")
@@ -28,11 +28,12 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.switch("--delete_checkpoints", "delete the checkpoints of finished points; their models stay")
     if any(word.partition("=")[0] == "--recipe" for word in argv):
         raise UserError("A sweep file names its own recipe. Remove --recipe, and give the sweep file first.")
-    return parser.parse_some(queueing.glue_directives(argv))
+    parser.add_recipe_flags()
+    return parser.parse(argv)
 
 
-def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> queueing.Checked:
-    from finetune.runs.snapshot import gpus
+def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> queueing.Planned:
+    from finetune.host import gpus
 
     here, visible = gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     local_gpus = here["gpu_count"] or 0
@@ -47,10 +48,10 @@ def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> q
     try:
         if sweep.budget:
             kind, amount = sweep.budget
-            trial = recipe.model_copy(
-                update={"max_steps": -1, "num_train_epochs": 1.0, "output_dir": f"{recipe.output_dir}/.trial"}
+            one_epoch = recipe.model_copy(
+                update={"max_steps": -1, "num_train_epochs": 1.0, "output_dir": f"{recipe.output_dir}/.one-epoch"}
             )
-            epoch = queueing.check(trial, options, per_node, on_gpus).plan
+            epoch = queueing.check(one_epoch, options, per_node, on_gpus).plan
             steps = round(amount / epoch["tokens" if kind == "tokens" else "flops_needed"] * epoch["steps"])
             if not steps:
                 raise UserError(f"A budget of {amount:g} {kind} is less than one step. Raise it.")
@@ -61,7 +62,7 @@ def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> q
 
 
 def _cancel(runs: list["RunFolder"]) -> None:
-    from finetune.runs.jobs import live_job
+    from finetune.cluster.jobs import live_job
 
     for run in runs:
         if live := live_job(run):
@@ -75,22 +76,22 @@ def _cancel(runs: list["RunFolder"]) -> None:
 
 
 def _tidy(run: "RunFolder") -> None:
-    from finetune.runs.checkpoints import list_checkpoints
+    from finetune.checkpoint.format import list_checkpoints
 
     for path in list_checkpoints(run.path) if run.state() == "finished" else ():
         shutil.rmtree(path)
         print(f"Deleted {path}")
 
 
-def _preview(points: list[queueing.Checked], states: list[str]) -> None:
-    def row(name: str, state: str, steps: int, time: float | None, disk: int) -> tuple[str, ...]:
+def _preview(points: list[queueing.Planned], states: list[str]) -> None:
+    def line(name: str, state: str, steps: int, time: float | None, disk: int) -> tuple[str, ...]:
         return name, state, f"{steps:,}", "-" if time is None else hours(time), size(disk)
 
     figures = [(p.plan["steps"], p.plan["hours"], p.plan["disk_bytes"]) for p in points]
-    rows = [row(str(p.job.recipe.run_name), state, *f) for p, state, f in zip(points, states, figures, strict=True)]
+    lines = [line(str(p.job.recipe.run_name), state, *f) for p, state, f in zip(points, states, figures, strict=True)]
     steps, times, disk = zip(*figures, strict=True)
-    total = row("all", "", sum(steps), None if None in times else sum(times), sum(disk))
-    print(table([("point", "state", "steps", "hours", "disk"), *rows, total]))
+    total = line("all", "", sum(steps), None if None in times else sum(times), sum(disk))
+    print(table([("point", "state", "steps", "hours", "disk"), *lines, total]))
     if plan := points[0].plan["gpu"] and points[0].plan:
         print(
             f"Hours are estimates for {plan['layout'].partition(' =')[0]} on {plan['gpu']} at "
@@ -99,17 +100,15 @@ def _preview(points: list[queueing.Checked], states: list[str]) -> None:
 
 
 def main(argv: list[str]) -> int:
-    arguments, rest = _parse(argv)
-    from finetune.recipe_files import parse_flags
+    arguments = _parse(argv)
+    from finetune.cluster.jobs import job_script, run_here, submit
+    from finetune.cluster.schedulers import find_scheduler
+    from finetune.cluster.sweeps import load_sweep, point_state
     from finetune.runs.folder import RunFolder
-    from finetune.runs.jobs import job_script, run_here, submit
-    from finetune.runs.schedulers import find_scheduler
-    from finetune.runs.sweeps import load_sweep, point_state
 
-    _, flags = parse_flags(rest)
     if arguments.nodes > 1 and not arguments.scheduler:
         raise UserError("A sweep here uses one node. Add --scheduler for more.")
-    sweep = load_sweep(arguments.sweep, flags)
+    sweep = load_sweep(arguments.sweep, arguments.settings)
     runs = [RunFolder(recipe.output_dir) for recipe in sweep.points]
     if arguments.cancel:
         _cancel([RunFolder(path) for path in sorted(sweep.folder.glob("*/")) if not arguments.dry_run])
@@ -125,7 +124,7 @@ def main(argv: list[str]) -> int:
         _preview(points, states)
         return 0
 
-    wanted = ("new", "broken", *["failed"] * arguments.retry_failed)
+    wanted = ("new", "broken", "failed") if arguments.retry_failed else ("new", "broken")
     recipes = [None if state == "finished" else queueing.pinned(p) for p, state in zip(points, states, strict=True)]
     room, failed = (arguments.max_queued or len(runs)) - states.count("live"), []
     # Live points come last: one that an earlier, killed sweep left behind may have ended by then.
@@ -133,11 +132,11 @@ def main(argv: list[str]) -> int:
         point, recipe, run = points[number], recipes[number], runs[number]
         state, name = point_state(run), run.path.name  # again, since hours may have passed
         if not recipe or state not in wanted:
-            print(f"{name}: {state}" + "; add --retry_failed to run it again" * (state == "failed"))
-            failed += [name] * (state == "failed")
+            print(f"{name}: failed; add --retry_failed to run it again" if state == "failed" else f"{name}: {state}")
+            failed += [name] if state == "failed" else []
         elif not scheduler:
             print(f"{name}: {'starting' if state == 'new' else 'resuming'}", flush=True)
-            failed += [name] * (not run_here(recipe, point.job.layout.ranks))
+            failed += [] if run_here(recipe, point.job.layout.ranks) else [name]
         elif room <= 0:
             print(f"{name}: waits for room under --max_queued; run the sweep again later")
         else:
@@ -151,8 +150,6 @@ def main(argv: list[str]) -> int:
                 failed.append(name)
         if arguments.delete_checkpoints:
             _tidy(run)
-    print(
-        f"{len(failed)} of {len(runs)} points failed. " * bool(failed)
-        + f"Compare them with: finetune report {sweep.folder}"
-    )
+    outcome = f"{len(failed)} of {len(runs)} points failed. " if failed else ""
+    print(f"{outcome}Compare them with: {command('report', sweep.folder)}")
     return int(bool(failed))

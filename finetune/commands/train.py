@@ -3,19 +3,25 @@
 import os
 import signal
 
+from finetune.commands.flags import Parser, recipe_of
 from finetune.commands.ranks import ending_promptly, speaking_once
-from finetune.recipe_files import recipe_from_flags, settings_help
 
-_USAGE = """usage: torchrun [--nproc-per-node N] finetune.py [--recipe NAME_OR_PATH] [--key value ...]
+_USAGE = """torchrun [--nproc-per-node N] finetune.py [--recipe NAME_OR_PATH] [--key value ...]
        torchrun [--nproc-per-node N] -m finetune train ...   the same, outside the checkout
-       finetune train ...                                    the same, in one process
+       finetune train ...                                    the same, in one process"""
 
-A recipe is flat YAML with the keys below. Flags override it, and are enough by themselves."""
+
+def make_parser() -> Parser:
+    parser = Parser(
+        "train", "A recipe is flat YAML with the keys below. Flags override it, and are enough alone.", _USAGE
+    )
+    parser.add_recipe_flags(shown=True)
+    return parser
 
 
 def _train(argv: list[str]) -> None:
     with speaking_once():
-        recipe = recipe_from_flags(argv)
+        recipe = recipe_of(make_parser().parse(argv))
         from finetune.parallel.world import leave
         from finetune.training.trainer import Trainer
 
@@ -26,7 +32,7 @@ def _train(argv: list[str]) -> None:
 
 def main(argv: list[str]) -> None:
     if not argv or {"-h", "--help"} & set(argv):
-        print(_USAGE + "\n" + settings_help())
+        make_parser().print_help()
         return
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # rows differ in length

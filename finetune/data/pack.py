@@ -14,13 +14,13 @@ import xxhash
 import zstandard
 from tqdm import tqdm
 
-from finetune.data.encoding import Outcome
 from finetune.data.groups import Grouper, prefix_marks
-from finetune.data.listing import HELD_OUT, MANIFEST, VALIDATION
-from finetune.data.mds import write_shards
 from finetune.data.packing import hold_out, pack_rows
-from finetune.data.shards import FORMAT, FORMAT_VERSION
-from finetune.data.sources import Record
+from finetune.data.records.encoding import Outcome
+from finetune.data.records.sources import Record
+from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION
+from finetune.data.shards.mds import write_shards
+from finetune.data.shards.reader import FORMAT, FORMAT_VERSION
 from finetune.errors import UserError
 from finetune.storage import atomic_file, write_json
 

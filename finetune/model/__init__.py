@@ -1,1 +1,1 @@
-"""Hugging Face models run over a stream of prefix trees: loading, attention, recomputation, loss and costs."""
+"""A Hugging Face model run over a stream of prefix trees: config, weights, layers, recomputation and head."""

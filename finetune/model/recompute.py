@@ -1,5 +1,6 @@
 """Token-wise work that keeps only its inputs, and is done again in backward, a tile of tokens at a time."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,86 +8,103 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Linear = Callable[[nn.Linear, Tensor], Tensor]
 
+@dataclass(frozen=True)
+class MemoryPlan:
+    levels: tuple[str, ...]  # one per layer; `layers/driver.py` describes them
+    tile: int  # tokens of token-wise work done at once
+    loss_chunk: int  # targets whose logits exist at once
 
-def evaluate(module: nn.Linear, x: Tensor) -> Tensor:
-    return module(x)
+    def __str__(self) -> str:
+        counts = Counter(self.levels)
+        return self.levels[0] if len(counts) == 1 else " + ".join(f"{n} layers {level}" for level, n in counts.items())
 
 
 class _GradientOnly(torch.autograd.Function):
+    """A linear layer whose forward product is skipped."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return x.new_zeros(()).expand(len(x), len(weight))
+        return x.new_zeros(()).expand(x.shape[0], weight.shape[0])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        return grad @ weight, grad.T @ x, grad.sum(0) if ctx.needs_input_grad[2] else None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
 
 
-def _differentiate_only(module: nn.Linear, x: Tensor) -> Tensor:
+def last_linear(module: nn.Module, x: Tensor, values_needed: bool) -> Tensor:
+    """Apply a module whose result reaches a stage's output by linear steps only. Backward needs no value from it."""
+    if values_needed or type(module) is not nn.Linear or module._forward_hooks or module._forward_pre_hooks:
+        return module(x)
     return _GradientOnly.apply(x, module.weight, module.bias)
 
 
 @dataclass(frozen=True)
 class Stage:
-    """`function(last_linear, *inputs, *constants)` maps rows to rows.
+    """`function(values_needed, *inputs, *constants)` treats each token by itself.
 
-    It applies through `last_linear` each matrix whose result goes to the output by linear steps only. Backward needs no
-    value from such a product, so the second run skips it.
+    Tensors have tokens as their first axis.
+
+    `values_needed` is false when the stage is run again for its gradients, so that it can skip work with `last_linear`.
     """
 
     function: Callable[..., tuple[Tensor, ...]]
-    modules: Sequence[nn.Module]
+    parameters: Sequence[nn.Parameter]  # those that it uses and that train
     tile: int
     constants: tuple[Tensor, ...] = ()
 
-    def parameters(self) -> list[nn.Parameter]:
-        return [parameter for module in self.modules for parameter in module.parameters()]
-
-    def _tiles(self, rows: int) -> list[slice]:
-        count = max(1, -(-rows // self.tile))
-        return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+    def _tiles(self, tokens: int) -> list[slice]:
+        count = max(1, -(-tokens // self.tile))
+        return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
     def whole(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.function(evaluate, *inputs, *self.constants)
+        """Run on all tokens at once, with autograd keeping what it likes."""
+        return self.function(True, *inputs, *self.constants)
 
     def tiled(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Without a graph."""
-        if len(inputs[0]) <= self.tile:
-            return self.whole(*inputs)
+        """Run a tile at a time. The caller has turned gradients off."""
+        tokens = len(inputs[0])
         outputs: list[Tensor] = []
-        for tile in self._tiles(len(inputs[0])):
-            parts = self.function(evaluate, *(x[tile] for x in (*inputs, *self.constants)))
-            outputs = outputs or [part.new_empty(len(inputs[0]), *part.shape[1:]) for part in parts]
+        for tile in self._tiles(tokens):
+            parts = self.function(True, *(x[tile].detach() for x in (*inputs, *self.constants)))
+            if tokens <= self.tile:
+                return parts
+            outputs = outputs or [part.new_empty(tokens, *part.shape[1:]) for part in parts]
             for output, part in zip(outputs, parts, strict=True):
                 output[tile] = part
         return tuple(outputs)
 
+    def _tile_gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor], tile: slice) -> list[Tensor]:
+        leaves = [x[tile].detach().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            outputs = self.function(False, *leaves, *(x[tile].detach() for x in self.constants))
+        sources = [*leaves, *self.parameters]
+        return list(torch.autograd.grad(outputs, sources, [grad[tile] for grad in grads], materialize_grads=True))
+
     def gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
-        """For the inputs, then the parameters. The parameters' are summed over tiles in fp32."""
-        parameters = self.parameters()
+        """Return the gradients of the inputs, then of the parameters. Those are summed over tiles in fp32."""
+        tiles = self._tiles(len(inputs[0]))
+        if len(tiles) == 1:
+            return self._tile_gradients(inputs, grads, tiles[0])
         input_grads = [x.new_empty(x.shape) for x in inputs]
         sums: list[Tensor] = []
-        for tile in self._tiles(len(inputs[0])):
-            leaves = [x[tile].detach().requires_grad_() for x in inputs]
-            with torch.enable_grad():
-                outputs = self.function(_differentiate_only, *leaves, *(x[tile] for x in self.constants))
-            found = torch.autograd.grad(outputs, [*leaves, *parameters], [grad[tile] for grad in grads])
+        for tile in tiles:
+            found = self._tile_gradients(inputs, grads, tile)
             for whole, part in zip(input_grads, found, strict=False):
                 whole[tile] = part
-            if sums:
+            if tile.start:
                 for total, part in zip(sums, found[len(inputs) :], strict=True):
                     total.add_(part)
             else:
                 sums = [part.float() for part in found[len(inputs) :]]
-            del outputs, found
-        return input_grads + [total.to(p.dtype) for total, p in zip(sums, parameters, strict=True)]
+            del found
+        return input_grads + [total.to(p.dtype) for total, p in zip(sums, self.parameters, strict=True)]
 
     def recomputed(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return _Recomputed.apply(self, len(inputs), *inputs, *self.parameters())
+        """Run a tile at a time, keeping only the inputs for backward."""
+        return _Recomputed.apply(self, len(inputs), *inputs, *self.parameters)
 
 
 class _Recomputed(torch.autograd.Function):

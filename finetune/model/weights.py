@@ -1,4 +1,4 @@
-"""Build a model without weights, then read into it only the rows of each tensor that this rank holds."""
+"""Build a model without weights, then read into it only the part of each tensor that this rank holds."""
 
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from finetune.errors import UserError
-from finetune.model.spec import ModelSpec
+from finetune.model.config import ModelSpec
 from finetune.storage import read_json
 
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
@@ -28,8 +29,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def local_rows(tensor: torch.Tensor) -> slice:
-    """Which rows of the whole tensor `local` holds."""
+def local_span(tensor: torch.Tensor) -> slice:
+    """Which part of the whole tensor's first axis `local` holds."""
     start = 0
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
@@ -48,8 +49,8 @@ class SourceWeights:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        index = folder / "model.safetensors.index.json"
-        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+        sharded = (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists()  # transformers' order of preference
+        names = set(read_json(folder / INDEX).get("weight_map", {}).values()) if sharded else {SINGLE_FILE}
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, list[int]] = {}
         for path in (folder / name for name in sorted(names)):
@@ -67,12 +68,12 @@ class SourceWeights:
         if _EMBEDDING not in self.files and _HEAD in self.files:  # tied weights saved under the head's name
             self.shapes[_EMBEDDING] = self.shapes[_HEAD]
 
-    def read(self, name: str, rows: slice) -> torch.Tensor:
+    def read(self, name: str, span: slice) -> torch.Tensor:
         name = name if name in self.files else _HEAD
-        if rows.start == rows.stop:
+        if span.start == span.stop:
             return torch.empty(0, *self.shapes[name][1:])
         with safe_open(self.files[name], "pt") as file:
-            return file.get_slice(name)[rows]
+            return file.get_slice(name)[span]
 
     def check(self, model: Any) -> None:
         wanted = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
@@ -87,14 +88,14 @@ class SourceWeights:
                 raise UserError(f"{self.folder} holds {name}, for which the config has no place. {advice}")
 
     def fingerprint(self) -> str:
-        """From both ends of every tensor, so that it is quick and is the same wherever the model is moved."""
+        """A hash of both ends of every tensor, so that it is quick and is the same wherever the model is moved."""
         hasher = xxhash.xxh3_64()
         for name in sorted(self.files):
             count = self.shapes[name][0]
-            for rows in (slice(0, 1), slice(count - 1, count)):
-                hasher.update(self.read(name, rows).float().numpy().tobytes())
+            for span in (slice(0, 1), slice(count - 1, count)):
+                hasher.update(self.read(name, span).float().numpy().tobytes())
         return hasher.hexdigest()
 
     def load_into(self, parameters: dict[str, torch.nn.Parameter]) -> None:
         for name, parameter in parameters.items():
-            local(parameter).copy_(self.read(name, local_rows(parameter)))
+            local(parameter).copy_(self.read(name, local_span(parameter)))

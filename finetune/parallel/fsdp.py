@@ -3,9 +3,7 @@
 import itertools
 from typing import Any
 
-import numpy as np
 import torch
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -15,47 +13,49 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from finetune.layout import Layout
-from finetune.model.stream import METHOD
-from finetune.parallel.world import World
-from finetune.recipe import Recipe
+from finetune.model.decoder import Decoder
+from finetune.model.layers.driver import Layer
+from finetune.parallel.mesh import Mesh
 
 
-def _mesh(world: World, layout: Layout) -> DeviceMesh:
-    grid = np.arange(layout.ranks).reshape(-1, layout.shards)  # (replicas, shards)
-    shards = world.split(grid.tolist(), "shard")
-    if len(grid) == 1:
-        return DeviceMesh.from_group(shards, world.device.type, mesh_dim_names=("shard",))
-    groups = [world.split(grid.T.tolist(), "replicate"), shards]
-    return DeviceMesh.from_group(groups, world.device.type, grid.tolist(), mesh_dim_names=("replicate", "shard"))
+def _gather_around(runner: Decoder | Layer, module: Any) -> None:
+    """Make FSDP treat `runner.forward` as a forward of `module`.
+
+    Gather its weights first, and reduce after backward.
+    """
+    # FSDP wraps only what it finds on the module, so the method is put there for a moment.
+    module.borrowed = runner.forward
+    register_fsdp_forward_method(module, "borrowed")
+    vars(runner)["forward"] = vars(module).pop("borrowed")
 
 
-def shard(model: Any, recipe: Recipe, world: World, layout: Layout, dtype: torch.dtype) -> None:
-    """Each layer is a group. The embedding, last norm and head are one more, so a tied pair stays one parameter."""
+def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep_gathered: bool) -> None:
+    """Shard each layer as a group. The embedding, last norm and head are one more, so a tied pair stays one."""
+    pin = mesh.world.device.type != "cpu"
     options: dict[str, Any] = {
-        "mesh": _mesh(world, layout),
+        "mesh": mesh.weights,
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(pin_memory=world.device.type != "cpu")
-        if recipe.offloads
-        else OffloadPolicy(),
+        "offload_policy": CPUOffloadPolicy(pin_memory=pin) if offload else OffloadPolicy(),
     }
-    layers = list(model.model.layers)
-    for layer in layers:
+    for layer in decoder.layers:
         # Backward starts at the last layer, so that one need not be gathered again.
-        reshard = "shard_grad_op" not in recipe.fsdp and layer is not layers[-1]
-        fully_shard(layer, reshard_after_forward=reshard, **options)
-    fully_shard(model, reshard_after_forward=False, **options)
-    for module in (model, *layers):
-        register_fsdp_forward_method(module, METHOD)
+        reshard = not keep_gathered and layer is not decoder.layers[-1]
+        fully_shard(layer.split.module, reshard_after_forward=reshard, **options)
+        _gather_around(layer, layer.split.module)
+    fully_shard(decoder.model, reshard_after_forward=False, **options)
+    _gather_around(decoder, decoder.model)
+
+    modules = [decoder.model, *(layer.split.module for layer in decoder.layers)]
+    for module in modules:
         # Each target's weight already holds the divisor, so gradients are summed over ranks, not averaged.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-    for module, following in itertools.pairwise((model, *layers)):
+    for module, following in itertools.pairwise(modules):
         module.set_modules_to_forward_prefetch([following])
 
 
-def reshard(model: Any) -> None:
-    """A forward with no backward leaves some weights gathered."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+def reshard(decoder: Decoder) -> None:
+    """Drop the gathered weights that a forward with no backward leaves. After an update they would be stale."""
+    for module in (decoder.model, *(layer.split.module for layer in decoder.layers)):
+        assert isinstance(module, FSDPModule)
+        module.reshard()

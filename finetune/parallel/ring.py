@@ -13,20 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.attention.blocks import Blocks
+from finetune.attention.kernels.base import Grads, Need, join_gradients
+from finetune.attention.kernels.flash import INDEX_LIMIT, safe_cuts
+from finetune.attention.selfcheck import TOLERANCE, dense_attention, relative_error, visible
 from finetune.batching.blocks import Pass, attention_passes, spread
 from finetune.batching.microbatch import zigzag
 from finetune.batching.trees import lay_out
-from finetune.errors import UserError, first_line
-from finetune.model.kernels import Grads
-from finetune.model.selfcheck import dense_attention, judge, relative_error, visible
-from finetune.model.transfer import to_device
+from finetune.devices import to_device
+from finetune.errors import RunError, UserError, first_line
 
-NAME = "zigzag ring attention"
+TITLE = "zigzag ring attention"
 
 
 @functools.cache
 def load_library() -> Any:
-    """The library's `__init__` imports an adapter that fails on transformers 5, so its module is loaded without it."""
+    """Import the library's zigzag module without its `__init__`, whose adapter fails on transformers 5."""
     advice = "Install flash-attn on a CUDA machine and run `pip install '.[ring]'` in the checkout, or set ring_size 1."
     spec = importlib.util.find_spec("ring_flash_attn")
     if spec is None:
@@ -44,27 +46,43 @@ def load_library() -> Any:
 class RingAttention:
     """The rank holds two chunks of each document. `passes` describes the whole stream, which has no shared prefix."""
 
-    def __init__(self, group: Any, device: torch.device, passes: Sequence[Pass]) -> None:
+    def __init__(
+        self, group: Any, device: torch.device, passes: Sequence[Pass], index_limit: int = INDEX_LIMIT
+    ) -> None:
         (documents,) = passes
-        offsets = np.array(documents.queries.offsets) // group.size()
-        middles = (offsets[:-1] + offsets[1:]) // 2
-        halves = (to_device(spread(*half), device) for half in ((offsets[:-1], middles), (middles, offsets[1:])))
-        self.group, self.library = group, load_library()
-        self.layout = to_device(offsets, device, torch.int32), documents.queries.longest // group.size(), *halves
+        bounds = [offset // group.size() for offset in documents.queries.offsets]
+        self.group, self.library, self.index_limit = group, load_library(), index_limit
+        self.blocks = Blocks(bounds, bounds, True, device)
+        self._layouts: dict[Blocks, tuple[Any, ...]] = {}
+
+    def _layout(self, blocks: Blocks) -> tuple[Any, ...]:
+        """The library's arguments: offsets, the longest document, and the tokens of the early and the late chunks."""
+        if blocks not in self._layouts:
+            bounds = np.array(blocks.queries.bounds)
+            middles = (bounds[:-1] + bounds[1:]) // 2
+            halves = (
+                to_device(spread(*half), blocks.device) for half in ((bounds[:-1], middles), (middles, bounds[1:]))
+            )
+            self._layouts[blocks] = blocks.queries.offsets, blocks.queries.longest, *halves
+        return self._layouts[blocks]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        tensors = (x.contiguous() for x in (q, k, v))
-        out, lse = self.library.zigzag_ring_flash_attn_varlen_forward(self.group, *tensors, *self.layout, scale)
+        arguments = self.group, *(x.contiguous() for x in (q, k, v)), *self._layout(self.blocks), scale
+        out, lse = self.library.zigzag_ring_flash_attn_varlen_forward(*arguments)
         return out, lse.contiguous()
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float) -> Grads:
-        tensors = (x.contiguous() for x in (grad, q, k, v, out, lse))
-        dq, dk, dv = self.library.zigzag_ring_flash_attn_varlen_backward(self.group, *tensors, *self.layout, scale)
-        return dq, dk, dv
+        parts = []
+        for tokens, _, part in self.blocks.split(safe_cuts(self.blocks, q.shape[1], q.shape[2], self.index_limit)):
+            tensors = [x[tokens].contiguous() for x in (grad, q, k, v, out)] + [lse[:, tokens].contiguous()]
+            arguments = self.group, *tensors, *self._layout(part), scale
+            parts.append(self.library.zigzag_ring_flash_attn_varlen_backward(*arguments))
+        return join_gradients(parts)
 
 
-def check_ring(group: Any, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> float:
-    """The kernel self-check, around the real ring."""
+def check_ring(group: Any, need: Need, index_limit: int = INDEX_LIMIT) -> float:
+    """Compare the real ring with dense attention. Returns the relative error, or stops the run."""
+    device, dtype, heads, kv_heads, dim = need.device, need.dtype, need.heads, need.kv_heads, need.head_dim
     nodes = lay_out([2 * group.size() * chunk for chunk in (9, 1, 4)], [0, 0, 0])
     mask, mine = visible(nodes), zigzag(nodes, group.size(), group.rank())
     random = torch.Generator().manual_seed(0)
@@ -73,7 +91,7 @@ def check_ring(group: Any, device: torch.device, dtype: torch.dtype, heads: int,
     )
     wanted = [x[mine] for x in dense_attention(q, k, v, grad, mask)]
     q, k, v, grad = (x[mine].to(device) for x in (q, k, v, grad))
-    attention = RingAttention(group, device, attention_passes(nodes)[1])
+    attention = RingAttention(group, device, attention_passes(nodes)[1], index_limit)
     try:
         out, lse = attention.forward(q, k, v, dim**-0.5)
     except RuntimeError as error:
@@ -82,5 +100,9 @@ def check_ring(group: Any, device: torch.device, dtype: torch.dtype, heads: int,
             "flash-attn needs CUDA and bf16. Set bf16 on a CUDA machine, or set ring_size 1."
         ) from error
     difference = relative_error([out, *attention.backward(grad, q, k, v, out, lse, dim**-0.5)], wanted)
-    judge(NAME, device, dtype, difference)
+    if not difference <= TOLERANCE[dtype]:
+        raise RunError(
+            f"The attention self-check failed: {TITLE} differs from dense attention by {difference:.1e}, and "
+            f"{TOLERANCE[dtype]:.0e} is allowed. Try another build of flash-attn, or set ring_size 1."
+        )
     return difference

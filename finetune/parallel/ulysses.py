@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from finetune.layout import local_heads
-from finetune.model.transfer import to_device
+from finetune.config.layout import local_heads
+from finetune.devices import to_device
 
 
 class Heads:
@@ -43,7 +43,7 @@ class Heads:
 
 
 class Ulysses:
-    """Tensors with the same rows travel in one all-to-all. Only in the last layer do queries have rows of their own."""
+    """Tensors over the same tokens travel in one all-to-all. Only the last layer has fewer queries than keys."""
 
     def __init__(self, heads: Heads, query_counts: Sequence[int], key_count: int) -> None:
         self.heads, self.query_counts, self.key_counts = heads, list(query_counts), [key_count] * heads.size

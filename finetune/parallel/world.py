@@ -12,22 +12,11 @@ import torch
 import torch.distributed as dist
 
 from finetune import host
+from finetune.devices import pick_device
 from finetune.errors import RunError, UserError, first_line
-from finetune.launch import Launch, rendezvous
+from finetune.parallel.environment import Launch, rendezvous
 
 T = TypeVar("T")
-
-
-def pick_device(launch: Launch, use_cpu: bool = False) -> torch.device:
-    accelerator = None if use_cpu else torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type == "mps":  # which has no collectives
-        return torch.device("cpu")
-    count = torch.accelerator.device_count()
-    own_device_only = count == 1 and launch.launcher != "torchrun"  # as under srun --gpus-per-task=1
-    if launch.local_ranks > count and not own_device_only:
-        raise UserError(f"{launch.local_ranks} ranks were started on a node with {count} GPU(s). Start one per GPU.")
-    torch.accelerator.set_device_index(launch.local_rank % count)
-    return torch.device(accelerator.type, launch.local_rank % count)
 
 
 @functools.cache
@@ -62,16 +51,16 @@ class World:
         members = tuple(tuple(range(start, start + size)) for start in range(0, self.size, size))
         return _group(members, seconds, "gloo", purpose)
 
-    def reduce(self, values: Sequence[float], how: Any = dist.ReduceOp.SUM) -> list[float]:
+    def all_reduce(self, values: Sequence[float], how: Any = dist.ReduceOp.SUM) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, how, self.on_host(self.timeout))
         return tensor.tolist()
 
-    def most(self, values: Sequence[float]) -> list[float]:
-        return self.reduce(values, dist.ReduceOp.MAX)
+    def all_max(self, values: Sequence[float]) -> list[float]:
+        return self.all_reduce(values, dist.ReduceOp.MAX)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. It waits as long as a save may take."""
+        """Collect every rank's value on every rank. It waits as long as a save may take."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.on_host(self.save_timeout))
         return values
@@ -94,7 +83,7 @@ class World:
         return results[0]
 
     def share_cores(self) -> None:
-        """torchrun gives each rank one thread, on which an offloaded AdamW takes many times longer."""
+        """Divide the node's cores among its ranks. On torchrun's one thread, an offloaded AdamW is very slow."""
         mine = socket.gethostname(), host.core_ids()
         sharing = self.gather(mine).count(mine)
         asked = os.environ.get("OMP_NUM_THREADS", "")
@@ -104,8 +93,8 @@ class World:
 
 
 def join(launch: Launch, timeout: float, save_timeout: float, use_cpu: bool = False) -> World:
-    """One process is a world of one, so that it runs the same code as many."""
-    device = pick_device(launch, use_cpu)
+    """Pick a device and join the process group. A lone process gets a group of one, and so runs the same code."""
+    device = pick_device(launch.local_rank, launch.local_ranks, launch.launcher == "torchrun", use_cpu)
     if not dist.is_initialized():
         _group.cache_clear()
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")

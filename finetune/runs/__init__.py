@@ -1,1 +1,1 @@
-"""Run folders and what acts on them: snapshots, schedulers, sweeps and reports. Never imports torch."""
+"""A run's folder, its host snapshot, the watchdog over its ranks, and reports."""

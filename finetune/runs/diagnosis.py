@@ -44,7 +44,7 @@ CAUSES = [
     Cause(
         "The loss or gradient was not finite",
         r"is not finite",
-        "Lower learning_rate, or look at the step's rows with `finetune inspect`.",
+        "Look at the step's rows with `finetune inspect`, or try a lower learning_rate in a new output_dir.",
     ),
     Cause(
         "The time limit was reached",

@@ -16,8 +16,8 @@ import psutil
 
 from finetune.console import log
 from finetune.errors import UserError
-from finetune.runs.secrets import redact
 from finetune.runs.snapshot import now
+from finetune.secrets import redact
 from finetune.storage import append_line, check_version, read_json, read_lines, write_json, write_lines, writing
 
 FORMAT = "long-finetune/run"
@@ -59,7 +59,7 @@ class RunFolder:
         return JOB_VARIABLE in os.environ and Path(os.environ[JOB_VARIABLE]).resolve() == self.job.resolve()
 
     def metadata(self) -> dict[str, Any]:
-        """Empty unless this is a run of ours."""
+        """The content of `metadata.json`. Empty unless this is a run of ours."""
         stored = read_json(self.metadata_file) if self.metadata_file.exists() else {}
         if stored.get("format") != FORMAT:
             return {}
@@ -134,7 +134,7 @@ class RunFolder:
                 stray.unlink()
 
     def update(self, **fields: Any) -> None:
-        """Also beats the heart. A failure that any rank has recorded outranks every state but `finished`."""
+        """Change fields of the metadata, and its heartbeat. A recorded failure outranks every state but `finished`."""
         with self._mutex:
             stored = self.metadata()
             if stored.get("state") == "finished":
@@ -171,6 +171,6 @@ class RunFolder:
 
     def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
         """Drop the lines of steps that will be taken again, and return the rest."""
-        kept = [line for line in self.metrics() if step and line["step"] <= step]
-        write_lines(self.metrics_file, kept)
-        return kept
+        remaining = [line for line in self.metrics() if step and line["step"] <= step]
+        write_lines(self.metrics_file, remaining)
+        return remaining

@@ -15,12 +15,12 @@ from typing import Any
 import psutil
 
 from finetune import __version__
-from finetune.launch import JOB_IDS
-from finetune.runs.secrets import redact, redact_arguments
+from finetune.host import JOB_IDS, gpus
+from finetune.secrets import redact, redact_arguments
 
 PACKAGES = (
     "torch", "transformers", "accelerate", "tokenizers", "safetensors", "numpy", "wandb", "mosaicml-streaming",
-    "ring-flash-attn", "flash-attn",
+    "ring-flash-attn", "flash-attn", "flash-attn-3",
 )  # fmt: skip
 
 
@@ -34,34 +34,6 @@ def package_versions() -> dict[str, str | None]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
-
-
-def gpus() -> dict[str, Any]:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        try:
-            handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-            devices = [
-                {"name": pynvml.nvmlDeviceGetName(h), "memory_total": pynvml.nvmlDeviceGetMemoryInfo(h).total}
-                for h in handles
-            ]
-            driver, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion()
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        devices = []
-    if not devices:
-        return dict.fromkeys(("gpu", "gpu_count", "gpu_devices", "driver", "cuda"))
-    cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}"
-    return {
-        "gpu": devices[0]["name"],
-        "gpu_count": len(devices),
-        "gpu_devices": devices,
-        "driver": driver,
-        "cuda": cuda_version,
-    }
 
 
 def hardware() -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Assembly, the Trainer, checkpoints, export and evaluation."""
+"""A run's assembly, the Trainer, and what one step does."""

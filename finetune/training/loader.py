@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from finetune.batching.step import Planner, Step
-from finetune.data.mixture import Dataset
+from finetune.data.shards.mixture import Dataset
 from finetune.errors import UserError
 from finetune.host import when_orphaned
 from finetune.training.stopping import SIGNALS

@@ -39,7 +39,7 @@ class Stopper:
 
     @contextlib.contextmanager
     def listening(self, under_torchrun: bool) -> Iterator[None]:
-        """Ranks whose torchrun was killed would otherwise train on unseen, and keep the folder locked."""
+        """Take signals as requests to stop. So is torchrun's death, after which ranks would train on unseen."""
         if under_torchrun:
             when_orphaned(lambda: self.ask("the launcher's death"))
         numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()

@@ -1,0 +1,63 @@
+"""The passes that `batching.blocks` plans, as a kernel takes them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from finetune.batching.blocks import Pass, Ranges
+from finetune.devices import to_device
+
+
+class Bounds:
+    """Where each block starts among adjacent tokens, and where the last one ends."""
+
+    def __init__(self, bounds: Sequence[int], device: torch.device) -> None:
+        self.bounds = bounds  # Python integers, so that reading them never waits for the device
+        self.offsets = to_device(bounds, device, torch.int32)
+        self.longest = max(end - start for start, end in itertools.pairwise(bounds))
+
+
+class Blocks:
+    """Adjacent blocks of queries, each attending to its own block of keys: the work of one kernel call."""
+
+    def __init__(self, queries: Sequence[int], keys: Sequence[int], causal: bool, device: torch.device) -> None:
+        self.queries, self.keys, self.causal, self.device = (
+            Bounds(queries, device),
+            Bounds(keys, device),
+            causal,
+            device,
+        )
+        self._parts: dict[tuple[int, int], Blocks] = {}
+
+    def __len__(self) -> int:
+        return len(self.queries.bounds) - 1
+
+    def __iter__(self) -> Iterator[tuple[slice, slice]]:
+        """Each block's queries and keys."""
+        sides = (itertools.starmap(slice, itertools.pairwise(side.bounds)) for side in (self.queries, self.keys))
+        return zip(next(sides), next(sides), strict=True)
+
+    def split(self, cuts: Sequence[int]) -> Iterator[tuple[slice, slice, "Blocks"]]:
+        """Divide into several calls, before each block numbered in `cuts`. Yields their queries, keys and blocks."""
+        for first, stop in itertools.pairwise(sorted({0, *cuts, len(self)})):
+            queries, keys = (side.bounds[first : stop + 1] for side in (self.queries, self.keys))
+            if stop - first < len(self) and (first, stop) not in self._parts:  # every layer asks for the same parts
+                from_zero = ([bound - side[0] for bound in side] for side in (queries, keys))
+                self._parts[first, stop] = Blocks(next(from_zero), next(from_zero), self.causal, self.device)
+            yield slice(queries[0], queries[-1]), slice(keys[0], keys[-1]), self._parts.get((first, stop), self)
+
+
+class DevicePass:
+    """A `Pass` on a device.
+
+    Which tokens of the stream to take as queries and as keys, and the blocks that they form.
+    """
+
+    def __init__(self, plan: Pass, device: torch.device) -> None:
+        self.queries, self.keys = _taken(plan.queries, device), _taken(plan.keys, device)
+        self.blocks = Blocks(plan.queries.offsets, plan.keys.offsets, plan.causal, device)
+
+
+def _taken(ranges: Ranges, device: torch.device) -> slice | torch.Tensor:
+    return ranges.take if isinstance(ranges.take, slice) else to_device(ranges.take, device)

@@ -1,0 +1,1 @@
+"""Checkpoints: their format and storage, saving, resuming, and the exported model."""

@@ -1,0 +1,95 @@
+"""The final model, from a checkpoint or from the ranks' memory. Both ways give the same bytes."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from finetune.checkpoint.format import ASSETS, Checkpoint
+from finetune.checkpoint.model_files import FILE_BYTES, plan_files, write_model
+from finetune.checkpoint.rounding import Rounding
+from finetune.checkpoint.storage import load_tensors
+from finetune.errors import UserError
+from finetune.model.weights import local, local_span
+from finetune.parallel.mesh import Mesh
+from finetune.parallel.world import World
+
+
+def rounding_of(about: dict[str, Any], dtype: str | None = None, method: str | None = None) -> Rounding:
+    """The rounding that a checkpoint's manifest asks for, unless `dtype` or `method` says otherwise."""
+    stochastic = (method or about["export_rounding"]) == "stochastic"
+    return Rounding(getattr(torch, dtype or about["export_dtype"]), stochastic, about["identity"]["seed"])
+
+
+def weight_shapes(checkpoint: Checkpoint) -> dict[str, list[int]]:
+    entries = checkpoint.manifest["tensors"].items()
+    return {name.removeprefix("weight/"): entry["shape"] for name, entry in entries if name.startswith("weight/")}
+
+
+def read_weight(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+    whole = torch.empty(checkpoint.manifest["tensors"][f"weight/{name}"]["shape"])
+    load_tensors(checkpoint, {f"weight/{name}": whole})
+    return whole
+
+
+def export_checkpoint(checkpoint: Checkpoint, folder: Path, rounding: Rounding, limit: int = FILE_BYTES) -> None:
+    """Export on one CPU process."""
+    if problem := checkpoint.damage():
+        raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
+    names = [name for name in checkpoint.manifest["files"] if name.startswith(f"{ASSETS}/")]
+    assets = {name.removeprefix(f"{ASSETS}/"): (checkpoint.path / name).read_bytes() for name in names}
+    files = plan_files(weight_shapes(checkpoint), rounding.dtype, limit)
+
+    def read(name: str) -> torch.Tensor:
+        return rounding.apply(name, read_weight(checkpoint, name))
+
+    write_model(folder, files, read, rounding.dtype, assets, checkpoint.manifest)
+
+
+def export_live(
+    parameters: dict[str, torch.nn.Parameter], mesh: Mesh, folder: Path, assets: dict[str, bytes], about: dict[str, Any]
+) -> None:
+    """Export on all ranks. Those that hold the first copy of the weights send each tensor to rank 0 as it asks."""
+    rank, shards, group, rounding = mesh.world.rank, mesh.layout.shards, mesh.shards_on_host, rounding_of(about)
+    files = plan_files({name: list(parameter.shape) for name, parameter in parameters.items()}, rounding.dtype)
+
+    def gather(name: str) -> torch.Tensor:
+        whole = parameters[name]
+        mine = rounding.apply(name, local(whole), local_span(whole).start)
+        piece = torch.zeros(-(-len(whole) // shards), *whole.shape[1:], dtype=rounding.dtype)
+        piece[: len(mine)] = mine
+        pieces = torch.empty(shards if rank == 0 else 0, *piece.shape, dtype=rounding.dtype)
+        dist.gather(piece, list(pieces) if rank == 0 else None, dst=0, group=group)
+        return pieces.flatten(0, 1)[: len(whole)]
+
+    if rank == 0:
+        write_model(folder, files, gather, rounding.dtype, assets, about)
+    elif rank < shards:
+        for name in (name for held in files.values() for name in held):
+            gather(name)
+    mesh.world.gather(None)
+
+
+def surviving_update(
+    parameters: dict[str, torch.nn.Parameter],
+    starting_value: Callable[[str, torch.Tensor], torch.Tensor],
+    rounding: Rounding,
+    world: World,
+) -> dict[str, float]:
+    """Measure how much of the training is left after rounding.
+
+    `changed` is the share of trained weights that still differ from the source's. `along` is the length of the exported
+    update along the true one, and `error` its distance from the true one, both as shares of the true one's length.
+    """
+    sums = torch.zeros(5, dtype=torch.float64)
+    for name, parameter in parameters.items():
+        trained, start = local(parameter).cpu(), starting_value(name, parameter).float()
+        true = (trained - start).flatten()
+        left = (rounding.apply(name, trained, local_span(parameter).start).float() - start).flatten()
+        parts = true.count_nonzero(), left.count_nonzero(), true.dot(true), left.dot(true), (left - true).square().sum()
+        sums += torch.tensor([float(part) for part in parts], dtype=torch.float64)
+    moved, changed, length, along, error = map(sum, zip(*world.gather(sums.tolist()), strict=True))
+    return {"changed": changed / moved, "along": along / length, "error": math.sqrt(error / length)} if length else {}

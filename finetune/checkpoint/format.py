@@ -1,0 +1,146 @@
+"""Checkpoint folders: their manifest, and how they are committed, checked, pruned and set aside.
+
+A folder named `checkpoint-N` appears, and disappears, only by a rename. So one that fails its check was damaged later.
+"""
+
+import itertools
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from finetune.errors import UserError
+from finetune.storage import check_version, digest, hash_file, read_json, sync_folder, write_json, writing
+
+FORMAT = "long-finetune/checkpoint"
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+ASSETS = "model"  # the sub-folder with the config and tokenizer, from which an export needs nothing else
+
+
+class BadCheckpoint(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return int(self.manifest["step"])
+
+    def damage(self, part: int = 0, parts: int = 1) -> str | None:
+        """What is wrong with every `parts`-th file, if anything. Ranks split the reading."""
+        for name, listed in sorted(self.manifest["files"].items())[part::parts]:
+            path = self.path / name
+            try:
+                if (found := path.stat().st_size) != listed["size"]:
+                    return f"{name} has {found} bytes, not {listed['size']}"
+                if hash_file(path, xxhash.xxh3_64()) != listed["xxh3_64"]:
+                    return f"{name} fails its checksum"
+            except FileNotFoundError:
+                return f"{name} is missing"
+            except OSError as error:  # perhaps a passing fault, and no reason to fall back to older work
+                raise UserError(
+                    f"Cannot read {path}: {error.strerror}. Check the file system and try again."
+                ) from error
+        return None
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    if not (path / MANIFEST).is_file():
+        raise BadCheckpoint(f"{path} has no {MANIFEST}, so it is not a whole long-finetune checkpoint")
+    try:
+        manifest = read_json(path / MANIFEST)
+    except UserError as error:
+        if isinstance(error.__cause__, OSError):  # perhaps a passing fault, and no reason to fall back to older work
+            raise
+        manifest = {}
+    if manifest.get("format") != FORMAT or manifest.get("checksum") != _checksum(manifest):
+        raise BadCheckpoint(f"{path / MANIFEST} is damaged, or is not a checkpoint's")
+    check_version(path, manifest, FORMAT_VERSION)
+    return Checkpoint(path, _from_version_1(manifest) if manifest["format_version"] == 1 else manifest)
+
+
+def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 knew only AdamW, with one count of updates for all parameters, and never skipped data."""
+    # It took that count from the first parameter, and so stored 0 if the embedding was frozen.
+    updates = {"step": {"value": manifest["optimizer_updates"] or manifest["step"], "tensor": True}}
+    names = [name.removeprefix("exp_avg/") for name in manifest["tensors"] if name.startswith("exp_avg/")]
+    return manifest | {
+        "optimizer": {"class": "torch.optim.adamw.AdamW", "scalars": dict.fromkeys(names, updates)},
+        "trainer": manifest["trainer"] | {"best_step": None, "best_elsewhere": None, "skipped_steps": 0},
+        "export_rounding": "stochastic",
+    }
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    """The same in every format version, so that a later version is never taken for damage, nor damage for one."""
+    return digest({key: value for key, value in manifest.items() if key != "checksum"})
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """A run's checkpoint folders, newest first."""
+    found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=step_of, reverse=True)
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.rpartition("-")[2])
+
+
+def named_checkpoint(name: str | Path) -> Checkpoint:
+    """A checkpoint that the user named, or the newest of a run that they named."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        raise UserError(f"There is no checkpoint at {path}. Give a run's `checkpoint-N` folder.")
+    if (path / "config.json").exists() and not list_checkpoints(path):
+        raise UserError(f"{path} holds a model and no checkpoint. To train from it, give it as model_name_or_path.")
+    try:
+        return open_checkpoint(next(iter(list_checkpoints(path)), path))
+    except BadCheckpoint as error:
+        raise UserError(f"{error}. Give another `checkpoint-N` folder.") from None
+
+
+def staging(run: Path, step: int) -> Path:
+    return run / f".checkpoint-{step}.partial"
+
+
+def clear_staging(run: Path) -> list[Path]:
+    unfinished = list(run.glob(".checkpoint-*.partial"))
+    for path in unfinished:
+        shutil.rmtree(path, ignore_errors=True)
+    return unfinished
+
+
+def commit(run: Path, manifest: dict[str, Any]) -> None:
+    """Write the manifest and give the folder its name. Call it on one rank, once every rank's files are synced."""
+    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **manifest}
+    folder = staging(run, manifest["step"])
+    write_json(folder / MANIFEST, {**manifest, "checksum": _checksum(manifest)})
+    with writing(folder):
+        sync_folder(folder / ASSETS)
+        sync_folder(folder)
+        folder.rename(run / f"checkpoint-{manifest['step']}")
+        sync_folder(run)
+
+
+def prune(run: Path, limit: int, best_step: int | None) -> None:
+    """Delete the oldest checkpoints beyond the limit. The newest and the best always stay."""
+    older = list_checkpoints(run)[1:]
+    others = [path for path in older if step_of(path) != best_step]
+    room = limit - 1 - (len(older) - len(others))
+    for path in others[max(0, room) :]:
+        with writing(path):
+            shutil.rmtree(path.rename(staging(run, step_of(path))))
+
+
+def set_aside(path: Path, why: str) -> Path:
+    names = (path.with_name(f"{why}-{path.name}" + (f".{n}" if n else "")) for n in itertools.count())
+    with writing(path):
+        return path.rename(next(name for name in names if not name.exists()))

@@ -1,0 +1,142 @@
+"""Where a run starts: which checkpoint, and whether the settings still describe the same run."""
+
+import contextlib
+import json
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from finetune.checkpoint import format as checkpoints
+from finetune.checkpoint.format import BadCheckpoint, Checkpoint, list_checkpoints, named_checkpoint, open_checkpoint
+from finetune.config.layout import batch_flags
+from finetune.config.recipe import Recipe
+from finetune.console import log
+from finetune.errors import UserError
+from finetune.planning.job import Job
+from finetune.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from finetune.parallel.world import World
+
+_DECISIVE = (
+    "seed", "prefix_group_size", "token_scaled_loss", "learning_rate", "lr_scheduler_type", "min_lr_ratio",
+    "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
+)  # fmt: skip
+
+
+def identity(job: Job, weights: str) -> dict[str, Any]:
+    """Everything that decides the steps. Data and weights are named by content, so they may move."""
+    described = {
+        "data": [f"{d.index.fingerprint} ({len(d.shards)} rows)" for d in job.train],
+        "rows per epoch": job.order.counts,
+        "apply_instruct_masks": [dataset.use_mask for dataset in job.train],
+        "starting weights": weights,
+        **{f"config {key}": value for key, value in job.spec.values.items()},
+        "global_batch_size": job.layout.batch,
+        "steps": job.schedule.steps,
+        "warm-up steps": job.schedule.warmup,
+        **{key: getattr(job.recipe, key) for key in _DECISIVE},
+    }
+    return dict(json.loads(json.dumps(described)))
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> str:
+    keys = [key for key in old | new if key.startswith(prefix) and old.get(key) != new.get(key)]
+    return "".join(f"  {key}: was {old.get(key)}, is now {new.get(key)}\n" for key in keys)
+
+
+def refuse_changes(where: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
+    if changes := _changes(old, new):
+        raise UserError(
+            f"{where} was trained with other settings:\n{changes}Restore them to resume. "
+            "Or start a new stage from its weights: set init_from_checkpoint, with a new output_dir."
+        )
+
+
+def note_new_config(stage: Checkpoint, new: dict[str, Any]) -> None:
+    """Warn where a new stage's config differs. It may mean to, or it may have lost the earlier overrides."""
+    if changes := _changes(stage.manifest["identity"], new, "config "):
+        log.warning(
+            f"{stage.path} was trained with another config:\n{changes}"
+            "If that is not meant, give this stage the same config_overrides, and a new output_dir."
+        )
+
+
+def origin(recipe: Recipe) -> str | None:
+    """The checkpoint that the recipe names. Later ones record it, so that the same command does not go back again."""
+    return str(Path(recipe.resume_from_checkpoint).expanduser().resolve()) if recipe.resume_from_checkpoint else None
+
+
+def _readable(paths: list[Path]) -> list[Checkpoint]:
+    found = []
+    for path in paths:
+        with contextlib.suppress(BadCheckpoint):
+            found.append(open_checkpoint(path))
+    return found
+
+
+def _candidates(recipe: Recipe, run: Path) -> list[Path]:
+    """The checkpoints that the run might resume from, newest first."""
+    if not recipe.resume_from_checkpoint:
+        return list_checkpoints(run)
+    own = [c.path for c in _readable(list_checkpoints(run)) if c.manifest["origin"] == origin(recipe)]
+    if own and not Path(recipe.resume_from_checkpoint).expanduser().exists():
+        return own
+    named = named_checkpoint(recipe.resume_from_checkpoint).path
+    return own if named.resolve() in [path.resolve() for path in own] else [*own, named]
+
+
+def earlier(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
+    """The record of the work that this run continues: `identity`, `batch_flags` and `path`. Empty for a new run."""
+    if folder.metadata().get("state") == "finished":
+        return {**folder.metadata(), "path": folder.path}
+    return next(({**c.manifest, "path": c.path} for c in _readable(_candidates(recipe, folder.path))), {})
+
+
+def resumed_batch(recipe: Recipe, record: dict[str, Any]) -> int | None:
+    """The batch of the run being resumed, unless its flags changed. On other ranks they would give another batch."""
+    return record["identity"]["global_batch_size"] if record and record["batch_flags"] == batch_flags(recipe) else None
+
+
+def damage(checkpoint: Checkpoint, world: "World") -> str | None:
+    return next(filter(None, world.each(lambda: checkpoint.damage(world.rank, world.size))), None)
+
+
+def find_checkpoint(recipe: Recipe, run: Path, world: "World") -> Checkpoint | None:
+    """The newest whole checkpoint. Any that lie beyond it are kept under another name."""
+    problems: dict[Path, str] = {}
+    for path in world.first(lambda: _candidates(recipe, run)):
+        try:
+            checkpoint = world.first(lambda: open_checkpoint(path))  # noqa: B023 (called at once)
+        except BadCheckpoint as error:
+            problems[path] = str(error)
+            continue
+        if problem := damage(checkpoint, world):
+            problems[path] = f"{path}: {problem}"
+            continue
+        world.first(lambda: _clear_the_way(run, checkpoint, problems))  # noqa: B023
+        return checkpoint
+    if problems:
+        raise UserError(
+            "No checkpoint is usable:\n"
+            + "".join(f"  {problem}\n" for problem in problems.values())
+            + "Restore one from a backup. To start again from step 0, move them away or choose a new output_dir."
+        )
+    return None
+
+
+def _clear_the_way(run: Path, chosen: Checkpoint, problems: dict[Path, str]) -> None:
+    foreign = chosen.path.resolve().parent != run.resolve()
+    for path in list_checkpoints(run):
+        if path in problems:
+            log.warning(f"Passing over {problems[path]}. It is kept as {checkpoints.set_aside(path, 'damaged').name}.")
+        elif foreign or checkpoints.step_of(path) > chosen.step:  # renamed, it is out of reach of pruning
+            renamed = checkpoints.set_aside(path, "superseded")
+            log.warning(f"Resuming from {chosen.path}, so {path.name} is kept as {renamed.name}.")
+
+
+def advice_after_divergence(run: Path, rate: float) -> str:
+    """How to go on with a lower rate. A run cannot change its own, so that takes a new folder."""
+    flags = ["--learning_rate", f"{rate / 3:.2g}", "--output_dir", f"{run}-lower"]
+    flags += [word for path in list_checkpoints(run)[:1] for word in ("--init_from_checkpoint", str(path))]
+    return f"To try a lower rate, run the same command with: {shlex.join(flags)}"

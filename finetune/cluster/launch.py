@@ -1,0 +1,45 @@
+"""torchrun, run so that a signal reaches the ranks and their save may take as long as it needs.
+
+`python -m finetune.cluster.launch` takes torchrun's arguments. torchrun itself kills the ranks 30 seconds after a
+signal, and torch 2.11 has no option to wait longer. So it is told to leave these signals alone, and they are passed on
+here. The ranks then save and exit by themselves, and torchrun ends as it does after any run.
+"""
+
+import contextlib
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+TORCHRUN = [sys.executable, "-m", "finetune.cluster.launch"]
+
+
+def train_command(recipe: Path, ranks: int) -> list[str]:
+    """The command that trains on this machine."""
+    launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [*(launcher if ranks > 1 else [sys.executable]), "-m", "finetune", "train", "--recipe", str(recipe)]
+
+
+def _pass_on(number: int, _frame: Any) -> None:
+    ranks = psutil.Process().children()
+    if not ranks and number != signal.SIGUSR1:  # still waiting for other nodes, with nothing to save
+        sys.exit(128 + number)
+    for rank in ranks:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            rank.send_signal(number)
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        # A job script ignores SIGUSR1, so that ranks are born ignoring it, and asks them to stop through a file.
+        if (number, signal.getsignal(number)) != (signal.SIGUSR1, signal.SIG_IGN):
+            signal.signal(number, _pass_on)
+    from torch.distributed import run
+
+    run.main(["--signals-to-handle=SIGHUP,SIGQUIT", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""Recipes from YAML files and from flags: defaults < recipe < flags."""
+
+import os
+import re
+import typing
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from finetune.config.recipe import TRAINER_ARGS, Recipe
+from finetune.errors import UserError, nearest
+from finetune.text import read_text
+
+_PACKAGE = Path(__file__).parent.parent
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+ALIASES = {"model_name": "model_name_or_path"}  # ProLong's scripts rely on argparse completing this one
+# Keys of ProLong, the stock Trainer and sweep files. The nearest key of ours would be bad advice for them.
+_FOREIGN = {
+    key: advice
+    for keys, advice in {
+        "single_seq subsplit_length": "Documents are always those that the shards' `indices` give.",
+        "tokenized_mds_test do_predict": "Judge a model with `finetune eval`, or set tokenized_mds_validation.",
+        "evaluation_strategy eval_strategy": "Set tokenized_mds_validation, and eval_steps for how often.",
+        "save_strategy": "Set save_steps or save_minutes.",
+        "overwrite_output_dir": "A run is never overwritten. To start afresh, choose a new output_dir.",
+        "fp16": "Set bf16.",
+        "deepspeed fsdp_config": "The words of fsdp choose sharding and offload.",
+        "use_auth_token token": "Run `hf auth login`, or export HF_TOKEN.",
+        "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",
+        " ".join(TRAINER_ARGS): "Put it in trainer_args.",
+    }.items()
+    for key in keys.split()
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML where `1e-6` is a number, `12:00:00`, `010` and dates are text, and a key may not come twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text that only our loader would take for a number, such as a run named `1e-6`."""
+
+
+_FLOAT = re.compile(r"^[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(("int", "float", "timestamp"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?(0|[1-9][0-9_]*)$"), list("-+0123456789"))
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
+
+
+def find_file(name: str | os.PathLike[str], shipped: Path = SHIPPED) -> Path:
+    """A file of the user's, or else the shipped one of that bare name."""
+    path = Path(name).expanduser()
+    bare = [shipped / path.name, shipped / f"{path.name}.yaml"] if len(path.parts) == 1 else []
+    for candidate in (path, *bare):
+        if candidate.exists() and not candidate.is_dir():
+            return candidate
+    names = ", ".join(sorted(file.name for file in shipped.glob("*.yaml")))
+    raise UserError(f"There is no file '{name}'. Give a path, or one of the shipped names: {names}.")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(read_text(path), _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise UserError(f"{where}: {getattr(error, 'problem', error)}. Write one `key: value` per line.") from error
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path} should hold `key: value` lines, with a space after each colon.")
+    return {str(key): value for key, value in (values or {}).items()}
+
+
+def known_key(key: str) -> str:
+    name = key.replace("-", "_")
+    name = ALIASES.get(name, name)
+    if name not in Recipe.model_fields:
+        advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, Recipe.model_fields)
+        raise UserError(f"There is no setting '{key}'.{advice} See `finetune train --help`.")
+    return name
+
+
+def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Recipe:
+    """Read a recipe file, or a shipped recipe by name, and apply `overrides` on top. Either alone is enough."""
+    layers = (read_yaml(find_file(recipe)) if recipe else {}, overrides)
+    values = {known_key(key): value for layer in layers for key, value in layer.items()}
+    try:
+        return Recipe(**{key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()})
+    except ValidationError as error:
+        problems = [
+            (f"{item['loc'][0]}: " if item["loc"] else "")
+            + item["msg"].removeprefix("Value error, ")
+            + (f" (got {item['input']!r})" if item["loc"] and not isinstance(item["input"], dict) else "")
+            for item in error.errors()
+        ]
+        raise UserError("Bad setting: " + "; ".join(problems) + ".") from None
+
+
+def flag_value(key: str, given: list[str]) -> Any:
+    """A setting's value, from the words that followed its flag."""
+    kind = Recipe.model_fields[key].annotation
+    kinds = (kind, *typing.get_args(kind))
+    if not given:
+        if bool in kinds or key in ("fsdp", "resume_from_checkpoint"):
+            return True
+        raise UserError(f"--{key} needs a value.")
+    if typing.get_origin(kind) is list:
+        return [word for word in given if word]
+    if len(given) > 1 and key != "fsdp":
+        raise UserError(f"--{key} takes one value, but got {len(given)}: {' '.join(given)}. Quote a value with spaces.")
+    return None if type(None) in kinds and given[0].lower() in ("null", "none") else " ".join(given)
+
+
+def dump_recipe(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+
+
+def describe_settings() -> dict[str, list[tuple[str, str, str]]]:
+    """Section -> (key, default, description), for `--help` and the settings page."""
+    sections: dict[str, list[tuple[str, str, str]]] = {}
+    for key, field in Recipe.model_fields.items():
+        kinds = (field.annotation, *typing.get_args(field.annotation))
+        choices = [c for kind in kinds if typing.get_origin(kind) is typing.Literal for c in typing.get_args(kind)]
+        text = f"{field.description} One of: {', '.join(choices)}." if choices else str(field.description)
+        default = "" if field.default in (None, "", [], {}) else str(field.default).lower()
+        section = typing.cast(dict[str, str], field.json_schema_extra)["section"]
+        sections.setdefault(section, []).append((key, default, text))
+    return sections

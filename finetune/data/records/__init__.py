@@ -1,0 +1,1 @@
+"""Users' files -> records -> conversations -> tokens and masks."""

@@ -1,0 +1,103 @@
+"""Records -> examples, on all the cores that the job may use, in order and with a bounded amount in flight."""
+
+import collections
+import multiprocessing
+import os
+import signal
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+
+from finetune.data.records.conversations import BadRecord, Fields, to_conversation
+from finetune.data.records.sources import Record
+from finetune.data.records.tokens import ChatEncoder, Example
+from finetune.errors import UserError
+from finetune.host import when_orphaned
+
+_BATCH_CHARACTERS = 2**18
+
+
+@dataclass(frozen=True)
+class Outcome:
+    examples: list[Example] = field(default_factory=list)
+    problem: str | None = None
+    too_long: int = 0  # its length, if it is over the limit and was not cut
+    was_cut: bool = False
+    is_chat: bool = False
+
+
+@dataclass(frozen=True)
+class Encoder:
+    chat: ChatEncoder
+    fields: Fields
+    max_length: int
+    cut: bool
+
+    def __call__(self, record: Record) -> Outcome:
+        if record.problem:
+            return Outcome(problem=record.problem)
+        try:
+            conversation = to_conversation(record.value, self.fields)
+            examples = self.chat.encode(conversation)
+        except BadRecord as error:
+            return Outcome(problem=str(error))
+        longest = max(len(example.ids) for example in examples)
+        if longest <= self.max_length:
+            return Outcome(examples, is_chat=conversation.text is None)
+        if not self.cut:
+            return Outcome(too_long=longest)
+        shorter = [e if len(e.ids) <= self.max_length else self.chat.cut_middle(e, self.max_length) for e in examples]
+        if not all(shorter):
+            return Outcome(
+                problem=f"its {longest:,} tokens cannot be cut to {self.max_length:,} without cutting an answer"
+            )
+        return Outcome([example for example in shorter if example], was_cut=True, is_chat=True)
+
+
+_encoder: Encoder
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _encoder
+    _encoder = encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    when_orphaned(lambda: os._exit(1))
+
+
+def _encode(batch: list[Record]) -> list[Outcome]:
+    return [_encoder(record) for record in batch]
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        batch.append(record)
+        size += record.size + 200
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def encode_all(
+    records: Iterable[Record], encoder: Encoder, workers: int
+) -> Generator[tuple[Record, Outcome], None, None]:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are the parallelism
+    # Forked workers share the parent's tokenizer and libraries, where fresh ones would each load their own.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
+    flying: collections.deque[tuple[list[Record], Future[list[Outcome]]]] = collections.deque()
+    try:
+        for batch in _batches(records):
+            flying.append((batch, pool.submit(_encode, batch)))
+            if len(flying) > 2 * workers:
+                done, outcomes = flying.popleft()
+                yield from zip(done, outcomes.result(), strict=True)
+        for done, outcomes in flying:
+            yield from zip(done, outcomes.result(), strict=True)
+    except BrokenProcessPool:
+        raise UserError("A tokenizer process was killed, most likely for lack of memory. Lower --workers.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,112 @@
+"""What users name as data -> the files and datasets that they mean."""
+
+import glob
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from finetune.console import log
+from finetune.data.records.conversations import Fields
+from finetune.data.records.sources import KINDS, Record, kind_of, read_file, read_rows
+from finetune.data.shards.listing import HELD_OUT
+from finetune.errors import UserError, first_line
+
+
+def _load(name: str, split: str, saved: bool) -> Any:
+    missing = "" if saved else f"There is no file '{name}'. "
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(f"{missing}Hub datasets and saved ones need another package: pip install datasets") from None
+    try:
+        data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, split=split)
+    except Exception as error:  # its errors share no base class
+        raise UserError(
+            f"{missing}Cannot load the dataset '{name}': {first_line(error)}\nCheck the name, --split and your access."
+        ) from None
+    if isinstance(data, datasets.DatasetDict):
+        if split not in data:
+            raise UserError(f"{name} has no split '{split}'. Give --split one of: {', '.join(data)}.")
+        data = data[split]
+    return data.with_format(None)
+
+
+@dataclass
+class _Dataset:
+    """Loaded on first use, since that may be a long download."""
+
+    name: str
+    split: str
+    saved: bool
+
+    @cached_property
+    def rows(self) -> Any:
+        return _load(self.name, self.split, self.saved)
+
+    def records(self) -> Iterator[Record]:
+        yield from read_rows(self.rows, self.name)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    if (folder / "index.json").exists() and any(folder.glob("*.mds*")):
+        records = [path for path in (folder / HELD_OUT, folder.parent / HELD_OUT) if path.exists()]
+        advice = f"Its held-out records are in {records[0]}" if records else "Give the chat file that they came from."
+        raise UserError(f"{folder} holds packed shards, and this command reads records. {advice}")
+    visible = (f for f in sorted(folder.rglob("*")) if not any(p[0] == "." for p in f.relative_to(folder).parts))
+    every = [file for file in visible if file.is_file()]
+    files = [file for file in every if kind_of(file) in KINDS]
+    if files and (others := [file for file in every if kind_of(file) not in KINDS]):
+        log.warning(f"Not reading {len(others)} file(s) of other types in {folder}, such as {others[0].name}.")
+    return files
+
+
+def _look_up(name: str, split: str) -> Sequence[Path | _Dataset]:
+    path = Path(name).expanduser()
+    if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
+        return [_Dataset(str(path), split, saved=True)]
+    if path.exists():
+        files = _files_in(path) if path.is_dir() else [path]
+    else:
+        files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]
+        like_a_hub_name = kind_of(path) not in KINDS and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+        if not files and like_a_hub_name and not path.parent.is_dir():
+            return [_Dataset(name, split, saved=False)]
+    if not files:
+        raise UserError(f"No data file was found at '{name}'. Give a file, a folder, a glob or a Hub dataset's name.")
+    return files
+
+
+def _count(source: Path | _Dataset) -> int | None:
+    import pyarrow.parquet
+
+    if isinstance(source, _Dataset):
+        return len(source.rows)
+    try:
+        if source.suffix.lower() == ".parquet":
+            return int(pyarrow.parquet.read_metadata(source).num_rows)
+        if source.suffix.lower() in (".jsonl", ".ndjson") and source.is_file():
+            with source.open("rb") as file:
+                return sum(block.count(b"\n") for block in iter(lambda: file.read(2**22), b""))
+    except (OSError, pyarrow.ArrowException):  # reading it will say what is wrong
+        pass
+    return None
+
+
+class Inputs:
+    """Every name is looked up before any is read, so that a typo in the last does not wait for the first."""
+
+    def __init__(self, names: Sequence[str], split: str, fields: Fields) -> None:
+        self.sources = [source for name in names for source in _look_up(name, split)]
+        self.readers = [read_file(s, fields) if isinstance(s, Path) else s.records() for s in self.sources]
+
+    def __iter__(self) -> Iterator[Record]:
+        return itertools.chain.from_iterable(self.readers)
+
+    def count(self) -> int | None:
+        """About how many records there are, for a progress bar. None where only parsing them would tell."""
+        counts = [_count(source) for source in self.sources]
+        return None if None in counts else sum(filter(None, counts))

@@ -1,0 +1,1 @@
+"""MDS shards: their format, their index, and the datasets of a run."""

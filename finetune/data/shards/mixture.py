@@ -1,0 +1,77 @@
+"""The datasets of a run: `PATH`, `PATH#repeats` or `PATH@share`, opened and checked against the model."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from finetune.data.shards.index import Index, cached_index
+from finetune.data.shards.reader import Shards
+from finetune.errors import UserError
+
+
+@dataclass(frozen=True)
+class Dataset:
+    shards: Shards
+    index: Index
+    use_mask: bool
+    sign: str = ""  # "#", "@" or nothing
+    weight: float = 1.0
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Per document."""
+        return self.index.targets if self.use_mask else self.index.length - 1
+
+    def check_vocabulary(self, size: int) -> None:
+        row = int(self.index.row_max_id.argmax())
+        if self.index.row_max_id[row] >= size:
+            raise UserError(
+                f"{self.shards.where(row)}: the token id {self.index.row_max_id[row]} is beyond the model's vocabulary "
+                f"of {size}. Pack the data with this model's tokenizer."
+            )
+
+
+def split_weight(entry: str) -> tuple[str, str, float]:
+    match = re.fullmatch(r"(.+)([@#])([-+]?[\d.]+(?:[eE][-+]?\d+)?)", entry)
+    if not match or os.path.isdir(entry):
+        return entry, "", 1.0
+    try:
+        weight = float(match[3])
+    except ValueError:
+        weight = math.nan
+    if not 0 < weight < math.inf:
+        raise UserError(f"'{entry}' needs a positive number after its '{match[2]}'.")
+    return match[1], match[2], weight
+
+
+def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None) -> Dataset:
+    location, sign, weight = split_weight(entry)
+    shards = Shards(location, cache)
+    if apply_masks and not shards.has_mask:
+        raise UserError(
+            f"apply_instruct_masks is on, but {location} has no 'mask' column. "
+            "Pack the data with `finetune pack`, or set apply_instruct_masks false to train on every token."
+        )
+    return Dataset(shards, cached_index(shards), shards.has_mask and apply_masks is not False, sign, weight)
+
+
+def rows_per_epoch(datasets: list[Dataset]) -> list[int]:
+    sizes = np.array([len(dataset.shards) for dataset in datasets])
+    weights = np.array([dataset.weight for dataset in datasets])
+    shares = [dataset.sign == "@" for dataset in datasets]
+    if all(shares):
+        exact = weights / weights.sum() * sizes.sum()
+        counts = np.floor(exact).astype(int)
+        counts[np.argsort(counts - exact, kind="stable")[: sizes.sum() - counts.sum()]] += 1  # largest remainders
+    elif any(shares):
+        raise UserError("Some datasets have a share (PATH@p) and some do not. Give each one a share, or none.")
+    else:
+        counts = np.rint(sizes * weights).astype(int)
+    if not counts.all():
+        starved = datasets[int(counts.argmin())].shards.location
+        raise UserError(f"The weight of {starved} rounds to no rows per epoch. Raise it, or remove the dataset.")
+    return [int(count) for count in counts]

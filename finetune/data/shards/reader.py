@@ -1,0 +1,130 @@
+"""A folder of MDS shards as a sequence of checked rows."""
+
+import bisect
+import hashlib
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from finetune.data.shards.compression import unpack
+from finetune.data.shards.listing import MANIFEST, Shard, list_shards
+from finetune.data.shards.mds import Damaged, read_columns
+from finetune.data.shards.remote import fetch_remote, is_remote
+from finetune.errors import UserError
+from finetune.storage import cache_entry, check_version, digest, hash_file, read_json
+
+FORMAT = "long-finetune/shards"
+FORMAT_VERSION = 1
+_HASHES = {name: getattr(xxhash, name) for name in xxhash.algorithms_available}
+_HASHES |= {name: getattr(hashlib, name) for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: np.ndarray  # (tokens,) int32
+    spans: np.ndarray  # (documents, 2), each document's start and end
+    mask: np.ndarray | None  # (tokens,) bool
+
+    def documents(self, use_mask: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each document's ids, and which of them are targets. Its first token never is."""
+        targets = self.mask.copy() if use_mask and self.mask is not None else np.ones(len(self.ids), bool)
+        targets[self.spans[:, 0]] = False
+        return [(self.ids[start:end], targets[start:end]) for start, end in self.spans.tolist()]
+
+
+def _checked_row(values: dict[str, np.ndarray]) -> Row:
+    ids, mask = values["input_ids"], values.get("mask")
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise Damaged(f"'input_ids' should be a flat list of integers, but is {ids.dtype} of shape {ids.shape}")
+    if ids.size and not 0 <= ids.min() <= ids.max() < 2**31:
+        raise Damaged(f"'input_ids' holds {ids.min() if ids.min() < 0 else ids.max()}, which is not a token id")
+    spans = values.get("indices", np.array([[0, len(ids)]]))
+    if spans.ndim != 2 or spans.shape[1] != 2 or spans.dtype.kind not in "iu":
+        raise Damaged(f"'indices' should be n x 2 integers, but is {spans.dtype} of shape {spans.shape}")
+    for start, end in spans.tolist():
+        if not 0 <= start <= end <= len(ids):
+            raise Damaged(f"'indices' has the document [{start}, {end}], outside the row's {len(ids)} tokens")
+    spans = spans[spans[:, 0] < spans[:, 1]].astype(np.int64)
+    ordered = spans[np.argsort(spans[:, 0])]
+    if (ordered[1:, 0] < ordered[:-1, 1]).any():
+        raise Damaged("'indices' has documents that overlap")
+    if mask is not None and (mask.shape != ids.shape or mask.dtype.kind not in "biuf"):
+        raise Damaged(f"'mask' should be {len(ids)} numbers, one per token, but is {mask.dtype} of shape {mask.shape}")
+    return Row(ids.astype(np.int32), spans, None if mask is None else mask != 0)
+
+
+def _state(shard: Shard) -> list[Any]:
+    """What changes when a shard or its index entry does."""
+    path = shard.on_disk.path
+    stat = path.stat()
+    listed = [shard.rows, shard.raw.size, shard.on_disk.hashes, shard.compression, repr(shard.columns)]
+    return [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, listed]
+
+
+class Shards:
+    """Holds no open file and writes nothing to the data folder, so any number of ranks and jobs can share one."""
+
+    def __init__(self, location: str, cache: Path) -> None:
+        self.location, self.cache = location, cache
+        self.folder = fetch_remote(location, cache) if is_remote(location) else Path(location).expanduser()
+        self.shards = list_shards(self.folder)
+        self.starts = [0, *itertools.accumulate(shard.rows for shard in self.shards)]
+        self.has_mask = self.shards[0].has("mask")
+        self._states = [digest(_state(shard)) for shard in self.shards]
+        self.state = digest(self._states)
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def manifests(self) -> list[dict[str, Any]]:
+        """What `finetune pack` recorded about these shards. Other writers' shards have none."""
+        found = []
+        for folder in sorted({shard.raw.path.parent for shard in self.shards}):
+            if (folder / MANIFEST).exists() and (manifest := read_json(folder / MANIFEST)).get("format") == FORMAT:
+                check_version(folder / MANIFEST, manifest, FORMAT_VERSION)
+                found.append(manifest)
+        return found
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        number = bisect.bisect_right(self.starts, row) - 1
+        return number, row - self.starts[number]
+
+    def where(self, row: int) -> str:
+        number, local = self._locate(row)
+        return f"{self.shards[number].on_disk.path}, row {local}"
+
+    def _readable(self, number: int) -> Path:
+        shard = self.shards[number]
+        if shard.on_disk is shard.raw:
+            return shard.raw.path
+        path = self.cache / "unpacked" / f"{self._states[number]}.mds"
+        with cache_entry(path) as missing:
+            if missing:
+                unpack(shard.on_disk.path, path, shard.compression, shard.raw.size)
+        return path
+
+    def __getitem__(self, row: int) -> Row:
+        number, local = self._locate(row)
+        shard = self.shards[number]
+        try:
+            with self._readable(number).open("rb") as file:
+                return _checked_row(read_columns(file, shard.columns, shard.rows, local))
+        except (Damaged, OSError) as error:
+            raise UserError(f"{self.where(row)}: {error}. Copy or write the shard again.") from None
+
+    def check_hashes(self) -> int:
+        """Compare each shard with a hash from its index. Returns how many shards list one that we can compute."""
+        checked = 0
+        for shard in self.shards:
+            file = shard.on_disk
+            for name in sorted(file.hashes, reverse=True):  # xxhash's come first, and are the fastest
+                if name in _HASHES:
+                    if hash_file(file.path, _HASHES[name]()) != file.hashes[name]:
+                        raise UserError(f"The shard {file.path} is corrupt: its {name} hash differs. Copy it again.")
+                    checked += 1
+                    break
+        return checked

@@ -1,0 +1,77 @@
+"""Remote shards, fetched whole into the cache by mosaicml-streaming's downloaders."""
+
+import time
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+from finetune.console import log
+from finetune.data.shards.listing import MANIFEST, read_index
+from finetune.errors import UserError, first_line
+from finetune.storage import cache_entry, digest, write_text
+
+TRIES = 4
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location or location.startswith("dbfs:/")
+
+
+def _is_missing(error: Exception) -> bool:
+    return isinstance(error, FileNotFoundError) or "not found" in str(error).lower()
+
+
+def _download(downloader: Any, url: str, path: Path, size: int | None = None, optional: bool = False) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    for attempt in range(TRIES):
+        try:
+            partial.unlink(missing_ok=True)
+            downloader.download(url, str(partial))
+            if size is not None and partial.stat().st_size != size:
+                raise OSError(f"it has {partial.stat().st_size} bytes, but its index lists {size}")
+            partial.replace(path)
+            return
+        except Exception as error:  # each cloud has errors of its own
+            if optional and _is_missing(error):
+                return
+            if _is_missing(error) or attempt == TRIES - 1:
+                raise UserError(
+                    f"Cannot download {url}: {first_line(error)}\nCheck the address and your credentials. "
+                    "Where nodes have no network, `finetune submit` or `finetune inspect` fetches the shards first."
+                ) from error
+            time.sleep(2**attempt)
+
+
+def fetch_remote(url: str, cache: Path) -> Path:
+    """The local copy of a remote dataset. Once it is whole, the network is not asked again."""
+    parts = urllib.parse.urlsplit(url)
+    if parts.password or parts.query:
+        raise UserError(
+            f"The address of the shards on {parts.hostname} holds a credential, which the run folder would record. "
+            "Remove it, and give it to the storage client through its environment or its own settings."
+        )
+    url = url.rstrip("/")
+    folder = cache / "remote" / digest(url)
+    with cache_entry(folder / ".complete") as missing:
+        if missing:
+            try:
+                from streaming.base.storage.download import CloudDownloader
+            except ImportError as error:
+                raise UserError(
+                    f"Reading {url} needs mosaicml-streaming ({first_line(error)}). "
+                    "In the checkout, run: pip install '.[streaming]'"
+                ) from None
+            try:
+                downloader = CloudDownloader.get(url)
+            except ValueError as error:
+                raise UserError(f"{error}. Use a folder, or an address such as s3://, gs:// or hf://.") from None
+            log.warning(f"Downloading {url} to {folder}")
+            _download(downloader, f"{url}/index.json", folder / "index.json")
+            _download(downloader, f"{url}/{MANIFEST}", folder / MANIFEST, optional=True)
+            for shard in read_index(folder / "index.json"):
+                file = shard.packed or shard.raw
+                if not file.path.exists():
+                    _download(downloader, f"{url}/{file.path.relative_to(folder)}", file.path, file.size)
+            downloader.clean_up()
+            write_text(folder / ".complete", url)
+    return folder

@@ -1,0 +1,140 @@
+"""One layer's forward and backward at a memory level: project, mix, finish.
+
+The first and last are token-wise, so they can be tiled, recomputed, or run on a few tokens. Attention is the costly
+step and its output is small, so every level keeps that output and no level runs the kernel twice:
+
+    none     keeps everything
+    light    keeps the layer's input, queries, keys, values and attention output; repeats no communication
+    lean     keeps the input and attention output; projects and exchanges queries, keys and values again
+    sparse   as lean, but every second layer forgets its input, and rebuilds it from what the layer before has kept
+    offload  as lean, in host memory
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from finetune.attention.mixer import Mixer
+from finetune.model.layers.split import LayerSplit
+from finetune.model.recompute import Stage
+
+Rebuild = Callable[[], Tensor]
+
+
+class Context:
+    """What a layer needs to know of its micro-batch. Not a dataclass, since FSDP would search one for tensors."""
+
+    def __init__(self, mixer: Mixer, rotation: tuple[Tensor, ...], only: tuple[Tensor, Tensor] | None = None) -> None:
+        self.mixer, self.rotation = mixer, rotation
+        self.only = only  # in the last layer: the tokens that attend, and which of those predict a target
+        self.rebuild_input: Rebuild | None = None  # offered by the layer before
+        self.rebuild_output: Rebuild | None = None
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mixer: Mixer, *inputs: Tensor) -> Tensor:
+        mixed, saved = mixer.forward(*inputs)
+        ctx.mixer = mixer
+        ctx.save_for_backward(*saved)
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.mixer.backward(grad, ctx.saved_tensors)
+
+
+class _ProjectAndMix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mixer: Mixer, projection: Stage, hidden: Tensor, *_parameters: Tensor) -> Tensor:
+        mixed, saved = mixer.forward(*projection.tiled(hidden))
+        ctx.mixer, ctx.projection = mixer, projection
+        ctx.save_for_backward(hidden, mixed, *mixer.essentials(saved))  # `finish` saves the first two as well
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, mixed, *essentials = ctx.saved_tensors
+        grads = ctx.mixer.backward_from(grad, list(ctx.projection.tiled(hidden)), mixed, essentials)
+        return None, None, *ctx.projection.gradients([hidden], grads)
+
+
+def _forgetting(hidden: Tensor, rebuild: Rebuild) -> torch.autograd.graph.saved_tensors_hooks:
+    """While this is active, autograd does not save `hidden`, and calls `rebuild` when backward first needs it."""
+    once, identity = cache(rebuild), id(hidden)
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: None if id(tensor) == identity else tensor.detach(),
+        lambda saved: once() if saved is None else saved,
+    )
+
+
+def _trainable(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
+    return [parameter for module in modules for parameter in module.parameters() if parameter.requires_grad]
+
+
+class _Compiled:
+    """A stage's function under torch.compile, for any number of tokens. All layers share the compiled code."""
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
+        self.eager, self.compiled = function, torch.compile(function, dynamic=False)
+
+    def __call__(self, values_needed: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if len(tensors[0]) < 2:  # the compiler would make a special case of it
+            return self.eager(values_needed, *tensors)
+        inputs = [x.contiguous() for x in tensors]  # layouts differ between kernels and passes
+        for x in inputs:
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+        return self.compiled(values_needed, *inputs)
+
+
+class Layer:
+    def __init__(self, split: LayerSplit, level: str, tile: int, compiled: bool) -> None:
+        self.split, self.level, self.tile = split, level, tile
+        self._project = _Compiled(split.project) if compiled else split.project
+        self._finish = _Compiled(split.finish) if compiled else split.finish
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        """(tokens, hidden) -> the same, or (predicting tokens, hidden) for the last layer."""
+        rebuild = context.rebuild_input if self.level == "sparse" else None
+        with _forgetting(hidden, rebuild) if rebuild else contextlib.nullcontext():
+            if context.only:
+                hidden, mixed = self._mix_at_targets(hidden, context, *context.only)
+            else:
+                mixed = self._mix(hidden, context)
+            finish = Stage(self._finish, _trainable(self.split.finish_modules()), self.tile)
+            (output,) = self._run(finish, hidden, mixed)
+        if self.level == "sparse" and not rebuild:
+            context.rebuild_output = partial(self._rebuild_output, finish, hidden.detach(), mixed.detach())
+        return output
+
+    def _run(self, stage: Stage, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return stage.whole(*inputs) if self.level == "none" and torch.is_grad_enabled() else stage.recomputed(*inputs)
+
+    def _projection(self, names: str, rotation: tuple[Tensor, ...]) -> Stage:
+        function = self._project if names == "qkv" else partial(self.split.project, names=names)
+        return Stage(function, _trainable(self.split.project_modules(names)), self.tile, rotation)
+
+    def _mix(self, hidden: Tensor, context: Context) -> Tensor:
+        projection = self._projection("qkv", context.rotation)
+        if self.level in ("none", "light"):
+            return _Mix.apply(context.mixer, *self._run(projection, hidden))
+        return _ProjectAndMix.apply(context.mixer, projection, hidden, *projection.parameters)
+
+    def _mix_at_targets(
+        self, hidden: Tensor, context: Context, queries: Tensor, predicting: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the layer's input and the mixer's output, for the predicting tokens only."""
+        # Every token gives keys and values. They are small, so even `lean` keeps them.
+        k, v = self._run(self._projection("kv", context.rotation), hidden)
+        hidden, *rotation = (x.index_select(0, queries) for x in (hidden, *context.rotation))
+        (q,) = self._run(self._projection("q", tuple(rotation)), hidden)
+        return hidden.index_select(0, predicting), _Mix.apply(context.mixer, q, k, v).index_select(0, predicting)
+
+    def _rebuild_output(self, finish: Stage, hidden: Tensor, mixed: Tensor) -> Tensor:
+        self.split.module.unshard()  # FSDP has already begun to gather these weights: their own backward comes next
+        with torch.no_grad():
+            return finish.tiled(hidden, mixed)[0]

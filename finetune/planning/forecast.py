@@ -1,0 +1,138 @@
+"""What a job will need: memory, disk, arithmetic and hours, and which settings would do better. All are estimates."""
+
+import dataclasses
+import math
+from typing import Any
+
+from finetune.config.layout import resolve_layout
+from finetune.console import size
+from finetune.planning.flops import Gpu, executed_flops, needed_flops, plain_flops
+from finetune.planning.job import Job, make_order
+from finetune.planning.memory import USABLE_SHARE, MemoryModel
+from finetune.planning.work import estimate_work
+
+GROUP_SIZES = (1, 2, 4, 8, 16)
+UTILISATION = 0.4
+PROCESS_BYTES = 3 * 2**30  # libraries, the GPU's context and a loader worker, per rank
+
+
+def _fits(model: MemoryModel, tokens: int, capacity: float) -> bool:
+    return model.footprint(model.choose(tokens, capacity), tokens).peak <= capacity
+
+
+def _longest_row(model: MemoryModel, tokens: int, capacity: float) -> int:
+    """With as many targets as now, however long the row."""
+    targets, low, high = model.target_share * tokens, 0, 2**27
+    while high - low > 1:
+        middle = (low + high) // 2
+        longer = dataclasses.replace(
+            model, target_share=1.0 if model.target_share > 0.5 else min(1.0, targets / middle)
+        )
+        low, high = (
+            (middle, high) if longer.footprint(longer.candidates()[-1], middle).peak <= capacity else (low, middle)
+        )
+    return low
+
+
+def _savings(job: Job, levels: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Over one epoch. Where a group is larger than the batch, the batch grows to hold it."""
+    savings = []
+    for group_size in sorted({*GROUP_SIZES, job.recipe.prefix_group_size}):
+        order = make_order(job.train, max(group_size, job.layout.batch), group_size, job.recipe.seed)
+        work = estimate_work(job.train, order, job.planner, order.steps_per_epoch)
+        savings.append(
+            {
+                "prefix_group_size": group_size,
+                "global_batch_size": order.batch,
+                "token_saving": work.tokens / work.computed_tokens,
+                "flop_saving": plain_flops(job.shape, work) / executed_flops(job.shape, work, levels),
+            }
+        )
+    return savings
+
+
+def _suggestions(
+    job: Job, model: MemoryModel, per_node: int, capacity: float, savings: list[dict[str, Any]]
+) -> list[str]:
+    recipe, layout, (tokens, _) = job.recipe, job.layout, job.largest_micro_batch()
+
+    def fits(length: int = tokens, /, **changes: Any) -> bool:
+        other = recipe.model_copy(update={"global_batch_size": None, **changes})
+        return _fits(
+            dataclasses.replace(
+                model, recipe=other, layout=resolve_layout(other, layout.ranks, per_node, layout.batch)
+            ),
+            length,
+            capacity,
+        )
+
+    found = []
+    if not fits():
+        auto = {"memory_level": "auto", "gradient_checkpointing": True}
+        sharded = {**auto, "fsdp": "full_shard offload" if recipe.offloads else "full_shard"}
+        spread = {**sharded, "seq_parallel_size": layout.ranks}
+        for changes in (
+            auto,
+            sharded,
+            spread,
+            {**spread, "bf16": True},
+            {**spread, "bf16": True, "fsdp": "full_shard offload"},
+        ):
+            if fits(**changes):
+                flags = " ".join(f"--{key} {str(v).lower()}" for key, v in changes.items() if getattr(recipe, key) != v)
+                found.append(f"It fits with: {flags}")
+                break
+        if job.longest_document < tokens and fits(job.longest_document):
+            found.append(f"It fits with: --per_device_max_tokens {job.longest_document}")
+        found = found or ["Nothing fits on these GPUs. Use more or larger ones, or shorter rows."]
+    elif recipe.offloads and fits(fsdp=(plain := recipe.fsdp.replace("offload", "").strip() or "full_shard")):
+        found.append(f"The state fits on the GPUs, so offload only costs time. Drop it: --fsdp {plain}")
+    if not recipe.bf16 and not model.on_cpu:
+        found.append("Set bf16. In fp32 a GPU has no flash attention, and takes many times the hours shown.")
+    now, best = next(s for s in savings if s["prefix_group_size"] == recipe.prefix_group_size), savings[-2]
+    if (gain := best["flop_saving"] / now["flop_saving"]) > 1.5:
+        found.append(
+            f"--prefix_group_size {best['prefix_group_size']} --global_batch_size {best['global_batch_size']} needs "
+            f"{gain:.1f}x less compute. It changes which rows meet in a step, so sweep the learning rate."
+        )
+    if layout.ring > 1:
+        found.append("Under a ring, each document computes its own prefix. Where the rows fit, use ring_size 1.")
+    if not recipe.save_total_limit and job.disk_bytes() > 4 * job.checkpoint_bytes():
+        found.append(f"Set save_total_limit: each checkpoint takes {size(job.checkpoint_bytes())}, and all are kept.")
+    return found
+
+
+def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTILISATION) -> dict[str, Any]:
+    """With no `gpu`, for CPU ranks, whose memory and speed are not known."""
+    model, (tokens, _) = job.memory_model(on_cpu=gpu is None), job.largest_micro_batch()
+    capacity = gpu.memory * USABLE_SHARE if gpu else math.inf
+    memory = model.choose(tokens, capacity)
+    footprint = model.footprint(memory, tokens)
+    on_host = {**footprint.host, "processes": PROCESS_BYTES, **({} if gpu else {"tensors": footprint.peak})}
+    work = estimate_work(job.train, job.order, job.planner, job.schedule.steps)
+    flops, savings = executed_flops(job.shape, work, memory.levels), _savings(job, memory.levels)
+    return {
+        "gpu": gpu and gpu.name,
+        "layout": str(job.layout),
+        "global_batch_size": job.layout.batch,
+        "steps": job.schedule.steps,
+        "micro_batch_tokens": tokens,
+        "memory_level": str(memory),
+        "gpu_memory": {**footprint.device, "total": footprint.peak},
+        "gpu_memory_usable": int(capacity) if gpu else None,
+        "host_memory": {
+            **{part: per_node * n for part, n in on_host.items()},
+            "total": per_node * sum(on_host.values()),
+        },
+        "fits": footprint.peak <= capacity,
+        "longest_row": _longest_row(model, tokens, capacity) if gpu else None,
+        "disk_bytes": job.disk_bytes(),
+        "tokens": work.tokens,
+        "computed_tokens": work.computed_tokens,
+        "flops": flops,
+        "flops_needed": needed_flops(job.shape, work),
+        "utilisation": utilisation,
+        "hours": flops / (gpu.flops * utilisation * job.layout.ranks) / 3600 if gpu else None,
+        "savings": savings,
+        "suggestions": _suggestions(job, model, per_node, capacity, savings) + job.concerns(on_cpu=gpu is None),
+    }

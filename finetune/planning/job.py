@@ -1,0 +1,173 @@
+"""A recipe resolved against its model, its data and its ranks. No weights are read and no process group is joined."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from finetune.batching.order import Order
+from finetune.batching.step import Planner
+from finetune.config.layout import Layout
+from finetune.config.recipe import Recipe
+from finetune.data.shards.mixture import Dataset, open_dataset, rows_per_epoch
+from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_fingerprint
+from finetune.errors import UserError
+from finetune.model.config import ModelSpec, Shape, load_spec, source_folder
+from finetune.planning.flops import pair_cost
+from finetune.planning.memory import CHECKPOINT_BYTES, MemoryModel
+from finetune.planning.schedule import Schedule
+from finetune.storage import cache_root
+
+ROOM_FOR_BRANCHES = 8192
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    layout: Layout
+    spec: ModelSpec
+    shape: Shape
+    train: list[Dataset]
+    validation: list[Dataset]
+    order: Order
+    planner: Planner
+    schedule: Schedule
+
+    @property
+    def longest_document(self) -> int:
+        return max(int(dataset.index.length.max()) for dataset in self.train)
+
+    def concerns(self, on_cpu: bool = False) -> list[str]:
+        """Warnings about settings that are allowed, but seldom meant."""
+        found, positions = [], self.spec.config().max_position_embeddings
+        if self.schedule.steps == 1 and self.schedule.warmup:
+            found.append(
+                "The run has one step, and warm-up gives it a learning rate of 0, so no weight will change. "
+                "For more steps, lower the batch, raise the epochs, or pack with a smaller --max_length."
+            )
+        if self.longest_document > positions:
+            found.append(
+                f"The longest document has {self.longest_document:,} tokens, and the model is made for {positions:,}. "
+                "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
+            )
+        if self.recipe.deterministic and not on_cpu:
+            found.append(
+                "full_determinism makes flash attention's backward pass slower, by as much as 9x on long rows by "
+                "others' reports, and takes more memory, which the estimate counts. Drop it unless you need it."
+            )
+        return found
+
+    def largest_micro_batch(self) -> tuple[int, float]:
+        """A bound on its tokens, and on the share of them that are targets."""
+
+        def most_in_a_step(per_row: list[np.ndarray]) -> int:
+            visits = zip(per_row, self.order.counts, strict=True)
+            values = np.concatenate([np.tile(rows, -(-count // len(rows))) for rows, count in visits])
+            return int(np.sort(values)[-self.layout.batch :].sum())
+
+        tokens = min(self.planner.max_tokens, most_in_a_step([dataset.index.row_length for dataset in self.train]))
+        tokens = max(tokens, self.longest_document)
+        targets = most_in_a_step([np.bincount(dataset.index.row, dataset.targets) for dataset in self.train])
+        return tokens, min(1.0, targets / tokens)
+
+    def memory_model(self, on_cpu: bool) -> MemoryModel:
+        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, self.largest_micro_batch()[1])
+
+    def checkpoint_bytes(self) -> int:
+        return CHECKPOINT_BYTES * self.shape.parameters
+
+    def disk_bytes(self, start: int = 0, present: int = 0) -> int:
+        """The most that the run adds to its folder, from step `start` with `present` checkpoints there."""
+        recipe, steps = self.recipe, self.schedule.steps
+        saves = -(-steps // recipe.save_steps) - start // recipe.save_steps if recipe.save_steps else 0
+        saves = 0 if start == steps else max(saves, (recipe.save_total_limit or 0) + 1 if recipe.save_minutes else 0)
+        if recipe.best_metric and recipe.eval_steps and saves:  # each validation may be the best so far
+            saves += (steps - start) // recipe.eval_steps
+        at_end = most = present + saves
+        if recipe.save_total_limit and saves:  # the oldest goes only after the newest is whole
+            limit = max(recipe.save_total_limit, 2 if recipe.best_metric else 1)
+            at_end, most = min(most, limit), min(most, max(present, limit) + 1)
+        export = self.shape.parameters * (4 if (recipe.export_dtype or self.spec.dtype) == "float32" else 2)
+        size = self.checkpoint_bytes()
+        return max(most * size, at_end * size + export) - present * size
+
+
+def make_order(train: list[Dataset], batch: int, group_size: int, seed: int) -> Order:
+    return Order([dataset.index.row_groups() for dataset in train], rows_per_epoch(train), batch, group_size, seed)
+
+
+def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Dataset], validation: list[Dataset]) -> Job:
+    shape = spec.shape()
+    for dataset in (*train, *validation):
+        dataset.check_vocabulary(shape.vocabulary)
+        spec.check_window(int(dataset.index.length.max()))
+        if not dataset.targets.any():
+            raise UserError(
+                f"{dataset.shards.location} has no target tokens: its mask is all zeros. "
+                "Pack it again, or set apply_instruct_masks false to train on every token."
+            )
+    order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed)
+    longest_row = max(int(dataset.index.row_length.max()) for dataset in train)
+    budget = recipe.per_device_max_tokens or longest_row + ROOM_FOR_BRANCHES
+    planner = Planner(layout, budget, recipe.share_prefixes, pair_cost(shape))
+    # Rounding first keeps 0.07 x 100 at 7.
+    steps = (
+        recipe.max_steps
+        if recipe.max_steps > 0
+        else math.ceil(round(recipe.num_train_epochs * order.steps_per_epoch, 9))
+    )
+    warmup = recipe.warmup_steps or math.ceil(round(recipe.warmup_ratio * steps, 9))
+    schedule = Schedule(recipe.lr_scheduler_type, steps, warmup, recipe.min_lr_ratio)
+    return Job(recipe, layout, spec, shape, train, validation, order, planner, schedule)
+
+
+def prepare(recipe: Recipe, layout: Layout) -> Job:
+    """Open the model's config and the data. A first run often lacks both, so one message covers both."""
+    problems = []
+    try:
+        spec = load_spec(recipe)
+    except UserError as error:
+        problems.append(str(error))
+    try:
+        if not recipe.tokenized_mds_train:
+            raise UserError("No data is set. Give --tokenized_mds_train a folder of shards; `finetune pack` makes one.")
+        train, validation = (
+            [open_dataset(entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks) for entry in entries]
+            for entries in (recipe.tokenized_mds_train, recipe.tokenized_mds_validation)
+        )
+    except UserError as error:
+        problems.append(str(error))
+    if problems:
+        raise UserError("\n\n".join(problems))
+    return build_job(recipe, layout, spec, train, validation)
+
+
+def open_validation(job: Job, given: Any) -> list[Dataset]:
+    """Open and check shards that are not in the recipe: one folder or URL, or a list of them."""
+    entries = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(entry, str | os.PathLike) for entry in entries):
+        raise UserError("eval_dataset should name a folder of shards, or several. `finetune pack` makes one.")
+    cache, masks = cache_root(job.recipe.cache_dir), job.recipe.apply_instruct_masks
+    datasets = [open_dataset(os.fspath(entry), cache, masks) for entry in entries]
+    checked_tokenizer(build_job(job.recipe, job.layout, job.spec, job.train, datasets))
+    return datasets
+
+
+def checked_tokenizer(job: Job) -> Any:
+    """The model's tokenizer, if it is the one that made the shards. None if the model comes without one."""
+    folder = source_folder(job.recipe, job.recipe.tokenizer_name)
+    packed = [(d.shards.location, m["tokenizer"]) for d in (*job.train, *job.validation) for m in d.shards.manifests()]
+    if not packed and not has_tokenizer(folder):
+        return None
+    tokenizer = load_tokenizer(folder)
+    fingerprint = tokenizer_fingerprint(tokenizer)
+    for location, used in packed:
+        if used["fingerprint"] != fingerprint:
+            raise UserError(
+                f"{location} was packed with the tokenizer of '{used['name']}', and that of "
+                f"'{job.recipe.tokenizer_name or job.recipe.model_name_or_path}' is different. "
+                "Pack the data again with this model's tokenizer."
+            )
+    return tokenizer

@@ -1,0 +1,1 @@
+"""`finetune report`: run folders read into a ranking and a page."""

@@ -1,0 +1,73 @@
+"""From a recipe to a run that is ready to load its weights, in one function."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from finetune import host
+from finetune.checkpoint.assets import build_assets
+from finetune.config.recipe import Recipe
+from finetune.console import set_console
+from finetune.model.recompute import MemoryPlan
+from finetune.model.weights import empty_model
+from finetune.parallel.apply import parallelize
+from finetune.parallel.environment import detect_launch
+from finetune.parallel.mesh import Mesh
+from finetune.parallel.ring import load_library
+from finetune.parallel.world import World, join
+from finetune.planning.job import Job
+from finetune.planning.memory import USABLE_SHARE
+from finetune.runs.folder import RunFolder
+from finetune.training.preflight import Start, check_run, check_start
+from finetune.training.step import Engine
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    folder: RunFolder
+    tokenizer: Any
+    start: Start
+    world: World
+    engine: Engine
+
+    @cached_property
+    def assets(self) -> dict[str, bytes]:
+        """The config and tokenizer files that checkpoints and the export carry. Only rank 0 writes them."""
+        return build_assets(self.job, self.tokenizer) if self.world.rank == 0 else {}
+
+
+def assemble_run(recipe: Recipe) -> Run:
+    # Each rank checks what it can alone, before there is a process group that could time out.
+    launch = detect_launch()
+    set_console("info" if recipe.log_level == "passive" else recipe.log_level, launch.rank)
+    checked = check_run(recipe, launch.ranks, launch.local_ranks)
+    job, start = checked.job, check_start(checked)
+    if job.layout.ring > 1:
+        load_library()
+
+    # The ranks meet, and agree on how much to recompute.
+    world = join(launch, recipe.ddp_timeout, recipe.save_timeout, recipe.trainer_args.get("use_cpu", False))
+    memory, expected_peak = choose_memory(job, world)
+
+    # The stock model, still without weights, gets its kernel and is sharded.
+    mesh = Mesh(world, job.layout)
+    decoder, mixing = parallelize(empty_model(job.spec), job.shape, recipe, mesh, memory)
+    return Run(job, checked.folder, checked.tokenizer, start, world, Engine(decoder, mixing, expected_peak))
+
+
+def choose_memory(job: Job, world: World) -> tuple[MemoryPlan, int]:
+    """The fastest plan that fits, and its estimated peak.
+
+    Levels differ in their collectives, so all ranks choose alike.
+    """
+    on_cpu = world.device.type == "cpu"
+    if on_cpu:
+        capacity = host.memory() / world.launch.local_ranks / 2
+    else:
+        capacity = torch.get_device_module(world.device).get_device_properties(world.device).total_memory * USABLE_SHARE
+    model, (tokens, _) = job.memory_model(on_cpu), job.largest_micro_batch()
+    memory = model.choose(tokens, min(world.gather(capacity)))
+    return memory, model.footprint(memory, tokens).peak

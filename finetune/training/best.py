@@ -1,0 +1,43 @@
+"""Which checkpoint is the best so far, by a validation metric."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from finetune.checkpoint.format import Checkpoint
+
+
+@dataclass
+class Best:
+    metric: str | None
+    greater_is_better: bool
+    run: Path
+    value: float | None = None
+    step: int | None = None
+    elsewhere: str | None = None  # the folder of its run, if this one was resumed from another's checkpoint
+
+    @property
+    def path(self) -> Path | None:
+        return None if self.step is None else Path(self.elsewhere or self.run) / f"checkpoint-{self.step}"
+
+    def consider(self, step: int, metrics: dict[str, Any]) -> bool:
+        """Take note of a validation. Returns whether it is the best so far."""
+        if self.metric not in metrics:
+            return False
+        value = metrics[self.metric]
+        if self.value is not None and (value <= self.value if self.greater_is_better else value >= self.value):
+            return False
+        self.value, self.step, self.elsewhere = value, step, None
+        return True
+
+    def describe(self) -> dict[str, Any]:
+        return {"best_metric": self.value, "best_step": self.step, "best_elsewhere": self.elsewhere}
+
+    def restore(self, checkpoint: Checkpoint, history: list[dict[str, Any]]) -> None:
+        stored, home = checkpoint.manifest["trainer"], checkpoint.path.resolve().parent
+        if stored["best_step"] is not None or not self.metric:  # otherwise no checkpoint has that value
+            self.value, self.step = stored["best_metric"], stored["best_step"]
+        self.elsewhere = stored["best_elsewhere"] or (None if home == self.run.resolve() else str(home))
+        for line in history:
+            if line["step"] == checkpoint.step:  # validated after it was saved
+                self.consider(checkpoint.step, line)

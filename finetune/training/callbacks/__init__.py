@@ -1,0 +1,1 @@
+"""What watches a run: the progress display, the profiler and wandb."""

@@ -1,0 +1,105 @@
+"""A run's two ends: the weights that it starts from, and the model that it leaves."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.checkpoint import resume
+from finetune.checkpoint.export import export_checkpoint, export_live, rounding_of, surviving_update
+from finetune.checkpoint.format import Checkpoint, named_checkpoint
+from finetune.checkpoint.model_files import model_damage
+from finetune.checkpoint.state import TrainState
+from finetune.checkpoint.storage import load_tensors
+from finetune.console import command, log
+from finetune.errors import UserError
+from finetune.model.weights import SourceWeights, local, local_span
+from finetune.training.assembly import Run
+from finetune.training.records import describe_weights
+
+
+def load_weights(run: Run, source: SourceWeights | Checkpoint, optimizer: Any = None) -> None:
+    """Fill the model, and the optimizer if one is given. A checkpoint is checked first."""
+    run.engine.allocate(run.job.recipe.offloads)
+    if isinstance(source, SourceWeights):
+        run.world.each(lambda: source.load_into(run.engine.parameters))
+        return
+    if problem := resume.damage(source, run.world):
+        raise UserError(f"{source.path} is damaged: {problem}. Use another checkpoint.")
+    run.world.each(lambda: TrainState(run.engine.parameters, optimizer).load(source))
+
+
+def load_start(run: Run, optimizer: Any = None) -> None:
+    """Load the weights of step 0: the source model's, or an earlier stage's."""
+    recipe = run.job.recipe
+    weights = run.start.weights or named_checkpoint(recipe.init_from_checkpoint or "")
+    load_weights(run, weights, optimizer if recipe.init_optimizer_state else None)
+    if isinstance(weights, Checkpoint):
+        log.info(f"Starting a new stage from {weights.path}")
+        resume.note_new_config(weights, run.start.identity)
+
+
+def _exported_checkpoint(run: Run) -> Checkpoint | None:
+    """The checkpoint of a finished run's exported weights, if it is still there."""
+    stored = run.folder.metadata()
+    path = run.folder.path / f"checkpoint-{stored.get('exported_step', stored['step'])}"
+    return named_checkpoint(path) if path.is_dir() else None
+
+
+def load_final(run: Run) -> None:
+    """Load a finished run's weights. Its checkpoint has them unrounded."""
+    load_weights(run, _exported_checkpoint(run) or SourceWeights(run.folder.path))
+
+
+def mend_export(run: Run) -> bool:
+    """Export a finished run again if its model is gone or cut short. Returns whether it was."""
+    if not (problem := model_damage(run.folder.path)):
+        return False
+    if not (checkpoint := _exported_checkpoint(run)):
+        raise UserError(
+            f"The run in {run.folder.path} is finished, but its model is damaged ({problem}), and its last checkpoint "
+            "is gone too. Restore either from a backup, or train again with a new output_dir."
+        )
+    log.warning(f"The run's model is damaged ({problem}), so it is exported again from {checkpoint.path}.")
+    recipe = run.job.recipe
+    rounding = rounding_of(checkpoint.manifest, recipe.export_dtype, recipe.export_rounding)
+    export_checkpoint(checkpoint, run.folder.path, rounding)
+    return True
+
+
+def export_model(run: Run, folder: Path, step: int) -> None:
+    export_live(run.engine.parameters, run.engine.mesh, folder, run.assets, describe_weights(run, step))
+
+
+def _starting_value(start: SourceWeights | Checkpoint, name: str, parameter: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a weight at step 0."""
+    if isinstance(start, SourceWeights):
+        return start.read(name, local_span(parameter))
+    value = torch.empty_like(parameter.detach())
+    load_tensors(start, {f"weight/{name}": value})
+    return local(value).cpu()
+
+
+def finish_run(run: Run, step: int, exported_step: int) -> None:
+    """Export the model, measure what rounding left of the update, and mark the run finished."""
+    world, folder, start = run.world, run.folder, run.start.weights
+    export_model(run, folder.path, exported_step)
+    rounding, left = rounding_of(describe_weights(run, exported_step)), {}
+    start_exists = isinstance(start, SourceWeights) or bool(start and start.path.is_dir())
+    if rounding.dtype != torch.float32 and all(world.gather(start_exists)) and start:
+        left = surviving_update(run.engine.parameters, partial(_starting_value, start), rounding, world)
+    if left and not rounding.stochastic and left["error"] > 0.25:
+        checkpoint = folder.path / f"checkpoint-{exported_step}"
+        again = command(
+            "export", checkpoint, "--export_rounding", "stochastic", "--output_dir", folder.path / "stochastic"
+        )
+        log.warning(
+            f"Rounding to {str(rounding.dtype).removeprefix('torch.')} kept {left['along']:.0%} of the update that "
+            f"training made, with an error of {left['error']:.0%} of its size. export_rounding stochastic keeps it"
+            + (f": {again}" if checkpoint.is_dir() else ".")
+        )
+    world.first(
+        lambda: folder.update(state="finished", step=step, exported_step=exported_step, exported_update=left or None)
+    )
+    log.info(f"Finished. The model is in {folder.path}")

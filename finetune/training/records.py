@@ -1,0 +1,81 @@
+"""What a run writes about itself.
+
+Its snapshot at the start of an attempt, and its part of each checkpoint's manifest.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from finetune.checkpoint import resume
+from finetune.checkpoint.format import Checkpoint, clear_staging
+from finetune.config.files import dump_recipe
+from finetune.config.layout import batch_flags
+from finetune.console import log
+from finetune.runs.snapshot import hardware, take_snapshot
+from finetune.secrets import redact
+from finetune.storage import write_text
+from finetune.training.assembly import Run
+from finetune.training.preflight import check_disk
+
+
+def begin_attempt(run: Run, resumed: Checkpoint | None) -> None:
+    """Tidy the folder, check the disk, and write the snapshot and the resolved recipe. All ranks call it together."""
+    nodes = [node for node in run.world.gather(hardware() if run.world.launch.local_rank == 0 else None) if node]
+    run.world.first(lambda: _begin(run, resumed, nodes))
+
+
+def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) -> None:
+    job, recipe, folder, first_step = run.job, run.job.recipe, run.folder, resumed.step if resumed else 0
+    for path in clear_staging(folder.path):
+        log.warning(f"Removed {path.name}, a save that was cut short.")
+    if not resumed and folder.metrics():
+        log.warning(f"The earlier attempt left no checkpoint in {folder.path}, so this one starts from step 0.")
+    check_disk(job, folder, first_step)
+    nccl = torch.cuda.nccl.version() if run.world.device.type == "cuda" else None
+    folder.begin(
+        {
+            **take_snapshot(),
+            "nccl": ".".join(map(str, nccl)) if nccl else None,
+            "torch_cuda": torch.version.cuda,
+            "nodes": nodes,
+            "layout": {**dataclasses.asdict(job.layout), "data": job.layout.data, "offload": recipe.offloads},
+            "kernel": run.engine.mixing.description,
+            "memory_levels": list(run.engine.decoder.memory.levels),
+            "data_fingerprint": [dataset.index.fingerprint for dataset in job.train],
+            "validation_fingerprint": [[d.index.fingerprint for d in job.validation], recipe.max_eval_rows],
+            "identity": run.start.identity,
+            "batch_flags": batch_flags(recipe),
+            "resumed_from_step": first_step,
+            "steps": job.schedule.steps,
+        }
+    )
+    if resumed and resumed.manifest["wandb_id"] and not folder.metadata()["wandb"]:
+        folder.update(wandb={"id": resumed.manifest["wandb_id"]})
+    # With the batch stated once, the file gives the same steps on any layout.
+    batch = {
+        "global_batch_size": job.layout.batch,
+        "per_device_train_batch_size": None,
+        "gradient_accumulation_steps": None,
+    }
+    write_text(folder.path / "recipe.yaml", dump_recipe(redact(recipe.model_dump() | batch)))
+
+
+def describe_weights(run: Run, step: int) -> dict[str, Any]:
+    """What a checkpoint's manifest and the export need to know of the run."""
+    recipe, identity = run.job.recipe, run.start.identity
+    summary = {
+        "base model": recipe.model_name_or_path,
+        "longest training document": run.job.longest_document,
+        **{key: identity[key] for key in ("data", "global_batch_size", "learning_rate", "steps")},
+    }
+    return {
+        "step": step,
+        "identity": identity,
+        "batch_flags": batch_flags(recipe),
+        "origin": resume.origin(recipe),
+        "export_dtype": recipe.export_dtype or run.job.spec.dtype,
+        "export_rounding": recipe.export_rounding,
+        "summary": redact(summary),
+    }
