@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1. ARGS goes to pytest or to the demo.
 MARKS := not streaming$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
 
-.PHONY: install demo test test-streaming test-gpu test-wheel lint benchmark docs
+.PHONY: install demo test test-streaming test-gpu test-gpu-tiny test-wheel lint benchmark docs
 
 install: $(VENV)/.installed
 
@@ -33,16 +33,13 @@ test: install
 test-streaming: install $(STREAMING_VENV)/.installed
 	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m 'streaming or core' $(ARGS)
 
-# One test at a time, since each takes the GPUs. Goes on after a failure, so that the result is whole.
-test-gpu: $(VENV)/.benchmark
-	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU: run `finetune doctor`.")'
-	mkdir -p gpu-result
-	status=0; \
-	$(BIN)/finetune doctor --json >gpu-result/doctor.json || status=1; \
-	$(BIN)/pytest -m parity -rA >gpu-result/parity.txt 2>&1 || status=1; \
-	CUDA_VISIBLE_DEVICES=0 $(BIN)/python benchmarks/compare.py --json gpu-result/speed.json >gpu-result/speed.txt 2>&1 || status=1; \
-	CUDA_VISIBLE_DEVICES=0 $(BIN)/python benchmarks/plan_accuracy.py --shapes 1b --lengths 4096 16384 >gpu-result/memory.txt 2>&1 || status=1; \
-	tail -n 3 gpu-result/*.txt; echo "Please send us the folder gpu-result/"; exit $$status
+# On the Python at hand, with no virtual environment. ARGS='--data FILE' gives it real books.
+test-gpu:
+	$(PYTHON) scripts/gpu_check $(ARGS)
+
+# Every stage of it, shrunk for a CPU.
+test-gpu-tiny: $(VENV)/.benchmark
+	$(BIN)/python scripts/gpu_check --tiny $(ARGS)
 
 test-wheel: install
 	scripts/check-wheel.sh $(abspath $(BIN)/python)

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback
 
 from finetune import Trainer, host, load_recipe
 from finetune.data.shards.mds import write_shards
+from finetune.storage import write_json
 
 Document = tuple[np.ndarray, np.ndarray]  # ids, and which are targets
 _KEYS = (
@@ -110,7 +111,7 @@ class Meter(TrainerCallback):
 
     @property
     def seconds(self) -> float:
-        return float(np.median(np.diff(self.ends)[len(self.ends) > 2 :]))
+        return float(np.median(np.diff(self.ends)[1 if len(self.ends) > 2 else 0 :]))
 
 
 class Peak(NamedTuple):
@@ -136,6 +137,20 @@ def peak_bytes(train: Callable[[TrainerCallback], object]) -> Peak:
     alive = np.cumsum([event.nbytes() if event.name() == "[memory]" else 0 for event in events])
     first = next(n for n, event in enumerate(events) if event.name().endswith("attention_for_cpu_backward"))
     return Peak(int(alive.max()), int(alive[first:].max()))
+
+
+class Results:
+    """Figures that are written to a JSON file, if there is one, each time that one is added."""
+
+    def __init__(self, path: Path | None, **about: Any) -> None:
+        self.path, self.values = path, {"hardware": hardware(), **about}
+        print(self.values["hardware"], flush=True)
+        self.add()
+
+    def add(self, **figures: Any) -> None:
+        self.values |= figures
+        if self.path:
+            write_json(self.path, self.values)
 
 
 def hardware() -> str:

@@ -1,4 +1,4 @@
-"""How much of a fine-tune at lr 1e-6 survives a bf16 export, with real bf16 weights and real text."""
+"""How much of a fine-tune survives a bf16 export under each rounding, with real bf16 weights and real text."""
 
 import argparse
 import json
@@ -15,35 +15,35 @@ from finetune.storage import write_lines
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", nargs="+", type=int, default=[1, 50])
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--learning_rate", type=float, default=1e-6)
     arguments = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_lines(folder / "chats.jsonl", make_stories(max(arguments.steps), pairs=1))
-        cli.main(
-            [
-                "pack",
-                f"{folder}/chats.jsonl",
-                "--tokenizer",
-                arguments.model,
-                "--max_length",
-                "256",
-                "--output_dir",
-                f"{folder}/data",
-            ]
-        )
-        for steps in arguments.steps:
-            settings = {
-                "model_name_or_path": arguments.model, "tokenized_mds_train": folder / "data",
-                "output_dir": folder / str(steps),
-                "cache_dir": folder, "max_steps": steps, "learning_rate": 1e-6, "lr_scheduler_type": "constant",
-                "adam_beta2": 0.95, "weight_decay": 0.1, "save_steps": 0, "export_dtype": "bfloat16",
-                "log_level": "error",
-            }  # fmt: skip
-            Trainer(load_recipe(**settings)).train()
-            kept = json.loads((folder / str(steps) / "metadata.json").read_text())["exported_update"]
-            print(f"{steps} step(s): " + ", ".join(f"{key} {value:.1%}" for key, value in kept.items()), flush=True)
+        write_lines(folder / "chats.jsonl", make_stories(arguments.steps + 8, pairs=1))
+        options = ["--tokenizer", arguments.model, "--max_length", "160", "--validation_fraction", "0.25"]
+        cli.main(["pack", f"{folder}/chats.jsonl", "--output_dir", f"{folder}/data", *options])
+        settings = {
+            "tokenized_mds_train": folder / "data", "tokenized_mds_validation": folder / "data/validation",
+            "cache_dir": folder, "max_steps": arguments.steps, "learning_rate": arguments.learning_rate,
+            "lr_scheduler_type": "constant", "adam_beta2": 0.95, "weight_decay": 0.1, "log_level": "error",
+        }  # fmt: skip
+
+        def trainer(model: str | Path, run: str) -> Trainer:
+            return Trainer(load_recipe(model_name_or_path=model, output_dir=folder / run, **settings))
+
+        first = trainer(arguments.model, "run")
+        print(f"Held-out loss before: {first.evaluate()['eval_loss']:.4f}")
+        first.train()
+        print(f"After {arguments.steps} steps, in fp32: {first.evaluate()['eval_loss']:.4f}")
+        for rounding in ("nearest", "stochastic"):
+            options = ["--export_dtype", "bfloat16", "--export_rounding", rounding]
+            cli.main(["export", f"{folder}/run", "--output_dir", f"{folder}/{rounding}", *options])
+            print(
+                f"Rounded, {rounding}: {trainer(folder / rounding, 'unused').evaluate()['eval_loss']:.4f}", flush=True
+            )
+        print("The run's own export:", json.loads((folder / "run/metadata.json").read_text())["exported_update"])
 
 
 if __name__ == "__main__":

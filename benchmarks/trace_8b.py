@@ -22,19 +22,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from finetune import load_recipe
-from finetune.attention.kernels import CudaFlash
+from finetune.attention.choice import Choice
+from finetune.attention.kernels.flash import Flash2
 from finetune.config.layout import resolve_layout
-from finetune.model import transfer
+from finetune.model import offload
 from finetune.model.config import ModelSpec
 from finetune.model.weights import empty_model, local
-from finetune.parallel import apply, fsdp, world
+from finetune.objectives.sft import Objective
+from finetune.parallel import apply, world
 from finetune.parallel.environment import Launch
+from finetune.parallel.mesh import Mesh
 from finetune.planning.flops import find_gpu
 from finetune.planning.forecast import forecast
-from finetune.planning.job import assemble
+from finetune.planning.job import build_job
 from finetune.planning.memory import USABLE_SHARE, MemoryModel
 from finetune.planning.synthetic import ANSWER, TAIL, synthetic_books
-from finetune.training import engine as engines
+from finetune.training.step import Engine
 
 CAPACITY = find_gpu("A100-80GB").memory * USABLE_SHARE
 
@@ -88,7 +91,7 @@ class Operators:
 def make_job(ranks: int, tokens: int, **settings: Any) -> Any:
     recipe, values = load_recipe("bookclaim.yaml", **settings), make_config("8b").to_dict()
     dataset = synthetic_books([(tokens - TAIL, 1)] * 2)
-    return assemble(recipe, resolve_layout(recipe, ranks, ranks), ModelSpec(values, "bfloat16"), [dataset], [])
+    return build_job(recipe, resolve_layout(recipe, ranks, ranks), ModelSpec(values, "bfloat16"), [dataset], [])
 
 
 def trace(ranks: int, tokens: int, **settings: Any) -> None:
@@ -97,30 +100,27 @@ def trace(ranks: int, tokens: int, **settings: Any) -> None:
     memory = model.choose(job.largest_micro_batch()[0], CAPACITY)
     dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
     fake = world.World(Launch("torchrun", ranks - 1, ranks, ranks - 1, ranks), torch.device("cpu"), 60, 60)
-    resize, park = torch.UntypedStorage.resize_, transfer._Parked.__init__
+    resize, park = torch.UntypedStorage.resize_, offload._Parked.__init__
     random = np.random.default_rng(0)
     rows = [[(random.integers(0, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)] for _ in range(2)]
     step = job.planner.plan(rows, True, ranks - 1)
-    mesh = fsdp._mesh(fake, job.layout)  # its table of ranks must be a real tensor
+    mesh = Mesh(fake, job.layout)
+    _ = mesh.weights  # its table of ranks must be a real tensor
     with (
-        mock.patch.object(fsdp, "_mesh", lambda *_: mesh),
-        mock.patch.object(world.World, "gather", lambda self, value: [value]),
-        mock.patch.object(MemoryModel, "choose", lambda *_: memory),
-        mock.patch.object(apply, "check_kernel", lambda *_: 0.0),
-        mock.patch.object(apply, "choose_kernel", lambda *_: CudaFlash(Operators())),
-        mock.patch.object(engines, "empty_model", lambda spec: _faked(empty_model(spec))),
+        mock.patch.object(apply, "choose_kernel", lambda *_: Choice(Flash2(Operators()), 0.0)),
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (resize(s, n), meter.count(s))[0]),
-        mock.patch.object(transfer._Parked, "__init__", lambda s, *a: (park(s, *a), meter.move_to_host(s.host))[0]),
+        mock.patch.object(offload._Parked, "__init__", lambda s, *a: (park(s, *a), meter.move_to_host(s.host))[0]),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
-        engine = engines.Engine(job, fake)
+        engine = Engine(*apply.parallelize(_faked(empty_model(job.spec)), job.shape, job.recipe, mesh, memory), 0)
         parameters = list(engine.model.parameters())
         for parameter in parameters if job.recipe.offloads else ():
             meter.move_to_host(parameter)
             parameter.register_post_accumulate_grad_hook(lambda p: meter.move_to_host(p.grad))
         with meter:
             state = [] if job.recipe.offloads else [(local(p), torch.empty(2, *local(p).shape)) for p in parameters]
-            engine.run(step, lambda: None)
+            for batch in step.micro_batches:
+                engine.run(batch, Objective())
     del state
     world.leave()
     planned = dataclasses.replace(model, target_share=ANSWER / tokens).footprint(memory, tokens)

@@ -7,6 +7,7 @@ from pathlib import Path
 from finetune.errors import UserError, first_line, nearest
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+_IN_SUBFOLDERS = ["*/*.json", "*/*.safetensors"]  # other formats of the model; named chat templates are wanted
 
 
 def _no_folder(name: str, path: Path) -> str:
@@ -27,7 +28,7 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
     patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
     disable_progress_bars()  # every rank would draw its own
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS))
     except Exception as error:  # the Hub's errors share no base class across the versions that we support
         raise UserError(
             f"{_no_folder(name, path)} Cannot get '{name}' from the Hugging Face Hub either: {first_line(error)}\n"

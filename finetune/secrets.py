@@ -12,21 +12,30 @@ _SHAPES = [
     # The user and password of a URL. A bare name elsewhere is part of the address, as in oci://bucket@namespace.
     (re.compile(r"(https?://)[^/\s]*@|(://)[^/\s@]*:[^/\s]*@"), r"\1\2"),
     (re.compile(r"(://[^\s?]*)\?[^\s\"']+"), r"\1"),  # its query, where signed URLs keep theirs
-    (re.compile(rf"(?i)((?:(?:{_WORDS})\"?\s*[=:]|wandb login )\s*[\"']?)(?![$-])[^\s,&\"']+"), rf"\1{HIDDEN}"),
     (re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w+|glpat-[\w-]+|AKIA[A-Z0-9]{16})"), HIDDEN),
 ]
+# NAME=value, which is a guess. A tokenizer's own tokens, as in pad_token=eos, are no secret.
+_OF_TOKENIZERS = "".join(
+    f"(?<!{word}[-_])" for word in ("pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop", "per")
+)
+_ASSIGNMENT = re.compile(rf"(?i)((?:{_OF_TOKENIZERS}(?:{_WORDS})\"?\s*[=:]|wandb login )\s*[\"']?)(?![$-])[^\s,&\"']+")
+# Settings that hold paths. A local path is never guessed to be a secret, since the recipe could not be used again.
+_PATHS = (
+    "model_name_or_path", "config_name", "tokenizer_name", "tokenized_mds_train", "tokenized_mds_validation",
+    "cache_dir", "output_dir", "resume_from_checkpoint", "init_from_checkpoint",
+)  # fmt: skip
 
 
 def _is_secret(name: str) -> bool:
     return bool(re.search(_NAME, name, re.IGNORECASE)) or name.upper().endswith("SECRET_KEY")
 
 
-def redact(value: Any) -> Any:
+def redact(value: Any, is_path: bool = False) -> Any:
     """A copy of text, or of any JSON value, with no credentials in it."""
     if isinstance(value, dict):
-        return {key: redact(item) for key, item in value.items()}
+        return {key: redact(item, key in _PATHS) for key, item in value.items()}
     if isinstance(value, list):
-        return [redact(item) for item in value]
+        return [redact(item, is_path) for item in value]
     if not isinstance(value, str):
         return value
     for name, secret in os.environ.items():
@@ -34,7 +43,7 @@ def redact(value: Any) -> Any:
             value = value.replace(secret, HIDDEN)
     for pattern, replacement in _SHAPES:
         value = pattern.sub(replacement, value)
-    return value
+    return value if is_path and "://" not in value else _ASSIGNMENT.sub(rf"\1{HIDDEN}", value)
 
 
 def redact_arguments(arguments: Sequence[str]) -> list[str]:

@@ -1,7 +1,10 @@
 """Files that appear whole or not at all, and the place of our caches."""
 
 import contextlib
+import fcntl
+import glob
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -10,7 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from finetune.console import log
 from finetune.errors import UserError
+from finetune.limits import JSON_BYTES, parse_json
 
 
 def sync_folder(folder: Path) -> None:
@@ -60,10 +65,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+def _check_size(path: Path, limit: int) -> None:
+    if (size := path.stat().st_size) > limit:
+        raise UserError(f"{path} has {size:,} bytes, and the limit is {limit:,}. Check that it is the right file.")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        _check_size(path, JSON_BYTES)
+        value = parse_json(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}. Restore the file, or make it again.") from error
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object. Restore the file, or make it again.")
@@ -71,13 +82,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The records of a JSON-lines file that we append to. A kill may have torn its last line, which is left out."""
+    """The records of a JSON-lines file that we append to. A crash may have torn a line, which is then left out."""
+    if not path.exists():
+        return []
+    _check_size(path, 8 * JSON_BYTES)
     records = []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
-            records.append(json.loads(line))
-        except ValueError:
-            raise UserError(f"{path}, line {number} is not JSON. Delete that line and try again.") from None
+            records.append({**parse_json(line.decode())})
+        except (ValueError, TypeError):
+            log.warning(f"{path}, line {number} is damaged, and is left out.")
     return records
 
 
@@ -140,20 +154,53 @@ def hash_file(path: Path, hasher: Any) -> str:
     return str(hasher.hexdigest())
 
 
+def leftovers(folder: Path, name: str = "*") -> list[Path]:
+    """What `atomic_file` and `atomic_folder` leave in a folder when they are killed."""
+    return [path for end in ("partial", "old") for path in folder.glob(f".{name}.{'[0-9a-f]' * 8}.{end}")]
+
+
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[bool]:
+    """Try to lock a folder, and yield whether that worked. The kernel frees the lock of a process that dies."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            yield False
+        else:
+            yield True
+    finally:
+        os.close(descriptor)
+
+
 @contextlib.contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces `path` once the block ends well. The caller vets what is there."""
     path = path.expanduser().resolve()
     partial, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("partial", "old"))
+    for stale in leftovers(path.parent, glob.escape(path.name)):
+        with contextlib.suppress(OSError), _held(stale) as abandoned:
+            if abandoned:
+                shutil.rmtree(stale)
+                log.warning(f"Removed {stale}, which an earlier attempt left when it was killed.")
     try:
         with writing(path):
             partial.mkdir(parents=True)
-            yield partial
-            sync_folder(partial)
-            if path.exists():
-                path.rename(old)
-            partial.rename(path)
+            with _held(partial):
+                yield partial
+                sync_folder(partial)
+                if path.exists():
+                    path.rename(old)
+                partial.rename(path)
             sync_folder(path.parent)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def set_aside(path: Path, why: str) -> Path:
+    """Rename a file or folder to `WHY-NAME`, so that its name is free and nothing is lost."""
+    names = (path.with_name(f"{why}-{path.name}" + (f".{n}" if n else "")) for n in itertools.count())
+    with writing(path):
+        return path.rename(next(name for name in names if not name.exists()))

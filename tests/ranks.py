@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 from tiny import flags
@@ -55,6 +56,8 @@ class Ranks:
             **(env or {}),
         }
         if torch.cuda.device_count() < size or per_node < size:
+            if "SKIP_CPU_RANKS" in os.environ:  # scripts/gpu_check has little time
+                pytest.skip(f"needs {size} GPUs")
             common["CUDA_VISIBLE_DEVICES"] = ""
         for rank in range(size):
             own = {key: str(value) for key, value in {**common, "RANK": rank, "LOCAL_RANK": rank % per_node}.items()}

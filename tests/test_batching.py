@@ -2,14 +2,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from tiny import awkward_rows, book_rows
+from tiny import awkward_rows, book_rows, trace_rows, tree_rows
 
-from finetune.batching.blocks import Pass, Ranges
-from finetune.batching.order import Order
+from finetune.batching.blocks import Pass, Ranges, attention_passes
+from finetune.batching.order import Order, WholeOrder
 from finetune.batching.step import Planner
-from finetune.batching.trees import MAX_DEPTH
+from finetune.batching.trees import lay_out, sort_documents
 from finetune.config.layout import Layout
-from finetune.data.groups import Grouper, prefix_marks
+from finetune.data.groups import find_groups, first_rule_groups
 
 
 def plan(rows, ranks=1, sequence=1, budget=10**6, share=True):
@@ -29,17 +29,60 @@ def test_a_book_is_computed_once():
     assert plan(rows, share=False)[0].work.computed_tokens == work.tokens
 
 
-def test_a_short_system_prompt_is_not_worth_a_block():
-    (step,) = plan(book_rows(1, 8, 20))
-    assert step.work.computed_tokens == step.work.tokens and len(step.micro_batches[0].passes) == 1
-
-
-def test_depth_is_capped_and_the_book_stays_shared():
-    book = np.random.default_rng(0).integers(1, 300, 6000)
-    rows = [[whole(np.r_[book[:cut], 0])] for cut in (*range(70, 900, 70), 6000, 6000)]
+@pytest.mark.parametrize(("count", "length", "shared"), [(2, 20, False), (8, 20, True), (2, 64, True), (500, 1, False)])
+def test_a_prefix_is_shared_if_all_that_it_saves_is_worth_a_block(count, length, shared):
+    rows = [[whole(np.r_[[7] * length, n + 10, np.arange(99)])] for n in range(count)]
     (step,) = plan(rows)
-    assert len(step.micro_batches[0].passes) <= 1 + MAX_DEPTH
-    assert step.work.computed_tokens < step.work.tokens - 6000
+    assert step.work.tokens - step.work.computed_tokens == (length * (count - 1) if shared else 0)
+    assert len(step.micro_batches[0].passes) == 1 + shared
+
+
+@pytest.mark.parametrize(("turns", "passes"), [(1, 0), (30, 5), (200, 8), (1000, 10), (2000, 11)])
+def test_a_split_trace_costs_its_distinct_tokens_in_few_passes(turns, passes):
+    rows = trace_rows(turns, said=3 if turns > 30 else 20, thought=4)
+    (step,) = plan(rows)
+    assert len(step.micro_batches[0].passes) == 1 + passes
+    assert (
+        sum(
+            part.take.size
+            for p in step.micro_batches[0].passes
+            for part in (p.queries, p.keys)
+            if not isinstance(part.take, slice)
+        )
+        <= passes * step.work.computed_tokens
+    )
+    if turns <= 30:
+        distinct = {tuple(ids[:end]) for ((ids, _),) in rows for end in range(1, len(ids) + 1)}
+        assert len(distinct) <= step.work.computed_tokens < 1.05 * len(distinct)
+    (tight, _) = plan(rows, ranks=2, budget=step.work.computed_tokens * 3 // 4)
+    assert tight.work.computed_tokens < 3 * step.work.computed_tokens
+
+
+def test_a_book_with_its_claims_takes_one_pass():
+    assert len(plan(book_rows(3, 16, 500))[0].micro_batches[0].passes) == 2
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_passes_cover_what_each_token_may_see_exactly_once(seed):
+    documents = [ids for ((ids, _),) in tree_rows(seed, count=2 + seed, longest=4)]
+    order, shared = sort_documents(documents)
+    documents = [documents[i] for i in order]
+    nodes = lay_out([len(ids) for ids in documents], shared)
+    prefixes = [
+        tuple(ids[: end + 1]) for ids, taken in zip(documents, shared, strict=True) for end in range(taken, len(ids))
+    ]
+    wanted = np.array([[query[: len(key)] == key for key in prefixes] for query in prefixes])
+    for some in (None, np.unique(np.random.default_rng(seed).integers(0, len(prefixes), 5))):
+        (attending, passes), found = attention_passes(nodes, some), np.zeros(wanted.shape, int)
+        assert len(passes) <= 3 + np.log2(len(nodes))
+        for each in passes:
+            queries, keys = attending[each.queries.take], np.arange(len(prefixes))[each.keys.take]
+            assert len(set(queries)) == len(queries) and len(set(keys)) == len(keys)
+            for q, k in zip(
+                np.split(queries, each.queries.offsets[1:-1]), np.split(keys, each.keys.offsets[1:-1]), strict=True
+            ):
+                found[np.ix_(q, k)] += np.tri(len(q), dtype=int) if each.causal else 1
+        assert np.array_equal(found[attending], wanted[attending])
 
 
 def test_kernel_calls_do_not_grow_with_documents():
@@ -121,10 +164,25 @@ def test_a_part_of_a_dataset_moves_on_each_epoch():
     assert visits == {**{(0, row): 1 for row in range(12)}, **{(1, row): 7 for row in range(3)}}
 
 
+@pytest.mark.parametrize(("batch", "group", "count"), [(8, 8, 60), (1, 2, 60), (5, 1, 150), (16, 16, 25)])
+def test_units_are_never_parted(batch, group, count):
+    units = np.repeat(np.arange(12), [1, 1, 2, 3, 3, 4, 5, 5, 6, 8, 10, 12])
+    order = WholeOrder([units // 2], [units], [count], batch, group, seed=3)
+    epochs = [[order.rows(e * order.steps_per_epoch + s) for s in range(order.steps_per_epoch)] for e in range(4)]
+    for steps in epochs:
+        for step in steps:
+            sizes = Counter(units[row] for _, row in step)
+            assert (
+                all(size % (units == unit).sum() == 0 for unit, size in sizes.items()) and len(step) <= order.most_rows
+            )
+        assert count != 60 or sorted(row for step in steps for _, row in step) == list(range(60))
+    assert epochs[0] != epochs[1] and len({row for steps in epochs for step in steps for _, row in step}) == 60
+
+
 def test_groups_are_books_not_system_prompts():
-    random, grouper = np.random.default_rng(0), Grouper()
+    random = np.random.default_rng(0)
     system, books = random.integers(0, 999, 500), random.integers(0, 999, (2, 3500))
-    for book, tail in ((0, 10), (1, 90), (0, 97), (1, 3000), (0, 300)):  # lengths on both sides of a rung
-        grouper.add(prefix_marks(np.r_[system, books[book], random.integers(0, 999, tail)]))
-    grouper.add(prefix_marks(system[:30]))
-    assert grouper.groups().tolist() == [0, 1, 0, 1, 0, 5]
+    tails = (0, 10), (1, 90), (0, 97), (1, 3000), (0, 300)  # lengths on both sides of a rung
+    documents = [*(np.r_[system, books[book], random.integers(0, 999, tail)] for book, tail in tails), system[:30]]
+    assert first_rule_groups(documents).tolist() == [0, 1, 0, 1, 0, 5]
+    assert find_groups(documents.__getitem__, np.ones(6), np.zeros(6, int))[0].tolist() == [0, 1, 0, 1, 0, 5]

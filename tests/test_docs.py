@@ -1,5 +1,6 @@
 """Blocks marked `sh` and `python` in the docs run as written. Those marked `bash` need a cluster or the network."""
 
+import json
 import os
 import re
 import shlex
@@ -8,9 +9,9 @@ import sys
 
 import pytest
 from ranks import ROOT, TORCHRUN, Ranks, run
-from tiny import book_chats, metadata_of, write_jsonl
+from tiny import book_chats, make_tokenizer, metadata_of, write_jsonl
 
-PAGES = ["data", "training", "checkpoints", "clusters", "sweeps"]
+PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "traces"]
 
 
 def blocks(page, language):
@@ -26,6 +27,9 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     shutil.copytree(model_dir, "meta-llama/Llama-3.1-8B-Instruct")  # a folder outranks the Hub
     os.symlink(ROOT / "finetune.py", "finetune.py")
     write_jsonl("chats.jsonl", book_chats(6, 2))
+    shutil.copytree(model_dir, "Qwen/Qwen3-8B")
+    make_tokenizer("qwen3").save_pretrained("Qwen/Qwen3-8B")
+    write_jsonl("traces.jsonl", [json.loads(*blocks("traces", "json")) | {"task": task} for task in "abc"])
     for block in (block for page in PAGES for block in blocks(page, "sh")):
         for program, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
             cli(*argv) if program == "finetune" else run(*TORCHRUN, "--standalone", *argv)
@@ -39,6 +43,7 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     )
     assert (tmp_path / "models/bookclaim/config.json").exists()
 
+    assert metadata_of("runs/agent-traces")["state"] == "finished"
     Ranks(1, _execute, *blocks("python", "python")).wait()
     assert metadata_of("runs/mine")["state"] == "finished"
     (tmp_path / "sweep.yaml").write_text(*blocks("sweeps", "yaml"))

@@ -8,8 +8,8 @@ from ranks import Ranks, _command, train
 from tiny import book_chats, chat, make_model, make_tokenizer, write_jsonl
 
 from finetune.cli import main
-from finetune.data.records.conversations import Fields
-from finetune.data.records.sources import Record
+from finetune.data.records.fields import Fields
+from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
 from finetune.evaluation import predict
 from finetune.evaluation.prefix_cache import PrefixCache

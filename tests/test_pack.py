@@ -3,19 +3,22 @@ import gzip
 import io
 import json
 import os
+import sys
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
+from ranks import run
 from tiny import TEMPLATES, book_chats, chat, flags, make_tokenizer, write_jsonl
 
 from finetune import UserError
 from finetune.data.packing import best_fit
-from finetune.data.records import sources
-from finetune.data.records.conversations import Fields
+from finetune.data.records import record, sources
+from finetune.data.records.fields import Fields
 from finetune.data.records.inputs import Inputs
 from finetune.data.shards.reader import Shards
+from finetune.storage import atomic_folder
 
 PAIRS = [('Is it "so"; or not?\nSay, é', "yes"), ("x" * 200_000, "no"), ("1,5", "007")]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -61,7 +64,7 @@ FILES = {
 
 @pytest.fixture
 def pack(cli, model_dir, tmp_path):
-    def run(*argv, status=0, out="out", max_length=300_000):
+    def call(*argv, status=0, out="out", max_length=300_000):
         return cli(
             "pack",
             "--tokenizer",
@@ -74,7 +77,7 @@ def pack(cli, model_dir, tmp_path):
             status=status,
         )
 
-    return run
+    return call
 
 
 def contents(folder):
@@ -109,20 +112,20 @@ def test_folders_globs_and_named_fields(pack, tmp_path):
 def test_a_tsv_with_no_quoting_keeps_its_quotation_marks(tmp_path):
     rows = [('"Unclosed', "a"), ('"Call me," he said.', '"b"'), ('size 5"', "c")]
     (tmp_path / "a.tsv").write_text("prompt\tcompletion\n" + "".join(f"{q}\t{a}\n" for q, a in rows))
-    assert [tuple(r.value.values()) for r in Inputs([str(tmp_path / "a.tsv")], "", Fields())] == rows
+    assert [tuple(r.value.values()) for r in Inputs([str(tmp_path / "a.tsv")], None, Fields())] == rows
 
 
 def test_parquet_invents_no_arguments(tmp_path):
     rows = [{"call": [{"arguments": {"city": "P"}}]}, {"call": [{"arguments": {"page": 1}}]}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert [record.value for record in Inputs([str(tmp_path / "a.parquet")], "", Fields())] == rows
+    assert [found.value for found in Inputs([str(tmp_path / "a.parquet")], None, Fields())] == rows
 
 
 def test_records_are_counted_for_the_progress_bar(tmp_path):
     for name, data in {"a.jsonl": LINES.encode(), "b.parquet": parquet(), "c.csv": table().encode()}.items():
         (tmp_path / name).write_bytes(data)
-    known = Inputs([f"{tmp_path}/[ab].*"], "", Fields())
-    assert known.count() == len(list(known)) == 6 and Inputs([str(tmp_path)], "", Fields()).count() is None
+    known = Inputs([f"{tmp_path}/[ab].*"], None, Fields())
+    assert known.count() == len(list(known)) == 6 and Inputs([str(tmp_path)], None, Fields()).count() is None
 
 
 def test_a_typo_does_not_wait_for_a_download(monkeypatch):
@@ -159,7 +162,7 @@ def test_saved_and_hub_datasets(pack, tmp_path, monkeypatch):
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: unexpected end"),
         ("a.csv", b"x,y\n1,2\n", "has no header"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "is whole"),
-        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-4], "ends early"),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-4], "is whole"),
         ("a.parquet", b"PAR1", "as Parquet"),
         ("a.jsonl", b"", "None of the 0 records"),
         ("a.pkl", b"", "type of"),
@@ -174,7 +177,8 @@ def test_bad_files_are_named_and_leave_nothing(pack, tmp_path, name, data, messa
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_a_huge_record_is_refused(pack, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(sources, "MAX_RECORD", 1000)
+    for module in (record, sources):
+        monkeypatch.setattr(module, "RECORD_CHARACTERS", 1000)
     (tmp_path / name).write_bytes(
         {"a.jsonl": LINES.encode(), "a.json": FILES["array.json"], "a.csv": FILES["a.csv"]}[name]
     )
@@ -277,3 +281,100 @@ def test_inspect(pack, cli, tmp_path):
     assert "[[<answer>FALSE</answer><|im_end|>]]" in output and "tokens ...]" in output
     row = next(n for n, row in enumerate(documents(tmp_path / "out")) if len(row) == 2)
     assert "\\x1b[2J" in cli("inspect", tmp_path / "out", "--row", row, "--document", 1)
+
+
+def cells(tmp_path, name, text, **options):
+    (tmp_path / name).write_text(text)
+    return [tuple(found.value.values()) for found in Inputs([str(tmp_path / name)], None, Fields(**options))]
+
+
+def test_quotes_in_a_tsv_are_never_removed_on_a_guess(tmp_path):
+    head = 'prompt\tcompletion\nGreet\t"Hello"\n'
+    for other in ("", "a\tb\n", "short\n"):
+        with pytest.raises(UserError, match=r'line 2: the quotes in "Hello".*--quoting none'):
+            cells(tmp_path, "a.tsv", head + other)
+    assert (
+        cells(tmp_path, "a.tsv", head, quoting="none")[0][1]
+        == cells(tmp_path, "a.tsv", head + 'a\t5"\n')[0][1]
+        == '"Hello"'
+    )
+    assert (
+        cells(tmp_path, "a.tsv", head, quoting="csv")[0][1]
+        == cells(tmp_path, "a.tsv", head + 'a\t"b\nc"\n')[0][1]
+        == "Hello"
+    )
+
+
+def test_a_space_in_the_header_strips_no_indentation(tmp_path):
+    assert cells(tmp_path, "a.csv", "prompt, completion\nq,    return\nr,x\n") == [("q", "    return"), ("r", "x")]
+    text = 'prompt, completion\nq,     return\nr, "  a,  b"\n'
+    with pytest.raises(UserError, match=r"line 2: a cell begins with spaces.*--delimiter ', '"):
+        cells(tmp_path, "a.csv", text)
+    assert cells(tmp_path, "a.csv", text, delimiter=", ") == [("q", "    return"), ("r", "  a,  b")]
+
+
+def test_json_as_other_programs_write_it(tmp_path):
+    wanted = [("q", "a"), ("r", "b")]
+    assert cells(tmp_path, "a.json", '{"prompt": ["q", "r"], "completion": ["a", "b"]}') == wanted
+    assert cells(tmp_path, "a.json", '{"prompt": {"0": "q", "7": "r"}, "completion": {"0": "a", "7": "b"}}') == wanted
+    assert len(cells(tmp_path, "a.json", json.dumps(chat("q", "a"), indent=1))) == 1
+    assert [row[0] for row in cells(tmp_path, "a.json", '[{"text": "a", "x": NaN}, {"text": "b"},\n]')] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("data/train-00000-of-00001", "data/test-00000-of-00001"),
+        ("train", "test"),
+        ("train/0", "test/0"),
+        ("my_training_2", "sub/eval.v1"),
+    ],
+)
+def test_splits_are_never_mixed(pack, tmp_path, names):
+    for name, split in zip(names, ("train", "test"), strict=True):
+        path = tmp_path / "in" / f"{name}.parquet"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([chat("q", split)]), path)
+    for source in (tmp_path / "in", tmp_path / "in/**/*.parquet"):
+        assert "never mixed" in pack(source, "--overwrite", status=2)
+        assert "no split 'dev'" in pack(source, "--split", "dev", "--overwrite", status=2)
+        for split in ("train", "test"):
+            pack(source, "--split", split, "--overwrite")
+            assert [answer for _, answer in documents(tmp_path / "out")[0]] == [f"{split}<|im_end|>"]
+
+
+def test_a_dataset_card_says_which_files_a_split_has(tmp_path):
+    pytest.importorskip("datasets")
+    write_jsonl(tmp_path / "a.jsonl", RECORDS[:1])
+    write_jsonl(tmp_path / "train.jsonl", RECORDS[2:])
+    files = "".join(
+        f"  - split: {split}\n    path: {name}.jsonl\n" for split, name in (("train", "a"), ("test", "train"))
+    )
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files:\n{files}---\n")
+    assert [found.value for found in Inputs([str(tmp_path)], "train", Fields())] == RECORDS[:1]
+
+
+def test_overwrite_takes_only_what_pack_wrote(pack, tmp_path):
+    source, out = write_jsonl(tmp_path / "a.jsonl", book_chats()), tmp_path / "out"
+    out.mkdir()
+    (out / "manifest.json").write_text('{"mine": 1}')
+    assert "did not write" in pack(source, "--overwrite", status=2)
+    (out / "manifest.json").unlink()
+    for written in ([], ["--validation_fraction", 0.25]):
+        pack(source, "--overwrite", *written)
+        if written:
+            assert "would be replaced" in pack(out / "validation.jsonl", "--overwrite", status=2)
+        write_jsonl(out / "validation.jsonl", RECORDS)
+        assert "validation.jsonl" in pack(source, "--overwrite", status=2)
+        (out / "validation.jsonl").unlink()
+
+
+def test_a_rerun_removes_what_a_killed_pack_left(pack, tmp_path):
+    source, out = write_jsonl(tmp_path / "a.jsonl", RECORDS[:1]), tmp_path / "out"
+    killed = "import os, sys; from finetune.storage import *\nwith atomic_folder(Path(sys.argv[1])): os._exit(9)"
+    run(sys.executable, "-c", killed, out, status=9)
+    (tmp_path / ".out.mine.partial").mkdir()
+    assert len(list(tmp_path.glob(".out.*"))) == 2 and "Removed" in pack(source)
+    with atomic_folder(out) as live:
+        pack(source, "--overwrite")
+        assert set(tmp_path.glob(".out.*")) == {live, tmp_path / ".out.mine.partial"}

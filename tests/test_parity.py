@@ -10,7 +10,7 @@ import torch
 from parity import assert_parity, case, check
 from ranks import Ranks, start
 from stand_ins import use_cuda_wrappers, use_flash_attn
-from tiny import awkward_rows, book_rows, make_model
+from tiny import awkward_rows, book_rows, make_model, trace_rows, tree_rows
 
 from finetune.attention.choice import KERNELS
 from finetune.attention.kernels.cudnn import Cudnn
@@ -91,6 +91,16 @@ def test_random_documents(tmp_path, models, ranks, seeds):
         chosen = {key: values[random.integers(len(values))] for key, values in options.items()}
         model = list(models.values())[seed % len(models)]
         cases.append(case(tmp_path, model, awkward_rows(seed), global_batch_size=8, max_steps=2, **chosen))
+    assert_parity(ranks, cases, small_tiles)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_deep_random_trees(tmp_path, models, ranks):
+    cases = []
+    for seed, level in enumerate(["none", "light", "lean", "sparse", "offload"]):
+        rows = tree_rows(seed + 10 * ranks) if seed % 2 == ranks % 2 else trace_rows(9, seed=seed) + tree_rows(seed, 7)
+        options = {"seq_parallel_size": ranks, "memory_level": level, "fsdp": "full_shard", "global_batch_size": 16}
+        cases.append(case(tmp_path, list(models.values())[seed], rows, max_steps=2, **options))
     assert_parity(ranks, cases, small_tiles)
 
 

@@ -20,6 +20,7 @@ def test_shipped_recipes():
     } == {
         "bookclaim": (2, 1, 1e-6, -1),
         "bookclaim-fast": (16, 8, 1e-6, -1),
+        "agent-traces": (16, 16, 1e-5, -1),
         "prolong-sft": (64, 1, 2e-5, 250),
     }
     assert {(r.save_total_limit, r.warmup_ratio, r.min_lr_ratio) for r in recipes.values()} == {(2, 0.05, 0.1)}
@@ -122,3 +123,23 @@ def test_the_true_batch():
 )
 def test_schedules(kind, wanted):
     assert [Schedule(kind, 6, 2, 0.1).factor(step) for step in range(6)] == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_text_setting_keeps_its_text(tmp_path):
+    typed = {
+        "run_name": "1.10",
+        "model_revision": "12e4567",
+        "wandb_group": "no",
+        "output_dir": "1_000",
+        "wandb_entity": "+1",
+    }
+    lines = "".join(f"{key}: {text}\n" for key, text in typed.items())
+    (tmp_path / "r.yaml").write_text(lines + "tokenized_mds_train: [2.50, 1e3]\nwandb_project: null\nfsdp: no")
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert {key: getattr(recipe, key) for key in typed} == typed
+    assert (recipe.tokenized_mds_train, recipe.wandb_project, recipe.fsdp) == (["2.50", "1e3"], None, "")
+    (tmp_path / "s.yaml").write_text("output_dir: 3.10\ngrid: {model_revision: [1.10, 1.1]}")
+    assert [point.output_dir for point in load_sweep(tmp_path / "s.yaml", {}).points] == [
+        "3.10/model_revision-1.10",
+        "3.10/model_revision-1.1",
+    ]

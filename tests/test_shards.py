@@ -16,7 +16,7 @@ import zstandard
 from tiny import book_rows, flags, write_rows
 
 from finetune import UserError
-from finetune.data import shards as shards_module
+from finetune.data.shards import reader as shards_module
 from finetune.data.shards.mds import write_shards
 from finetune.data.shards.mixture import open_dataset, rows_per_epoch
 from finetune.data.shards.reader import Shards

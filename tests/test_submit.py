@@ -2,6 +2,7 @@ import os
 import shlex
 import signal
 import sys
+import time
 
 import pytest
 from ranks import kill_tree, run, train, until
@@ -227,6 +228,7 @@ def test_a_real_slurm_signals_and_requeues(cli, settings, tmp_path, monkeypatch)
         run("scancel", "--batch", "--signal=USR1", job_id)
         until(lambda: "PENDING" in run("squeue", "--jobs", job_id, "--format=%T"))
         assert metadata_of(tmp_path / "run")["state"] == "preempted"
+        time.sleep(2)  # Slurm revokes the credential of a job that starts again within the same second
         run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
         until(lambda: "JobState=COMPLETED" in run("scontrol", "show", "job", job_id), 300)
         assert "already finished" in cli("submit", *flags(settings), "--gpus", 0, "--nproc_per_node", 2)

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from tiny import SMOL, chat, make_tokenizer
 
-from finetune.data.records.conversations import BadRecord, Fields, to_conversation
+from finetune.data.records.conversations import to_conversation
+from finetune.data.records.fields import Fields
+from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import load_tokenizer
 from finetune.hub import fetch
@@ -71,7 +73,10 @@ def test_tokens_and_targets(template, end):
 )
 def test_tool_calls_are_targets_and_results_are_not(template, shown):
     tokenizer = make_tokenizer(template)
-    call, answer = targets(tokenizer, encode(tokenizer, {"messages": TOOLS, "tools": '[{"name": "look"}]'})[0])
+    call, answer = targets(
+        tokenizer,
+        encode(tokenizer, {"messages": TOOLS, "tools": '[{"name": "look"}]' if template == "llama3" else ""})[0],
+    )
     assert call == shown.format('{"name": "look", "arguments": {"page": 3}}') and answer.lstrip().startswith("No.")
 
 

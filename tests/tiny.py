@@ -113,6 +113,39 @@ def awkward_rows(seed, count=8):
     return rows
 
 
+def trace_rows(turns, said=20, thought=30, seed=0):
+    """A trace split by turn: each example is the history, then reasoning that later ones drop, then the answer."""
+    random, rows = np.random.default_rng(seed), []
+    history = random.integers(10, 300, 70)
+    for _ in range(turns):
+        history, answer = np.r_[history, random.integers(10, 300, said)], random.integers(10, 300, said)
+        ids = np.r_[history, 5, random.integers(10, 300, thought), answer]
+        rows.append([(ids, np.arange(len(ids)) >= len(history))])
+        history = np.r_[history, answer]
+    return rows
+
+
+def tree_rows(seed, count=16, longest=60):
+    """A random tree: each document leaves an earlier one, mostly a recent one and near its end."""
+    random, made = np.random.default_rng(seed), []
+    for _ in range(count):
+        old = made[-min(len(made), random.geometric(0.5))] if made and random.random() < 0.95 else np.zeros(0, int)
+        start = old[: max(0, len(old) + 1 - random.geometric(3 / longest))]
+        made.append(np.r_[start, random.integers(0, VOCABULARY, random.integers(0 if len(start) else 1, longest))])
+    return [[(ids, random.random(len(ids)) < random.choice([0.02, 0.5]))] for ids in made]
+
+
+def agent_trace(task, rollout=0, turns=4, system="Use the tools with care. " * 30):
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": f"Solve task number {task}."}]
+    for turn in range(turns):
+        call = {"name": "look", "arguments": {"page": f"{task}.{rollout}.{turn}"}}
+        messages.append(
+            {"role": "assistant", "reasoning_content": f"Try {rollout}, step {turn}. " * 3, "tool_calls": [call]}
+        )
+        messages.append({"role": "tool", "content": f"Page {task}.{rollout}.{turn} says no. " * 4})
+    return {"task": f"t{task}", "messages": [*messages, {"role": "assistant", "content": "Done."}]}
+
+
 def chat(question, answer, **extra):
     return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}], **extra}
 

@@ -1,6 +1,7 @@
 """A kernel's self-check, run in a child process on a GPU: after one bad CUDA call, a process can make no good one."""
 
 import dataclasses
+import functools
 import json
 import os
 import pkgutil
@@ -52,8 +53,10 @@ def vet_in_child(kind: type[Kernel], need: Need) -> Verdict:
     return Verdict(**json.loads(child.stdout.splitlines()[-1]))
 
 
+@functools.cache
 def vet(kind: type[Kernel], need: Need) -> Verdict:
-    return _vet_here(kind, need) if need.device.type == "cpu" else vet_in_child(kind, need)
+    """Run the self-check. A kernel in plain torch, which declares no devices, cannot poison one."""
+    return vet_in_child(kind, need) if kind.devices and need.device.type != "cpu" else _vet_here(kind, need)
 
 
 def _main(path: str, given: str) -> None:

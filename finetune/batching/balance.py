@@ -34,19 +34,23 @@ class _Forest:
 
     def fit(self, run: range, budget: int) -> list[range]:
         """Split a tree that is over budget, where that repeats the least."""
-        if len(run) == 1 or self.tokens(run) <= budget:
-            return [run]
         pieces: list[range] = []
-        for piece in (piece for branch in self.branches(run) for piece in self.fit(branch, budget)):
-            joined = range(pieces[-1].start, piece.stop) if pieces else None
-            if joined and self.tokens(joined) <= max(budget, self.tokens(pieces[-1])):
+        waiting = [run]
+        while waiting:
+            piece = waiting.pop()
+            if len(piece) > 1 and self.tokens(piece) > budget:
+                waiting += reversed(self.branches(piece))
+            elif pieces and self.tokens(joined := range(pieces[-1].start, piece.stop)) <= max(
+                budget, self.tokens(pieces[-1])
+            ):
                 pieces[-1] = joined
             else:
                 pieces.append(piece)
         return pieces
 
     def halve(self, run: range) -> list[range]:
-        splits = [[range(run.start, b.start), range(b.start, run.stop)] for b in self.branches(run)[1:]]
+        """Cut a tree between two documents, so that the costlier side costs the least."""
+        splits = [[range(run.start, cut), range(cut, run.stop)] for cut in run[1:]]
         return min(splits, key=lambda halves: max(map(self.cost, halves)))
 
 

@@ -1,14 +1,20 @@
 """A forest's attention as a few passes of dense blocks, so that no n x n mask ever exists.
 
-Each node attends to itself causally, and all its descendants attend to the whole of it. Blocks of one depth have
-disjoint queries and disjoint keys, so one variable-length kernel call serves them all.
+Each node attends to itself causally, in the first pass. It must also attend to the whole of each of its ancestors. For
+that, a tree is split at its centroid: all that lies below the centroid attends to the whole path down to it, in one
+block, and the parts that remain are split in turn. No part has more than about half of the nodes, so n nodes need about
+log2(n) passes. The blocks of a pass have disjoint queries and disjoint keys, so one variable-length kernel call serves
+them all.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from finetune.batching.trees import Node
+
+Block = tuple[list[int], list[int]]  # the nodes whose tokens are its queries, and its keys
 
 
 def spread(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -25,12 +31,13 @@ class Ranges:
     offsets: tuple[int, ...]
 
     @staticmethod
-    def of(starts: np.ndarray, ends: np.ndarray) -> "Ranges":
+    def of(starts: np.ndarray, ends: np.ndarray, counts: list[int] | None = None) -> "Ranges":
+        """Each range is a block, or with `counts`, each so many ranges are."""
         assert (starts < ends).all(), "an empty block kills the CPU kernel"
-        assert (ends[:-1] <= starts[1:]).all(), "the blocks of a pass must be disjoint"
         adjacent = (ends[:-1] == starts[1:]).all()
         take = slice(int(starts[0]), int(ends[-1])) if adjacent else spread(starts, ends)
-        return Ranges(take, (0, *np.cumsum(ends - starts).tolist()))
+        offsets = np.cumsum(ends - starts)
+        return Ranges(take, (0, *(offsets[np.cumsum(counts) - 1] if counts else offsets).tolist()))
 
 
 @dataclass(frozen=True)
@@ -44,27 +51,67 @@ class Pass:
         assert not self.causal or self.queries.offsets == self.keys.offsets, "a causal block must be square"
 
 
+def _subtree_sizes(part: list[int], parents: list[int]) -> dict[int, int]:
+    sizes = dict.fromkeys(part, 1)
+    for node in part[:0:-1]:
+        sizes[parents[node]] += sizes[node]
+    return sizes
+
+
+def _split(part: list[int], parents: list[int]) -> tuple[Block, list[list[int]]]:
+    """The block at a part's centroid, and the parts that remain.
+
+    A part is a connected set of nodes, in stream order.
+    """
+    sizes = _subtree_sizes(part, parents)
+    path = [node for node in part if 2 * sizes[node] > len(part)]
+    first = part.index(path[-1]) + 1
+    stop = first + sizes[path[-1]] - 1
+    below = part[first:stop]
+    children = [below[at : at + sizes[node]] for at, node in enumerate(below) if parents[node] == path[-1]]
+    return (below, path), [part[:first] + part[stop:], *children]
+
+
+def ancestor_blocks(nodes: list[Node]) -> list[list[Block]]:
+    """For each pass, its blocks. Together they cover every (descendant, ancestor) pair exactly once."""
+    parents = [node.parent for node in nodes]
+    roots = [number for number, parent in enumerate(parents) if parent < 0]
+    parts = [list(range(root, stop)) for root, stop in itertools.pairwise([*roots, len(nodes)])]
+    passes = []
+    while splits := [_split(part, parents) for part in parts if len(part) > 1]:
+        passes.append([block for block, _ in splits])
+        parts = [part for _, remaining in splits for part in remaining]
+    return passes
+
+
+def _ranges(groups: list[list[int]], starts: np.ndarray, ends: np.ndarray) -> Ranges:
+    every = np.concatenate(groups)
+    return Ranges.of(starts[every], ends[every], [len(group) for group in groups])
+
+
 def attention_passes(nodes: list[Node], wanted: np.ndarray | None = None) -> tuple[np.ndarray, tuple[Pass, ...]]:
     """The tokens that act as queries, and the passes for them. The first pass covers every query once.
 
     With `wanted` (sorted places in the stream), a node's queries run only from its first wanted token to its last. One
     run per node keeps the number of passes fixed, however many turns a document has.
     """
-    start, end, last, depth = np.array([(n.start, n.end, n.last, n.depth) for n in nodes], np.int64).T
+    start, end = np.array([(node.start, node.end) for node in nodes], np.int64).T
     low, high = start, end
     if wanted is not None:
         first, stop = np.searchsorted(wanted, start), np.searchsorted(wanted, end)
         low = np.where(first < stop, wanted[np.minimum(first, len(wanted) - 1)], start)
         high = np.where(first < stop, wanted[stop - 1] + 1, start)
     attending = spread(low, high)
-    own = np.searchsorted(attending, low), np.searchsorted(attending, high)
-    below = np.searchsorted(attending, end), np.searchsorted(attending, last)
+    begins, ends = np.searchsorted(attending, low), np.searchsorted(attending, high)  # each node's, among the queries
 
     passes = []
-    layers = [(own, (low, high), low < high, True), (own, (start, low), start < low, False)]
-    layers += [(below, (start, end), (depth == d) & (below[0] < below[1]), False) for d in range(int(depth.max()))]
-    for queries, keys, used, causal in layers:
+    for keys, used, causal in (((low, high), low < high, True), ((start, low), start < low, False)):
         if used.any():
-            sides = (Ranges.of(starts[used], ends[used]) for starts, ends in (queries, keys))
-            passes.append(Pass(next(sides), next(sides), causal))
+            passes.append(Pass(Ranges.of(begins[used], ends[used]), Ranges.of(keys[0][used], keys[1][used]), causal))
+    has_queries = (low < high).tolist()
+    for blocks in ancestor_blocks(nodes):
+        asking = [([node for node in below if has_queries[node]], path) for below, path in blocks]
+        if needed := [block for block in asking if block[0]]:
+            queries, paths = ([block[side] for block in needed] for side in (0, 1))
+            passes.append(Pass(_ranges(queries, begins, ends), _ranges(paths, start, end), False))
     return attending, tuple(passes)

@@ -41,7 +41,7 @@ class Planner:
     share_prefixes: bool
     pair_cost: float
 
-    def arrange(self, lengths: Sequence[int], shared: Sequence[int]) -> tuple[Rounds, list[int]]:
+    def _arrange(self, lengths: Sequence[int], shared: Sequence[int]) -> tuple[Rounds, list[int]]:
         """The micro-batches, and what each document still shares once trees have been split among them."""
         taken = list(shared) if self.share_prefixes and self.layout.ring == 1 else [0] * len(shared)
         rounds = balance(lengths, taken, self.layout.data, self.max_tokens, self.pair_cost)
@@ -49,8 +49,8 @@ class Planner:
             taken[run.start] = 0
         return rounds, taken
 
-    def plan(self, rows: list[list[tuple[np.ndarray, np.ndarray]]], token_scaled: bool, rank: int) -> Step:
-        """Each row is a list of documents: (ids, which of them are targets)."""
+    def plan(self, rows: list[list[tuple[np.ndarray, np.ndarray]]], token_scaled: bool, rank: int | None) -> Step:
+        """Plan a step for a rank, or with None, only count its work. A row is a list of (ids, which are targets)."""
         marked = [[(ids, np.flatnonzero(mask)) for ids, mask in row] for row in rows]
         counts = [sum(len(targets) for _, targets in row) for row in marked]
         rows_with_targets, total = np.count_nonzero(counts), sum(counts)
@@ -63,14 +63,13 @@ class Planner:
         order, shared = find_shared([document.ids for document in documents])
         documents = [documents[i] for i in order]
         lengths = [len(document.ids) for document in documents]
-        rounds, shared = self.arrange(lengths, shared)
+        rounds, shared = self._arrange(lengths, shared)
 
         micro_batches = []
-        for ranks in rounds:
-            mine = [i for run in ranks[rank // self.layout.sequence] for i in run]
-            micro_batches.append(
-                build_micro_batch([documents[i] for i in mine], [shared[i] for i in mine], self.layout, rank)
-            )
+        if rank is not None:
+            for mine in ([i for run in ranks[rank // self.layout.sequence] for i in run] for ranks in rounds):
+                own_documents, own_shared = [documents[i] for i in mine], [shared[i] for i in mine]
+                micro_batches.append(build_micro_batch(own_documents, own_shared, self.layout, rank))
         own = [
             d.targets[d.targets >= taken] if taken else d.targets for d, taken in zip(documents, shared, strict=True)
         ]

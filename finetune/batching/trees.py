@@ -3,7 +3,7 @@
 Sorted by their tokens, documents with a common prefix are neighbours. A whole forest is then one list, `shared`, where
 shared[i] counts the tokens that document i takes from document i - 1 and does not compute again. Any run of neighbours
 is a forest too, which is how trees get split. Laid out depth first, a forest's token stream is just each document's
-unshared tail, in order.
+unshared tail, in order. Nothing here recurses, since a long trace is a tree thousands of levels deep.
 """
 
 import itertools
@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MIN_SHARED = 64  # a shorter prefix saves less than its attention block costs
-MAX_DEPTH = 4  # levels of shared prefixes; each costs one kernel call per layer
+# A prefix is shared if that saves this many tokens over all its documents, and this share of the tokens that follow it.
+# Below either, its attention block costs more than it saves.
+MIN_SAVING, MIN_SAVING_SHARE = 64, 1 / 64
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,19 @@ class Node:
     start: int
     end: int
     last: int
-    depth: int
+    parent: int  # its index among the nodes, or -1
     position: int  # of its first token, within its documents
     documents: range
+
+
+@dataclass
+class _Fork:
+    """A longest run of neighbours, [first, stop), that all share `length` tokens."""
+
+    length: int
+    first: int
+    stop: int = 0
+    above: "_Fork | None" = None  # the next larger run, which shares less
 
 
 def runs(shared: Sequence[int], span: range, at_least: int) -> Iterator[range]:
@@ -34,52 +45,67 @@ def runs(shared: Sequence[int], span: range, at_least: int) -> Iterator[range]:
     return itertools.starmap(range, itertools.pairwise(cuts))
 
 
-def _common(a: np.ndarray, b: np.ndarray) -> int:
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
     count = min(len(a), len(b))
-    if count < MIN_SHARED or a[MIN_SHARED - 1] != b[MIN_SHARED - 1]:
+    if not count or a[0] != b[0]:
         return 0
     differs = a[:count] != b[:count]
     first = int(differs.argmax())
     return first if differs[first] else count
 
 
-def _prune(common: list[int], shared: list[int], span: range, start: int, shortest: int, depth: int) -> bool:
-    """Fill in `shared`, keeping only prefixes that add `shortest` tokens. False if that nests too deep."""
-    for run in runs(common, span, start + shortest):
-        if len(run) > 1:
-            end = min(common[run.start + 1 : run.stop])
-            shared[run.start + 1 : run.stop] = [end] * (len(run) - 1)
-            if depth == MAX_DEPTH or not _prune(common, shared, run, end, shortest, depth + 1):
-                return False
-    return True
+def _forks(shared: Sequence[int]) -> tuple[list[_Fork], list[_Fork]]:
+    """Every fork, each before those inside it; and for each document, the fork at which it leaves the one before."""
+    root = _Fork(0, 0, len(shared))
+    opened, closed, leaves_at = [root], [], [root]
+    for number, length in enumerate([*shared[1:], 0], 1):
+        inner = None
+        while length < opened[-1].length:
+            inner = opened.pop()
+            inner.stop, inner.above = number, opened[-1]
+            closed.append(inner)
+        if length > opened[-1].length:
+            opened.append(_Fork(length, inner.first if inner else number - 1))
+            if inner:
+                inner.above = opened[-1]
+        leaves_at.append(opened[-1])
+    return closed[::-1], leaves_at[: len(shared)]
 
 
-def find_shared(documents: list[np.ndarray]) -> tuple[list[int], list[int]]:
-    """An order that makes common prefixes neighbours, and what each document in it shares with the one before."""
+def sort_documents(documents: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """Return an order that makes common prefixes neighbours, and each one's common length with the one before."""
     order = sorted(range(len(documents)), key=lambda i: documents[i].tobytes())
-    common = [0, *(_common(documents[a], documents[b]) for a, b in itertools.pairwise(order))]
-    shared = [0] * len(order)
-    for tree in runs(common, range(len(order)), MIN_SHARED):
-        shortest = MIN_SHARED
-        while not _prune(common, shared, tree, 0, shortest, 0):
-            shortest *= 2  # the short levels go first, and the book stays
-            shared[tree.start : tree.stop] = [0] * len(tree)
-    return order, shared
+    common = [common_length(documents[a], documents[b]) for a, b in itertools.pairwise(order)]
+    return order, [0, *common][: len(order)]
+
+
+def find_shared(documents: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """As `sort_documents`, but without the prefixes that are not worth sharing."""
+    order, common = sort_documents(documents)
+    ends = [0, *itertools.accumulate(len(documents[i]) - taken for i, taken in zip(order, common, strict=True))]
+    forks, leaves_at = _forks(common)
+    for fork in forks:
+        already = fork.above.length if fork.above else 0
+        saving = (fork.length - already) * (fork.stop - fork.first - 1)
+        following = ends[fork.stop] - ends[fork.first] + common[fork.first] - fork.length
+        if saving < max(MIN_SAVING, MIN_SAVING_SHARE * following):
+            fork.length = already
+    return order, [fork.length for fork in leaves_at]
 
 
 def lay_out(lengths: Sequence[int], shared: Sequence[int]) -> list[Node]:
     """The nodes of a forest, in stream order. A document that ends inside a shared prefix has no node of its own."""
     ends = list(itertools.accumulate(length - taken for length, taken in zip(lengths, shared, strict=True)))
-    nodes = []
-
-    def visit(span: range, position: int, depth: int) -> None:
-        for run in runs(shared, span, position + 1):
-            stop = min(shared[run.start + 1 : run.stop], default=lengths[run.start])
-            origin = ends[run.start] - lengths[run.start]  # where the run's first document would begin
-            if stop > position:
-                nodes.append(Node(origin + position, origin + stop, ends[run.stop - 1], depth, position, run))
-                if len(run) > 1:
-                    visit(run, stop, depth + 1)
-
-    visit(range(len(lengths)), 0, 0)
+    stretches = [(f.first, f.stop, f.above.length if f.above else 0, f.length) for f in _forks(shared)[0]]
+    tails = zip(lengths, map(max, shared, [*shared[1:], 0]), strict=True)
+    stretches += [(i, i + 1, position, length) for i, (length, position) in enumerate(tails) if position < length]
+    nodes: list[Node] = []
+    ancestors: list[int] = []
+    for first, stop, position, end in sorted(stretches, key=lambda stretch: (stretch[0], stretch[2])):
+        origin = ends[first] - lengths[first]  # where the run's first document would begin
+        while ancestors and nodes[ancestors[-1]].documents.stop <= first:
+            ancestors.pop()
+        parent = ancestors[-1] if ancestors else -1
+        ancestors.append(len(nodes))
+        nodes.append(Node(origin + position, origin + end, ends[stop - 1], parent, position, range(first, stop)))
     return nodes

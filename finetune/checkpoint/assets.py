@@ -5,7 +5,8 @@ import json
 from typing import Any
 
 from finetune.console import log
-from finetune.data.records.conversations import BadRecord, Conversation
+from finetune.data.records.conversations import Conversation
+from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import tokenizer_files
 from finetune.model.config import source_folder

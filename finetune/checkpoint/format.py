@@ -3,7 +3,7 @@
 A folder named `checkpoint-N` appears, and disappears, only by a rename. So one that fails its check was damaged later.
 """
 
-import itertools
+import contextlib
 import re
 import shutil
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     except UserError as error:
         if isinstance(error.__cause__, OSError):  # perhaps a passing fault, and no reason to fall back to older work
             raise
-        manifest = {}
+        raise BadCheckpoint(f"{path / MANIFEST} is damaged ({error.__cause__ or error})") from None
     if manifest.get("format") != FORMAT or manifest.get("checksum") != _checksum(manifest):
         raise BadCheckpoint(f"{path / MANIFEST} is damaged, or is not a checkpoint's")
     check_version(path, manifest, FORMAT_VERSION)
@@ -88,6 +88,15 @@ def list_checkpoints(run: Path) -> list[Path]:
     """A run's checkpoint folders, newest first."""
     found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(found, key=step_of, reverse=True)
+
+
+def readable(paths: list[Path]) -> list[Checkpoint]:
+    """Those of the folders that have a whole manifest of ours."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(BadCheckpoint):
+            found.append(open_checkpoint(path))
+    return found
 
 
 def step_of(path: Path) -> int:
@@ -130,17 +139,16 @@ def commit(run: Path, manifest: dict[str, Any]) -> None:
         sync_folder(run)
 
 
-def prune(run: Path, limit: int, best_step: int | None) -> None:
+def saved_by(run: Path, identity: dict[str, Any]) -> list[Path]:
+    """A run's own checkpoints, newest first. Others that the user has put in its folder are never ours to delete."""
+    return [found.path for found in readable(list_checkpoints(run)) if found.manifest["identity"] == identity]
+
+
+def prune(run: Path, identity: dict[str, Any], limit: int, best_step: int | None) -> None:
     """Delete the oldest checkpoints beyond the limit. The newest and the best always stay."""
-    older = list_checkpoints(run)[1:]
+    older = saved_by(run, identity)[1:]
     others = [path for path in older if step_of(path) != best_step]
     room = limit - 1 - (len(older) - len(others))
     for path in others[max(0, room) :]:
         with writing(path):
             shutil.rmtree(path.rename(staging(run, step_of(path))))
-
-
-def set_aside(path: Path, why: str) -> Path:
-    names = (path.with_name(f"{why}-{path.name}" + (f".{n}" if n else "")) for n in itertools.count())
-    with writing(path):
-        return path.rename(next(name for name in names if not name.exists()))

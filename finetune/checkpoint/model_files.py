@@ -1,6 +1,5 @@
 """A Hugging Face model's files, written one tensor at a time into a folder that may also hold the user's own."""
 
-import itertools
 import json
 import math
 from collections.abc import Callable
@@ -16,7 +15,16 @@ from finetune.checkpoint.storage import write_safetensors
 from finetune.console import log
 from finetune.errors import UserError
 from finetune.model.weights import INDEX, SINGLE_FILE, SourceWeights
-from finetune.storage import atomic_file, check_version, hash_file, read_json, sync_folder, write_json, writing
+from finetune.storage import (
+    atomic_file,
+    check_version,
+    hash_file,
+    read_json,
+    set_aside,
+    sync_folder,
+    write_json,
+    writing,
+)
 
 FILE_BYTES = 5 * 10**9
 RECORD, RECORD_VERSION = ".export.json", 1  # lists the files that we wrote, which are the only ones that we replace
@@ -55,9 +63,7 @@ def _model_card(about: dict[str, Any], dtype: str) -> bytes:
 
 def _recorded(folder: Path) -> dict[str, Any]:
     """File -> its size and checksum, or None for weights that were still being written."""
-    if not (folder / RECORD).exists():
-        return {}
-    record = read_json(folder / RECORD)
+    record = read_json(folder / RECORD) if _parses(folder / RECORD) else {}
     check_version(folder / RECORD, record, RECORD_VERSION)
     return {
         name: entry
@@ -72,12 +78,6 @@ def _remove_ours(folder: Path) -> None:
         path = folder / name
         if path.is_file() and (name.endswith(".safetensors") or hash_file(path, xxhash.xxh3_64()) == entry["xxh3_64"]):
             path.unlink()
-
-
-def _move_aside(path: Path) -> None:
-    names = (path.with_name(f"kept-{n}-{path.name}" if n else f"kept-{path.name}") for n in itertools.count())
-    moved = path.rename(next(name for name in names if not name.exists()))
-    log.warning(f"The export needs the name {path}. The file that was there is now {moved.name}.")
 
 
 def write_model(
@@ -112,8 +112,8 @@ def write_model(
 
     for name in sorted({*files, *small, SINGLE_FILE, INDEX}):  # either of the last two would be loaded in our place
         if (folder / name).exists():
-            with writing(folder / name):
-                _move_aside(folder / name)
+            moved = set_aside(folder / name, "kept")
+            log.warning(f"The export needs the name {folder / name}. The file that was there is now {moved.name}.")
     listed: dict[str, Any] = dict.fromkeys(files)
     listed |= {name: {"size": len(data), "xxh3_64": xxhash.xxh3_64_hexdigest(data)} for name, data in small.items()}
     write_json(folder / RECORD, {"format_version": RECORD_VERSION, "files": listed})

@@ -1,19 +1,27 @@
 """Where a run starts: which checkpoint, and whether the settings still describe the same run."""
 
-import contextlib
 import json
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from finetune.batching.order import WholeOrder
 from finetune.checkpoint import format as checkpoints
-from finetune.checkpoint.format import BadCheckpoint, Checkpoint, list_checkpoints, named_checkpoint, open_checkpoint
+from finetune.checkpoint.format import (
+    BadCheckpoint,
+    Checkpoint,
+    list_checkpoints,
+    named_checkpoint,
+    open_checkpoint,
+    readable,
+)
 from finetune.config.layout import batch_flags
 from finetune.config.recipe import Recipe
 from finetune.console import log
 from finetune.errors import UserError
 from finetune.planning.job import Job
 from finetune.runs.folder import RunFolder
+from finetune.storage import digest, set_aside
 
 if TYPE_CHECKING:
     from finetune.parallel.world import World
@@ -24,7 +32,7 @@ _DECISIVE = (
 )  # fmt: skip
 
 
-def identity(job: Job, weights: str) -> dict[str, Any]:
+def identity(job: Job, weights: str, first_rule: bool) -> dict[str, Any]:
     """Everything that decides the steps. Data and weights are named by content, so they may move."""
     described = {
         "data": [f"{d.index.fingerprint} ({len(d.shards)} rows)" for d in job.train],
@@ -37,7 +45,15 @@ def identity(job: Job, weights: str) -> dict[str, Any]:
         "warm-up steps": job.schedule.warmup,
         **{key: getattr(job.recipe, key) for key in _DECISIVE},
     }
+    if not first_rule and (job.recipe.prefix_group_size > 1 or isinstance(job.order, WholeOrder)):
+        labels = [(d.index.row_groups().tolist(), d.index.row_units(named_only=False).tolist()) for d in job.train]
+        described["groups of rows"] = digest(labels)
     return dict(json.loads(json.dumps(described)))
+
+
+def uses_first_rule(record: dict[str, Any]) -> bool:
+    """Whether a run began when groups were found by the rule of format version 1, under which it must go on."""
+    return bool(record) and record["identity"]["prefix_group_size"] > 1 and "groups of rows" not in record["identity"]
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> str:
@@ -67,19 +83,11 @@ def origin(recipe: Recipe) -> str | None:
     return str(Path(recipe.resume_from_checkpoint).expanduser().resolve()) if recipe.resume_from_checkpoint else None
 
 
-def _readable(paths: list[Path]) -> list[Checkpoint]:
-    found = []
-    for path in paths:
-        with contextlib.suppress(BadCheckpoint):
-            found.append(open_checkpoint(path))
-    return found
-
-
 def _candidates(recipe: Recipe, run: Path) -> list[Path]:
     """The checkpoints that the run might resume from, newest first."""
     if not recipe.resume_from_checkpoint:
         return list_checkpoints(run)
-    own = [c.path for c in _readable(list_checkpoints(run)) if c.manifest["origin"] == origin(recipe)]
+    own = [c.path for c in readable(list_checkpoints(run)) if c.manifest["origin"] == origin(recipe)]
     if own and not Path(recipe.resume_from_checkpoint).expanduser().exists():
         return own
     named = named_checkpoint(recipe.resume_from_checkpoint).path
@@ -90,7 +98,17 @@ def earlier(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
     """The record of the work that this run continues: `identity`, `batch_flags` and `path`. Empty for a new run."""
     if folder.metadata().get("state") == "finished":
         return {**folder.metadata(), "path": folder.path}
-    return next(({**c.manifest, "path": c.path} for c in _readable(_candidates(recipe, folder.path))), {})
+    return next(({**c.manifest, "path": c.path} for c in readable(_candidates(recipe, folder.path))), {})
+
+
+def refuse_another_run(folder: RunFolder, continued: dict[str, Any]) -> None:
+    """Refuse to continue one run in the folder of another, whose metrics and model it would replace."""
+    for own in readable(list_checkpoints(folder.path))[:1]:
+        if changes := _changes(own.manifest["identity"], continued["identity"]):
+            raise UserError(
+                f"{folder.path} holds another run than the one that saved {continued['path']}:\n{changes}"
+                "Choose a new output_dir, so that nothing is overwritten."
+            )
 
 
 def resumed_batch(recipe: Recipe, record: dict[str, Any]) -> int | None:
@@ -129,9 +147,9 @@ def _clear_the_way(run: Path, chosen: Checkpoint, problems: dict[Path, str]) -> 
     foreign = chosen.path.resolve().parent != run.resolve()
     for path in list_checkpoints(run):
         if path in problems:
-            log.warning(f"Passing over {problems[path]}. It is kept as {checkpoints.set_aside(path, 'damaged').name}.")
+            log.warning(f"Passing over {problems[path]}. It is kept as {set_aside(path, 'damaged').name}.")
         elif foreign or checkpoints.step_of(path) > chosen.step:  # renamed, it is out of reach of pruning
-            renamed = checkpoints.set_aside(path, "superseded")
+            renamed = set_aside(path, "superseded")
             log.warning(f"Resuming from {chosen.path}, so {path.name} is kept as {renamed.name}.")
 
 

@@ -97,4 +97,5 @@ class Saver:
         }
         checkpoints.commit(self.run, {**pending.manifest, "ranks": len(shares), "files": files, "tensors": tensors})
         if self.recipe.save_total_limit:
-            checkpoints.prune(self.run, self.recipe.save_total_limit, pending.manifest["trainer"]["best_step"])
+            identity, best = pending.manifest["identity"], pending.manifest["trainer"]["best_step"]
+            checkpoints.prune(self.run, identity, self.recipe.save_total_limit, best)

@@ -156,10 +156,10 @@ def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> 
             raise Concern(f"The run would log offline, because {reason}.")
         return "logged in, and its server answers"
 
-    results = [_try("config and shards", data)]
+    results = [_try("shards", data)]
     for checked in passed:
         disk = partial(check_disk, checked.job, checked.folder, checked.earlier.get("step", 0))
-        results += [_try("model", weights), _try("disk", disk)]
+        results += [_try("model", weights), _try("tokenizer and disk", disk)]
     if "wandb" in recipe.report_to:
         results.append(_try("wandb", login, "Run `wandb login`, or upload later with `wandb sync`."))
     return results

@@ -67,7 +67,7 @@ def freeze_recipe(recipe: Recipe) -> Path:
     run = RunFolder(recipe.output_dir)
     run.check_ours()
     for key, value in recipe.model_dump().items():
-        if redact(value) != value:
+        if redact({key: value}) != {key: value}:
             raise UserError(f"{key} seems to hold a credential, which the run folder would keep. Remove it.")
     write_text(run.job / "recipe.yaml", dump_recipe(recipe.model_dump()))
     return run.job / "recipe.yaml"

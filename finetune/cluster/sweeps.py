@@ -1,6 +1,7 @@
 """A sweep file -> its points, and what state each point is in."""
 
 import itertools
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from finetune.cluster.jobs import live_job
 from finetune.config.files import SHIPPED, find_file, known_key, load_recipe, read_yaml
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError, nearest
+from finetune.limits import SWEEP_POINTS
 from finetune.runs.diagnosis import LOST_RANK, diagnose
 from finetune.runs.folder import RunFolder
 from finetune.storage import digest
@@ -73,6 +75,10 @@ def load_sweep(name: str, flags: dict[str, Any]) -> Sweep:
             raise UserError(
                 f"{path}: '{key}' is in the grid, and is also set by an override or by the sweep. Keep one."
             )
+    if (count := math.prod(map(len, grid.values()))) > SWEEP_POINTS:
+        raise UserError(
+            f"{path}: the grid has {count:,} points, and the limit is {SWEEP_POINTS:,}. Remove some values."
+        )
     base = spec.get("recipe") and str(spec["recipe"])
     if (
         base

@@ -74,19 +74,24 @@ def _output_folder(arguments: argparse.Namespace, name: str, run: Path | None) -
 def _read_inputs(arguments: argparse.Namespace, candidates: dict[str, Any]) -> dict[str, Any]:
     """For each model, its encoder and the questions in its tokens."""
     from finetune.data.records.inputs import Inputs
-    from finetune.data.records.tokens import TEMPLATE_DATE, ChatEncoder
+    from finetune.data.records.template import TEMPLATE_DATE
+    from finetune.data.records.tokens import ChatEncoder
     from finetune.evaluation.predict import read_questions
+    from finetune.limits import TEXT_CHARACTERS
     from finetune.model.config import read_spec
     from finetune.text import read_text
 
-    given, fields = arguments.chat_template and read_text(arguments.chat_template), record_fields(arguments)
+    given, fields = (
+        arguments.chat_template and read_text(arguments.chat_template, TEXT_CHARACTERS),
+        record_fields(arguments),
+    )
     inputs, template = {}, None
     for role, candidate in candidates.items():
         tokenizer = candidate.tokenizer()
         # A base model with no template is asked in the same words as the model.
-        template = given or (tokenizer.get_chat_template() if tokenizer.chat_template else template)
+        template = given or tokenizer.chat_template or template
         today = arguments.template_date or TEMPLATE_DATE
-        encoder = ChatEncoder(tokenizer, template, today, arguments.last_turn_only, split_turns=True)
+        encoder = ChatEncoder(tokenizer, template, today, arguments.last_turn_only, True, arguments.special_tokens)
         records = itertools.islice(Inputs([arguments.data], arguments.split, fields), arguments.limit)
         questions = read_questions(records, encoder, fields)
         context = read_spec(candidate.files, training=False).config().max_position_embeddings
@@ -106,7 +111,7 @@ def main(argv: list[str]) -> None:
         set_console("warning", launch.rank)
         import torch
 
-        from finetune.data.records.conversations import normal_name
+        from finetune.data.records.fields import normal_name
         from finetune.evaluation.models import find_candidate
         from finetune.evaluation.predict import predict
         from finetune.evaluation.score import TAGGED, Scorer

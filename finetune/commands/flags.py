@@ -13,7 +13,7 @@ from finetune.errors import UserError, nearest
 
 if TYPE_CHECKING:
     from finetune.config.recipe import Recipe
-    from finetune.data.records.conversations import Fields
+    from finetune.data.records.fields import Fields
 
 
 class _Setting(argparse.Action):
@@ -110,12 +110,42 @@ def number(kind: type, low: float, below: float = math.inf) -> Callable[[str], A
 count = number(int, 1)
 
 
+def _delimiter(text: str) -> str:
+    text = text.replace("\\t", "\t")
+    if not text or text[0] in '"\n\r ' or text[1:] not in ("", " "):
+        raise argparse.ArgumentTypeError("give one character, and a space if one follows it")
+    return text
+
+
 def add_record_flags(parser: Parser) -> None:
     """For the commands that read users' chat files."""
     parser.flag("--chat_template", "a Jinja file to use in place of the model's template", type=Path, metavar="FILE")
     parser.flag("--template_date", "the date that a template sees", type=date.fromisoformat, metavar="YYYY-MM-DD")
     parser.switch("--last_turn_only", "only each conversation's last answer is a target")
-    parser.flag("--split", "the split of a Hub or saved dataset", default="train")
+    parser.flag("--split", "the split of a folder or a dataset (default: a dataset's train split)")
+    parser.flag(
+        "--ignore",
+        "go ahead without a field or a part that was refused; may be repeated",
+        action="append",
+        default=[],
+        metavar="NAME",
+    )
+    parser.flag(
+        "--special_tokens",
+        "what becomes of a turn token that a message spells",
+        choices=["refuse", "text", "token"],
+        default="refuse",
+    )
+    parser.flag(
+        "--delimiter",
+        "what separates a table's cells, such as ';' or ', ' (default: as in its header)",
+        type=_delimiter,
+    )
+    parser.flag(
+        "--quoting",
+        "whether a table's quotes enclose cells, or are text (default: as it shows)",
+        choices=["csv", "none"],
+    )
     for kind in ("messages", "prompt", "completion", "text"):
         parser.flag(f"--{kind}_field", f"the field that holds the {kind}, if it has an unusual name", metavar="NAME")
 
@@ -127,9 +157,11 @@ def recipe_of(arguments: argparse.Namespace) -> "Recipe":
 
 
 def record_fields(arguments: argparse.Namespace) -> "Fields":
-    from finetune.data.records.conversations import Fields
+    from finetune.data.records.fields import Fields, normal_name
 
-    return Fields(arguments.messages_field, arguments.prompt_field, arguments.completion_field, arguments.text_field)
+    names = arguments.messages_field, arguments.prompt_field, arguments.completion_field, arguments.text_field
+    ignored = frozenset(normal_name(name) for given in arguments.ignore for name in given.split(","))
+    return Fields(*names, ignored, arguments.delimiter, arguments.quoting)
 
 
 def print_json(value: Any) -> None:

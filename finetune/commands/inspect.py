@@ -3,14 +3,15 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from finetune.commands.flags import Parser, number, print_json
-from finetune.console import printable, table
+from finetune.commands.flags import Parser, count, number, print_json
+from finetune.console import counted, printable, table
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
     from finetune.data.shards.mixture import Dataset
 
 _CONTEXT = 40  # tokens shown at each end of a long stretch
+_TREE_LINES = 24
 
 
 def _histogram(lengths: Any) -> list[dict[str, int]]:
@@ -23,25 +24,55 @@ def _histogram(lengths: Any) -> list[dict[str, int]]:
     ]
 
 
-def _savings(dataset: "Dataset") -> dict[int, float]:
-    """With one group to a step, on one rank."""
-    from finetune.batching.step import Planner
-    from finetune.config.layout import Layout
-    from finetune.planning.forecast import GROUP_SIZES
-    from finetune.planning.job import ROOM_FOR_BRANCHES, make_order
-    from finetune.planning.work import estimate_work
+def _tree(dataset: "Dataset", step: int, group_size: int) -> dict[str, Any]:
+    """The nodes of one step, with `global_batch_size` equal to `prefix_group_size` and the default seed."""
+    from finetune.batching.trees import find_shared, lay_out
+    from finetune.config.recipe import Recipe
+    from finetune.planning.work import make_order
 
-    savings = {}
-    for size in GROUP_SIZES:
-        planner = Planner(Layout(1, 1, 1, 1, size), int(dataset.index.row_length.max()) + ROOM_FOR_BRANCHES, True, 0)
-        order = make_order([dataset], size, size, 0)
-        work = estimate_work([dataset], order, planner, order.steps_per_epoch)
-        savings[size] = work.tokens / work.computed_tokens if work.computed_tokens else 1.0
-    return savings
+    order = make_order([dataset], group_size, group_size, Recipe().seed)
+    rows = [row for _, row in order.rows(step - 1)]
+    documents = [ids for row in rows for ids, targets in dataset.documents(row) if targets.any()]
+    sorted_order, shared = find_shared(documents)
+    nodes = lay_out([len(documents[i]) for i in sorted_order], shared)
+    return {
+        "step": step,
+        "prefix_group_size": group_size,
+        "rows": rows,
+        "tokens": sum(map(len, documents)),
+        "nodes": [{"parent": n.parent, "tokens": n.end - n.start, "documents": len(n.documents)} for n in nodes],
+    }
+
+
+def _draw(tree: dict[str, Any]) -> str:
+    """Draw the nodes from the top down. A node's largest branch goes on below it, so that a long trace stays narrow."""
+    nodes = tree["nodes"]
+    children: dict[int, list[int]] = {}
+    for place, node in enumerate(nodes):
+        children.setdefault(node["parent"], []).append(place)
+    lines, waiting = [], [(root, "  ", "  ") for root in reversed(children.get(-1, []))]
+    while waiting:
+        place, lead, indent = waiting.pop()
+        node, below = nodes[place], sorted(children.get(place, []), key=lambda child: nodes[child]["documents"])
+        sharing = f", shared by {node['documents']:,} documents" if node["documents"] > 1 else ""
+        lines.append(f"{lead}* {counted(node['tokens'], 'token')}{sharing}")
+        if below and nodes[below[-1]]["documents"] > 1:
+            waiting.append((below.pop(), indent, indent))
+        waiting += [(child, f"{indent}|-", f"{indent}| ") for child in reversed(below)]
+    if len(lines) > _TREE_LINES:
+        lines[_TREE_LINES:] = [f"  ... and {len(lines) - _TREE_LINES:,} more nodes, which --json lists"]
+    computed = sum(node["tokens"] for node in nodes)
+    return (
+        f"Step {tree['step']} with --prefix_group_size {tree['prefix_group_size']}: "
+        f"{counted(len(tree['rows']), 'row')}, "
+        f"{tree['tokens']:,} tokens, of which {computed:,} are computed if it is one micro-batch:\n" + "\n".join(lines)
+    )
 
 
 def _statistics(dataset: "Dataset", manifest: dict[str, Any]) -> dict[str, Any]:
     import numpy as np
+
+    from finetune.planning.work import savings_by_group_size
 
     index, tokens = dataset.index, int(dataset.index.length.sum())
     capacity = manifest.get("settings", {}).get("max_length") or int(index.row_length.max())
@@ -58,7 +89,7 @@ def _statistics(dataset: "Dataset", manifest: dict[str, Any]) -> dict[str, Any]:
         "documents_without_targets": int((dataset.targets == 0).sum()),
         "prefix_groups": len(np.unique(index.group)),
         "largest_group": int(np.bincount(index.group).max()),
-        "saving_by_prefix_group_size": _savings(dataset),
+        "saving_by_prefix_group_size": savings_by_group_size(dataset),
         "length_histogram": _histogram(index.length),
         "fingerprint": index.fingerprint,
     }
@@ -92,9 +123,10 @@ def _example(dataset: "Dataset", row: int, document: int, tokenizer: Any) -> lis
 
 
 def _describe(found: dict[str, Any]) -> str:
-    loose = f"; {count:,} more lie in no document" if (count := found["tokens_in_no_document"]) else ""
-    idle = f"; {count:,} documents have none" if (count := found["documents_without_targets"]) else ""
-    savings = ", ".join(f"{size}: {saving:.2f}x" for size, saving in found["saving_by_prefix_group_size"].items())
+    from finetune.planning.work import describe_savings
+
+    loose = f"; {number_of:,} more lie in no document" if (number_of := found["tokens_in_no_document"]) else ""
+    idle = f"; {number_of:,} documents have none" if (number_of := found["documents_without_targets"]) else ""
     lines = [
         (
             "Rows",
@@ -104,7 +136,7 @@ def _describe(found: dict[str, Any]) -> str:
         ("Documents", f"{found['documents']:,}, with {found['tokens']:,} tokens{loose}"),
         ("Targets", f"{found['target_share']:.2%} of tokens{'' if found['has_mask'] else ' (there is no mask)'}{idle}"),
         ("Prefix groups", f"{found['prefix_groups']:,}; the largest has {found['largest_group']:,} document(s)"),
-        ("Tokens saved", f"by prefix_group_size, {savings}"),
+        ("Tokens saved", describe_savings(found["saving_by_prefix_group_size"])),
     ]
     if "verified" in found:
         lines.append(
@@ -122,8 +154,9 @@ def _describe(found: dict[str, Any]) -> str:
     example = "".join(
         f"{start}{printable(s['text'])}{end}" if s["target"] else printable(s["text"]) for s in found["example"]
     )
-    return (
-        f"{table(lines)}\n\nDocument lengths:\n{table(bars, '  ')}\n\nAn example, with its targets in [[ ]]:\n{example}"
+    histogram = f"Document lengths:\n{table(bars, '  ')}"
+    return "\n\n".join(
+        [table(lines), histogram, _draw(found["tree"]), f"An example, with its targets in [[ ]]:\n{example}"]
     )
 
 
@@ -133,6 +166,8 @@ def main(argv: list[str]) -> None:
     parser.flag("--tokenizer", "decodes the example (default: the one that packed the shards)")
     parser.flag("--row", "the example's row", type=number(int, 0), default=0)
     parser.flag("--document", "its place in that row", type=number(int, 0), default=0)
+    parser.flag("--step", "the step whose tree is drawn", type=count, default=1)
+    parser.flag("--prefix_group_size", "and that step's group size and batch", type=count, default=8)
     parser.flag("--cache_dir", "as for training")
     parser.switch("--verify", "read every row again, and check the shards' hashes")
     parser.switch("--json", "print JSON")
@@ -147,6 +182,7 @@ def main(argv: list[str]) -> None:
     dataset = open_dataset(arguments.shards, cache_root(arguments.cache_dir))
     manifest = next(iter(dataset.shards.manifests()), {})
     found = _statistics(dataset, manifest)
+    found["tree"] = _tree(dataset, arguments.step, arguments.prefix_group_size)
     if arguments.verify:
         found["verified"] = {"hashes": dataset.shards.check_hashes(), "rows": len(scan(dataset.shards).row_length)}
     tokenizer = None

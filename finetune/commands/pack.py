@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.commands.flags import Parser, add_record_flags, count, number, record_fields
-from finetune.console import counted, log
-from finetune.errors import UserError
+from finetune.console import command, counted, log, printable
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -24,26 +23,25 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.flag(
         "--validation_fraction", "hold out about this share, by prefix group", type=number(float, 0, 1), default=0.0
     )
+    parser.flag("--group_by", "a field, such as a task's id; records that agree in it stay together", metavar="FIELD")
     parser.flag("--seed", "chooses what is held out", type=number(int, 0, 2**32), default=42)
     parser.switch("--split_turns", "where the template drops earlier reasoning, make that turn an example of its own")
     parser.switch("--skip_bad", "write bad records to rejects.jsonl and go on")
     parser.switch("--overwrite", "replace shards that an earlier `finetune pack` wrote")
+    parser.flag("--cache_dir", "as for training, which then finds the shards' index ready")
     parser.flag("--workers", "tokenizer processes (default: the cores that this job may use)", type=count)
     add_record_flags(parser)
     return parser.parse(argv)
 
 
-def _check_output(folder: Path, overwrite: bool) -> None:
-    from finetune.data.pack import REJECTS
-    from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION
+def _report_sharing(folder: Path, cache_dir: str | None) -> None:
+    from finetune.data.shards.mixture import open_dataset
+    from finetune.planning.work import describe_savings, savings_by_group_size
+    from finetune.storage import cache_root
 
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    ours = (MANIFEST, VALIDATION, HELD_OUT, REJECTS, "index.json", "shard.*.mds")
-    if not (folder / MANIFEST).exists() or not all(any(map(entry.match, ours)) for entry in folder.rglob("*")):
-        raise UserError(f"{folder} holds files that `finetune pack` did not write. Choose a new or empty folder.")
-    if not overwrite:
-        raise UserError(f"{folder} already holds shards. Add --overwrite to replace them, or choose a new folder.")
+    dataset = open_dataset(str(folder), cache_root(cache_dir))  # training will find this index in the cache
+    if dataset.index.shared.any():
+        print(f"Tokens saved: {describe_savings(savings_by_group_size(dataset))}")
 
 
 def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
@@ -59,6 +57,13 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
     seen = manifest["input"]
     if manifest["validation"]:
         print(f"The held-out records, for `finetune eval`, are in {folder / 'validation.jsonl'}")
+    if unused := manifest["unused_fields"]:
+        print(printable(f"Fields that are not trained on: {', '.join(unused)}."))
+    if manifest["common_opening"] >= 256 and manifest["validation"] and not manifest["settings"]["group_by"]:
+        print(
+            f"Nearly all examples open with the same {manifest['common_opening']:,} tokens, which are on both sides "
+            "of the split."
+        )
     if seen["cut"]:
         print(f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records.")
     if seen["bad"] or seen["too_long"]:
@@ -70,7 +75,7 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
         log.warning(
             f"A batch counts rows, so {counted(rows, 'row')} will give few steps. For more, lower --max_length."
         )
-    print(f"Check the targets with: finetune inspect {folder}")
+    print(f"Check the targets with: {command('inspect', folder)}")
 
 
 def main(argv: list[str]) -> None:
@@ -78,23 +83,31 @@ def main(argv: list[str]) -> None:
     from tqdm import tqdm
 
     from finetune import host
-    from finetune.data.pack import Settings, pack
+    from finetune.data.pack import Settings, bad_record, check_output, pack
     from finetune.data.records.encoding import Encoder, encode_all
+    from finetune.data.records.fields import normal_name
     from finetune.data.records.inputs import Inputs
-    from finetune.data.records.tokens import TEMPLATE_DATE, ChatEncoder
+    from finetune.data.records.template import TEMPLATE_DATE, template_text
+    from finetune.data.records.tokens import ChatEncoder
     from finetune.data.tokenizer import load_tokenizer, tokenizer_fingerprint
     from finetune.hub import fetch
+    from finetune.limits import TEXT_CHARACTERS
     from finetune.storage import atomic_folder, digest
     from finetune.text import read_text
 
     folder, fields = arguments.output_dir.expanduser(), record_fields(arguments)
-    _check_output(folder, arguments.overwrite)
     records = Inputs(arguments.inputs, arguments.split, fields)
-    given = read_text(arguments.chat_template) if arguments.chat_template else None
+    inputs = [*records.files, *filter(None, [arguments.chat_template])]
+    check_output(folder, inputs, arguments.overwrite)
+    if (first := records.peek()) and first.problem and not arguments.skip_bad:
+        raise bad_record(first, first.problem)
+    given = read_text(arguments.chat_template, TEXT_CHARACTERS) if arguments.chat_template else None
     tokenizer = load_tokenizer(fetch(arguments.tokenizer))
     today = arguments.template_date or TEMPLATE_DATE
-    chat = ChatEncoder(tokenizer, given, today, arguments.last_turn_only, arguments.split_turns)
-    template = given or (tokenizer.get_chat_template() if tokenizer.chat_template else None)
+    chat = ChatEncoder(
+        tokenizer, given, today, arguments.last_turn_only, arguments.split_turns, arguments.special_tokens
+    )
+    template = template_text(tokenizer, given, False) if given or tokenizer.chat_template else None
     settings = Settings(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)})
     local = Path(arguments.tokenizer).expanduser()
     about = {
@@ -107,10 +120,18 @@ def main(argv: list[str]) -> None:
             **dataclasses.asdict(settings),
             "last_turn_only": arguments.last_turn_only,
             "split_turns": arguments.split_turns,
-            "fields": dataclasses.asdict(fields),
+            "special_tokens": arguments.special_tokens,
+            "group_by": arguments.group_by,
+            "fields": dataclasses.asdict(fields) | {"ignored": sorted(fields.ignored)},
         },
     }
-    encoder = Encoder(chat, fields, settings.max_length, settings.too_long == "cut_middle")
+    encoder = Encoder(
+        chat,
+        fields,
+        settings.max_length,
+        settings.too_long == "cut_middle",
+        arguments.group_by and normal_name(arguments.group_by),
+    )
     outcomes = encode_all(records, encoder, arguments.workers or host.cores())
     total = records.count() if sys.stderr.isatty() else None
     with (
@@ -119,5 +140,6 @@ def main(argv: list[str]) -> None:
         tqdm(outcomes, "Tokenizing", total, unit=" records", disable=None) as shown,
     ):
         manifest = pack(shown, staging, settings, about)
-        _check_output(folder, arguments.overwrite)  # packing takes long enough for that to have changed
+        check_output(folder, inputs, arguments.overwrite)  # packing takes long enough for that to have changed
     _report(manifest, folder, settings.max_length)
+    _report_sharing(folder, arguments.cache_dir)

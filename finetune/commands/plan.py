@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune.commands.flags import Parser, count, number, print_json, recipe_of
-from finetune.console import counted, hours, size, table
+from finetune.console import hours, size, table
+from finetune.limits import PLANNED_EXAMPLES
 
 DEFAULT_GPU = "A100-80GB"
 
@@ -15,7 +16,7 @@ def describe(plan: dict[str, Any]) -> str:
 
     lines = [
         ("Layout", plan["layout"]),
-        ("Steps", f"{plan['steps']:,} of {counted(plan['global_batch_size'], 'row')}"),
+        ("Steps", f"{plan['steps']:,}, each of {plan['step_holds']}"),
         ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
     ]
     if plan["gpu"]:
@@ -30,7 +31,10 @@ def describe(plan: dict[str, Any]) -> str:
         lines.append(("Longest row that fits", f"{plan['longest_row']:,} tokens, given enough host memory"))
     lines += [
         ("Disk", size(plan["disk_bytes"])),
-        ("Tokens", f"{plan['tokens']:,}, of which {plan['computed_tokens']:,} are computed"),
+        (
+            "Tokens",
+            f"{plan['tokens']:,}, of which {plan['computed_tokens']:,} are computed: {plan['token_saving']:.2f}x fewer",
+        ),
         ("FLOPs", f"{plan['flops']:.2e}"),
     ]
     if plan["gpu"]:
@@ -54,8 +58,8 @@ def main(argv: list[str]) -> None:
     parser.flag("--gpu", "their type", default=DEFAULT_GPU)
     parser.flag("--nodes", "nodes", type=count, default=1)
     parser.flag("--utilisation", "the share of peak FLOPs to assume", type=number(float, 0.001, 1.001), default=0.4)
-    parser.flag("--max_length", "with no shards: plan for unrelated rows of this length", type=number(int, 151))
-    parser.flag("--rows", "how many such rows", type=count, default=1000)
+    parser.flag("--max_length", "with no shards: plan for unrelated rows of this length", type=number(int, 151, 10**8))
+    parser.flag("--rows", "how many such rows", type=number(int, 1, PLANNED_EXAMPLES + 1), default=1000)
     parser.flag("--books", "with no shards: a JSON list of [tokens, examples] per book", type=Path, metavar="FILE")
     parser.switch("--json", "print JSON")
     parser.add_recipe_flags()

@@ -76,9 +76,9 @@ def _cancel(runs: list["RunFolder"]) -> None:
 
 
 def _tidy(run: "RunFolder") -> None:
-    from finetune.checkpoint.format import list_checkpoints
+    from finetune.checkpoint.format import saved_by
 
-    for path in list_checkpoints(run.path) if run.state() == "finished" else ():
+    for path in saved_by(run.path, run.metadata()["identity"]) if run.state() == "finished" else ():
         shutil.rmtree(path)
         print(f"Deleted {path}")
 

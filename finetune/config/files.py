@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from finetune import limits
 from finetune.config.recipe import TRAINER_ARGS, Recipe
 from finetune.errors import UserError, nearest
 from finetune.text import read_text
@@ -35,12 +36,64 @@ _FOREIGN = {
 }
 
 
+def _takes_text(kind: Any) -> bool:
+    return kind is str or (typing.get_origin(kind) is not dict and any(map(_takes_text, typing.get_args(kind))))
+
+
+# fsdp and resume_from_checkpoint also take a yes or a no.
+_TEXT_KEYS = {key for key, field in Recipe.model_fields.items() if _takes_text(field.annotation)}
+_TEXT_KEYS = {*_TEXT_KEYS, *ALIASES, "recipe"} - {"fsdp", "resume_from_checkpoint"}
+
+
+def _as_typed(node: yaml.Node) -> yaml.Node:
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, [_as_typed(item) for item in node.value])
+    guessed = node.tag.rpartition(":")[2] in ("int", "float", "bool")
+    return yaml.ScalarNode("tag:yaml.org,2002:str", node.value) if guessed else node
+
+
+def _check_limits(text: str) -> None:
+    """Measure a document without building it, since a few aliases can stand for a billion values."""
+    opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and the count when it opened
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values in each, and a bound on its depth
+    count = deepest = 0
+    for event in yaml.parse(text, _Loader):
+        values, depth, problem = int(isinstance(event, yaml.NodeEvent)), 0, None
+        if isinstance(event, yaml.AliasEvent):
+            values, depth = anchors.get(event.anchor, (1, 0))
+            if event.anchor in dict(opened):
+                problem = f"the alias *{event.anchor} lies inside itself"
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchors[anchor] = count - before, deepest - len(opened)
+        elif (
+            isinstance(event, yaml.ScalarEvent)
+            and len(event.value) > limits.DIGITS
+            and event.value.strip("+-").isdigit()
+        ):
+            problem = f"it has a number of more than {limits.DIGITS:,} digits, which is the limit"
+        count, deepest = count + values, max(deepest, len(opened) + depth)
+        if count > limits.RECIPE_VALUES:
+            problem = (
+                f"with its aliases spelt out, it has more than {limits.RECIPE_VALUES:,} values, which is the limit"
+            )
+        if problem or deepest > limits.DEPTH:
+            raise yaml.MarkedYAMLError(problem=problem or limits.TOO_DEEP, problem_mark=event.start_mark)
+
+
 class _Loader(yaml.SafeLoader):
-    """YAML where `1e-6` is a number, `12:00:00`, `010` and dates are text, and a key may not come twice."""
+    """YAML where `1e-6` is a number, `12:00:00`, `010` and dates are text, and a key may not come twice.
+
+    A setting that takes text keeps it as typed, so that a run named `1.10` does not become `1.1`.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for number, (key, value) in enumerate(node.value):
+            if str(key.value).replace("-", "_") in _TEXT_KEYS:
+                node.value[number] = key, _as_typed(value)
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
@@ -74,7 +127,9 @@ def find_file(name: str | os.PathLike[str], shipped: Path = SHIPPED) -> Path:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.load(read_text(path), _Loader)
+        text = read_text(path, limits.RECIPE_CHARACTERS)
+        _check_limits(text)
+        values = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -103,7 +158,7 @@ def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: An
         problems = [
             (f"{item['loc'][0]}: " if item["loc"] else "")
             + item["msg"].removeprefix("Value error, ")
-            + (f" (got {item['input']!r})" if item["loc"] and not isinstance(item["input"], dict) else "")
+            + (f" (got {item['input']!r:.80})" if item["loc"] and not isinstance(item["input"], dict) else "")
             for item in error.errors()
         ]
         raise UserError("Bad setting: " + "; ".join(problems) + ".") from None

@@ -1,10 +1,11 @@
 """The one schema for recipes and flags. `--help` and the settings page are generated from it."""
 
-import json
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from finetune.limits import parse_json
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -41,14 +42,14 @@ def _as_mapping(value: Any) -> Any:
     if value is None or not isinstance(value, str):
         return value or {}
     if value.lstrip().startswith("{"):
-        return json.loads(value)
+        return parse_json(value)
     mapping = {}
     for pair in filter(None, value.split(",")):
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not equals:
             raise ValueError("write key=value,key=value or a JSON object")
         try:
-            mapping[key] = json.loads(text.lower() if text in ("True", "False") else text)
+            mapping[key] = parse_json(text.lower() if text in ("True", "False") else text)
         except ValueError:
             mapping[key] = text
     return mapping
@@ -108,7 +109,8 @@ class Recipe(BaseModel):
     prefix_group_size: int = _key(
         BATCH,
         1,
-        "Deal rows that share a long prefix into one step, this many at a time. Changes which rows meet.",
+        "Deal rows that share a long prefix into one step, this many at a time. Above 1, it also keeps each "
+        "conversation whole. Changes which rows meet.",
         ge=1,
     )
     num_train_epochs: float = _key(BATCH, 1.0, "Passes over the data.", gt=0)
@@ -138,7 +140,10 @@ class Recipe(BaseModel):
         "Empty or `no_shard`: replicas.",
     )
     per_device_max_tokens: int | None = _key(
-        LAYOUT, None, "Computed tokens per micro-batch, over its sequence group. Unset: the longest row + 8,192.", ge=1
+        LAYOUT,
+        None,
+        "Computed tokens per micro-batch, over its sequence group. Unset: room for a row or a trace.",
+        ge=1,
     )
     share_prefixes: bool = _key(LAYOUT, True, "Compute a prefix that a step's documents share only once.")
     gradient_checkpointing: bool = _key(LAYOUT, True, "Allow recomputation. False means `memory_level: none`.")

@@ -14,15 +14,15 @@ import xxhash
 import zstandard
 from tqdm import tqdm
 
-from finetune.data.groups import Grouper, prefix_marks
+from finetune.data.groups import find_groups, unit_id
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
-from finetune.data.records.sources import Record
-from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION
+from finetune.data.records.record import Record
+from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION, read_index
 from finetune.data.shards.mds import write_shards
 from finetune.data.shards.reader import FORMAT, FORMAT_VERSION
 from finetune.errors import UserError
-from finetune.storage import atomic_file, write_json
+from finetune.storage import atomic_file, hash_file, read_json, write_json
 
 REJECTS = "rejects.jsonl"
 
@@ -42,34 +42,56 @@ def _json_line(value: Any) -> bytes:
 
 class _Spool:
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.grouper = file, Grouper()
-        self.lengths, self.targets, self.records = array.array("q"), array.array("q"), array.array("q")
+        self.file = file
+        # One entry per document:
+        self.starts, self.lengths, self.targets, self.first_targets, self.units, self.records = (
+            array.array("q") for _ in range(6)
+        )
         self.stop_ids: set[int] = set()
-        self.kept, self.has_chats = 0, False
+        self.inner_ids: set[int] = set()
+        self.unused: Counter[str] = Counter()
+        self.count, self.has_chats = 0, False  # of records
 
     def add(self, outcome: Outcome) -> None:
-        # A record's examples are one group even when short, so that it is never on both sides of a split.
-        family = [xxhash.xxh3_64_intdigest(b"record %d" % self.kept)] * (len(outcome.examples) > 1)
-        for example in outcome.examples:
+        examples, unit = outcome.examples, 0
+        if outcome.group is not None:
+            unit = unit_id(outcome.group, named=True)
+        elif len(examples) > 1:  # with its content, since folders that were packed apart may be read as one dataset
+            unit = unit_id(f"{self.count} {xxhash.xxh3_64_hexdigest(examples[-1].ids.tobytes())}", named=False)
+        for example in examples:
+            self.starts.append(self.file.tell())
             self.file.write(example.ids.tobytes() + example.mask.tobytes())
             self.lengths.append(len(example.ids))
             self.targets.append(int(example.mask.sum()))
-            self.records.append(self.kept)
-            self.grouper.add(prefix_marks(example.ids) + family)
+            self.first_targets.append(int(example.mask.argmax()))
+            self.units.append(unit)
+            self.records.append(self.count)
             self.stop_ids |= example.stop_ids
-        self.kept += 1
+            self.inner_ids |= example.inner_ids
+        self.unused.update(frozenset().union(*(example.unused for example in examples)))
+        self.count += 1
         self.has_chats |= outcome.is_chat
 
-    def rows(self, packed: list[list[int]]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        starts = 5 * (np.cumsum(self.lengths) - self.lengths)  # four bytes of id and one of mask
+    def ids(self, document: int) -> np.ndarray:
+        self.file.seek(self.starts[document])
+        return np.frombuffer(self.file.read(4 * self.lengths[document]), np.int32)
+
+    def rows(self, packed: list[list[int]], with_units: bool) -> Iterator[tuple[np.ndarray, ...]]:
         for row in tqdm(packed, "Writing", unit="row", delay=2, disable=None):
             ids, masks = [], []
             for document in row:
-                self.file.seek(starts[document])
-                ids.append(np.frombuffer(self.file.read(4 * self.lengths[document]), np.int32))
-                masks.append(np.frombuffer(self.file.read(self.lengths[document]), bool))
+                ids.append(self.ids(document))
+                masks.append(np.frombuffer(self.file.read(self.lengths[document]), bool))  # it follows the ids
             ends = np.cumsum([len(part) for part in ids])
-            yield np.concatenate(ids), np.stack([np.r_[0, ends[:-1]], ends], axis=1), np.concatenate(masks)
+            columns = np.concatenate(ids), np.stack([np.r_[0, ends[:-1]], ends], axis=1), np.concatenate(masks)
+            yield (*columns, np.array([self.units[document] for document in row])) if with_units else columns
+
+
+def bad_record(record: Record, problem: str) -> UserError:
+    stop = (
+        "" if problem.endswith("'") or "--" in " ".join(problem.split()[-2:]) else "."
+    )  # so that a flag can be copied
+    return UserError(f"{record.place}: {problem}{stop}\nMend it, or add --skip_bad to set such records aside.")
 
 
 def _collect(
@@ -81,9 +103,7 @@ def _collect(
         rejected = None
         for record, outcome in outcomes:
             if outcome.problem and not settings.skip_bad:
-                raise UserError(
-                    f"{record.place}: {outcome.problem}.\nMend it, or add --skip_bad to set such records aside."
-                )
+                raise bad_record(record, outcome.problem)
             counts.update(
                 records=1, bad=int(bool(outcome.problem)), too_long=int(outcome.too_long > 0), cut=int(outcome.was_cut)
             )
@@ -104,7 +124,7 @@ def _collect(
             f"The longest has {longest[0]:,} tokens ({longest[1]}).\nRaise --max_length, or choose --too_long drop, "
             "or --too_long cut_middle to shorten their prompts."
         )
-    if not spool.kept:
+    if not spool.count:
         raise UserError(f"None of the {counts['records']:,} records can be packed.{first_problem}")
     return dict(counts)
 
@@ -118,17 +138,19 @@ def pack(
         spool = _Spool(tokens)
         with zstandard.open(originals_path, "wb", zstandard.ZstdCompressor(1)) as originals:
             counts = _collect(outcomes, spool, originals, folder / REJECTS, settings)
-        lengths, targets, groups = np.array(spool.lengths), np.array(spool.targets), spool.grouper.groups()
+        lengths, targets, units = np.array(spool.lengths), np.array(spool.targets), np.array(spool.units)
+        groups, opening = find_groups(spool.ids, np.array(spool.first_targets), units)
         held = np.zeros(len(lengths), bool)
         if settings.validation_fraction:
             held = hold_out(groups, settings.validation_fraction, settings.seed)
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION, **about, "stop_ids": sorted(spool.stop_ids)}
+        stop_ids = spool.stop_ids - spool.inner_ids or spool.stop_ids
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION, **about, "stop_ids": sorted(stop_ids)}
         if not spool.has_chats:
             head["chat_template"] = None
 
         def write(place: Path, documents: np.ndarray) -> dict[str, int]:
-            rows = pack_rows(documents, lengths, groups, settings.max_length)
-            write_shards(place, spool.rows(rows))
+            rows = pack_rows(documents, lengths, groups, units, settings.max_length)
+            write_shards(place, spool.rows(rows, bool(units.any())), with_units=bool(units.any()))
             return {
                 "rows": len(rows),
                 "documents": len(documents),
@@ -138,6 +160,7 @@ def pack(
             }
 
         manifest = {**head, "input": counts, "counts": write(folder, np.flatnonzero(~held)), "validation": None}
+        manifest |= {"unused_fields": dict(sorted(spool.unused.most_common(100))), "common_opening": opening}
         if held.any():
             manifest["validation"] = write(folder / VALIDATION, np.flatnonzero(held))
             write_json(folder / VALIDATION / MANIFEST, {**head, "counts": manifest["validation"]})
@@ -149,5 +172,48 @@ def pack(
                 file.writelines(line.encode() for number, line in enumerate(lines) if number in wanted)
     tokens_path.unlink()
     originals_path.unlink()
+    records = [path for path in (folder / HELD_OUT, folder / REJECTS) if path.exists()]
+    manifest["files"] = {path.name: hash_file(path, xxhash.xxh3_64()) for path in records}
     write_json(folder / MANIFEST, manifest)
     return manifest
+
+
+def _written_by_pack(folder: Path) -> set[Path]:
+    """The files in a folder that its manifest shows to be ours, and to be as we left them."""
+    try:
+        manifest = read_json(folder / MANIFEST)
+        if manifest.get("format") != FORMAT:
+            return set()
+        ours = {
+            folder / MANIFEST,
+            folder / "index.json",
+            *(shard.raw.path for shard in read_index(folder / "index.json")),
+        }
+    except UserError:
+        return set()
+    counts = manifest.get("input") or {}
+    expected = {HELD_OUT: manifest.get("validation"), REJECTS: counts.get("bad") or counts.get("too_long")}
+    for path in (folder / name for name, written in expected.items() if written and (folder / name).is_file()):
+        if "files" in manifest:
+            unchanged = manifest["files"].get(path.name) == hash_file(path, xxhash.xxh3_64())
+        else:  # version 1 recorded no hashes, but wrote its manifest last
+            unchanged = path.stat().st_mtime <= (folder / MANIFEST).stat().st_mtime
+        ours |= {path} if unchanged else set()
+    return ours | (
+        {folder / VALIDATION, *_written_by_pack(folder / VALIDATION)} if manifest.get("validation") else set()
+    )
+
+
+def check_output(folder: Path, inputs: list[Path], overwrite: bool) -> None:
+    """Refuse a folder whose replacement would take away anything but our own shards."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    for path in (path for path in inputs if folder.resolve() in path.resolve().parents):
+        raise UserError(f"The input {path} lies in {folder}, which would be replaced. Choose another --output_dir.")
+    for path in sorted(set(folder.rglob("*")) - _written_by_pack(folder)) if folder.is_dir() else [folder]:
+        raise UserError(
+            f"{folder} holds a file that `finetune pack` did not write, or that has been changed since: {path.name}. "
+            "Move it away, or choose a new or empty folder."
+        )
+    if not overwrite:
+        raise UserError(f"{folder} already holds shards. Add --overwrite to replace them, or choose a new folder.")

@@ -4,7 +4,7 @@ import bisect
 
 import numpy as np
 
-from finetune.data.groups import members
+from finetune.batching.order import members
 from finetune.errors import UserError
 
 
@@ -31,13 +31,28 @@ def best_fit(sizes: list[int], capacity: int) -> list[list[int]]:
     return rows
 
 
-def pack_rows(documents: np.ndarray, lengths: np.ndarray, groups: np.ndarray, capacity: int) -> list[list[int]]:
-    """Each group is packed by itself first, and its bundles then move whole, so that its documents stay together."""
-    bundles = []
+def pack_rows(
+    documents: np.ndarray, lengths: np.ndarray, groups: np.ndarray, units: np.ndarray, capacity: int
+) -> list[list[int]]:
+    """Pack each unit by itself, then each group, then all. What fits in a row then moves whole, and so stays together.
+
+    A unit that needs several rows has them to itself, so that a step can take it whole without taking others too.
+    """
+
+    def merged(bundles: list[list[int]]) -> list[list[int]]:
+        rows = best_fit([int(lengths[bundle].sum()) for bundle in bundles], capacity)
+        return [[document for bundle in row for document in bundles[bundle]] for row in rows]
+
+    rows: list[list[int]] = []
+    loose: list[list[int]] = []
     for group in (documents[indices] for indices in members(groups[documents])):
-        bundles += [group[row].tolist() for row in best_fit(lengths[group].tolist(), capacity)]
-    rows = best_fit([int(lengths[bundle].sum()) for bundle in bundles], capacity)
-    return sorted(sorted(document for bundle in row for document in bundles[bundle]) for row in rows)
+        bundles = [[document] for document in group[units[group] == 0].tolist()]
+        bound = group[units[group] != 0]
+        for indices in members(units[bound]) if len(bound) else ():
+            own = merged([[document] for document in bound[indices].tolist()])
+            (rows if len(own) > 1 else bundles).extend(own)
+        loose += merged(bundles) if len(bundles) > 1 else bundles
+    return sorted(map(sorted, rows + merged(loose)))
 
 
 def hold_out(groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
@@ -45,8 +60,8 @@ def hold_out(groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     labels, which, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if len(labels) < 2:
         raise UserError(
-            "All the examples share one long prefix, so no group of them can be held out. "
-            "Add more data, or pack the training and validation files separately."
+            "All the examples are one group, so none can be held out. Add more data, name the groups with --group_by, "
+            "or pack the training and validation files separately."
         )
     order = np.random.RandomState(seed).permutation(len(labels))
     chosen, missing = np.zeros(len(labels), bool), fraction * len(groups)

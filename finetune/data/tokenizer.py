@@ -32,7 +32,7 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
 def tokenizer_files(tokenizer: Any, template: str | None) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
     config = json.loads(files["tokenizer_config.json"])
     # Version 4 knows neither version 5's class names nor its list of extra tokens. This class reads tokenizer.json.
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -42,6 +42,9 @@ def tokenizer_files(tokenizer: Any, template: str | None) -> dict[str, bytes]:
     for key in ("backend", "is_local", "local_files_only", "chat_template", "auto_map"):
         config.pop(key, None)
     files["tokenizer_config.json"] = json.dumps(config, indent=2).encode()
-    if template:
+    own = tokenizer.chat_template
+    if template and template != (own.get("default") if isinstance(own, dict) else own):
+        # The data was packed with another template, for every chat, so the model's named ones no longer apply.
+        files = {name: data for name, data in files.items() if not name.endswith(".jinja")}
         files["chat_template.jinja"] = template.encode()
     return files

@@ -58,6 +58,8 @@ class Candidate:
 def find_candidate(name: str) -> Candidate:
     path = Path(name).expanduser()
     state = RunFolder(path).state()
+    if state is None and list_checkpoints(path) and not (path / "config.json").exists():
+        state = "without its metadata"
     if state not in (None, "finished"):
         if not list_checkpoints(path):
             raise UserError(

@@ -10,9 +10,11 @@ import torch
 import xxhash
 from tqdm import tqdm
 
-from finetune.data.groups import Grouper, members, prefix_marks
-from finetune.data.records.conversations import BadRecord, Fields, normal_name, to_conversation
-from finetune.data.records.sources import Record
+from finetune.batching.order import members
+from finetune.data.groups import join_marked, prefix_marks
+from finetune.data.records.conversations import to_conversation
+from finetune.data.records.fields import Fields, normal_name
+from finetune.data.records.record import BadRecord, Record
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.errors import UserError
 from finetune.evaluation.models import Candidate
@@ -60,10 +62,8 @@ def read_questions(records: Iterable[Record], encoder: ChatEncoder, fields: Fiel
 
 def _share(questions: list[Question], todo: list[int], world: World) -> list[int]:
     """Whole books go to the least busy rank. A book is divided only when there are fewer books than ranks."""
-    grouper = Grouper()
-    for number in todo:
-        grouper.add(prefix_marks(questions[number].prompt))
-    books = [[todo[i] for i in group] for group in members(grouper.groups())]
+    groups = join_marked(prefix_marks(questions[number].prompt) for number in todo)
+    books = [[todo[i] for i in group] for group in members(groups)]
     parts = -(-world.size // max(1, len(books)))
     pieces = sorted((book[part::parts] for book in books for part in range(parts)), key=len, reverse=True)
     shares: list[list[int]] = [[] for _ in range(world.size)]
@@ -106,7 +106,7 @@ def predict(
             question = questions[number]
             loss = sum(cache.loss(example) for example in question.examples)
             reply, cut_off = cache.generate(
-                question.prompt, stops.union(*(e.stop_ids for e in question.examples)), limit
+                question.prompt, stops.union(*(e.stop_ids - e.inner_ids for e in question.examples)), limit
             )
             targets, text = sum(int(e.mask.sum()) for e in question.examples), encoder.backend.decode(reply, False)
             lines.append(

@@ -14,7 +14,7 @@ from finetune.model.config import ModelSpec
 from finetune.storage import read_json
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def empty_model(spec: ModelSpec) -> Any:
@@ -65,8 +65,8 @@ class SourceWeights:
                         self.files[key], self.shapes[key] = path, file.get_slice(key).get_shape()
             except (SafetensorError, OSError) as error:
                 raise UserError(f"Cannot read {path}: {error}. Download the model again.") from error
-        if _EMBEDDING not in self.files and _HEAD in self.files:  # tied weights saved under the head's name
-            self.shapes[_EMBEDDING] = self.shapes[_HEAD]
+        if EMBEDDING not in self.files and _HEAD in self.files:  # tied weights saved under the head's name
+            self.shapes[EMBEDDING] = self.shapes[_HEAD]
 
     def read(self, name: str, span: slice) -> torch.Tensor:
         name = name if name in self.files else _HEAD
@@ -83,7 +83,7 @@ class SourceWeights:
                 found = f"has the shape {self.shapes[name]}" if name in self.shapes else "is missing"
                 raise UserError(f"The config needs {name} of shape {shape}, but in {self.folder} it {found}. {advice}")
         for name in self.files.keys() - wanted.keys():
-            spare_copy = name == _HEAD and torch.equal(*(self.read(n, slice(0, 1)) for n in (_HEAD, _EMBEDDING)))
+            spare_copy = name == _HEAD and torch.equal(*(self.read(n, slice(0, 1)) for n in (_HEAD, EMBEDDING)))
             if not spare_copy and not name.endswith("rotary_emb.inv_freq"):
                 raise UserError(f"{self.folder} holds {name}, for which the config has no place. {advice}")
 

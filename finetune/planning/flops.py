@@ -66,7 +66,12 @@ def executed_flops(shape: Shape, work: Work, levels: tuple[str, ...]) -> float:
     return needed_flops(shape, work) + 2.0 * again * work.computed_tokens
 
 
+def stock_flops(shape: Shape, work: Work, layer_forwards: int = 1) -> float:
+    """The stock model's forward and backward, with each document whole and logits at every position."""
+    layer = 2 * shape.layer_parameters * work.tokens + 4 * shape.heads * shape.head_dim * work.pairs
+    return (layer_forwards + 2.0) * shape.layers * layer + 6.0 * shape.vocabulary * shape.hidden * work.tokens
+
+
 def plain_flops(shape: Shape, work: Work) -> float:
-    """The usual trainer: each document whole, every layer's forward run twice, and logits at every position."""
-    layers = shape.layers * (2 * shape.layer_parameters * work.tokens + 4 * shape.heads * shape.head_dim * work.pairs)
-    return 4.0 * layers + 6.0 * shape.vocabulary * shape.hidden * work.tokens
+    """What the usual trainer executes: the stock model, with every layer's forward run twice."""
+    return stock_flops(shape, work, layer_forwards=2)

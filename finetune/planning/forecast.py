@@ -7,11 +7,10 @@ from typing import Any
 from finetune.config.layout import resolve_layout
 from finetune.console import size
 from finetune.planning.flops import Gpu, executed_flops, needed_flops, plain_flops
-from finetune.planning.job import Job, make_order
+from finetune.planning.job import Job
 from finetune.planning.memory import USABLE_SHARE, MemoryModel
-from finetune.planning.work import estimate_work
+from finetune.planning.work import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
 
-GROUP_SIZES = (1, 2, 4, 8, 16)
 UTILISATION = 0.4
 PROCESS_BYTES = 3 * 2**30  # libraries, the GPU's context and a loader worker, per rank
 
@@ -39,12 +38,14 @@ def _savings(job: Job, levels: tuple[str, ...]) -> list[dict[str, Any]]:
     savings = []
     for group_size in sorted({*GROUP_SIZES, job.recipe.prefix_group_size}):
         order = make_order(job.train, max(group_size, job.layout.batch), group_size, job.recipe.seed)
-        work = estimate_work(job.train, order, job.planner, order.steps_per_epoch)
+        budget = job.recipe.per_device_max_tokens or default_max_tokens(job.train, order)
+        planner = dataclasses.replace(job.planner, max_tokens=budget)
+        work = estimate_work(job.train, order, planner, order.steps_per_epoch)
         savings.append(
             {
                 "prefix_group_size": group_size,
                 "global_batch_size": order.batch,
-                "token_saving": work.tokens / work.computed_tokens,
+                "token_saving": token_saving(work),
                 "flop_saving": plain_flops(job.shape, work) / executed_flops(job.shape, work, levels),
             }
         )
@@ -115,6 +116,7 @@ def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTIL
         "gpu": gpu and gpu.name,
         "layout": str(job.layout),
         "global_batch_size": job.layout.batch,
+        "step_holds": job.step_holds,
         "steps": job.schedule.steps,
         "micro_batch_tokens": tokens,
         "memory_level": str(memory),
@@ -129,6 +131,7 @@ def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTIL
         "disk_bytes": job.disk_bytes(),
         "tokens": work.tokens,
         "computed_tokens": work.computed_tokens,
+        "token_saving": token_saving(work),
         "flops": flops,
         "flops_needed": needed_flops(job.shape, work),
         "utilisation": utilisation,

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from finetune.batching.order import Order
+from finetune.batching.order import Order, WholeOrder
 from finetune.batching.step import Planner
 from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
-from finetune.data.shards.mixture import Dataset, open_dataset, rows_per_epoch
+from finetune.console import counted
+from finetune.data.shards.mixture import Dataset, open_dataset
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_fingerprint
 from finetune.errors import UserError
 from finetune.model.config import ModelSpec, Shape, load_spec, source_folder
 from finetune.planning.flops import pair_cost
 from finetune.planning.memory import CHECKPOINT_BYTES, MemoryModel
 from finetune.planning.schedule import Schedule
+from finetune.planning.work import default_max_tokens, make_order
 from finetune.storage import cache_root
-
-ROOM_FOR_BRANCHES = 8192
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,18 @@ class Job:
     @property
     def longest_document(self) -> int:
         return max(int(dataset.index.length.max()) for dataset in self.train)
+
+    @property
+    def step_holds(self) -> str:
+        """What one step is made of, in words."""
+        order = self.order
+        if isinstance(order, WholeOrder):
+            sizes = [len(order.rows(step)) for step in range(order.steps_per_epoch)]
+            rows = counted(sizes[0], "row") if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,} rows"
+            return f"whole conversations or named groups, in {rows}"
+        return counted(order.batch, "row") + (
+            f", in prefix groups of {order.group_size}" if order.group_size > 1 else ""
+        )
 
     def concerns(self, on_cpu: bool = False) -> list[str]:
         """Warnings about settings that are allowed, but seldom meant."""
@@ -65,7 +77,7 @@ class Job:
         def most_in_a_step(per_row: list[np.ndarray]) -> int:
             visits = zip(per_row, self.order.counts, strict=True)
             values = np.concatenate([np.tile(rows, -(-count // len(rows))) for rows, count in visits])
-            return int(np.sort(values)[-self.layout.batch :].sum())
+            return int(np.sort(values)[-self.order.most_rows :].sum())
 
         tokens = min(self.planner.max_tokens, most_in_a_step([dataset.index.row_length for dataset in self.train]))
         tokens = max(tokens, self.longest_document)
@@ -94,10 +106,6 @@ class Job:
         return max(most * size, at_end * size + export) - present * size
 
 
-def make_order(train: list[Dataset], batch: int, group_size: int, seed: int) -> Order:
-    return Order([dataset.index.row_groups() for dataset in train], rows_per_epoch(train), batch, group_size, seed)
-
-
 def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Dataset], validation: list[Dataset]) -> Job:
     shape = spec.shape()
     for dataset in (*train, *validation):
@@ -109,8 +117,7 @@ def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Datas
                 "Pack it again, or set apply_instruct_masks false to train on every token."
             )
     order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed)
-    longest_row = max(int(dataset.index.row_length.max()) for dataset in train)
-    budget = recipe.per_device_max_tokens or longest_row + ROOM_FOR_BRANCHES
+    budget = recipe.per_device_max_tokens or default_max_tokens(train, order)
     planner = Planner(layout, budget, recipe.share_prefixes, pair_cost(shape))
     # Rounding first keeps 0.07 x 100 at 7.
     steps = (
@@ -123,7 +130,7 @@ def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Datas
     return Job(recipe, layout, spec, shape, train, validation, order, planner, schedule)
 
 
-def prepare(recipe: Recipe, layout: Layout) -> Job:
+def prepare(recipe: Recipe, layout: Layout, first_rule: bool = False) -> Job:
     """Open the model's config and the data. A first run often lacks both, so one message covers both."""
     problems = []
     try:
@@ -134,7 +141,10 @@ def prepare(recipe: Recipe, layout: Layout) -> Job:
         if not recipe.tokenized_mds_train:
             raise UserError("No data is set. Give --tokenized_mds_train a folder of shards; `finetune pack` makes one.")
         train, validation = (
-            [open_dataset(entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks) for entry in entries]
+            [
+                open_dataset(entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks, first_rule)
+                for entry in entries
+            ]
             for entries in (recipe.tokenized_mds_train, recipe.tokenized_mds_validation)
         )
     except UserError as error:

@@ -1,50 +1,78 @@
-"""The work of a run, from the real order and the real balancing, but from the index in place of the tokens.
+"""The work of a run, from the real order and the real planner on the real tokens. So it is what the metrics will show.
 
-The index knows one shared prefix per group. Training also finds nested ones, so it can only save more.
+A large run is counted on an evenly spaced sample of its steps, and is then an estimate.
 """
 
 from dataclasses import astuple
 
 import numpy as np
 
-from finetune.batching.order import Order
-from finetune.batching.step import Planner, Work, count_work
-from finetune.batching.trees import MIN_SHARED
-from finetune.data.shards.mixture import Dataset
+from finetune.batching.order import Order, WholeOrder
+from finetune.batching.step import Planner, Work
+from finetune.config.layout import Layout
+from finetune.config.recipe import Recipe
+from finetune.data.shards.mixture import Dataset, rows_per_epoch
+from finetune.storage import digest
 
-_DOCUMENTS, _STEPS = 50_000, 1500  # enough for a steady figure in about a second
+GROUP_SIZES = (1, 2, 4, 8, 16)
+ROOM_FOR_BRANCHES = 8192
+ROWS_FOR_A_UNIT = 4
+_TOKENS, _DOCUMENTS, _STEPS, _EPOCHS = 10**8, 30_000, 1500, 16  # the most that is sampled, which takes about a second
+_counted: dict[str, Work] = {}  # the points of a sweep mostly ask the same
 
 
-def _step_work(
-    datasets: list[Dataset], targets: list[np.ndarray], rows: list[tuple[int, int]], planner: Planner
-) -> Work:
-    parts = []
-    for number, row in rows:
-        index = datasets[number].index
-        own = slice(*index.row_starts[row : row + 2])
-        first = index.first_target[own] if datasets[number].use_mask else np.ones_like(index.length[own])
-        group = index.group[own] * len(datasets) + number
-        parts.append(np.stack([group, index.length[own], targets[number][own], first, index.shared[own]]))
-    every = np.concatenate(parts, axis=1)
-    trained = every[:, every[2] > 0]
-    group, length, count, first, common = trained[:, np.argsort(trained[0], kind="stable")]
-    shared = np.where((np.diff(group, prepend=-1) == 0) & (common >= MIN_SHARED), common, 0)
-    taken = planner.arrange(length.tolist(), shared.tolist())[1]
-    start = np.maximum(first, taken)
-    own_targets = count * (length - start) / (length - first)  # taking targets as spread evenly from the first
-    target_pairs = (own_targets * (start + length) / 2).sum()
-    return count_work(
-        every[1].tolist(), length.tolist(), taken, int(count.sum()), int(own_targets.sum()), int(target_pairs)
+def make_order(train: list[Dataset], batch: int, group_size: int, seed: int) -> Order:
+    """Named units always stay whole. A conversation's examples do when grouping is asked for."""
+    groups, counts = [dataset.index.row_groups() for dataset in train], rows_per_epoch(train)
+    units = [dataset.index.row_units(named_only=group_size == 1) for dataset in train]
+    if any(len(np.unique(own)) < len(own) for own in units):
+        return WholeOrder(groups, units, counts, batch, group_size, seed)
+    return Order(groups, counts, batch, group_size, seed)
+
+
+def default_max_tokens(train: list[Dataset], order: Order) -> int:
+    """Room for the longest row and some branches, or within reason, for the whole tree of the largest unit."""
+    longest_row = max(int(dataset.index.row_length.max()) for dataset in train)
+    largest_unit = max(int(dataset.index.unit_tokens.max(initial=0)) for dataset in train)
+    tree = min(largest_unit, ROWS_FOR_A_UNIT * longest_row) if isinstance(order, WholeOrder) else 0
+    return max(longest_row, tree) + ROOM_FOR_BRANCHES
+
+
+def sampled_steps(datasets: list[Dataset], order: Order, steps: int) -> list[int]:
+    tokens = max(float(d.index.row_length.mean()) for d in datasets) * sum(order.counts) / order.steps_per_epoch
+    documents = (
+        max(len(d.index.row) / len(d.index.row_length) for d in datasets) * sum(order.counts) / order.steps_per_epoch
     )
+    available = min(steps, _EPOCHS * order.steps_per_epoch)
+    count = min(available, _STEPS, max(2, int(min(_TOKENS / tokens, _DOCUMENTS / documents))))
+    return list(map(int, np.unique(np.linspace(0, available - 1, count).round())))
 
 
 def estimate_work(datasets: list[Dataset], order: Order, planner: Planner, steps: int) -> Work:
-    """For the first `steps` steps, scaled up from a sample of the first epoch's when there are very many."""
-    targets = [dataset.targets for dataset in datasets]
-    per_step = order.batch * max(len(d.index.row) / len(d.index.row_length) for d in datasets)
-    available = min(steps, order.steps_per_epoch)
-    sample = np.unique(
-        np.linspace(0, available - 1, min(available, _STEPS, max(8, int(_DOCUMENTS / per_step)))).astype(int)
-    )
-    total = sum((_step_work(datasets, targets, order.rows(step), planner) for step in sample.tolist()), Work())
-    return Work(*(round(value * steps / len(sample)) for value in astuple(total)))
+    """The work of the first `steps` steps."""
+    sample = [order.rows(step) for step in sampled_steps(datasets, order, steps)]
+    key = digest([[(d.index.fingerprint, d.use_mask) for d in datasets], sample, repr(planner)])
+    if key not in _counted:
+        works = (planner.plan([datasets[d].documents(row) for d, row in rows], True, None).work for rows in sample)
+        _counted[key] = sum(works, Work())
+    return Work(*(round(value * steps / len(sample)) for value in astuple(_counted[key])))
+
+
+def token_saving(work: Work) -> float:
+    """How many times fewer tokens are computed than the plain loop would process."""
+    return work.tokens / work.computed_tokens if work.computed_tokens else 1.0
+
+
+def savings_by_group_size(dataset: Dataset) -> dict[int, float]:
+    """The saving in tokens over an epoch on one rank, with `global_batch_size` equal to `prefix_group_size`."""
+    savings = {}
+    for size in GROUP_SIZES:
+        order = make_order([dataset], size, size, Recipe().seed)
+        planner = Planner(Layout(1, 1, 1, 1, size), default_max_tokens([dataset], order), True, 0)
+        savings[size] = token_saving(estimate_work([dataset], order, planner, order.steps_per_epoch))
+    return savings
+
+
+def describe_savings(savings: dict[int, float]) -> str:
+    figures = ", ".join(f"{size}: {saving:.2f}x" for size, saving in savings.items())
+    return f"with prefix_group_size and global_batch_size both at {figures} fewer tokens computed"

@@ -18,7 +18,17 @@ from finetune.console import log
 from finetune.errors import UserError
 from finetune.runs.snapshot import now
 from finetune.secrets import redact
-from finetune.storage import append_line, check_version, read_json, read_lines, write_json, write_lines, writing
+from finetune.storage import (
+    append_line,
+    check_version,
+    leftovers,
+    read_json,
+    read_lines,
+    set_aside,
+    write_json,
+    write_lines,
+    writing,
+)
 
 FORMAT = "long-finetune/run"
 FORMAT_VERSION = 1
@@ -27,6 +37,7 @@ HEARTBEAT_SECONDS = 10
 STALE_SECONDS = 90
 # What may be there before a run's first attempt: a submitted job, and output that the shell redirected.
 _EXPECTED = ("job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found")
+_ESSENTIAL = {"state", "heartbeatAt", "startedAt", "identity", "host", "pid", "wandb"}
 
 
 def _moment(stamp: str) -> float:
@@ -51,6 +62,7 @@ class RunFolder:
         # A job script creates the first to ask for a stop, and submits itself again if the run left the second.
         self.stop_file, self.requeue_file = self.job / "stop", self.job / "requeue"
         self._lock: IO[str] | None = None
+        self._written: dict[str, Any] = {}
         self._mutex = threading.Lock()
 
     @property
@@ -59,12 +71,23 @@ class RunFolder:
         return JOB_VARIABLE in os.environ and Path(os.environ[JOB_VARIABLE]).resolve() == self.job.resolve()
 
     def metadata(self) -> dict[str, Any]:
-        """The content of `metadata.json`. Empty unless this is a run of ours."""
-        stored = read_json(self.metadata_file) if self.metadata_file.exists() else {}
+        """The content of `metadata.json`. Empty if that is missing, damaged or not ours."""
+        try:
+            stored = read_json(self.metadata_file)
+        except UserError as error:
+            if isinstance(error.__cause__, OSError) and os.path.exists(self.metadata_file):  # perhaps a passing fault
+                raise
+            return {}
         if stored.get("format") != FORMAT:
             return {}
         check_version(self.metadata_file, stored, FORMAT_VERSION)
-        return stored
+        return stored if stored.keys() >= _ESSENTIAL else {}
+
+    def is_run(self) -> bool:
+        """Whether a run has begun here, even if its metadata has since been lost."""
+        traces = (self.logs / "rank-0.log").exists() and (self.path / "recipe.yaml").exists()
+        saved = any(self.path.glob("checkpoint-*/random-00000.json"))
+        return bool(self.metadata()) or traces or saved
 
     def state(self) -> str | None:
         """The recorded state, or `dead` for a run that says `running` but is not."""
@@ -77,7 +100,7 @@ class RunFolder:
     def check_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"output_dir {self.path} is a file. Choose a folder.")
-        if self.path.is_dir() and not self.metadata():
+        if self.path.is_dir() and not self.is_run():
             for entry in sorted(self.path.iterdir()):
                 if not any(entry.match(pattern) for pattern in _EXPECTED):
                     raise UserError(
@@ -121,6 +144,9 @@ class RunFolder:
     def begin(self, snapshot: dict[str, Any]) -> None:
         """Start an attempt. Earlier ones stay in the snapshot."""
         previous = self.metadata()
+        if not previous and self.metadata_file.exists():
+            moved = set_aside(self.metadata_file, "damaged")
+            log.warning(f"{self.metadata_file} is damaged, so it is written anew. The old one is kept as {moved.name}.")
         attempts = previous.pop("attempts", [])
         if previous:
             attempts.append({**previous, "state": "dead" if previous["state"] == "running" else previous["state"]})
@@ -128,20 +154,25 @@ class RunFolder:
             self.logs.mkdir(exist_ok=True)
             self.failure_file.unlink(missing_ok=True)
         head = {"format": FORMAT, "format_version": FORMAT_VERSION, "state": "running", "heartbeatAt": now()}
-        write_json(self.metadata_file, {**head, "wandb": previous.get("wandb"), **snapshot, "attempts": attempts})
-        for stray in self.path.glob(".*.partial"):
+        self._write({**head, "wandb": previous.get("wandb"), **snapshot, "attempts": attempts})
+        for stray in leftovers(self.path):
             if stray.is_file():
                 stray.unlink()
 
     def update(self, **fields: Any) -> None:
         """Change fields of the metadata, and its heartbeat. A recorded failure outranks every state but `finished`."""
         with self._mutex:
-            stored = self.metadata()
+            stored = self.metadata() or self._written  # it may have been deleted under us
             if stored.get("state") == "finished":
                 return
             if failure := self.failure():
                 fields |= {"state": "failed", "failure": failure}
-            write_json(self.metadata_file, {**stored, **fields, "heartbeatAt": now()})
+            if stored:
+                self._write({**stored, **fields, "heartbeatAt": now()})
+
+    def _write(self, metadata: dict[str, Any]) -> None:
+        write_json(self.metadata_file, metadata)
+        self._written = metadata
 
     def failure(self) -> dict[str, Any] | None:
         try:
@@ -164,7 +195,7 @@ class RunFolder:
         return first
 
     def metrics(self) -> list[dict[str, Any]]:
-        return read_lines(self.metrics_file)
+        return [line for line in read_lines(self.metrics_file) if isinstance(line.get("step"), int)]
 
     def add_metrics(self, line: dict[str, Any]) -> None:
         append_line(self.metrics_file, line)

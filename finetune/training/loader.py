@@ -29,7 +29,7 @@ class Steps:
 
     def __getitem__(self, step: int) -> Step | UserError:
         try:
-            rows = [self.datasets[d].shards[row].documents(self.datasets[d].use_mask) for d, row in self.rows_of(step)]
+            rows = [self.datasets[d].documents(row) for d, row in self.rows_of(step)]
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         return self.planner.plan(rows, self.token_scaled, self.rank)

@@ -21,7 +21,7 @@ from finetune.objectives.sft import Objective
 from finetune.planning.flops import recognise
 from finetune.planning.job import open_validation
 from finetune.training import arguments, endpoints, stock
-from finetune.training.assembly import assemble_run
+from finetune.training.assembly import Run, assemble_run
 from finetune.training.best import Best
 from finetune.training.callbacks.profiling import Profiler
 from finetune.training.callbacks.progress import Progress
@@ -50,9 +50,7 @@ class TrainerMethods(stock.StockTrainer):
         stock.refuse_overrides(self)
         if not isinstance(recipe, Recipe):
             raise UserError('Trainer takes a recipe first: Trainer(load_recipe("bookclaim.yaml", learning_rate=...)).')
-        self.recipe, self.objective, self._run = recipe, objective or Objective(), assemble_run(recipe)
-        run = self._run
-        self._job, self._folder, self._world, self._engine = run.job, run.folder, run.world, run.engine
+        self.objective, run = objective or Objective(), self._use(assemble_run(recipe))
         names = metric_names(run.job.validation)
         if recipe.load_best_model_at_end and recipe.best_metric not in names:
             hint = nearest(recipe.best_metric or "", names)
@@ -88,6 +86,11 @@ class TrainerMethods(stock.StockTrainer):
         for callback in (*own, *(callbacks or ())):
             self.add_callback(callback)
         self._event("on_init_end")
+
+    def _use(self, run: Run) -> Run:
+        self.recipe, self._run = run.job.recipe, run
+        self._job, self._folder, self._world, self._engine = run.job, run.folder, run.world, run.engine
+        return run
 
     def get_decay_parameter_names(self, model: Any) -> list[str]:
         """The matrices. Norm weights and biases get no weight decay."""
@@ -182,6 +185,14 @@ class TrainerMethods(stock.StockTrainer):
                 raise UserError(f"{folder} is for the run, which has not begun. Give save_model another folder.")
         self._ensure_weights()
         endpoints.export_model(self._run, folder, self.state.global_step)
+
+    def get_optimizer_group(self, param: Any = None) -> Any:
+        """The stock one compares tensors by value, which fails."""
+        if self.optimizer is None:
+            raise UserError("There is no optimizer until `train` has begun.")
+        groups = self.optimizer.param_groups
+        own = (group for group in groups if any(parameter is param for parameter in group["params"]))
+        return next(own, [group["params"] for group in groups])
 
     def get_total_train_batch_size(self, args: Any = None) -> int:
         return self._job.layout.batch

@@ -44,11 +44,13 @@ def check_run(recipe: Recipe, ranks: int, ranks_per_node: int) -> Checked:
     folder = RunFolder(recipe.output_dir)
     folder.check_ours()
     earlier = resume.earlier(recipe, folder)
-    job = prepare(recipe, resolve_layout(recipe, ranks, ranks_per_node, resume.resumed_batch(recipe, earlier)))
+    layout = resolve_layout(recipe, ranks, ranks_per_node, resume.resumed_batch(recipe, earlier))
+    job = prepare(recipe, layout, first_rule := resume.uses_first_rule(earlier))
     tokenizer = checked_tokenizer(job)
     if earlier:
+        resume.refuse_another_run(folder, earlier)
         same_weights = earlier["identity"]["starting weights"]
-        resume.refuse_changes(earlier["path"], earlier["identity"], resume.identity(job, same_weights))
+        resume.refuse_changes(earlier["path"], earlier["identity"], resume.identity(job, same_weights, first_rule))
     return Checked(job, folder, tokenizer, earlier)
 
 
@@ -73,7 +75,7 @@ def check_start(checked: Checked) -> Start:
         weights = SourceWeights(source_folder(recipe, weights=True))
         weights.check(empty_model(job.spec))
         name = weights.fingerprint()
-    identity = resume.identity(job, name)
+    identity = resume.identity(job, name, resume.uses_first_rule(earlier))
     if earlier:
         resume.refuse_changes(earlier["path"], earlier["identity"], identity)
     return Start(weights, identity)

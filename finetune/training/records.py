@@ -13,10 +13,12 @@ from finetune.checkpoint.format import Checkpoint, clear_staging
 from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
 from finetune.console import log
+from finetune.model.weights import SourceWeights
 from finetune.runs.snapshot import hardware, take_snapshot
 from finetune.secrets import redact
 from finetune.storage import write_text
 from finetune.training.assembly import Run
+from finetune.training.markers import untrained_markers
 from finetune.training.preflight import check_disk
 
 
@@ -33,6 +35,13 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
     if not resumed and folder.metrics():
         log.warning(f"The earlier attempt left no checkpoint in {folder.path}, so this one starts from step 0.")
     check_disk(job, folder, first_step)
+    source = run.start.weights if run.tokenizer is not None and not resumed else None
+    if isinstance(source, SourceWeights) and (markers := untrained_markers(job, run.tokenizer, source)):
+        log.warning(
+            f"The data uses {', '.join(markers)}, whose embeddings look untrained, as is usual in a base model. The "
+            "model may not learn to tell turns apart or to stop. Start from the instruct model, or pack with a "
+            "--chat_template that uses tokens which the model knows."
+        )
     nccl = torch.cuda.nccl.version() if run.world.device.type == "cuda" else None
     folder.begin(
         {

@@ -109,8 +109,8 @@ def refuse_overrides(trainer: Any) -> None:
     subclasses = [kind for kind in type(trainer).__mro__ if kind not in StockTrainer.__mro__]
     theirs = [vars(kind) for kind in subclasses if not kind.__module__.startswith(f"{__package__}.")]
     methods = {name for name in dir(Trainer) if not name.startswith("__") and callable(getattr(Trainer, name))}
-    for name in sorted(methods - WORKING):
-        if any(name in own for own in theirs) or callable(vars(trainer).get(name)):
+    for name in sorted({*methods, *REFUSED} - WORKING):
+        if any(name in own for own in theirs) or (name in methods and name in vars(trainer)):
             advice = (REFUSED | INFORMING).get(name, "Override one of the methods that docs/python.md lists")
             raise UserError(f"{type(trainer).__name__} overrides {name}, which long-finetune never calls. {advice}.")
     refuse_arguments({name: vars(trainer).get(name) for name in _IGNORED_ATTRIBUTES})

@@ -33,6 +33,7 @@ from finetune.training.callbacks.tracking import Tracker
 from finetune.training.loader import planning
 from finetune.training.methods import TrainerMethods
 from finetune.training.optimizer import advance_scheduler, allocate_adamw_state, check_optimizer
+from finetune.training.preflight import check_run, check_start
 from finetune.training.records import begin_attempt, describe_weights
 from finetune.training.stopping import OUT_OF_TIME, Stopped
 
@@ -77,9 +78,12 @@ class Trainer(TrainerMethods):
         for name in (name for name, value in self._fixed_arguments.items() if getattr(self.args, name) != value):
             raise UserError(f"trainer.args.{name} was changed, but the steps follow the recipe. Set it in load_recipe.")
         if checkpoint and checkpoint is not True:
-            self.recipe = self.recipe.model_copy(update={"resume_from_checkpoint": os.fspath(checkpoint)})
-            self._job = dataclasses.replace(self._job, recipe=self.recipe)
-            self._run = dataclasses.replace(self._run, job=self._job)
+            recipe, launch = (
+                self.recipe.model_copy(update={"resume_from_checkpoint": os.fspath(checkpoint)}),
+                self._world.launch,
+            )
+            checked = check_run(recipe, launch.ranks, launch.local_ranks)
+            self._use(dataclasses.replace(self._run, job=checked.job, start=check_start(checked)))
 
     def _refuse_to_start_again(self) -> None:
         if (

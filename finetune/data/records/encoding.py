@@ -9,8 +9,9 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 
-from finetune.data.records.conversations import BadRecord, Fields, to_conversation
-from finetune.data.records.sources import Record
+from finetune.data.records.conversations import to_conversation
+from finetune.data.records.fields import Fields, is_empty, lowered
+from finetune.data.records.record import BadRecord, Record
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.errors import UserError
 from finetune.host import when_orphaned
@@ -25,6 +26,7 @@ class Outcome:
     too_long: int = 0  # its length, if it is over the limit and was not cut
     was_cut: bool = False
     is_chat: bool = False
+    group: str | None = None  # its value of --group_by
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,31 @@ class Encoder:
     fields: Fields
     max_length: int
     cut: bool
+    group_by: str | None = None
+
+    def _group(self, record: Record) -> str | None:
+        """The record's value of `group_by`, which may name a field inside another, as `meta.task` does."""
+        if not self.group_by:
+            return None
+        value = record.value
+        fields = lowered(value, "a record") if isinstance(value, dict) else {}
+        for name in [self.group_by] if self.group_by in fields else self.group_by.split("."):
+            value = lowered(value, "a record").get(name) if isinstance(value, dict) else None
+        if is_empty(value):
+            raise BadRecord(f"it has no '{self.group_by}' for --group_by. Its fields: {', '.join(fields) or 'none'}")
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
     def __call__(self, record: Record) -> Outcome:
         if record.problem:
             return Outcome(problem=record.problem)
         try:
             conversation = to_conversation(record.value, self.fields)
-            examples = self.chat.encode(conversation)
+            examples, group = self.chat.encode(conversation), self._group(record)
         except BadRecord as error:
             return Outcome(problem=str(error))
         longest = max(len(example.ids) for example in examples)
         if longest <= self.max_length:
-            return Outcome(examples, is_chat=conversation.text is None)
+            return Outcome(examples, is_chat=conversation.text is None, group=group)
         if not self.cut:
             return Outcome(too_long=longest)
         shorter = [e if len(e.ids) <= self.max_length else self.chat.cut_middle(e, self.max_length) for e in examples]
@@ -52,7 +67,7 @@ class Encoder:
             return Outcome(
                 problem=f"its {longest:,} tokens cannot be cut to {self.max_length:,} without cutting an answer"
             )
-        return Outcome([example for example in shorter if example], was_cut=True, is_chat=True)
+        return Outcome([example for example in shorter if example], was_cut=True, is_chat=True, group=group)
 
 
 _encoder: Encoder

@@ -1,6 +1,7 @@
 """What users name as data -> the files and datasets that they mean."""
 
 import glob
+import importlib.util
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -10,14 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from finetune.console import log
-from finetune.data.records.conversations import Fields
-from finetune.data.records.sources import KINDS, Record, kind_of, read_file, read_rows
+from finetune.data.records.fields import Fields
+from finetune.data.records.record import Record
+from finetune.data.records.sources import KINDS, kind_of, read_file, read_rows
+from finetune.data.records.splits import choose_split, find_splits
 from finetune.data.shards.listing import HELD_OUT
 from finetune.errors import UserError, first_line
+from finetune.text import open_text
 
 
 def _load(name: str, split: str, saved: bool) -> Any:
-    missing = "" if saved else f"There is no file '{name}'. "
+    missing = "" if Path(name).exists() else f"There is no file '{name}'. "
     try:
         import datasets
     except ImportError:
@@ -64,20 +68,33 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-def _look_up(name: str, split: str) -> Sequence[Path | _Dataset]:
+def _declares_splits(folder: Path) -> bool:
+    """Whether a dataset card lists its own files. Only the `datasets` library follows all that it may say."""
+    if not (folder / "README.md").is_file():
+        return False
+    with open_text(folder / "README.md") as file:
+        front_matter = re.match(r"---\n(.*?)\n---", file.read(2**20), re.DOTALL)
+    return bool(front_matter and re.search(r"^configs:.*data_files", front_matter[1], re.DOTALL | re.MULTILINE))
+
+
+def _look_up(name: str, split: str | None) -> Sequence[Path | _Dataset]:
     path = Path(name).expanduser()
     if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
-        return [_Dataset(str(path), split, saved=True)]
-    if path.exists():
-        files = _files_in(path) if path.is_dir() else [path]
+        return [_Dataset(str(path), split or "train", saved=True)]
+    if path.exists() and not path.is_dir():
+        return [path]
+    if path.is_dir():
+        files = _files_in(path)
+        if _declares_splits(path) and (split or importlib.util.find_spec("datasets")):
+            return [_Dataset(str(path), split or "train", saved=False)]
     else:
         files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]
         like_a_hub_name = kind_of(path) not in KINDS and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
         if not files and like_a_hub_name and not path.parent.is_dir():
-            return [_Dataset(name, split, saved=False)]
+            return [_Dataset(name, split or "train", saved=False)]
     if not files:
         raise UserError(f"No data file was found at '{name}'. Give a file, a folder, a glob or a Hub dataset's name.")
-    return files
+    return choose_split(files, split, name)
 
 
 def _count(source: Path | _Dataset) -> int | None:
@@ -99,9 +116,28 @@ def _count(source: Path | _Dataset) -> int | None:
 class Inputs:
     """Every name is looked up before any is read, so that a typo in the last does not wait for the first."""
 
-    def __init__(self, names: Sequence[str], split: str, fields: Fields) -> None:
+    def __init__(self, names: Sequence[str], split: str | None, fields: Fields) -> None:
         self.sources = [source for name in names for source in _look_up(name, split)]
+        if len(splits := find_splits(self.files) if self.files else {}) > 1:  # named one by one, or by the shell
+            if split:
+                self.sources = [s for s in self.sources if isinstance(s, _Dataset)] + [
+                    *choose_split(self.files, split, "the input")
+                ]
+            else:
+                log.warning(
+                    f"The files' names mark the splits {' and '.join(splits)}, and all are read. --split takes one."
+                )
         self.readers = [read_file(s, fields) if isinstance(s, Path) else s.records() for s in self.sources]
+
+    @property
+    def files(self) -> list[Path]:
+        return [source for source in self.sources if isinstance(source, Path)]
+
+    def peek(self) -> Record | None:
+        """The first record, so that a file which cannot be read is refused before anything slow is loaded."""
+        first = list(itertools.islice(self.readers[0], 1))
+        self.readers[0] = itertools.chain(first, self.readers[0])
+        return first[0] if first else None
 
     def __iter__(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self.readers)

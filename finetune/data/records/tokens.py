@@ -1,168 +1,126 @@
-"""A conversation -> the chat template's exact tokens, and which of them are targets.
-
-To find a turn in the rendered text, the conversation is rendered again with a marker in place of that turn. What comes
-before and after the marker brackets it. That needs no generation tags, and no search for words that the user may also
-have said.
-"""
+"""A conversation -> the chat template's exact tokens, and which of them are targets."""
 
 import bisect
-import json
-import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from finetune.data.records.conversations import BadRecord, Conversation
-from finetune.errors import UserError, first_line
+from finetune.data.records.conversations import Conversation
+from finetune.data.records.record import BadRecord
+from finetune.data.records.rendering import Rendering, Span
+from finetune.data.records.template import TEMPLATE_DATE, Template, template_text
+from finetune.limits import levels
 
-TEMPLATE_DATE = date(2024, 7, 26)  # what Llama 3.1's template says when it is given no date
-_MARKER = "\ue000turn\ue001"
+_BREAK = "\ufdd0"  # a non-character. Inside a special token, it keeps the tokenizer from seeing one
 
 
 @dataclass(frozen=True)
 class Example:
     ids: np.ndarray
     mask: np.ndarray
-    stop_ids: frozenset[int] = frozenset()
+    stop_ids: frozenset[int] = frozenset()  # the tokens that end its trained turns
+    inner_ids: frozenset[int] = frozenset()  # special tokens in mid-answer, which must never be stop ids
+    unused: frozenset[str] = frozenset()  # fields of its record
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
-
-
-def _common_start(a: str, b: str) -> int:
-    return len(b) if a.startswith(b) else len(os.path.commonprefix([a, b]))  # noqa: RUF071 (not paths)
-
-
-def _stopped_clock(today: date) -> str:
-    """Jinja that shadows the template's `strftime_now`. transformers 5 lets no function be passed in its place."""
-    codes = [f"%{code}" for code in (*"aAbBdeFHIjmMpSuwyY", "-d", "-m")]
-    values = json.dumps([[code, today.strftime(code)] for code in codes])
-    return (
-        "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}{% for code, value in " + values + " %}"
-        "{% set out.text = out.text | replace(code, value) %}{% endfor %}{{ out.text }}{% endmacro %}{{ '' }}"
-    )
-
-
-class _Rewritten(BadRecord):
-    """The template leaves out part of an assistant turn."""
+def _broken(value: Any, tokens: re.Pattern[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _broken(item, tokens) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_broken(item, tokens) for item in value]
+    return tokens.sub(lambda token: token[0][0] + _BREAK + token[0][1:], value) if isinstance(value, str) else value
 
 
 class ChatEncoder:
     def __init__(
         self,
         tokenizer: Any,
-        template: str | None = None,
+        template: str | dict[str, str] | None = None,
         today: date = TEMPLATE_DATE,
         last_turn_only: bool = False,
         split_turns: bool = False,
+        special_tokens: str = "refuse",
     ) -> None:
-        self.tokenizer, self.template, self.clock = tokenizer, template, _stopped_clock(today)
-        self.last_turn_only, self.split_turns = last_turn_only, split_turns
+        self.tokenizer, self.given, self.today = tokenizer, template, today
+        self.last_turn_only, self.split_turns, self.special_tokens = last_turn_only, split_turns, special_tokens
         self.backend = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         self.control = {n for n, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self._templates: dict[bool, Template] = {}
 
-    def render(self, messages: list[dict[str, Any]], tools: Any, prompt: bool = False) -> str:
-        if not (self.template or self.tokenizer.chat_template):
-            raise UserError(
-                "The tokenizer has no chat template, as is usual for a base model. Give --chat_template FILE."
-            )
-        try:
-            template = self.tokenizer.get_chat_template(self.template, tools)
-            template = self.clock * ("strftime_now" in template) + template
-            options = {"tools": tools, "chat_template": template, "add_generation_prompt": prompt}
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadRecord(f"the chat template refuses it: {first_line(error)}") from None
+    def template(self, with_tools: bool) -> Template:
+        if with_tools not in self._templates:
+            text = template_text(self.tokenizer, self.given, with_tools)
+            self._templates[with_tools] = Template(self.tokenizer, text, self.today)
+        return self._templates[with_tools]
 
-    def _around(self, chat: Conversation, turn: int) -> tuple[str, str]:
-        message = {
-            key: value for key, value in chat.messages[turn].items() if key not in ("tool_calls", "reasoning_content")
-        }
-        messages = [*chat.messages[:turn], {**message, "content": _MARKER}, *chat.messages[turn + 1 :]]
-        before, found, after = self.render(messages, chat.tools).partition(_MARKER)
-        if not found:
-            raise BadRecord(
-                f"the chat template leaves out turn {turn + 1} ({message['role']}). "
-                "Move its text to another turn, or give a --chat_template that shows it"
-            )
-        return before, after
+    @cached_property
+    def _mending_backend(self) -> Any:
+        """A copy of the tokenizer that drops each `_BREAK`, after it has looked for special tokens."""
+        from tokenizers import Tokenizer, normalizers
 
-    def _call_span(self, chat: Conversation, text: str, turn: int) -> tuple[int, int]:
-        """For templates such as Mistral's, which refuse an ordinary answer where a tool call must stand."""
-        users = [n for n, message in enumerate(chat.messages) if n > turn and message["role"] == "user"]
-        rest = chat.messages[users[0] :] if users else []
-        before, after = self._around(Conversation([*chat.messages[: turn + 1], *rest], chat.tools), turn)
-        start, closing = _common_start(text, before), self.backend.encode(after.lstrip(), add_special_tokens=False)
-        end = text.find(after.lstrip()[: closing.offsets[0][1]], start) if closing.ids else -1
-        return start, len(text) if end < 0 else end
+        backend = Tokenizer.from_str(self.backend.to_str())
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Replace(_BREAK, ""), *filter(None, [backend.normalizer])]
+        )
+        return backend
 
-    def _span(self, chat: Conversation, text: str, turn: int) -> tuple[int, int]:
-        """Where an assistant turn's own text lies."""
-        message = chat.messages[turn]
-        try:
-            before, after = self._around(chat, turn)
-        except BadRecord:
-            if "tool_calls" not in message:
-                raise
-            start, end = self._call_span(chat, text, turn)
-        else:
-            start = _common_start(text, before)
-            if start < len(before) and turn:  # the template treats reasoning or a tool call in its own way
-                prompt = self.render(chat.messages[:turn], chat.tools, prompt=True)
-                start = len(prompt) if text.startswith(prompt) else start
-            end = len(text) - _common_start(text[start:][::-1], after[::-1])
-        shown = _squeezed(text[start:end])
-        for call in message.get("tool_calls", ()):
-            if _squeezed(call["function"]["name"]) not in shown:
+    def _backend_for(self, text: str) -> Any:
+        return self._mending_backend if self.special_tokens == "text" and _BREAK in text else self.backend
+
+    def _guarded(self, chat: Conversation) -> Conversation:
+        """Deal with text that spells one of the template's turn tokens."""
+        if self.special_tokens == "token":
+            return chat
+        tokens = self.template(bool(chat.tools)).turn_tokens
+        texts = (
+            x for level in levels([chat.messages, chat.tools, chat.options, [*chat.extras.values()]]) for x in level
+        )
+        found = {token for text in texts if isinstance(text, str) for token in tokens.findall(text)}
+        for token in sorted(found):
+            as_text = _broken(token, tokens)
+            if self.special_tokens != "text":
                 raise BadRecord(
-                    f"the chat template leaves out the tool call in turn {turn + 1}. Give one that shows it"
+                    f"its text holds {token}, which would become the real token, and so forge a turn or stop an "
+                    "answer. "
+                    "Remove it, or add --special_tokens text to keep it as plain text, or --special_tokens token"
                 )
-        # A prompt that ends by opening the reasoning, or an empty reasoning block, may have taken the first tag.
-        said = (_squeezed(message.get(key, "")) for key in ("content", "reasoning_content"))
-        if not all(part.removeprefix("<think>").removeprefix("</think>") in shown for part in said):
-            raise _Rewritten(f"the chat template leaves out part of turn {turn + 1}, such as its reasoning")
-        return start, end
+            if self.backend.token_to_id(token) in self._mending_backend.encode(as_text, add_special_tokens=False).ids:
+                raise BadRecord(f"this tokenizer cannot spell {token} as plain text. Remove it")
+        parts = ("messages", "tools", "options", "extras") if found else ()
+        return replace(chat, **{name: _broken(getattr(chat, name), tokens) for name in parts})
 
-    def _mark(self, text: str, spans: list[tuple[int, int]]) -> Example:
+    def _mark(self, text: str, spans: list[Span]) -> Example:
         """Tracking offsets slows the tokenizer, so after a long prompt they come from the end of the text alone."""
-        origin = spans[0][0] - 256
+        origin = spans[0].start - 256
         if origin > 4096:
-            end = self._mark_by_offsets(text[origin:], [(start - origin, stop - origin) for start, stop in spans])
-            ids = np.array(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+            end = self._mark_by_offsets(text[origin:], [Span(s.start - origin, s.end - origin, s.ends) for s in spans])
+            ids = np.array(self._backend_for(text).encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
             count = len(end.ids) - int(end.mask.argmax())
             if np.array_equal(ids[-count:], end.ids[-count:]):
-                return Example(ids, np.r_[np.zeros(len(ids) - count, bool), end.mask[-count:]], end.stop_ids)
+                return replace(end, ids=ids, mask=np.r_[np.zeros(len(ids) - count, bool), end.mask[-count:]])
         return self._mark_by_offsets(text, spans)
 
-    def _mark_by_offsets(self, text: str, spans: list[tuple[int, int]]) -> Example:
-        (encoding,) = self.backend.encode_batch([text], add_special_tokens=False)
-        ids = np.array(encoding.ids, np.int32)
-        mask, stops, tokens = np.zeros(len(ids), bool), set(), range(len(ids))
-        for start, end in spans:
-            first = bisect.bisect_right(tokens, start, key=lambda i: encoding.token_to_chars(i)[1])
-            last = bisect.bisect_left(tokens, end, key=lambda i: encoding.token_to_chars(i)[0])
-            closing = last
-            while closing < len(ids) and ids[closing] not in self.control:
-                if text[slice(*encoding.token_to_chars(closing))].strip():
-                    break
-                closing += 1
-            cut_into = last > first and encoding.token_to_chars(last - 1)[1] > end
-            if cut_into and ids[last - 1] in self.control:  # the turn ends in another way than the marker's did
-                closing = last - 1
-            if closing == len(ids) or ids[closing] not in self.control:
-                raise BadRecord(
-                    "the chat template ends an answer with no special token, so the model would never learn to stop. "
-                    "Give a --chat_template that puts {{ eos_token }} after each answer"
-                )
-            mask[first : closing + 1] = True
-            stops.add(int(ids[closing]))
+    def _mark_by_offsets(self, text: str, spans: list[Span]) -> Example:
+        (encoding,) = self._backend_for(text).encode_batch([text], add_special_tokens=False)
+        ids, offsets = np.array(encoding.ids, np.int32), encoding.offsets
+        mask, endings = np.zeros(len(ids), bool), []
+        for span in spans:
+            first = bisect.bisect_right(offsets, span.start, key=lambda pair: pair[1])
+            stop = bisect.bisect_left(offsets, span.end, key=lambda pair: pair[0])
+            mask[first:stop] = True
+            endings += [stop - 1] if span.ends else []
         mask[0] = False
-        return Example(ids, mask, frozenset(stops))
+        inner = mask.copy()
+        inner[endings] = False
+        return Example(
+            ids, mask, frozenset(ids[endings].tolist()), frozenset(self.control.intersection(ids[inner].tolist()))
+        )
 
     def _plain(self, text: str) -> Example:
         ids, end = self.backend.encode_batch([text], add_special_tokens=True)[0].ids, self.tokenizer.eos_token_id
@@ -173,36 +131,36 @@ class ChatEncoder:
     def encode(self, chat: Conversation) -> list[Example]:
         """One example, and with `split_turns` one more for each turn that the template later rewrites."""
         if chat.text is not None:
-            return [self._plain(chat.text)]
-        text = self.render(chat.messages, chat.tools)
-        for turn, message in enumerate(chat.messages):
-            if message["role"] != "assistant" and message["content"].strip() not in text:
-                self._around(chat, turn)  # it may only have been escaped
+            return [replace(self._plain(chat.text), unused=chat.unused)]
+        return self._encode(self._guarded(chat))
+
+    def _encode(self, chat: Conversation) -> list[Example]:
+        rendering = Rendering(self.template(bool(chat.tools)), chat)
+        unused = chat.unused | rendering.check_context()
         turns = [n for n, m in enumerate(chat.messages) if m["role"] == "assistant" and n not in chat.untrained]
-        spans, examples = [], []
-        for turn in turns[-1:] if self.last_turn_only else turns:
-            try:
-                spans.append(self._span(chat, text, turn))
-            except _Rewritten as error:
-                if turn == len(chat.messages) - 1:
-                    raise BadRecord(f"{error}. Give a --chat_template that shows it") from None
-                if not self.split_turns:
-                    raise BadRecord(
-                        f"{error}, once a later turn follows. "
-                        "Add --split_turns to train such a turn as an example of its own, or --last_turn_only"
-                    ) from None
-                examples += self.encode(Conversation(chat.messages[: turn + 1], chat.tools, frozenset(range(turn))))
-        return examples + ([self._mark(text, spans)] if spans else [])
+        trained = set(turns[-1:] if self.last_turn_only else turns)
+        missing, examples = rendering.missing_from_answers(trained), []
+        for turn, refusal in sorted(missing.items()):
+            if turn == len(chat.messages) - 1 or turn not in trained:
+                raise refusal
+            examples += self._encode(chat.up_to(turn))  # refused if the template does not show it even then
+            if not self.split_turns:
+                raise BadRecord(
+                    f"the chat template leaves out part of turn {turn + 1}, such as its reasoning, once a later turn "
+                    "follows. Add --split_turns to train such a turn as an example of its own, or --last_turn_only"
+                )
+        spans = [span for turn in sorted(trained - missing.keys()) for span in rendering.spans(turn)]
+        return examples + ([replace(self._mark(rendering.text, spans), unused=unused)] if spans else [])
 
     def prompt(self, chat: Conversation, turn: int) -> np.ndarray:
         """What a model is given before it writes a turn, with whatever training gave it, such as an empty thought."""
-        asked, text = (
-            self.render(chat.messages[:turn], chat.tools, prompt=True),
-            self.render(chat.messages[: turn + 1], chat.tools),
+        rendering = Rendering(self.template(bool(chat.tools)), self._guarded(chat).up_to(turn))
+        asked, given = (
+            rendering.render(rendering.chat.messages[:turn], prompt=True),
+            rendering.text[: rendering.start(turn)],
         )
-        given = text[: self._span(Conversation(chat.messages[: turn + 1], chat.tools), text, turn)[0]]
-        longer = given.startswith(asked) and given[len(asked) :].strip()
-        return np.array(self.backend.encode(given if longer else asked, add_special_tokens=False).ids, np.int32)
+        text = given if given.startswith(asked) and given[len(asked) :].strip() else asked
+        return np.array(self._backend_for(text).encode(text, add_special_tokens=False).ids, np.int32)
 
     def cut_middle(self, example: Example, limit: int) -> Example | None:
         """Shorten the longest stretch of prompt text. None if that is not enough.
@@ -219,5 +177,5 @@ class ChatEncoder:
             return None
         cut = min(room - 2, -(-excess // unit) * unit)
         head = max(1, min(limit // 2 if room - cut > limit * 3 // 4 else (room - cut) // 2, room - cut - 1))
-        kept = np.r_[: start + head, start + head + cut : len(example.ids)]
-        return Example(example.ids[kept], example.mask[kept], example.stop_ids)
+        remaining = np.r_[: start + head, start + head + cut : len(example.ids)]
+        return replace(example, ids=example.ids[remaining], mask=example.mask[remaining])

@@ -1,21 +1,25 @@
-"""One checked pass over a dataset, kept in the cache: lengths, target counts, prefix groups and a fingerprint."""
+"""One checked scan of a dataset, kept in the cache: lengths, target counts, groups and a fingerprint."""
 
 import array
 import dataclasses
 import functools
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from finetune.data.groups import Grouper, members, prefix_marks
+from finetune.batching.order import members
+from finetune.batching.trees import common_length, sort_documents
+from finetune.data.groups import find_groups, first_rule_groups
 from finetune.data.shards.reader import Shards
 from finetune.errors import UserError
 from finetune.storage import atomic_file, cache_entry
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+Read = Callable[[int], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -23,18 +27,14 @@ class Index:
     fingerprint: str  # of the rows' content: the same wherever and however they are stored
     row_length: np.ndarray
     row_max_id: np.ndarray
+    unit_tokens: np.ndarray  # the distinct tokens of each unit that has several documents
     # One entry per document, in order:
     row: np.ndarray
     length: np.ndarray
     targets: np.ndarray  # under the mask, if there is one
-    first_target: np.ndarray
+    unit: np.ndarray
     group: np.ndarray
-    shared: np.ndarray  # tokens that all of its group have in common; 0 if it is alone
-
-    @functools.cached_property
-    def row_starts(self) -> np.ndarray:
-        """Row r holds the documents from row_starts[r] up to row_starts[r + 1]."""
-        return np.searchsorted(self.row, np.arange(len(self.row_length) + 1))
+    shared: np.ndarray  # the tokens that all of its group have in common, and at least 1; 0 if it is alone
 
     def row_groups(self) -> np.ndarray:
         """A row belongs to the group of its longest document that is in one. Other rows stand alone."""
@@ -44,54 +44,74 @@ class Index:
         groups[rows] = self.group[order[first]]
         return groups
 
+    def row_units(self, named_only: bool) -> np.ndarray:
+        """Rows with the same label hold parts of one unit. `pack` puts parts of at most one such unit in a row."""
+        labels = np.arange(len(self.row_length))
+        bound = np.flatnonzero(self.unit % 2 if named_only else self.unit)
+        for rows in (self.row[bound[indices]] for indices in members(self.unit[bound])):
+            labels[rows] = labels[rows].min()
+        return labels
 
-def _shared_lengths(shards: Shards, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    read = functools.lru_cache(1)(shards.__getitem__)
+
+def _document_reader(shards: Shards, rows: np.ndarray) -> Read:
+    read_row = functools.lru_cache(1)(shards.__getitem__)
     place = np.arange(len(rows)) - np.searchsorted(rows, rows)  # of each document within its row
 
-    def ids(document: int) -> np.ndarray:
-        row = read(int(rows[document]))
-        return row.ids[slice(*row.spans[place[document]])]
+    def read(document: int) -> np.ndarray:
+        row = read_row(int(rows[document]))
+        return row.ids[slice(*row.spans[place[document]])].copy()
 
-    shared = np.zeros(len(rows), np.int64)
+    return read
+
+
+def _shared_lengths(read: Read, groups: np.ndarray) -> np.ndarray:
+    shared = np.zeros(len(groups), np.int64)
     grouped = np.flatnonzero(np.bincount(groups)[groups] > 1)
     for group in (grouped[indices] for indices in members(groups[grouped])):
-        common = ids(group[0])
+        common = read(group[0])
         for document in group[1:]:
-            other = ids(document)[: len(common)]
-            differs = np.flatnonzero(common[: len(other)] != other)
-            common = other[: differs[0]] if len(differs) else other
-        shared[group] = len(common)
+            common = common[: common_length(common, read(document))]
+        shared[group] = max(1, len(common))
     return shared
 
 
-def scan(shards: Shards, progress: bool = True) -> Index:
+def _unit_tokens(read: Read, units: np.ndarray) -> np.ndarray:
+    bound, sizes = np.flatnonzero(units), []
+    for indices in (indices for indices in members(units[bound]) if len(indices) > 1):
+        documents = [read(document) for document in bound[indices]]
+        sizes.append(sum(map(len, documents)) - sum(sort_documents(documents)[1]))
+    return np.array(sizes, np.int64)
+
+
+def scan(shards: Shards, progress: bool = True, first_rule: bool = False) -> Index:
     """Read and check every row."""
-    fingerprint, grouper = xxhash.xxh3_64(), Grouper()
-    rows, documents = array.array("q"), array.array("q")
+    fingerprint, rows, documents = xxhash.xxh3_64(), array.array("q"), array.array("q")
     for number in tqdm(range(len(shards)), "Indexing", unit="row", delay=2, disable=None if progress else True):
         row = shards[number]
         rows.extend((len(row.ids), int(row.ids.max(initial=0))))
         fingerprint.update(np.array([len(row.spans)], "<i8").tobytes())
-        for ids, targets in row.documents(use_mask=True):
+        for (ids, targets), unit in zip(row.documents(use_mask=True), row.units.tolist(), strict=True):
             fingerprint.update(np.array([len(ids)], "<i8").tobytes() + ids.astype("<i4").tobytes() + targets.tobytes())
-            documents.extend((number, len(ids), int(np.count_nonzero(targets)), int(targets.argmax())))
-            grouper.add(prefix_marks(ids))
+            documents.extend((number, len(ids), int(np.count_nonzero(targets)), int(targets.argmax()), unit))
     if not documents:
         raise UserError(f"Every row of {shards.location} is empty. Write the dataset again.")
     row_length, row_max_id = np.array(rows).reshape(-1, 2).T
-    row_of, length, count, first = np.array(documents).reshape(-1, 4).T
-    groups = grouper.groups()
-    shared = _shared_lengths(shards, row_of, groups)
-    return Index(fingerprint.hexdigest(), row_length, row_max_id, row_of, length, count, first, groups, shared)
+    row_of, length, count, first_target, units = np.array(documents).reshape(-1, 5).T
+    read = _document_reader(shards, row_of)
+    if first_rule:
+        groups, units = first_rule_groups(map(read, range(len(units)))), np.zeros_like(units)
+    else:
+        groups, _ = find_groups(read, first_target, units)
+    of_documents = row_of, length, count, units, groups, _shared_lengths(read, groups)
+    return Index(fingerprint.hexdigest(), row_length, row_max_id, _unit_tokens(read, units), *of_documents)
 
 
-def cached_index(shards: Shards) -> Index:
-    path = shards.cache / "index" / f"{shards.state}-{_CACHE_VERSION}.npz"
+def cached_index(shards: Shards, first_rule: bool = False) -> Index:
+    path = shards.cache / "index" / f"{shards.state}-{_CACHE_VERSION}{'-first-rule' if first_rule else ''}.npz"
     with cache_entry(path) as missing:
         if missing:
             shards.check_hashes()
-            index = scan(shards)
+            index = scan(shards, first_rule=first_rule)
             with atomic_file(path) as file:
                 np.savez(file, **dataclasses.asdict(index))
             return index

@@ -1,11 +1,12 @@
 """Which shards a folder holds, from its index files."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.console import log
+from finetune.console import command, log
 from finetune.data.shards.mds import NEEDED, Column, Damaged, check_encoding
 from finetune.errors import UserError
 from finetune.storage import read_json
@@ -122,13 +123,13 @@ def list_shards(folder: Path) -> list[Shard]:
     if folder.is_file():
         raise UserError(
             f"{folder} is a file, and shards are a folder. Give that folder, or if this is a chat file, pack it:\n"
-            f"  finetune pack {folder} --tokenizer MODEL --max_length N --output_dir NEW_FOLDER"
+            f"  {command('pack', folder)} --tokenizer MODEL --max_length N --output_dir NEW_FOLDER"
         )
     if not folder.is_dir():
         raise UserError(
             f"There is no folder of shards at {folder}. Point to yours, or make them from a chat file with\n"
-            f"  finetune pack chats.jsonl --tokenizer MODEL --max_length N --output_dir {folder}"
-            + _PUBLIC.get(folder.name, "").format(folder=folder)
+            f"  finetune pack chats.jsonl --tokenizer MODEL --max_length N --output_dir {shlex.quote(str(folder))}"
+            + _PUBLIC.get(folder.name, "").format(folder=shlex.quote(str(folder)))
         )
     shards = [shard for shard in _find(folder, frozenset({folder.resolve()})) if shard.rows]
     if not shards:

@@ -1,4 +1,4 @@
-"""The MDS format of mosaicml-streaming, for the three columns that we read.
+"""The MDS format of mosaicml-streaming, for the few columns that we read.
 
 A shard is a uint32 row count, a uint32 offset per row and one for the end, a JSON copy of its settings, and the rows.
 A row is a uint32 size for each column of variable size, then the columns. The library's own datasets keep shared memory
@@ -19,7 +19,8 @@ import xxhash
 
 from finetune.storage import atomic_file, write_json
 
-NEEDED = ("input_ids", "indices", "mask")
+UNITS = "prefix_units"
+NEEDED = ("input_ids", "indices", "mask", UNITS)
 SHARD_BYTES = 64 * 2**20
 _DTYPES = {
     8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32",
@@ -116,15 +117,24 @@ _WRITTEN: dict[str, Any] = {
 }
 
 
+_WITH_UNITS = _WRITTEN | {
+    "column_encodings": [*_WRITTEN["column_encodings"], "ndarray:int64"],
+    "column_names": [*_WRITTEN["column_names"], UNITS],  # the library wants the names in alphabetical order
+    "column_sizes": [*_WRITTEN["column_sizes"], None],
+}
+
+
 def _encode_array(values: np.ndarray, dtype: str) -> bytes:
     code = next(code for code in range(4) if max(values.shape) < 256 ** (1 << code))
     shape = np.array(values.shape, f"<u{1 << code}")
     return bytes([values.ndim << 2 | code]) + shape.tobytes() + values.astype(dtype).tobytes()
 
 
-def _encode_row(ids: np.ndarray, indices: np.ndarray, mask: np.ndarray) -> bytes:
-    parts = _encode_array(indices, "<u4"), _encode_array(ids, "<u4"), _encode_array(mask, "u1")
-    return struct.pack("<3I", *map(len, parts)) + parts[0] + parts[1] + struct.pack("<q", len(ids)) + parts[2]
+def _encode_row(ids: np.ndarray, indices: np.ndarray, mask: np.ndarray, units: np.ndarray | None = None) -> bytes:
+    parts = [_encode_array(indices, "<u4"), _encode_array(ids, "<u4"), _encode_array(mask, "u1")]
+    parts += [] if units is None else [_encode_array(units, "<i8")]
+    sizes = struct.pack(f"<{len(parts)}I", *map(len, parts))
+    return b"".join([sizes, *parts[:2], struct.pack("<q", len(ids)), *parts[2:]])
 
 
 def _shards(rows: Iterable[bytes], limit: int) -> Iterator[list[bytes]]:
@@ -141,10 +151,11 @@ def _shards(rows: Iterable[bytes], limit: int) -> Iterator[list[bytes]]:
 
 
 def write_shards(
-    folder: Path, rows: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], limit: int = SHARD_BYTES
+    folder: Path, rows: Iterable[tuple[np.ndarray, ...]], limit: int = SHARD_BYTES, with_units: bool = False
 ) -> None:
-    """Write rows of (input_ids, indices, mask) as shards and their index."""
-    settings = json.dumps(_WRITTEN).encode()
+    """Write rows of (input_ids, indices, mask), and perhaps units, as shards and their index."""
+    written = _WITH_UNITS if with_units else _WRITTEN
+    settings = json.dumps(written).encode()
     entries = []
     for number, shard in enumerate(_shards((_encode_row(*row) for row in rows), limit)):
         offsets = np.cumsum([8 + 4 * len(shard) + len(settings), *map(len, shard)])
@@ -154,5 +165,5 @@ def write_shards(
                 file.write(part)
                 checksum.update(part)
         raw = {"basename": name, "bytes": int(offsets[-1]), "hashes": {"xxh64": checksum.hexdigest()}}
-        entries.append({**_WRITTEN, "raw_data": raw, "samples": len(shard), "zip_data": None})
+        entries.append({**written, "raw_data": raw, "samples": len(shard), "zip_data": None})
     write_json(folder / "index.json", {"shards": entries, "version": 2})

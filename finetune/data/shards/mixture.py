@@ -11,6 +11,7 @@ import numpy as np
 from finetune.data.shards.index import Index, cached_index
 from finetune.data.shards.reader import Shards
 from finetune.errors import UserError
+from finetune.limits import ROWS_PER_EPOCH
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Dataset:
     def targets(self) -> np.ndarray:
         """Per document."""
         return self.index.targets if self.use_mask else self.index.length - 1
+
+    def documents(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each document's ids, and which of them are targets."""
+        return self.shards[row].documents(self.use_mask)
 
     def check_vocabulary(self, size: int) -> None:
         row = int(self.index.row_max_id.argmax())
@@ -48,7 +53,7 @@ def split_weight(entry: str) -> tuple[str, str, float]:
     return match[1], match[2], weight
 
 
-def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None) -> Dataset:
+def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None, first_rule: bool = False) -> Dataset:
     location, sign, weight = split_weight(entry)
     shards = Shards(location, cache)
     if apply_masks and not shards.has_mask:
@@ -56,13 +61,17 @@ def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None) -> Da
             f"apply_instruct_masks is on, but {location} has no 'mask' column. "
             "Pack the data with `finetune pack`, or set apply_instruct_masks false to train on every token."
         )
-    return Dataset(shards, cached_index(shards), shards.has_mask and apply_masks is not False, sign, weight)
+    return Dataset(shards, cached_index(shards, first_rule), shards.has_mask and apply_masks is not False, sign, weight)
 
 
 def rows_per_epoch(datasets: list[Dataset]) -> list[int]:
     sizes = np.array([len(dataset.shards) for dataset in datasets])
     weights = np.array([dataset.weight for dataset in datasets])
     shares = [dataset.sign == "@" for dataset in datasets]
+    if not any(shares) and (sizes * weights).sum() > ROWS_PER_EPOCH:
+        raise UserError(
+            f"With its repeats, an epoch has more than {ROWS_PER_EPOCH:,} rows, which is the limit. Lower them."
+        )
     if all(shares):
         exact = weights / weights.sum() * sizes.sum()
         counts = np.floor(exact).astype(int)

@@ -3,22 +3,23 @@
 import bisect
 import hashlib
 import itertools
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import xxhash
 
 from finetune.data.shards.compression import unpack
-from finetune.data.shards.listing import MANIFEST, Shard, list_shards
-from finetune.data.shards.mds import Damaged, read_columns
+from finetune.data.shards.listing import MANIFEST, Shard, Stored, list_shards
+from finetune.data.shards.mds import UNITS, Damaged, read_columns
 from finetune.data.shards.remote import fetch_remote, is_remote
 from finetune.errors import UserError
 from finetune.storage import cache_entry, check_version, digest, hash_file, read_json
 
 FORMAT = "long-finetune/shards"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds the units column
 _HASHES = {name: getattr(xxhash, name) for name in xxhash.algorithms_available}
 _HASHES |= {name: getattr(hashlib, name) for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
 
@@ -28,6 +29,7 @@ class Row:
     ids: np.ndarray  # (tokens,) int32
     spans: np.ndarray  # (documents, 2), each document's start and end
     mask: np.ndarray | None  # (tokens,) bool
+    units: np.ndarray  # (documents,); `data/groups.py` explains them
 
     def documents(self, use_mask: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each document's ids, and which of them are targets. Its first token never is."""
@@ -48,13 +50,30 @@ def _checked_row(values: dict[str, np.ndarray]) -> Row:
     for start, end in spans.tolist():
         if not 0 <= start <= end <= len(ids):
             raise Damaged(f"'indices' has the document [{start}, {end}], outside the row's {len(ids)} tokens")
-    spans = spans[spans[:, 0] < spans[:, 1]].astype(np.int64)
+    units = values.get(UNITS, np.zeros(len(spans), np.int64))
+    if units.shape != (len(spans),) or units.dtype != np.int64 or (units < 0).any():
+        raise Damaged(
+            f"'{UNITS}' should be a 64-bit number for each document, but is {units.dtype} of shape {units.shape}"
+        )
+    filled = spans[:, 0] < spans[:, 1]
+    spans, units = spans[filled].astype(np.int64), units[filled]
     ordered = spans[np.argsort(spans[:, 0])]
     if (ordered[1:, 0] < ordered[:-1, 1]).any():
         raise Damaged("'indices' has documents that overlap")
     if mask is not None and (mask.shape != ids.shape or mask.dtype.kind not in "biuf"):
         raise Damaged(f"'mask' should be {len(ids)} numbers, one per token, but is {mask.dtype} of shape {mask.shape}")
-    return Row(ids.astype(np.int32), spans, None if mask is None else mask != 0)
+    return Row(ids.astype(np.int32), spans, None if mask is None else mask != 0, units)
+
+
+def _is_whole(manifest: dict[str, Any]) -> bool:
+    match manifest:
+        case {
+            "tokenizer": {"name": str(), "fingerprint": str()},
+            "chat_template": None | {"text": str()},
+            "stop_ids": [*ids],
+        }:
+            return all(type(token) is int for token in ids) and isinstance(manifest.get("settings", {}), dict)
+    return False
 
 
 def _state(shard: Shard) -> list[Any]:
@@ -63,6 +82,16 @@ def _state(shard: Shard) -> list[Any]:
     stat = path.stat()
     listed = [shard.rows, shard.raw.size, shard.on_disk.hashes, shard.compression, repr(shard.columns)]
     return [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, listed]
+
+
+def _stamp(stat: os.stat_result) -> tuple[int, ...]:
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _hash_matches(file: Stored) -> bool | None:
+    """Compare a shard with a hash from its index. None if that lists none that we can compute."""
+    name = max(file.hashes.keys() & _HASHES.keys(), default=None)  # xxhash's come last, and are the fastest
+    return None if name is None else hash_file(file.path, _HASHES[name]()) == file.hashes[name]
 
 
 class Shards:
@@ -75,6 +104,7 @@ class Shards:
         self.starts = [0, *itertools.accumulate(shard.rows for shard in self.shards)]
         self.has_mask = self.shards[0].has("mask")
         self._states = [digest(_state(shard)) for shard in self.shards]
+        self._stamps = [_stamp(shard.on_disk.path.stat()) for shard in self.shards]
         self.state = digest(self._states)
 
     def __len__(self) -> int:
@@ -86,6 +116,8 @@ class Shards:
         for folder in sorted({shard.raw.path.parent for shard in self.shards}):
             if (folder / MANIFEST).exists() and (manifest := read_json(folder / MANIFEST)).get("format") == FORMAT:
                 check_version(folder / MANIFEST, manifest, FORMAT_VERSION)
+                if not _is_whole(manifest):
+                    raise UserError(f"{folder / MANIFEST} is damaged. Restore it, or pack the data again.")
                 found.append(manifest)
         return found
 
@@ -107,24 +139,31 @@ class Shards:
                 unpack(shard.on_disk.path, path, shard.compression, shard.raw.size)
         return path
 
+    def _check_unchanged(self, number: int, opened: IO[bytes]) -> None:
+        """Refuse a shard that was written again since it was listed, unless its hash shows the same bytes."""
+        file = self.shards[number].on_disk
+        stamp = _stamp(os.fstat(opened.fileno()) if file is self.shards[number].raw else file.path.stat())
+        if stamp != self._stamps[number] and not _hash_matches(file):
+            raise UserError(
+                f"{file.path} has changed since this run opened it. The run stops, and its checkpoints are intact. "
+                "Put the earlier data back to resume, or give the new data a new output_dir."
+            )
+        self._stamps[number] = stamp
+
     def __getitem__(self, row: int) -> Row:
         number, local = self._locate(row)
         shard = self.shards[number]
         try:
             with self._readable(number).open("rb") as file:
+                self._check_unchanged(number, file)
                 return _checked_row(read_columns(file, shard.columns, shard.rows, local))
         except (Damaged, OSError) as error:
             raise UserError(f"{self.where(row)}: {error}. Copy or write the shard again.") from None
 
     def check_hashes(self) -> int:
         """Compare each shard with a hash from its index. Returns how many shards list one that we can compute."""
-        checked = 0
-        for shard in self.shards:
-            file = shard.on_disk
-            for name in sorted(file.hashes, reverse=True):  # xxhash's come first, and are the fastest
-                if name in _HASHES:
-                    if hash_file(file.path, _HASHES[name]()) != file.hashes[name]:
-                        raise UserError(f"The shard {file.path} is corrupt: its {name} hash differs. Copy it again.")
-                    checked += 1
-                    break
-        return checked
+        matches = [_hash_matches(shard.on_disk) for shard in self.shards]
+        if False in matches:
+            path = self.shards[matches.index(False)].on_disk.path
+            raise UserError(f"The shard {path} is corrupt: its hash differs. Copy it again.")
+        return matches.count(True)

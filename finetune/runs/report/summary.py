@@ -1,5 +1,6 @@
 """Run folders, read into what a report shows."""
 
+import contextlib
 import csv
 import io
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.files import read_yaml
-from finetune.console import duration
+from finetune.console import duration, log
 from finetune.errors import UserError
 from finetune.runs.diagnosis import Diagnosis, diagnose
 from finetune.runs.folder import RunFolder
@@ -42,7 +43,7 @@ class Run:
 
 
 def _state(folder: RunFolder, is_queued: IsQueued) -> str:
-    state = folder.state()
+    state = folder.state() or ("unknown" if folder.is_run() else None)  # its metadata is lost
     if state in ("running", "finished"):
         return state
     try:
@@ -78,11 +79,22 @@ def _read(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
     )
 
 
+def _read_or_note(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
+    """One damaged run must not hide the rest of a sweep."""
+    try:
+        return _read(folder, name, is_queued)
+    except UserError as error:
+        log.warning(f"{name} is shown as unreadable. {error}")
+        return Run(name, "unreadable", {}, {}, [], {}, None)
+
+
 def read_runs(paths: list[Path], is_queued: IsQueued) -> list[Run]:
     """Each path is a run, or a folder of runs. Finished runs come first, each kind by its last validation loss."""
 
     def is_run(path: Path) -> bool:
-        return bool(RunFolder(path).metadata()) or (RunFolder(path).job / "recipe.yaml").exists()
+        with contextlib.suppress(UserError):
+            return RunFolder(path).is_run() or (RunFolder(path).job / "recipe.yaml").exists()
+        return True  # of a later format
 
     found: dict[Path, Path] = {}
     for path in paths:
@@ -93,7 +105,10 @@ def read_runs(paths: list[Path], is_queued: IsQueued) -> list[Run]:
             raise UserError(f"There is no run in {path}. Give the output_dir of a run or of a sweep.")
         found |= {child.resolve(): child for child in inside}
     distinct = len({path.name for path in found}) == len(found)
-    runs = [_read(RunFolder(path), whole.name if distinct else str(path), is_queued) for whole, path in found.items()]
+    runs = [
+        _read_or_note(RunFolder(path), whole.name if distinct else str(path), is_queued)
+        for whole, path in found.items()
+    ]
     return sorted(
         runs, key=lambda run: (run.last("eval_loss") is None, run.state != "finished", run.last("eval_loss") or 0)
     )

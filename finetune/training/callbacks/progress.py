@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from finetune.console import counted, duration, log, size, table
 from finetune.devices import device_name
 from finetune.planning.job import Job
-from finetune.planning.work import estimate_work
+from finetune.planning.work import estimate_work, token_saving
 from finetune.training.assembly import Run
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
@@ -43,13 +43,8 @@ def summarise(run: Run) -> str:
     work = estimate_work(job.train, job.order, job.planner, schedule.steps)
     targets = sum(int(dataset.targets.sum()) for dataset in job.train)
     tokens = sum(int(dataset.index.length.sum()) for dataset in job.train)
-    batch, placed = (
-        f"{counted(layout.batch, 'row')} per step",
-        f"{layout}, offloaded" if recipe.offloads else str(layout),
-    )
+    placed = f"{layout}, offloaded" if recipe.offloads else str(layout)
     placed += f"; on {device_name(run.world.device)}"
-    if job.order.group_size > 1:
-        batch += f", in prefix groups of {job.order.group_size}"
     if layout.sequence < recipe.seq_parallel_size:
         placed += f" (seq_parallel_size {recipe.seq_parallel_size} needs more ranks)"
     epochs, peak = schedule.steps / job.order.steps_per_epoch, size(run.engine.expected_peak)
@@ -57,13 +52,13 @@ def summarise(run: Run) -> str:
         "Model": f"{recipe.model_name_or_path}, {job.shape.parameters / 1e6:,.4g}M parameters",
         "Data": f"{counted(sum(job.order.counts), 'row')} per epoch; longest document {job.longest_document:,} tokens",
         "Targets": f"{targets / tokens:.2%} of tokens",
-        "Batch": batch,
+        "Batch": f"{job.step_holds} per step",
         "Steps": f"{schedule.steps:,} ({counted(epochs, 'epoch')}), {schedule.warmup:,} of warm-up",
         "Layout": placed,
         "Kernel": run.engine.mixing.description,
         "Memory": f"level {run.engine.decoder.memory}; up to {job.planner.max_tokens:,} tokens per micro-batch; "
         f"about {peak} per rank",
-        "Prefixes": describe_sharing(job, work.tokens / max(1, work.computed_tokens)),
+        "Prefixes": describe_sharing(job, token_saving(work)),
         "Output": recipe.output_dir,
     }
     return table(lines.items())

@@ -1,0 +1,26 @@
+# A reasoning model on tool-using traces, on one node of 8 GPUs. docs/traces.md shows how to make the shards.
+model_name_or_path: Qwen/Qwen3-8B
+tokenized_mds_train: data/traces
+tokenized_mds_validation: data/traces/validation
+output_dir: runs/agent-traces
+
+# A step holds whole traces, in about this many rows. Their common history is computed once.
+global_batch_size: 16
+prefix_group_size: 16
+num_train_epochs: 1
+
+learning_rate: 1e-5  # a usual value for this size of model, not a tuned one
+lr_scheduler_type: cosine
+warmup_ratio: 0.05
+min_lr_ratio: 0.1
+adam_beta2: 0.95
+weight_decay: 0.1
+
+bf16: true
+seq_parallel_size: 8
+fsdp: full_shard
+
+save_steps: 200
+save_total_limit: 2
+eval_steps: 200
+disable_tqdm: true

@@ -1,0 +1,74 @@
+"""Input past a limit is refused with its true cause, by every reader."""
+
+import json
+
+import pytest
+from tiny import book_rows, chat, flags, write_rows
+
+from finetune import UserError, limits, load_recipe
+
+BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]\n" for n in range(1, 10))
+DEEP = "[" * 600 + "]" * 600
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (BOMB, "more than 10,000 values"),
+        ("config_overrides: " + "{a: " * 1000 + "1" + "}" * 1000, "nested more than 64"),
+        ("a0: &a0 []\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99)), "nested more than 64"),
+        ("config_overrides: &a {b: *a}", "inside itself"),
+        ("seed: " + "9" * 5000, "more than 1,000 digits"),
+        ("#" * 200_000, "longer than the limit"),
+    ],
+    ids=range(6),
+)
+def test_recipes_and_sweeps(cli, tmp_path, text, cause):
+    (tmp_path / "a.yaml").write_text(text)
+    for argv in (["plan", "--recipe"], ["sweep"]):
+        assert cause in (output := cli(*argv, tmp_path / "a.yaml", status=2)) and len(output) < 500
+
+
+def test_flags_grids_and_repeats(cli, settings, tmp_path):
+    with pytest.raises(UserError, match="nested more than 64") as refusal:
+        load_recipe(config_overrides_json=f'{{"a": {DEEP}}}')
+    assert len(str(refusal.value)) < 400
+    grid = {key: list(range(99)) for key in ("seed", "max_steps", "warmup_steps", "save_steps")}
+    (tmp_path / "a.yaml").write_text(json.dumps({"output_dir": "x", "grid": grid}))
+    assert "96,059,601 points" in cli("sweep", tmp_path / "a.yaml", status=2)
+    settings["tokenized_mds_train"] += "#1e12"
+    assert "100,000,000 rows" in cli("plan", *flags(settings), status=2)
+    (tmp_path / "books.json").write_text("[[9, 99999999]]")
+    assert "limit is 2,000,000" in cli("plan", *flags(settings), "--books", tmp_path / "books.json", status=2)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (DEEP, "nested more than 64"),
+        ("[" * 99_999 + "]" * 99_999, "nested more than 64"),
+        ("7" * 5000, "5,000 digits"),
+    ],
+    ids=range(3),
+)
+def test_records_indexes_manifests_and_configs(cli, model_dir, settings, tmp_path, value, cause):
+    record = json.dumps(chat("a", "b", unused=None)).replace("null", value)
+    chats = '"' + json.dumps([{"role": "user", "x": None}]).replace("null", value).replace('"', '""') + '"'
+    for name, text in {"a.jsonl": record, "a.json": f"[{record}]", "a.csv": f"messages\n{chats}"}.items():
+        (tmp_path / name).write_text(text)
+        options = "--tokenizer", model_dir, "--max_length", 99, "--output_dir", tmp_path / "out"
+        assert cause in cli("pack", tmp_path / name, *options, status=2), name
+    for name in ("index.json", "manifest.json"):
+        (write_rows(tmp_path / name[:5], book_rows()) / name).write_text(record)
+        assert cause in cli("inspect", tmp_path / name[:5], status=2)
+    (tmp_path / "config.json").write_text(record)
+    assert cause in cli("plan", *flags(settings), "--config_name", tmp_path, status=2)
+    (tmp_path / "checkpoint-1").mkdir()
+    (tmp_path / "checkpoint-1/manifest.json").write_text(record)
+    assert cause in cli("export", tmp_path / "checkpoint-1", "--output_dir", tmp_path / "out", status=2)
+
+
+def test_a_huge_index_is_not_read(cli, tmp_path):
+    with (tmp_path / "index.json").open("wb") as file:
+        file.truncate(limits.JSON_BYTES + 1)
+    assert "the limit is 134,217,728" in cli("inspect", tmp_path, status=2)
