@@ -68,6 +68,36 @@ def chats(rows: int, each: int, shortest: int = 60, longest: int = 450) -> list[
     return [[(random.integers(3, 4096, n), np.arange(n) >= n // 2) for n in row] for row in lengths]
 
 
+def _answered(history: np.ndarray, *parts: np.ndarray) -> list[Document]:
+    ids = np.concatenate([history, *parts])
+    return [(ids, np.arange(len(ids)) >= len(history))]
+
+
+def trace(length: int, turns: int = 30) -> list[list[Document]]:
+    """A reasoning trace split by turn, whose last example has about `length` tokens.
+
+    An eighth is the system prompt and task. A turn is a tool's result, reasoning that later turns drop, and a call, in
+    the proportions 4 : 2 : 1.
+    """
+    random, rows, unit = np.random.default_rng(0), [], max(1, length * 7 // 8 // turns // 5)
+    history = random.integers(3, 4096, length // 8)
+    for _ in range(turns):
+        result, thought, call = (random.integers(3, 4096, share * unit) for share in (4, 2, 1))
+        history = np.r_[history, result]
+        rows.append(_answered(history, thought, call))
+        history = np.r_[history, call]
+    return rows
+
+
+def rollouts(length: int) -> list[list[Document]]:
+    """Eight rollouts of one task. The task is half of each, and they then branch in two, three times over."""
+    random = np.random.default_rng(0)
+    task, paths = random.integers(3, 4096, length // 2), [np.zeros(0, int)]
+    for _ in range(3):
+        paths = [np.r_[path, random.integers(3, 4096, length // 6)] for path in paths for _ in range(2)]
+    return [_answered(task, path) for path in paths]
+
+
 def write_rows(folder: Path, rows: list[list[Document]]) -> Path:
     def columns(row: list[Document]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         bounds = np.cumsum([0] + [len(ids) for ids, _ in row])

@@ -20,7 +20,20 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from common import ON_GPU, SHAPES, Document, Meter, Results, chats, claims, make_model, our_trainer, peak_bytes
+from common import (
+    ON_GPU,
+    SHAPES,
+    Document,
+    Meter,
+    Results,
+    chats,
+    claims,
+    make_model,
+    our_trainer,
+    peak_bytes,
+    rollouts,
+    trace,
+)
 from tokenizers import Tokenizer, models
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -170,6 +183,7 @@ def speed(
             flush=True,
         )
     flop_ratio = stock_flops(shape, work) / needed_flops(shape, work)
+    print(f"  The peers need {flop_ratio:.2f}x the FLOPs", flush=True)
     return {"trainers": trainers, "faster peer": faster, "ratios": ratios, "ratio of FLOPs": flop_ratio}
 
 
@@ -197,7 +211,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="1b" if ON_GPU else "cpu")
     parser.add_argument("--book", type=int, default=32768 if ON_GPU else 4096, help="tokens in a book")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", default=["one", "sixteen", "chats", "memory"])
+    parser.add_argument("--only", nargs="+", default=["one", "sixteen", "chats", "trace", "rollouts", "memory"])
     parser.add_argument("--levels", nargs="+", choices=OURS.values(), default=OURS.values(), help="ours, to time")
     parser.add_argument("--compile", action="store_true", help="give every trainer its torch_compile")
     parser.add_argument("--json", type=Path, help="also write the figures here")
@@ -213,6 +227,8 @@ def main() -> None:
             "one": ("One claim per book", lambda: speed(model, claims(1, 1, book), (1,), 3, arguments)),
             "sixteen": ("16 claims of one book", lambda: speed(model, claims(1, 16, book), (1,), 1, arguments)),
             "chats": ("Rows of short chats", lambda: speed(model, chats(2, book // 256), short, 4, arguments)),
+            "trace": ("A trace of 30 turns", lambda: speed(model, trace(book // 2), (1,), 1, arguments)),
+            "rollouts": ("8 rollouts of one task", lambda: speed(model, rollouts(book // 2), (1,), 1, arguments)),
             "memory": ("Activation memory", lambda: memory(model, book)),
         }
         for title, measure in (cases[name] for name in arguments.only):

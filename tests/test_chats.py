@@ -35,7 +35,7 @@ def tokenizer_for(template):
 
 
 @pytest.mark.parametrize(
-    "case", map(json.loads, (CASES / "cases.jsonl").read_text().splitlines()), ids=lambda c: c["name"]
+    "case", list(map(json.loads, (CASES / "cases.jsonl").read_text().splitlines())), ids=lambda c: c["name"]
 )
 def test_reported_cases(cli, tmp_path, case):
     tokenizer_for(case["template"]).save_pretrained(tmp_path / "model")
@@ -46,7 +46,7 @@ def test_reported_cases(cli, tmp_path, case):
     ):
         refusal = cli(*argv, status=2)
         assert word in refusal
-        cli(*argv, *shlex.split(re.search(r"--ignore \S+", refusal)[0]))
+        cli(*argv, *shlex.split(re.search(r"--ignore .+", refusal)[0]))
         return
     cli(*argv)
     text, trained = ("".join(parts) for parts in zip(*documents(tmp_path / "out")[0], strict=True))

@@ -80,7 +80,8 @@ def _check_limits(text: str) -> None:
                 f"with its aliases spelt out, it has more than {limits.RECIPE_VALUES:,} values, which is the limit"
             )
         if problem or deepest > limits.DEPTH:
-            raise yaml.MarkedYAMLError(problem=problem or limits.TOO_DEEP, problem_mark=event.start_mark)
+            place: Any = event.start_mark
+            raise yaml.MarkedYAMLError(problem=problem or limits.TOO_DEEP, problem_mark=place)
 
 
 class _Loader(yaml.SafeLoader):

@@ -150,10 +150,18 @@ def account_for(
 
     `unused` has (owner, name, value). `asked` is the length of the prompt, or None if length alone is no objection.
     """
-    for owner, name, value in unused:
-        if name not in ignored and not is_empty(value) and (objection := _objection(name, value, shown, asked)):
-            kind = "long field" if text_size(value) > _LONG else "field"
-            raise BadRecord(f"{owner} {kind} '{name}' {objection}, or go ahead without it: {ignoring(name)}")
+    objections = [
+        (owner, name, value, objection)
+        for owner, name, value in unused
+        if name not in ignored and not is_empty(value) and (objection := _objection(name, value, shown, asked))
+    ]
+    if objections:
+        owner, name, value, objection = objections[0]
+        kind, names = "long field" if text_size(value) > _LONG else "field", dict.fromkeys(o[1] for o in objections)
+        flags = " ".join(map(ignoring, names))
+        raise BadRecord(
+            f"{owner} {kind} '{name}' {objection}, or go ahead without {'them' if len(names) > 1 else 'it'}: {flags}"
+        )
     return frozenset(name for _, name, value in unused if not is_empty(value))
 
 

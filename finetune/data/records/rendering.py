@@ -54,6 +54,7 @@ class Rendering:
             self._marked = mark_pieces(messages, {}, ("assistant", "tool"))
             unmarked, self._places, self._all_places = unmark(self.render(self._marked.messages))
         if unmarked != self.text:
+            self._check_turns()
             raise BadRecord(
                 "the chat template rewrites an answer or a tool's result, so that the targets cannot be found"
             )
@@ -82,12 +83,15 @@ class Rendering:
         except BadRecord:
             return True
 
+    def _check_turns(self) -> None:
+        for piece in (piece for piece in self.dropped if piece.kind == "text" and not piece.own):
+            if (role := self.chat.messages[piece.turn]["role"]) not in self.chat.ignored:
+                raise _left_out(f"turn {piece.turn + 1} ({role})", role)
+
     def check_context(self) -> frozenset[str]:
         """Refuse a chat whose questions, results, tools or calls are not all shown. Returns its other unused fields."""
         chat = self.chat
-        for piece in (piece for piece in self.dropped if piece.kind == "text" and not piece.own):
-            if (role := chat.messages[piece.turn]["role"]) not in chat.ignored:
-                raise _left_out(f"turn {piece.turn + 1} ({role})", role)
+        self._check_turns()
         if chat.tools and "tools" not in chat.ignored:
             self._check_tools(chat.tools)
         if "arguments" not in chat.ignored and any("tool_calls" in message for message in chat.messages):
@@ -235,8 +239,8 @@ class Rendering:
                     return token.end(), True
             raise BadRecord(f"the chat template ends turn {turn + 1} in a way that cannot be followed")
         blank = len(text[end : end + 64]) - len(text[end : end + 64].lstrip())
-        if token := template.control.match(text, end + blank):
-            return token.end(), True
+        if closer := template.control.match(text, end + blank):
+            return closer.end(), True
         if end + blank == len(text) and template.endings and not template.closes_turns:
             ending = template.endings[0]
             if "tool_calls" in message:

@@ -51,9 +51,7 @@ class Dialect:
     arguments_as_text: bool = False
     flat_calls: bool = False  # without the `function` wrapper
     null_content: bool = False  # beside calls
-    numbered_calls: bool = (
-        False  # every call has an id of nine letters and digits, and its result has that and its name
-    )
+    numbered_calls: bool = False  # each call has an id of nine characters; its result has that, and its name
     bare_tools: bool = False
     tools_in_system_turn: bool = False
 
@@ -161,7 +159,7 @@ class Template:
         either, thinking = [False, True], [_ASK, _ANSWER | {"reasoning_content": "think1"}]
         found = first(Dialect(), {"reasoning": list(REASONINGS)}, [thinking], None, "think1")
         found = first(found, {"tools_in_system_turn": either, "bare_tools": either}, [[_ASK, _ANSWER]], [_TOOL], "use1")
-        calling = [
+        calling: list[list[Message]] = [
             [
                 _ASK,
                 {"role": "assistant", "content": "", "tool_calls": [_CALL | link]},
@@ -171,9 +169,9 @@ class Template:
         ]
         forms = dict.fromkeys(("flat_calls", "null_content", "numbered_calls", "arguments_as_text"), either)
         found = first(found, forms, [chat[:2] for chat in calling], [_TOOL], "value1")
-        roles = {
+        roles: dict[str, list[Any]] = {
             "numbered_calls": [found.numbered_calls, True],
-            "result_role": ["tool", "ipython", "observation", "function"],
+            "result_role": ["tool", "ipython", "observation", "function", "environment"],
         }
         return first(found, roles, calling, [_TOOL], "result1")
 

@@ -16,7 +16,7 @@ ROLES = {
         ("tool", "function", "function_response", "observation", "ipython", "tool_response", "tool_result"), "tool"
     ),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
-    "function_call_output": "tool",
+    **dict.fromkeys(("function_call_output", "environment"), "tool"),
 }
 REASONINGS = ("reasoning_content", "thinking", "reasoning", "thought")
 _CONTENTS, _CALLS = (
@@ -145,7 +145,8 @@ def _read_turn(value: Any, what: str, ignored: frozenset[str]) -> list[Turn]:
                 turn,
             )
         ]
-    thoughts, calls, results = [], [], []
+    thoughts: list[str] = []
+    results: list[dict[str, Any]] = []
     if role == "call":
         calls, role, content = (
             listed(turn if content is None else content, f"the tool calls of {what}"),
