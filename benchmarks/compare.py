@@ -41,6 +41,7 @@ from finetune import host
 from finetune.batching.step import Planner, Work
 from finetune.config.layout import Layout
 from finetune.model.config import read_spec
+from finetune.model.shape import shape_of
 from finetune.planning.flops import needed_flops, recognise, stock_flops
 
 OURS = {"ours": "light", "ours, lean": "lean", "ours, sparse": "sparse", "ours, auto": "auto"}
@@ -163,7 +164,7 @@ def speed(
             wanted, tolerance = meters["Trainer"].losses, 1e-2 if ON_GPU else 1e-4
             np.testing.assert_allclose(meter.losses, wanted, rtol=tolerance, err_msg=f"{name} has other losses")
     seconds = {s.name: statistics.median(meters[s.name].seconds for meters in rounds) for s in setups}
-    shape, work = read_spec(model).shape(), count_work(rows)
+    shape, work = shape_of(read_spec(model)), count_work(rows)
     gpu, trainers = recognise(torch.cuda.get_device_name()) if ON_GPU else None, {}
     for setup in setups:
         # Each is credited with the FLOPs that its own way needs, recomputation aside.

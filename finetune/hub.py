@@ -25,7 +25,7 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
+    patterns = [*_SMALL_FILES, "model*.safetensors", "adapter_model.safetensors"] if weights else _SMALL_FILES
     disable_progress_bars()  # every rank would draw its own
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS))

@@ -22,7 +22,8 @@ _ASSIGNMENT = re.compile(rf"(?i)((?:{_OF_TOKENIZERS}(?:{_WORDS})\"?\s*[=:]|wandb
 # Settings that hold paths. A local path is never guessed to be a secret, since the recipe could not be used again.
 _PATHS = (
     "model_name_or_path", "config_name", "tokenizer_name", "tokenized_mds_train", "tokenized_mds_validation",
-    "cache_dir", "output_dir", "resume_from_checkpoint", "init_from_checkpoint",
+    "cache_dir", "output_dir", "resume_from_checkpoint", "init_from_checkpoint", "init_from_adapter",
+    "branch_from_checkpoint", "teacher_name_or_path",
 )  # fmt: skip
 
 

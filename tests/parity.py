@@ -1,5 +1,6 @@
 """Train for real, on every rank, and compare each step with the plain loop."""
 
+import dataclasses
 import itertools
 import os
 from pathlib import Path
@@ -8,24 +9,34 @@ import plain
 import pytest
 import torch
 from ranks import Ranks
-from tiny import weights_of, write_rows
+from tiny import MARKER, write_rows
 from transformers import TrainerCallback
 
 from finetune import Trainer, load_recipe
+from finetune.attention.kernels.delta import TorchDelta
+from finetune.batching import microbatch
+from finetune.planning.memory import MemoryModel
 
 FP32, BF16 = 1e-5, 5e-2
+LEVELS = ["none", "light", "lean", "sparse", "offload"]
 _numbers = itertools.count()
+
+
+def whole(sharded):
+    return sharded.detach().to(sharded.device_mesh.device_type).full_tensor().cpu().clone()
 
 
 class Gradients(TrainerCallback):
     def __init__(self):
         self.steps = []
 
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        self.start = {name: whole(p) for name, p in model.named_parameters() if ".lora_" in name}
+
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         assert {p.grad.dtype for p in trained.values()} == {p.dtype for p in trained.values()} == {torch.float32}
-        device = next(model.parameters()).device_mesh.device_type
-        self.steps.append({name: p.grad.to(device).full_tensor().cpu().clone() for name, p in trained.items()})
+        self.steps.append({name: whole(p.grad) for name, p in trained.items()})
 
 
 def distance(found, wanted):
@@ -37,6 +48,33 @@ def distance(found, wanted):
     return float(errors.norm() / sizes.norm()), float((errors / sizes.clamp(min=1e-3 * sizes.norm())).max())
 
 
+def _starting_model(recipe, new_adapter):
+    """The stock model, with stock PEFT's adapter if there is one. A new one takes our random starting values."""
+    if recipe.init_from_adapter:
+        return plain.with_adapter(recipe.model_name_or_path, recipe.init_from_adapter, is_trainable=True)
+    model = plain.stock_model(recipe.model_name_or_path)
+    if not recipe.lora_r:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    targets = recipe.lora_target_modules or sorted({name.split(".")[-4] for name in new_adapter})
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=recipe.lora_r, lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r, target_modules=targets,
+        use_rslora=recipe.use_rslora, modules_to_save=recipe.lora_modules_to_save or None,
+        alora_invocation_tokens=MARKER if recipe.alora_invocation_string else None,
+    )  # fmt: skip
+    model = get_peft_model(model, config)
+    for name, value in new_adapter.items():
+        plain.trained(model)[name].data = value
+    return model
+
+
+def _exported(recipe):
+    if recipe.lora_r or recipe.init_from_adapter:
+        return plain.with_adapter(recipe.model_name_or_path, recipe.output_dir, is_trainable=True)
+    return plain.stock_model(recipe.output_dir)
+
+
 def check(rows, settings):
     recipe, seen = load_recipe(**settings), Gradients()
     trainer = Trainer(recipe, [seen])
@@ -44,7 +82,13 @@ def check(rows, settings):
     if not trainer.is_world_process_zero():
         return
     steps = [[rows[row] for _, row in trainer._job.order.rows(step)] for step in range(trainer.state.max_steps)]
-    wanted, lines, tolerance = plain.train(recipe, steps), trainer.state.log_history, BF16 if recipe.bf16 else FP32
+    model = _starting_model(recipe, seen.start)
+    start = {name: p.detach().clone() for name, p in plain.trained(model).items()}
+    wanted, lines, tolerance = (
+        plain.train(recipe, steps, model),
+        trainer.state.log_history,
+        BF16 if recipe.bf16 else FP32,
+    )
     assert [line["loss"] for line in lines] == pytest.approx(wanted.losses, rel=tolerance / (10 if recipe.bf16 else 1))
     assert [line["grad_norm"] for line in lines] == pytest.approx(wanted.norms, rel=tolerance)
     assert [line["learning_rate"] for line in lines] == pytest.approx(wanted.rates)
@@ -54,11 +98,18 @@ def check(rows, settings):
         assert overall < tolerance and worst < 5 * tolerance, (overall, worst)
         assert not recipe.bf16 or overall > 1e-4, "bf16 did nothing"
     # The update is compared, since the weights themselves would agree even if nothing had been trained.
-    start = weights_of(recipe.model_name_or_path)
     updates = [
-        {k: w[k].detach() - start[k] for k in wanted.weights} for w in (weights_of(recipe.output_dir), wanted.weights)
+        {k: w[k].detach() - start[k] for k in wanted.weights}
+        for w in (plain.trained(_exported(recipe)), wanted.weights)
     ]
     assert distance(*updates)[0] < (0.3 if recipe.bf16 else 2e-4)
+
+
+def small_tiles():
+    """So that tiny rows span several tiles, loss chunks, runs of a recurrence and frozen parts."""
+    plan = MemoryModel.plan
+    MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_chunk=37)
+    TorchDelta.tokens, microbatch._SMALLEST_PART = 100, 45
 
 
 def _check_all(cases, prepare):

@@ -1,6 +1,7 @@
 """The plain loop that every step must equal: each document alone, through the stock model, on one device."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
@@ -42,11 +43,23 @@ def stock_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def train(recipe, steps):
+def with_adapter(base, adapter, **options):
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(stock_model(base), adapter, **options)
+
+
+def trained(model):
+    """The text model's parameters that train, by their names in a model with no wrapper and no vision tower."""
+    named = {re.sub(r"^base_model\.model\.|language_model\.", "", name): p for name, p in model.named_parameters()}
+    return {name: p for name, p in named.items() if p.requires_grad and not re.search("vision|multi_modal", name)}
+
+
+def train(recipe, steps, model=None):
     """`steps` lists the rows of each step."""
-    model = stock_model(recipe.model_name_or_path)
-    parameters = dict(model.named_parameters())
-    exempt = {name for name in parameters if "norm" in name or name.endswith("bias")}
+    model = model or stock_model(recipe.model_name_or_path)
+    parameters = trained(model)
+    exempt = {name for name, parameter in parameters.items() if parameter.ndim == 1}
     groups = [
         {"params": [p for name, p in parameters.items() if name not in exempt], "weight_decay": recipe.weight_decay},
         {"params": [parameters[name] for name in exempt], "weight_decay": 0.0},

@@ -8,10 +8,12 @@ import torch
 
 from finetune.attention.choice import Choice
 from finetune.attention.kernels.cudnn import Cudnn
+from finetune.attention.kernels.delta import FlaDelta, TorchDelta
 from finetune.attention.kernels.flash import Flash2, Flash3
+from finetune.attention.selfcheck import delta_by_token
 
 
-def _blocks(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, dtypes):
+def _blocks(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, dtypes, window_size_left=-1, window_size_right=-1):
     assert q.dtype == k.dtype == v.dtype and q.dtype in dtypes, "flash attention takes only bf16 and fp16"
     assert q.ndim == k.ndim == 3 and k.shape == v.shape and q.shape[1] % k.shape[1] == 0, "bad head ratio"
     assert q.shape[2] % 8 == 0 and q.stride(2) == k.stride(2) == v.stride(2) == 1
@@ -32,6 +34,11 @@ def _blocks(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, dtypes):
             scores = scores.masked_fill(
                 torch.ones(height, width, dtype=torch.bool).triu(width - height + 1), -torch.inf
             )
+            if window_size_left >= 0:
+                assert window_size_right == 0 and type(window_size_left) is int
+                too_early = torch.ones(height, width, dtype=torch.bool).tril(width - height - window_size_left - 1)
+                scores = scores.masked_fill(too_early, -torch.inf)
+        assert causal or window_size_left < 0
         yield rows, keys, bq, bk, bv, scores
 
 
@@ -45,17 +52,21 @@ class StrictFlash:
         self.decodes, self.index_limit = decodes, index_limit
         self.dtypes, self.calls = (torch.bfloat16, torch.float16) + (torch.float32, torch.float64) * wide, 0
 
-    def _flash_attention_forward(self, q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, *, scale):
+    def _flash_attention_forward(
+        self, q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug_mask, *, scale, **window
+    ):
         assert dropout == 0 and not debug_mask
         assert self.decodes or max_q > 1 or q.shape[1] == k.shape[1], "this takes the real kernel's decoding path"
         self.calls += 1
         out, lse = torch.empty_like(q), torch.empty(q.shape[1], len(q))
-        for rows, _, _, _, bv, scores in _blocks(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, self.dtypes):
+        for rows, _, _, _, bv, scores in _blocks(
+            q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, self.dtypes, **window
+        ):
             out[rows], lse[:, rows] = (scores.softmax(-1) @ bv).transpose(0, 1), scores.logsumexp(-1)
         return out, lse, torch.empty(2, dtype=torch.uint64), torch.empty((), dtype=torch.uint64), torch.empty(0)
 
     def _flash_attention_backward(
-        self, grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, state, unused, *, scale
+        self, grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, state, unused, *, scale, **window
     ):
         assert lse.dtype == torch.float32 and lse.shape == (q.shape[1], len(q)) and lse.is_contiguous()
         assert grad.dtype == out.dtype == q.dtype and grad.shape == out.shape == q.shape
@@ -63,7 +74,9 @@ class StrictFlash:
         last_start, rounded_dim = int(cu_q[-2]) + 128 * (len(cu_q) - 2), -(-q.shape[2] // 32) * 32
         assert last_start * q.shape[1] * rounded_dim < self.index_limit, "a 32-bit offset overflows"
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-        for rows, keys, bq, bk, bv, scores in _blocks(q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, self.dtypes):
+        for rows, keys, bq, bk, bv, scores in _blocks(
+            q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, self.dtypes, **window
+        ):
             weights, g = (scores - lse[:, rows, None]).exp(), grad[rows].float().transpose(0, 1)
             change = weights * (g @ bv.mT - (g * out[rows].float().transpose(0, 1)).sum(-1, keepdim=True)) * scale
             dq[rows] = (change @ bk).transpose(0, 1)
@@ -88,10 +101,22 @@ class StrictFlash3:
             k_new, v_new, q_v, out, cu_k_new, used_q, used_k, page_table, kv_batch, left_pad, rotary_cos, rotary_sin,
             rotary_lengths, q_descale, k_descale, v_descale, schedule, pack_gqa,
         )  # fmt: skip
-        assert all(value is None for value in unused) and (left, right, chunk, softcap, sm_margin) == (-1, -1, 0, 0, 0)
+        assert all(value is None for value in unused) and (chunk, softcap, sm_margin) == (0, 0, 0)
         assert type(scale) is type(softcap) is float and type(causal) is type(interleaved) is bool and splits in (0, 1)
         out, lse, *_ = self.flash._flash_attention_forward(
-            q, k, v, cu_q, cu_k, max_q, max_k, 0, causal, False, scale=scale
+            q,
+            k,
+            v,
+            cu_q,
+            cu_k,
+            max_q,
+            max_k,
+            0,
+            causal,
+            False,
+            scale=scale,
+            window_size_left=left,
+            window_size_right=right,
         )
         return out, lse, torch.empty(0), torch.empty(0)
 
@@ -99,11 +124,27 @@ class StrictFlash3:
         self, grad, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_k, max_q, max_k, scale, causal, left, right,
         softcap, deterministic, sm_margin, /,
     ):  # fmt: skip
-        assert used_q is used_k is None and (left, right, softcap, sm_margin) == (-1, -1, 0, 0)
+        assert used_q is used_k is None and (softcap, sm_margin) == (0, 0)
         assert type(deterministic) is bool and (dq.shape, dk.shape, dv.shape) == (q.shape, k.shape, v.shape)
         state = torch.empty(2, dtype=torch.uint64)
         grads = self.flash._flash_attention_backward(
-            grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, 0, causal, state, None, scale=scale
+            grad,
+            q,
+            k,
+            v,
+            out,
+            lse,
+            cu_q,
+            cu_k,
+            max_q,
+            max_k,
+            0,
+            causal,
+            state,
+            None,
+            scale=scale,
+            window_size_left=left,
+            window_size_right=right,
         )
         for target, found in zip((dq, dk, dv), grads, strict=True):
             target.copy_(found)
@@ -148,6 +189,21 @@ class StrictCudnn(StrictFlash):
         return [x[None].transpose(1, 2) for x in grads]
 
 
+def strict_fla(
+    q, k, v, g, beta, *, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, cu_seqlens_cpu
+):
+    """In place of flash-linear-attention's `chunk_gated_delta_rule`."""
+    assert q.dtype == k.dtype == v.dtype == torch.bfloat16 and all(x.is_contiguous() for x in (q, k, v, g, beta))
+    assert len(q) == 1 and q.shape == k.shape and g.shape == beta.shape == v.shape[:3], "one flat batch"
+    assert initial_state.dtype == torch.float32 and len(initial_state) == len(cu_seqlens) - 1
+    assert initial_state.shape[1:] == (v.shape[2], k.shape[3], v.shape[3])
+    assert cu_seqlens.dtype == torch.int64 and cu_seqlens.tolist() == cu_seqlens_cpu.tolist()
+    assert output_final_state and use_qk_l2norm_in_kernel and cu_seqlens[-1] == q.shape[1]
+    bounds = types.SimpleNamespace(bounds=cu_seqlens.tolist())
+    out, states = delta_by_token([x[0] for x in (q, k, v, g, beta)], initial_state, bounds)
+    return out.to(q.dtype)[None], states
+
+
 def stand_in(name, wide):
     """A CUDA kernel's real wrapper, over its stand-in."""
     return {
@@ -161,8 +217,12 @@ def use_cuda_wrappers():
     """On a CPU, train through the wrapper of the CUDA kernel that the recipe names."""
     from finetune.parallel import apply
 
+    def choose(name, need, gather, delta_kernels=None):
+        wide = need.dtype == torch.float32
+        return Choice((TorchDelta() if wide else FlaDelta(strict_fla)) if delta_kernels else stand_in(name, wide), 0.0)
+
     if not torch.cuda.is_available():
-        apply.choose_kernel = lambda name, need, gather: Choice(stand_in(name, need.dtype == torch.float32), 0.0)
+        apply.choose_kernel = choose
 
 
 def use_flash_attn(index_limit=2**31):

@@ -34,7 +34,7 @@ def test_a_book_is_read_once_with_the_same_outputs(model_dir, monkeypatch):
     cache = PrefixCache(plain.stock_model(model_dir).to("cuda" if torch.cuda.is_available() else "cpu"))
     for question in asked:
         (example,), prompt = question.examples, torch.tensor(question.prompt, dtype=torch.long)[None]
-        assert cache.loss(example) == pytest.approx(
+        assert cache.losses(example).sum() == pytest.approx(
             plain.row_loss(model, [(example.ids, example.mask)])[0].item(), rel=1e-5
         )
         alone = model.generate(

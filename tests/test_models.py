@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 from tiny import flags, make_model
 
 from finetune import UserError
+from finetune.model.build import allocate, empty_model
 from finetune.model.config import read_spec
-from finetune.model.decoder import rotation
-from finetune.model.weights import allocate, empty_model
+from finetune.model.layers.llama import rotation
 
 pytestmark = pytest.mark.core
 
@@ -55,8 +55,12 @@ def test_rope_equals_a_plain_load_far_out_and_overrides_count(tmp_path, model_di
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' rope scaling is refused"),
         ({"attn_logit_softcapping": 30}, "softcapping"),
         ({"model_type": "gpt_oss"}, "attention sinks"),
-        ({"model_type": "mixtral", "num_local_experts": 8}, "expert routing"),
-        ({"model_type": "gpt2"}, "llama, mistral, qwen2, qwen3"),
+        ({"model_type": "mixtral", "output_router_logits": True}, "balancing loss.*output_router_logits=false"),
+        ({"model_type": "cohere"}, "llama, mistral, qwen2, qwen3.*--allow_untested_model true"),
+        (
+            {"model_type": "llama9", "transformers_version": "9.1.0"},
+            "has no model of the type 'llama9'.*transformers>=9.1.0",
+        ),
         ({"rope_scaling": {"factor": 2}}, "needs a rope_type"),
         ({"rope_scaling": {**YARN, "beta_fats": 2}}, "beta_fast"),
         ({"rope_thetta": 1}, "Did you mean 'rope_theta'"),
@@ -65,21 +69,6 @@ def test_rope_equals_a_plain_load_far_out_and_overrides_count(tmp_path, model_di
 def test_refused_by_name(model_dir, overrides, message):
     with pytest.raises(UserError, match=message):
         read_spec(model_dir, overrides)
-
-
-@pytest.mark.parametrize(
-    ("family", "config", "fix"),
-    [
-        ("mistral", {}, {"sliding_window": None}),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, {"use_sliding_window": False}),
-    ],
-)
-def test_a_sliding_window_is_refused_only_when_it_would_matter(tmp_path, family, config, fix):
-    folder = make_model(tmp_path, family, sliding_window=100, **config)
-    read_spec(folder).check_window(100)
-    read_spec(folder, fix).check_window(101)
-    with pytest.raises(UserError, match="sliding window of 100"):
-        read_spec(folder).check_window(101)
 
 
 def test_weights_that_do_not_suit_the_config(cli, settings, tmp_path):

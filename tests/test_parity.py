@@ -1,13 +1,12 @@
 """The promise: every step equals the plain loop, on every layout and at every memory level."""
 
-import dataclasses
 import functools
 import itertools
 
 import numpy as np
 import pytest
 import torch
-from parity import assert_parity, case, check
+from parity import assert_parity, case, check, small_tiles
 from ranks import Ranks, start
 from stand_ins import use_cuda_wrappers, use_flash_attn
 from tiny import awkward_rows, book_rows, make_model, trace_rows, tree_rows
@@ -42,14 +41,6 @@ def models(tmp_path_factory):
             new("nine"), hidden_size=36, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True
         ),
     }
-
-
-def small_tiles():
-    """So that tiny rows span several tiles and loss chunks."""
-    from finetune.planning.memory import MemoryModel
-
-    plan = MemoryModel.plan
-    MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_chunk=37)
 
 
 @pytest.mark.parametrize(("ranks", "sequence"), [core(1, 1), (2, 1), core(2, 2), (4, 2), (8, 8)])

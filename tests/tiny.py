@@ -1,5 +1,6 @@
 """Tiny models, tokenizers and shards."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -42,20 +43,59 @@ def make_tokenizer(template="chatml", corpus="answer yes or no the book says tha
     return tokenizer
 
 
-def make_model(folder, family="llama", dtype=torch.float32, seed=0, **changes):
-    values = {
-        "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "head_dim": 8,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 131072, "initializer_range": 0.1,
-        "tie_word_embeddings": False, "bos_token_id": 0, "eos_token_id": 1, **changes,
-    }  # fmt: skip
+TEXT = {
+    "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "head_dim": 8,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 131072, "initializer_range": 0.1,
+    "tie_word_embeddings": False, "bos_token_id": 0, "eos_token_id": 1,
+}  # fmt: skip
+
+
+def save_random(folder, auto_class, config, dtype=torch.float32, seed=0):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **values))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms of one and biases of zero would hide mistakes
+    model = auto_class.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # as they start, recurrent states would fade within a few tokens
+            parameter.data -= 5
+        if parameter.ndim == 1 or not parameter.any():  # norms of one and biases of zero would hide mistakes
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def make_model(folder, family="llama", dtype=torch.float32, seed=0, **changes):
+    config = AutoConfig.for_model(family, **copy.deepcopy(TEXT | changes))
+    return save_random(folder, AutoModelForCausalLM, config, dtype, seed)
+
+
+def make_adapter(folder, model, **settings):
+    """By stock PEFT, with no matrix at zero."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    defaults = {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "v_proj", "o_proj", "down_proj"]}
+    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **defaults | settings)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(folder)
+    return Path(folder)
+
+
+MARKER = [2, 3]  # "<|im_start|><|im_end|>"
+
+
+def with_markers(rows, seed=0):
+    """Put the marker into each document that has room, and clear the targets before its last occurrence.
+
+    The place follows from the tokens, so that documents share prefixes both before their markers and across them.
+    """
+
+    def marked(ids, mask):
+        ids, places = np.where(ids == MARKER[0], 7, ids), np.flatnonzero((ids[:-3] + seed) % 41 == 0)
+        for place in places if len(places) else range(min(1, len(ids) - 3)):
+            ids[place : place + 2] = MARKER
+        start = max(np.flatnonzero((ids[:-1] == MARKER[0]) & (ids[1:] == MARKER[1])), default=len(ids))
+        return ids, (mask | (np.arange(len(ids)) == len(ids) - 1)) & (np.arange(len(ids)) > start)
+
+    return [[marked(*document) for document in row] for row in rows]
 
 
 def write_rows(folder, rows, limit=4096):

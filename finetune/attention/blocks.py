@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 
 from finetune.batching.blocks import Pass, Ranges
@@ -21,13 +22,11 @@ class Bounds:
 class Blocks:
     """Adjacent blocks of queries, each attending to its own block of keys: the work of one kernel call."""
 
-    def __init__(self, queries: Sequence[int], keys: Sequence[int], causal: bool, device: torch.device) -> None:
-        self.queries, self.keys, self.causal, self.device = (
-            Bounds(queries, device),
-            Bounds(keys, device),
-            causal,
-            device,
-        )
+    def __init__(
+        self, queries: Sequence[int], keys: Sequence[int], causal: bool, device: torch.device, window: int | None = None
+    ) -> None:
+        self.queries, self.keys = Bounds(queries, device), Bounds(keys, device)
+        self.causal, self.device, self.window = causal, device, window
         self._parts: dict[tuple[int, int], Blocks] = {}
 
     def __len__(self) -> int:
@@ -38,25 +37,49 @@ class Blocks:
         sides = (itertools.starmap(slice, itertools.pairwise(side.bounds)) for side in (self.queries, self.keys))
         return zip(next(sides), next(sides), strict=True)
 
+    def strips(self, height: int) -> Iterator[tuple[slice, slice]]:
+        """At most `height` queries at a time, with the keys that any of them sees. If causal, both end at one token."""
+        for queries, keys in self:
+            shift = keys.stop - queries.stop  # from a query to its own key
+            for top in range(queries.start, queries.stop, height):
+                bottom = min(top + height, queries.stop)
+                first = max(keys.start, top + shift - self.window + 1) if self.window else keys.start
+                yield slice(top, bottom), slice(first, bottom + shift if self.causal else keys.stop)
+
+    def hidden(self, height: int, width: int) -> torch.Tensor:
+        """For a causal strip, the (query, key) pairs that may not attend."""
+        ones = torch.ones(height, width, dtype=torch.bool, device=self.device)
+        future = ones.triu(width - height + 1)
+        return future | ones.tril(width - height - self.window) if self.window else future
+
     def split(self, cuts: Sequence[int]) -> Iterator[tuple[slice, slice, "Blocks"]]:
         """Divide into several calls, before each block numbered in `cuts`. Yields their queries, keys and blocks."""
         for first, stop in itertools.pairwise(sorted({0, *cuts, len(self)})):
             queries, keys = (side.bounds[first : stop + 1] for side in (self.queries, self.keys))
             if stop - first < len(self) and (first, stop) not in self._parts:  # every layer asks for the same parts
                 from_zero = ([bound - side[0] for bound in side] for side in (queries, keys))
-                self._parts[first, stop] = Blocks(next(from_zero), next(from_zero), self.causal, self.device)
+                self._parts[first, stop] = Blocks(
+                    next(from_zero), next(from_zero), self.causal, self.device, self.window
+                )
             yield slice(queries[0], queries[-1]), slice(keys[0], keys[-1]), self._parts.get((first, stop), self)
 
 
 class DevicePass:
-    """A `Pass` on a device.
+    """Which tokens of the stream a pass takes as queries and as keys, and the blocks that they form, on a device.
 
-    Which tokens of the stream to take as queries and as keys, and the blocks that they form.
+    `graded` lists the places of the keys that need a gradient, if not all do.
     """
 
-    def __init__(self, plan: Pass, device: torch.device) -> None:
+    def __init__(self, plan: Pass, device: torch.device, graded: np.ndarray | None = None) -> None:
         self.queries, self.keys = _taken(plan.queries, device), _taken(plan.keys, device)
-        self.blocks = Blocks(plan.queries.offsets, plan.keys.offsets, plan.causal, device)
+        self.blocks = Blocks(plan.queries.offsets, plan.keys.offsets, plan.causal, device, plan.window)
+        # Which of the pass's keys need a gradient, and where each lies among all that do.
+        self.sources: slice | torch.Tensor = slice(None)
+        self.slots = self.keys
+        if graded is not None:
+            sources = np.flatnonzero(np.isin(plan.keys.indices, graded))
+            self.sources = to_device(sources, device)
+            self.slots = to_device(np.searchsorted(graded, plan.keys.indices[sources]), device)
 
 
 def _taken(ranges: Ranges, device: torch.device) -> slice | torch.Tensor:

@@ -1,11 +1,13 @@
 """Which kernel a run uses. `auto` is a fixed order of preference, never a timing, so that a resumed run repeats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from finetune.attention.kernels.base import Kernel, Need
+from finetune.attention.kernels.base import Declared, Kernel, Need
 from finetune.attention.kernels.cpu import CpuFlash
 from finetune.attention.kernels.cudnn import Cudnn
+from finetune.attention.kernels.delta import FlaDelta, TorchDelta
 from finetune.attention.kernels.flash import Flash2, Flash3
 from finetune.attention.kernels.portable import Portable
 from finetune.attention.vetting import Verdict, vet
@@ -13,35 +15,38 @@ from finetune.console import log
 from finetune.errors import RunError, UserError
 
 KERNELS: dict[str, type[Kernel]] = {kind.name: kind for kind in (Flash3, Cudnn, Flash2, CpuFlash, Portable)}
+DELTA_KERNELS = {kind.name: kind for kind in (FlaDelta, TorchDelta)}
 _CUDNN_IS_FASTER = (9, 10)  # Hopper, and Blackwell's data-centre cards
 
 
 @dataclass(frozen=True)
 class Choice:
-    kernel: Kernel
+    kernel: Any
     error: float  # in its self-check
 
 
-def _objection(kind: type[Kernel], need: Need, named: bool) -> str | None:
+def _objection(kind: type[Declared], need: Need, named: bool) -> str | None:
     if kind.name == Cudnn.name and not named and need.generation not in _CUDNN_IS_FASTER:
         return "FlashAttention-2 is faster on this GPU"
     return kind.objection(need)
 
 
-def choose_kernel(name: str, need: Need, gather: Callable[[Verdict], list[Verdict]]) -> Choice:
+def choose_kernel(
+    name: str, need: Need, gather: Callable[[Verdict], list[Verdict]], kinds: Mapping[str, type[Declared]] = KERNELS
+) -> Choice:
     """Return the named kernel, or the first that suits and passes its self-check on every rank.
 
     All ranks call this together. `gather` gives each of them the verdicts of all.
     """
     named, failure = name != "auto", ""
-    for kind in [KERNELS[name]] if named else KERNELS.values():
+    for kind in [kinds[name]] if named else kinds.values():
         objections = [v.problem for v in gather(Verdict(problem=_objection(kind, need, named))) if v.problem]
         if objections and named:
             raise UserError(f"attention_kernel {name} cannot be used: {objections[0]}. Set attention_kernel auto.")
         if objections:
             log.debug(f"Not using {kind.name}: {objections[0]}")
             continue
-        verdicts = gather(vet(kind, need))
+        verdicts = gather(vet(kind, need))  # type: ignore[arg-type]
         problems = [f"on rank {rank}, {verdict.problem}" for rank, verdict in enumerate(verdicts) if verdict.problem]
         if not problems:
             return Choice(kind(), max(verdict.error for verdict in verdicts))

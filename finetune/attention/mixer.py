@@ -48,6 +48,14 @@ class NoExchange:
 
 
 @dataclass(frozen=True)
+class Softmax:
+    """How a layer attends."""
+
+    scale: float  # of the scores
+    window: int | None
+
+
+@dataclass(frozen=True)
 class SoftmaxMixer:
     attention: Attention
     exchange: Exchange
@@ -73,3 +81,48 @@ class SoftmaxMixer:
         inputs.clear()
         dq, dk, dv = self.attention.backward(grad, q, k, v, out, essentials[0], self.scale)
         return self.exchange.to_tokens([dq], [dk, dv])
+
+
+class KeyStore:
+    """One layer's keys and values for a whole stream, which fill up as its parts go through the layer."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+        self.tensors: list[Tensor] = []
+
+    def write(self, places: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        self.tensors = self.tensors or [x.new_empty(self.tokens, *x.shape[1:]) for x in (k, v)]
+        for whole, part in zip(self.tensors, (k, v), strict=True):
+            whole[places] = part
+        return self.tensors
+
+
+@dataclass(frozen=True)
+class StoringMixer(SoftmaxMixer):
+    """For one part of a stream. It also attends to the keys that earlier parts have left in the store."""
+
+    store: KeyStore
+    places: Tensor
+    is_final: bool  # the store then lets go, so that only what is saved for backward stays on the device
+
+    def store_only(self, k: Tensor, v: Tensor) -> None:
+        self.store.write(self.places, *self.exchange.to_heads([], [k, v]))
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        q, k, v = self.exchange.to_heads(inputs[:1], inputs[1:])
+        k, v = self.store.write(self.places, k, v)
+        if self.is_final:
+            self.store.tensors = []
+        out, lse = self.attention.forward(q, k, v, self.scale)
+        return self.exchange.to_tokens([out], [])[0], [q, k, v, out, lse]
+
+    def essentials(self, saved: Sequence[Tensor]) -> list[Tensor]:
+        _, k, v, _, lse = saved
+        return [k, v, lse]
+
+    def backward_from(
+        self, grad: Tensor, inputs: list[Tensor], out: Tensor, essentials: Sequence[Tensor]
+    ) -> list[Tensor]:
+        (q, out), (k, v, lse) = self.exchange.to_heads([inputs[0], out], []), essentials
+        inputs.clear()
+        return self.backward(grad, [q, k, v, out, lse])

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from finetune.attention.kernels.base import DETERMINISTIC, Kernel, Need
-from finetune.attention.selfcheck import TOLERANCE, kernel_error
+from finetune.attention.kernels.base import DETERMINISTIC, Declared, Kernel, Need
+from finetune.attention.selfcheck import TOLERANCE, delta_error, kernel_error
 from finetune.console import log
 from finetune.errors import first_line
 
@@ -26,17 +26,17 @@ class Verdict:
     problem: str | None = None
 
 
-def _vet_here(kind: type[Kernel], need: Need) -> Verdict:
+def _vet_here(kind: type[Declared], need: Need) -> Verdict:
     try:
-        error = kernel_error(kind.for_self_check(), need)
+        error = (kernel_error if issubclass(kind, Kernel) else delta_error)(kind.for_self_check(), need)
     except Exception as failure:  # an import or an operator may raise anything
         return Verdict(problem=f"it raised {type(failure).__name__}: {first_line(failure)}")
     if not error <= (allowed := TOLERANCE[need.dtype]):
-        return Verdict(problem=f"it differs from dense attention by {error:.1e}, and {allowed:.0e} is allowed")
+        return Verdict(problem=f"it differs from its definition by {error:.1e}, and {allowed:.0e} is allowed")
     return Verdict(error)
 
 
-def vet_in_child(kind: type[Kernel], need: Need) -> Verdict:
+def vet_in_child(kind: type[Declared], need: Need) -> Verdict:
     spelt = {"device": str(need.device), "dtype": str(need.dtype).removeprefix("torch."), "features": [*need.features]}
     command = [sys.executable, "-m", __name__, f"{kind.__module__}:{kind.__qualname__}", json.dumps(vars(need) | spelt)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -54,7 +54,7 @@ def vet_in_child(kind: type[Kernel], need: Need) -> Verdict:
 
 
 @functools.cache
-def vet(kind: type[Kernel], need: Need) -> Verdict:
+def vet(kind: type[Declared], need: Need) -> Verdict:
     """Run the self-check. A kernel in plain torch, which declares no devices, cannot poison one."""
     return vet_in_child(kind, need) if kind.devices and need.device.type != "cpu" else _vet_here(kind, need)
 

@@ -7,6 +7,7 @@ log2(n) passes. The blocks of a pass have disjoint queries and disjoint keys, so
 them all.
 """
 
+import bisect
 import itertools
 from dataclasses import dataclass
 
@@ -39,16 +40,40 @@ class Ranges:
         offsets = np.cumsum(ends - starts)
         return Ranges(take, (0, *(offsets[np.cumsum(counts) - 1] if counts else offsets).tolist()))
 
+    @property
+    def indices(self) -> np.ndarray:
+        return np.arange(self.take.start, self.take.stop) if isinstance(self.take, slice) else self.take
+
+    def cut(self, start: int, stop: int) -> "Ranges":
+        """Only the tokens from `start` to `stop` of those taken, in what is left of their blocks."""
+        taken = self.indices[start:stop]
+        take = slice(int(taken[0]), int(taken[-1]) + 1) if (np.diff(taken) == 1).all() else taken
+        return Ranges(take, (0, *(at - start for at in self.offsets if start < at < stop), len(taken)))
+
 
 @dataclass(frozen=True)
 class Pass:
     queries: Ranges
     keys: Ranges
     causal: bool
+    window: int | None = None  # a query sees this many keys, its own included. A block's last query has its last key
 
     def __post_init__(self) -> None:
         # With fewer queries than keys, CPU kernels align the causal mask top left and CUDA kernels bottom right.
-        assert not self.causal or self.queries.offsets == self.keys.offsets, "a causal block must be square"
+        square = self.queries.offsets == self.keys.offsets
+        assert square or self.window or not self.causal, "a causal block must be square"
+
+    def narrowed(self, limit: int) -> list["Pass"]:
+        """The same work in passes of at most `limit` keys, which bounds the kernel's work space in backward."""
+        keys, queries = self.keys.offsets, self.queries.offsets
+        if self.causal or keys[-1] <= limit:
+            return [self]
+        passes = []
+        for start in range(0, keys[-1], limit):
+            stop = min(start + limit, keys[-1])
+            asking = self.queries.cut(queries[bisect.bisect(keys, start) - 1], queries[bisect.bisect_left(keys, stop)])
+            passes.append(Pass(asking, self.keys.cut(start, stop), False))
+        return passes
 
 
 def _subtree_sizes(part: list[int], parents: list[int]) -> dict[int, int]:
@@ -89,18 +114,24 @@ def _ranges(groups: list[list[int]], starts: np.ndarray, ends: np.ndarray) -> Ra
     return Ranges.of(starts[every], ends[every], [len(group) for group in groups])
 
 
+def node_runs(nodes: list[Node], wanted: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """For each node, the stretch from its first wanted token to just past its last. It is empty if there is none."""
+    start, end = np.array([(node.start, node.end) for node in nodes], np.int64).T
+    if wanted is None:
+        return start, end
+    first, stop = np.searchsorted(wanted, start), np.searchsorted(wanted, end)
+    low = np.where(first < stop, wanted[np.minimum(first, len(wanted) - 1)], start)
+    return low, np.where(first < stop, wanted[stop - 1] + 1, start)
+
+
 def attention_passes(nodes: list[Node], wanted: np.ndarray | None = None) -> tuple[np.ndarray, tuple[Pass, ...]]:
     """The tokens that act as queries, and the passes for them. The first pass covers every query once.
 
     With `wanted` (sorted places in the stream), a node's queries run only from its first wanted token to its last. One
     run per node keeps the number of passes fixed, however many turns a document has.
     """
-    start, end = np.array([(node.start, node.end) for node in nodes], np.int64).T
-    low, high = start, end
-    if wanted is not None:
-        first, stop = np.searchsorted(wanted, start), np.searchsorted(wanted, end)
-        low = np.where(first < stop, wanted[np.minimum(first, len(wanted) - 1)], start)
-        high = np.where(first < stop, wanted[stop - 1] + 1, start)
+    start, end = node_runs(nodes)
+    low, high = node_runs(nodes, wanted)
     attending = spread(low, high)
     begins, ends = np.searchsorted(attending, low), np.searchsorted(attending, high)  # each node's, among the queries
 

@@ -9,6 +9,9 @@ from finetune.batching.blocks import Pass, attention_passes, spread
 from finetune.batching.trees import Node, lay_out
 from finetune.config.layout import Layout
 
+# Frozen tokens go through a layer in this many parts, so that little but their keys and values exists for all at once.
+FROZEN_PARTS, _SMALLEST_PART = 8, 256
+
 
 @dataclass(frozen=True)
 class Document:
@@ -16,6 +19,7 @@ class Document:
     targets: np.ndarray  # the positions of its target tokens
     weight: float  # of each target in the step's loss
     number: int = -1  # its place among the step's documents, the same on any layout
+    frozen: int = 0  # its tokens before an activated adapter's marker, which need no gradient
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,25 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    nodes: list[Node]  # of the whole stream
-    ids: np.ndarray
+class Part:
+    """Tokens of the stream that go through a layer together. The ranks of a Ulysses group take equal slices."""
+
+    places: np.ndarray  # of all of them, in the stream
+    ids: np.ndarray  # of this rank's
     positions: np.ndarray
     passes: tuple[Pass, ...]
+
+
+@dataclass(frozen=True)
+class MicroBatch(Part):
+    """As a `Part`, the tokens that need a gradient. Without an activated adapter, that is all of them."""
+
+    nodes: list[Node]  # of the whole stream
+    frozen: tuple[Part, ...]  # the other tokens. Each part attends only to itself and to those before it
     # The last layer works only where the loss needs it. Any of these may be empty on a rank.
     queries: np.ndarray  # the tokens of `ids` that attend there
     query_counts: tuple[int, ...]  # how many each rank of the Ulysses group has
+    last_places: np.ndarray  # all ranks' queries, in the stream
     last_passes: tuple[Pass, ...]
     predicting: np.ndarray  # the queries whose output predicts a target
     # A prediction is (source, label), since the end of a prefix predicts another token in each branch.
@@ -50,8 +65,13 @@ class MicroBatch:
         return np.bincount(self.targets.prediction, self.targets.weight, len(self.labels)).astype(np.float32)
 
 
-def _padding(count: int) -> Document:
-    return Document(np.zeros(count, np.int32), np.zeros(0, np.int64), 0.0)
+def _padding(documents: Sequence[Document], shared: Sequence[int], multiple: int) -> list[Document]:
+    """Documents that make the frozen tokens, and the others, divide evenly. The others are never none."""
+    frozen = sum(max(0, document.frozen - taken) for document, taken in zip(documents, shared, strict=True))
+    others = sum(len(document.ids) for document in documents) - sum(shared) - frozen
+    sizes = (-frozen % multiple, True), (-others % multiple if others else multiple, False)
+    no_targets = np.zeros(0, np.int64)
+    return [Document(np.zeros(n, np.int32), no_targets, 0.0, frozen=n * is_frozen) for n, is_frozen in sizes if n]
 
 
 def _predictors(documents: Sequence[Document], shared: Sequence[int]) -> np.ndarray:
@@ -75,30 +95,45 @@ def zigzag(nodes: list[Node], ring: int, place: int) -> np.ndarray:
     return spread(starts.ravel(), (starts + chunk).ravel())
 
 
+def _frozen_parts(
+    nodes: list[Node], places: np.ndarray, ids: np.ndarray, positions: np.ndarray, ranks: int, place: int
+) -> tuple[Part, ...]:
+    size, parts = ranks * max(_SMALLEST_PART, -(-len(places) // (FROZEN_PARTS * ranks))), []
+    for start in range(0, len(places), size):
+        own, passes = attention_passes(nodes, places[start : start + size])
+        mine = own.reshape(ranks, -1)[place]
+        parts.append(Part(own, ids[mine], positions[mine], passes))
+    return tuple(parts)
+
+
 def build_micro_batch(documents: Sequence[Document], shared: Sequence[int], layout: Layout, rank: int) -> MicroBatch:
     """Lay documents out as one stream, and cut this rank's part. With none, it is a filler that adds no loss."""
     unit = 2 * layout.ring if layout.ring > 1 else 1
     if unit > 1:  # padding at a document's end is invisible to causal attention
         documents = [replace(d, ids=np.pad(d.ids, (0, -len(d.ids) % unit))) for d in documents]
-    total, multiple = sum(len(d.ids) for d in documents) - sum(shared), unit * layout.ulysses
-    if missing := (-total % multiple if total else multiple):
-        documents, shared = [*documents, _padding(missing)], [*shared, 0]
+    padding = _padding(documents, shared, unit * layout.ulysses)
+    documents, shared = [*documents, *padding], [*shared, *[0] * len(padding)]
 
-    nodes = lay_out([len(document.ids) for document in documents], shared)
-    ids = np.concatenate([document.ids[taken:] for document, taken in zip(documents, shared, strict=True)])
-    positions = spread(np.array(shared), np.array([len(document.ids) for document in documents]))
-    places = _predictors(documents, shared)
+    lengths = np.array([len(document.ids) for document in documents])
+    nodes = lay_out(lengths.tolist(), shared)
+    ids = np.concatenate([d.ids[taken:] for d, taken in zip(documents, shared, strict=True)], dtype=np.int64)
+    positions, places = spread(np.array(shared), lengths), _predictors(documents, shared)
     ring_place, place = divmod(rank % layout.sequence, layout.ulysses)
-    stream, passes = attention_passes(nodes)
+    is_frozen = positions < np.repeat([document.frozen for document in documents], lengths - shared)
+    frozen = _frozen_parts(nodes, np.flatnonzero(is_frozen), ids, positions, layout.ulysses, place)
+    stream, passes = attention_passes(nodes, np.flatnonzero(~is_frozen) if frozen else None)
     if layout.ring > 1:  # the ring library attends at every position
         stream = zigzag(nodes, layout.ring, ring_place)
-        queries, last_passes = stream, passes
+        last_places, last_passes = stream, passes
     else:  # attention needs a query even where there is no target
-        queries, last_passes = attention_passes(nodes, np.unique(places) if len(places) else np.zeros(1, np.int64))
+        last_places, last_passes = attention_passes(nodes, np.unique(places) if len(places) else stream[:1])
+    if frozen:
+        limit = max(len(frozen[0].places), len(stream))
+        passes, last_passes = (tuple(q for p in each for q in p.narrowed(limit)) for each in (passes, last_passes))
 
     slices = stream.reshape(layout.ulysses, -1)
-    bounds = [*np.searchsorted(queries, slices[:, 0]).tolist(), len(queries)]
-    mine, queries = slices[place], queries[bounds[place] : bounds[place + 1]]
+    bounds = [*np.searchsorted(last_places, slices[:, 0]).tolist(), len(last_places)]
+    mine, queries = slices[place], last_places[bounds[place] : bounds[place + 1]]
     is_mine = np.zeros(len(ids), bool)
     is_mine[mine] = True
     owned, counts = is_mine[places], [len(document.targets) for document in documents]
@@ -113,11 +148,14 @@ def build_micro_batch(documents: Sequence[Document], shared: Sequence[int], layo
     )
     return MicroBatch(
         nodes=nodes,
-        ids=ids[mine].astype(np.int64),
+        frozen=frozen,
+        places=stream,
+        ids=ids[mine],
         positions=positions[mine],
         passes=passes,
         queries=np.searchsorted(mine, queries),
         query_counts=tuple(np.diff(bounds).tolist()),
+        last_places=last_places,
         last_passes=last_passes,
         predicting=predicting,
         sources=sources,

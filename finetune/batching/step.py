@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from finetune.batching.balance import Rounds, balance
+from finetune.batching.markers import flagged, marker_start
 from finetune.batching.microbatch import Document, MicroBatch, build_micro_batch
 from finetune.batching.trees import find_shared
 from finetune.config.layout import Layout
@@ -23,6 +24,13 @@ class Work:
     computed_pairs: int = 0
     computed_targets: int = 0  # those inside a shared prefix count once
     target_pairs: int = 0  # what the last layer needs
+    frozen_tokens: int = 0  # the computed ones that lie before an activated adapter's marker
+    frozen_pairs: int = 0
+    # The same four counts of pairs, in a layer with a sliding window.
+    window_pairs: int = 0
+    computed_window_pairs: int = 0
+    target_window_pairs: int = 0
+    frozen_window_pairs: int = 0
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -40,8 +48,10 @@ class Planner:
     max_tokens: int
     share_prefixes: bool
     pair_cost: float
+    window: int | None = None  # of the model's windowed layers
+    marker: tuple[int, ...] = ()  # of an activated adapter
 
-    def _arrange(self, lengths: Sequence[int], shared: Sequence[int]) -> tuple[Rounds, list[int]]:
+    def _rounds(self, lengths: Sequence[int], shared: Sequence[int]) -> tuple[Rounds, list[int]]:
         """The micro-batches, and what each document still shares once trees have been split among them."""
         taken = list(shared) if self.share_prefixes and self.layout.ring == 1 else [0] * len(shared)
         rounds = balance(lengths, taken, self.layout.data, self.max_tokens, self.pair_cost)
@@ -60,31 +70,47 @@ class Planner:
             for number, ((ids, targets), count) in enumerate(in_turn)
             if len(targets)  # a document with no target has no gradient
         ]
-        order, shared = find_shared([document.ids for document in documents])
-        documents = [documents[i] for i in order]
-        lengths = [len(document.ids) for document in documents]
-        rounds, shared = self._arrange(lengths, shared)
+        return self.arrange(documents, [len(ids) for row in rows for ids, _ in row], rank)
 
+    def arrange(self, documents: list[Document], every: Sequence[int], rank: int | None) -> Step:
+        """Plan the documents that have targets. `every` has the lengths of all of the step's documents."""
+        if self.marker:
+            documents = [replace(d, frozen=marker_start(d.ids, self.marker)) for d in documents]
+        order, shared = find_shared([flagged(d.ids, d.frozen) if self.marker else d.ids for d in documents])
+        documents = [documents[i] for i in order]
+        rounds, shared = self._rounds([len(document.ids) for document in documents], shared)
         micro_batches = []
         if rank is not None:
             for mine in ([i for run in ranks[rank // self.layout.sequence] for i in run] for ranks in rounds):
                 own_documents, own_shared = [documents[i] for i in mine], [shared[i] for i in mine]
                 micro_batches.append(build_micro_batch(own_documents, own_shared, self.layout, rank))
-        own = [
-            d.targets[d.targets >= taken] if taken else d.targets for d, taken in zip(documents, shared, strict=True)
-        ]
-        every = [len(ids) for row in rows for ids, _ in row]
-        work = count_work(every, lengths, shared, total, sum(map(len, own)), sum(int(t.sum()) for t in own))
-        return Step(micro_batches, work)
+        return Step(micro_batches, _count_work(every, documents, shared, self.window))
 
 
-def count_work(
-    every: Sequence[int], lengths: Sequence[int], shared: Sequence[int], targets: int, own: int, target_pairs: int
-) -> Work:
-    """`every` has the lengths of all documents, and `lengths` of those that are computed."""
+def _pairs(lengths: np.ndarray, window: int | None) -> int:
+    """In causal attention over documents of these lengths."""
+    beyond = np.maximum(0, lengths - window) if window else lengths[:0]
+    return int((lengths * (lengths + 1)).sum() - (beyond * (beyond + 1)).sum()) // 2
 
-    def pairs(counts: Sequence[int]) -> int:
-        return sum(n * (n + 1) // 2 for n in counts)
 
-    computed = sum(lengths) - sum(shared), pairs(lengths) - pairs(shared)
-    return Work(sum(every), pairs(every), targets, *computed, own, target_pairs)
+def _count_work(every: Sequence[int], documents: list[Document], shared: Sequence[int], window: int | None) -> Work:
+    whole, taken = np.array(every, np.int64), np.array(shared, np.int64)
+    lengths = np.array([len(document.ids) for document in documents], np.int64)
+    frozen = np.maximum(taken, np.array([document.frozen for document in documents], np.int64))
+    own = [d.targets[d.targets >= count] if count else d.targets for d, count in zip(documents, shared, strict=True)]
+    targets = np.concatenate([whole[:0], *own])
+    return Work(
+        tokens=int(whole.sum()),
+        pairs=_pairs(whole, None),
+        targets=sum(len(document.targets) for document in documents),
+        computed_tokens=int((lengths - taken).sum()),
+        computed_pairs=_pairs(lengths, None) - _pairs(taken, None),
+        computed_targets=len(targets),
+        target_pairs=int(targets.sum()),
+        frozen_tokens=int((frozen - taken).sum()),
+        frozen_pairs=_pairs(frozen, None) - _pairs(taken, None),
+        window_pairs=_pairs(whole, window),
+        computed_window_pairs=_pairs(lengths, window) - _pairs(taken, window),
+        target_window_pairs=int(targets.clip(max=window or 2**62).sum()),
+        frozen_window_pairs=_pairs(frozen, window) - _pairs(taken, window),
+    )

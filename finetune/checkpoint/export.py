@@ -1,5 +1,7 @@
 """The final model, from a checkpoint or from the ranks' memory. Both ways give the same bytes."""
 
+import functools
+import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -8,14 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from finetune.checkpoint.assets import FORM, VERSION
 from finetune.checkpoint.format import ASSETS, Checkpoint
-from finetune.checkpoint.model_files import FILE_BYTES, plan_files, write_model
+from finetune.checkpoint.model_files import FILE_BYTES, Shapes, plan_files, write_model
 from finetune.checkpoint.rounding import Rounding
 from finetune.checkpoint.storage import load_tensors
 from finetune.errors import UserError
 from finetune.model.weights import local, local_span
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
+from finetune.storage import check_version
 
 
 def rounding_of(about: dict[str, Any], dtype: str | None = None, method: str | None = None) -> Rounding:
@@ -35,18 +39,44 @@ def read_weight(checkpoint: Checkpoint, name: str) -> torch.Tensor:
     return whole
 
 
-def export_checkpoint(checkpoint: Checkpoint, folder: Path, rounding: Rounding, limit: int = FILE_BYTES) -> None:
-    """Export on one CPU process."""
+class Stored:
+    """Parameters as the files hold them. `whole` gives one, already rounded, and is asked once for each in turn."""
+
+    def __init__(self, shapes: Shapes, assets: dict[str, bytes], whole: Callable[[str], torch.Tensor]) -> None:
+        form = json.loads(assets.get(FORM, "{}"))
+        check_version(Path(FORM), form, VERSION)
+        self.assets, self._whole = assets, functools.lru_cache(1)(whole)
+        self.shapes: Shapes = {}
+        self._places: dict[str, tuple[str, int]] = {}  # a stored tensor's parameter, and its first value there
+        for name, shape in shapes.items():
+            start = 0
+            for key, piece in form.get("pieces", {}).get(name, [(name, shape)]):
+                self.shapes[key], self._places[key] = piece, (name, start)
+                start += math.prod(piece)
+
+    def tensor(self, key: str) -> torch.Tensor:
+        (name, start), shape = self._places[key], self.shapes[key]
+        return self._whole(name).flatten()[start : start + math.prod(shape)].view(shape)
+
+    def files(self, dtype: torch.dtype, limit: int = FILE_BYTES) -> dict[str, Shapes]:
+        return plan_files(self.shapes, dtype, self.assets, limit)
+
+    def write(self, folder: Path, dtype: torch.dtype, about: dict[str, Any], limit: int = FILE_BYTES) -> None:
+        write_model(folder, self.files(dtype, limit), self.tensor, dtype, self.assets, about)
+
+
+def check_whole(checkpoint: Checkpoint) -> None:
     if problem := checkpoint.damage():
         raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
+
+
+def export_checkpoint(checkpoint: Checkpoint, folder: Path, rounding: Rounding, limit: int = FILE_BYTES) -> None:
+    """Export on one CPU process."""
+    check_whole(checkpoint)
     names = [name for name in checkpoint.manifest["files"] if name.startswith(f"{ASSETS}/")]
     assets = {name.removeprefix(f"{ASSETS}/"): (checkpoint.path / name).read_bytes() for name in names}
-    files = plan_files(weight_shapes(checkpoint), rounding.dtype, limit)
-
-    def read(name: str) -> torch.Tensor:
-        return rounding.apply(name, read_weight(checkpoint, name))
-
-    write_model(folder, files, read, rounding.dtype, assets, checkpoint.manifest)
+    stored = Stored(weight_shapes(checkpoint), assets, lambda name: rounding.apply(name, read_weight(checkpoint, name)))
+    stored.write(folder, rounding.dtype, checkpoint.manifest, limit)
 
 
 def export_live(
@@ -54,7 +84,6 @@ def export_live(
 ) -> None:
     """Export on all ranks. Those that hold the first copy of the weights send each tensor to rank 0 as it asks."""
     rank, shards, group, rounding = mesh.world.rank, mesh.layout.shards, mesh.shards_on_host, rounding_of(about)
-    files = plan_files({name: list(parameter.shape) for name, parameter in parameters.items()}, rounding.dtype)
 
     def gather(name: str) -> torch.Tensor:
         whole = parameters[name]
@@ -65,11 +94,14 @@ def export_live(
         dist.gather(piece, list(pieces) if rank == 0 else None, dst=0, group=group)
         return pieces.flatten(0, 1)[: len(whole)]
 
+    # The other ranks need to know only how rank 0 will go through the tensors.
+    outline = mesh.world.first(lambda: {name: data if name == FORM else b"" for name, data in assets.items()})
+    stored = Stored({name: list(p.shape) for name, p in parameters.items()}, assets or outline, gather)
     if rank == 0:
-        write_model(folder, files, gather, rounding.dtype, assets, about)
+        stored.write(folder, rounding.dtype, about)
     elif rank < shards:
-        for name in (name for held in files.values() for name in held):
-            gather(name)
+        for key in (key for held in stored.files(rounding.dtype).values() for key in held):
+            stored.tensor(key)
     mesh.world.gather(None)
 
 

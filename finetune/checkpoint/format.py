@@ -110,6 +110,8 @@ def named_checkpoint(name: str | Path) -> Checkpoint:
         raise UserError(f"There is no checkpoint at {path}. Give a run's `checkpoint-N` folder.")
     if (path / "config.json").exists() and not list_checkpoints(path):
         raise UserError(f"{path} holds a model and no checkpoint. To train from it, give it as model_name_or_path.")
+    if (path / "adapter_config.json").exists() and not list_checkpoints(path):
+        raise UserError(f"{path} holds an adapter and no checkpoint. To train from it, give it as init_from_adapter.")
     try:
         return open_checkpoint(next(iter(list_checkpoints(path)), path))
     except BadCheckpoint as error:

@@ -45,6 +45,8 @@ def identity(job: Job, weights: str, first_rule: bool) -> dict[str, Any]:
         "warm-up steps": job.schedule.warmup,
         **{key: getattr(job.recipe, key) for key in _DECISIVE},
     }
+    if job.spec.adapter:
+        described |= {f"adapter {key}": value for key, value in job.spec.adapter.resolved.items()}
     if not first_rule and (job.recipe.prefix_group_size > 1 or isinstance(job.order, WholeOrder)):
         labels = [(d.index.row_groups().tolist(), d.index.row_units(named_only=False).tolist()) for d in job.train]
         described["groups of rows"] = digest(labels)

@@ -13,8 +13,9 @@ from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.console import size
 from finetune.errors import RunError
+from finetune.model.build import allocate, empty_model
 from finetune.model.config import ModelSpec
-from finetune.model.weights import allocate, empty_model, local, local_span
+from finetune.model.weights import local, local_span
 from finetune.objectives.sft import Objective
 from finetune.parallel.apply import kernel_need, parallelize
 from finetune.parallel.mesh import Mesh
@@ -88,7 +89,8 @@ def try_training(world: World) -> str:
     job = build_job(recipe, layout, spec, [synthetic_books([(256, 2)])], [])
     documents = [(np.r_[0:256, start : start + 32].astype(np.int32), np.arange(288) >= 260) for start in (7, 99)]
     stock, (memory, peak) = _stock_step(spec, documents), choose_memory(job, world)
-    engine = Engine(*parallelize(empty_model(spec), job.shape, recipe, Mesh(world, layout), memory), peak)
+    mesh = Mesh(world, layout)
+    engine = Engine(*parallelize(empty_model(spec), job.shape, recipe, mesh, memory), mesh, peak)
     engine.allocate(offload=False)
     for name, parameter in engine.parameters.items():
         local(parameter).copy_(local(stock[name])[local_span(parameter)])

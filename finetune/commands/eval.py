@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("model", help="a run, a checkpoint, a model's folder or a Hub name")
     parser.flag("--data", "held-out chats, in any form that `finetune pack` reads", required=True, metavar="FILE")
     parser.flag("--base_model", "a second model to judge, for comparison")
+    parser.flag("--adapter_base", "where an adapter's base model is, if it has moved", metavar="MODEL")
     parser.flag("--answer_pattern", "a regex that picks out the answer (default: <answer> tags, or all)", type=_pattern)
     parser.flag("--group_by", "a field; a group is right only if all its examples are", metavar="FIELD")
     parser.flag("--max_new_tokens", "the longest reply", type=count, default=512)
@@ -73,12 +75,12 @@ def _output_folder(arguments: argparse.Namespace, name: str, run: Path | None) -
 
 def _read_inputs(arguments: argparse.Namespace, candidates: dict[str, Any]) -> dict[str, Any]:
     """For each model, its encoder and the questions in its tokens."""
+    from finetune.batching.markers import marker_start
     from finetune.data.records.inputs import Inputs
     from finetune.data.records.template import TEMPLATE_DATE
     from finetune.data.records.tokens import ChatEncoder
     from finetune.evaluation.predict import read_questions
     from finetune.limits import TEXT_CHARACTERS
-    from finetune.model.config import read_spec
     from finetune.text import read_text
 
     given, fields = (
@@ -94,11 +96,17 @@ def _read_inputs(arguments: argparse.Namespace, candidates: dict[str, Any]) -> d
         encoder = ChatEncoder(tokenizer, template, today, arguments.last_turn_only, True, arguments.special_tokens)
         records = itertools.islice(Inputs([arguments.data], arguments.split, fields), arguments.limit)
         questions = read_questions(records, encoder, fields)
-        context = read_spec(candidate.files, training=False).config().max_position_embeddings
+        context = getattr(candidate.saved.spec.config(), "max_position_embeddings", math.inf)
         if beyond := [question.place for question in questions if len(question.prompt) > context]:
             log.warning(
                 f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of "
                 f"{candidate.name}. They are judged whole."
+            )
+        marker = candidate.saved.spec.marker
+        if lacking := [q.place for q in questions if marker and marker_start(q.prompt, marker) == len(q.prompt)]:
+            raise UserError(
+                f"{len(lacking)} prompt(s), such as {lacking[0]}, lack the adapter's marker, so the base model would "
+                f"answer them. It is {tokenizer.decode(marker)!r}. Use the chat template that it was trained with."
             )
         inputs[role] = encoder, questions
     return inputs
@@ -119,7 +127,9 @@ def main(argv: list[str]) -> None:
         from finetune.storage import write_json, write_lines
 
         candidates = {
-            role: find_candidate(name) for role in ("model", "base_model") if (name := getattr(arguments, role))
+            role: find_candidate(name, arguments.adapter_base)
+            for role in ("model", "base_model")
+            if (name := getattr(arguments, role))
         }
         folder = _output_folder(arguments, candidates["model"].name, candidates["model"].run)
         inputs = _read_inputs(arguments, candidates)
@@ -139,7 +149,7 @@ def main(argv: list[str]) -> None:
             "answer_pattern": scorer.pattern,
             "group_by": scorer.group_by,
             "limit": arguments.limit,
-            "checkpoint_step": getattr(candidates["model"].weights, "step", None),
+            "checkpoint_step": getattr(candidates["model"].saved.checkpoint, "step", None),
         }
         for role, (encoder, questions) in inputs.items():
             predictions = predict(

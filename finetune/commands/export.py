@@ -1,30 +1,54 @@
 """finetune export"""
 
+import argparse
 from pathlib import Path
 
 from finetune.commands.flags import Parser
-from finetune.config.recipe import DTYPES
+from finetune.config.recipe import DTYPES, Recipe
 from finetune.errors import UserError
 
 
+def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> None:
+    import torch
+
+    from finetune.checkpoint.format import named_checkpoint
+    from finetune.checkpoint.merge import export_merged
+    from finetune.checkpoint.rounding import Rounding
+    from finetune.checkpoint.saved import open_saved
+    from finetune.model.adapters import CONFIG
+
+    path = Path(arguments.checkpoint).expanduser()
+    saved = open_saved(path if (path / CONFIG).exists() else named_checkpoint(path), arguments.adapter_base)
+    rounding = Rounding(
+        getattr(torch, dtype or saved.spec.dtype), arguments.export_rounding != "nearest", Recipe().seed
+    )
+    about = saved.checkpoint.manifest if saved.checkpoint else {"summary": {"merged adapter": path.absolute().name}}
+    export_merged(saved, folder, rounding, about)
+
+
 def main(argv: list[str]) -> None:
-    parser = Parser("export", "Runs on one CPU process, and needs neither the base model nor the network.")
+    parser = Parser("export", "Runs on one CPU process. Only --merge needs the base model.")
     parser.add_argument("checkpoint", help="a checkpoint-N folder, or a run folder for its newest")
     parser.flag("--output_dir", "a new folder for the model", type=Path, required=True)
     parser.flag("--export_dtype", "the type of the weights (default: the run's)", choices=[*DTYPES.values(), *DTYPES])
     parser.flag(
         "--export_rounding", "how they are rounded to 16 bits (default: the run's)", choices=["stochastic", "nearest"]
     )
+    parser.switch("--merge", "fold a LoRA adapter into its base model; also takes an adapter's folder")
+    parser.flag("--adapter_base", "where that base model is, if it has moved", metavar="MODEL")
     arguments = parser.parse(argv)
     from finetune.checkpoint.format import named_checkpoint
     from finetune.storage import atomic_folder
 
-    checkpoint, folder = named_checkpoint(arguments.checkpoint), arguments.output_dir.expanduser()
+    checkpoint = None if arguments.merge else named_checkpoint(arguments.checkpoint)
+    folder, dtype = arguments.output_dir.expanduser(), DTYPES.get(arguments.export_dtype, arguments.export_dtype)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose a new one, so that nothing is overwritten.")
     from finetune.checkpoint.export import export_checkpoint, rounding_of
 
-    dtype = DTYPES.get(arguments.export_dtype, arguments.export_dtype)
     with atomic_folder(folder) as staging:
-        export_checkpoint(checkpoint, staging, rounding_of(checkpoint.manifest, dtype, arguments.export_rounding))
-    print(f"Exported step {checkpoint.step} to {folder}")
+        if checkpoint:
+            export_checkpoint(checkpoint, staging, rounding_of(checkpoint.manifest, dtype, arguments.export_rounding))
+        else:
+            _merge(arguments, staging, dtype)
+    print(f"Exported step {checkpoint.step} to {folder}" if checkpoint else f"Merged the adapter into {folder}")

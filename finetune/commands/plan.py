@@ -75,7 +75,8 @@ def main(argv: list[str]) -> None:
     layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
     if arguments.books or arguments.max_length:
         books = read_books(arguments.books) if arguments.books else [(arguments.max_length - TAIL, 1)] * arguments.rows
-        job = build_job(recipe, layout, load_spec(recipe), [synthetic_books(books)], [])
+        spec = load_spec(recipe)
+        job = build_job(recipe, layout, spec, [synthetic_books(books, spec.marker)], [])
     else:
         job = prepare(recipe, layout)
     plan = forecast(job, arguments.gpus, gpu, arguments.utilisation)

@@ -125,4 +125,6 @@ def pinned(planned: Planned) -> "Recipe":
     for key in ("config_name", "tokenizer_name"):
         if getattr(recipe, key) not in (None, recipe.model_name_or_path):
             changes[key] = str(source_folder(recipe, getattr(recipe, key)))
+    if recipe.init_from_adapter and planned.job.spec.adapter:
+        changes["init_from_adapter"] = str(planned.job.spec.adapter.folder)
     return recipe.model_copy(update=changes)

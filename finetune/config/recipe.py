@@ -3,11 +3,19 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from finetune.limits import parse_json
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
+_LORA_KEYS = (
+    "lora_r",
+    "lora_alpha",
+    "lora_target_modules",
+    "lora_modules_to_save",
+    "use_rslora",
+    "alora_invocation_string",
+)
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 # Options of the stock Trainer that cannot change a step, and that our loop honours.
 TRAINER_ARGS = {
@@ -56,6 +64,7 @@ def _as_mapping(value: Any) -> Any:
 
 
 Names = Annotated[list[str], BeforeValidator(_as_list)]
+Words = Annotated[Names, AfterValidator(lambda names: [w for name in names for w in re.findall(r"[^\s,]+", name)])]
 Mapping = Annotated[dict[str, Any], BeforeValidator(_as_mapping)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
@@ -64,7 +73,7 @@ def _key(section: str, default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, json_schema_extra={"section": section}, **limits)
 
 
-MODEL, DATA, BATCH, OPTIMIZER = "Model", "Data", "Batch", "Optimizer and schedule"
+MODEL, ADAPTER, DATA, BATCH, OPTIMIZER = "Model", "Adapter", "Data", "Batch", "Optimizer and schedule"
 LAYOUT, SAVING, LOGGING, IDLE = "Layout and memory", "Checkpoints", "Validation and logging", "Accepted, with no effect"
 
 
@@ -77,14 +86,32 @@ class Recipe(BaseModel):
 
     model_name_or_path: str = _key(MODEL, "", "A Hub name, or a folder with safetensors weights. Required.")
     model_revision: str | None = _key(MODEL, None, "The Hub branch, tag or commit of the model.")
-    model_family: Literal["llama", "mistral", "qwen2", "qwen3"] | None = _key(
-        MODEL, None, "Stop unless the model is of this family. Unset, the family is detected."
+    model_family: str | None = _key(MODEL, None, "Stop unless the model has this `model_type`, such as `llama`.")
+    allow_untested_model: bool = _key(
+        MODEL, False, "Take any other decoder, if a shrunken copy of it gets the stock model's gradient at start."
     )
     config_name: str | None = _key(MODEL, None, "Where to find the config, if not with the model.")
     tokenizer_name: str | None = _key(MODEL, None, "Where to find the tokenizer, if not with the model.")
     config_overrides: Mapping = _key(MODEL, {}, "Changes to the model's config: a mapping, or `rope_theta=8e6,...`.")
     config_overrides_json: Mapping = _key(MODEL, {}, "The same as JSON text, applied after `config_overrides`.")
     bf16: bool = _key(MODEL, False, "Compute in bfloat16. Weights, optimizer state and reductions stay fp32.")
+
+    lora_r: int | None = _key(ADAPTER, None, "Train a LoRA adapter of this rank. Unset: train all weights.", ge=1)
+    lora_alpha: float | None = _key(
+        ADAPTER, None, "The adapter is scaled by this over its rank. Unset: twice the rank.", gt=0
+    )
+    lora_target_modules: Words = _key(
+        ADAPTER, [], "Such as `q_proj`. Unset: all of the layers' linear maps, but for experts."
+    )
+    lora_modules_to_save: Words = _key(ADAPTER, [], "Modules that train whole beside the adapter, such as `lm_head`.")
+    use_rslora: bool = _key(ADAPTER, False, "Divide `lora_alpha` by the square root of the rank.")
+    alora_invocation_string: str | None = _key(
+        ADAPTER,
+        None,
+        "The adapter acts only from this marker's last occurrence on. What comes before needs no backward.",
+        min_length=1,
+    )
+    init_from_adapter: str | None = _key(ADAPTER, None, "Go on from this PEFT adapter, with its settings.")
 
     tokenized_mds_train: Names = _key(
         DATA, [], "Folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share. Required."
@@ -262,6 +289,11 @@ class Recipe(BaseModel):
             raise ValueError("init_optimizer_state needs init_from_checkpoint")
         if self.load_best_model_at_end and not (self.tokenized_mds_validation and self.save_steps):
             raise ValueError("load_best_model_at_end needs tokenized_mds_validation, and save_steps above 0")
+        for key in (key for key in _LORA_KEYS if getattr(self, key)):
+            if self.init_from_adapter:
+                raise ValueError(f"init_from_adapter brings its own settings, so remove {key}")
+            if not self.lora_r:
+                raise ValueError(f"{key} does nothing without lora_r")
         if self.ring_size > 1 and self.attention_kernel != "auto":
             raise ValueError("a ring always runs flash-attn's kernel, so leave attention_kernel at auto")
         return self

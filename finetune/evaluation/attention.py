@@ -16,10 +16,19 @@ _NAME = "long_finetune_decoding"
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float | None = None, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scaling: float | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Tensors are (1, heads, tokens, dim). With no mask, there is one query, or as many as keys."""
     heads, tokens, groups = query.shape[1], query.shape[2], key.shape[1]
+    if mask is not None and (window := options.get("sliding_window")):  # all earlier keys are masked
+        seen = slice(-(tokens + window - 1), None)
+        key, value, mask = key[:, :, seen], value[:, :, seen], mask[..., seen]
     if tokens == 1:  # a group's heads become its queries, so that the cache is not copied
         query = query.reshape(1, groups, heads // groups, -1)
     else:
@@ -34,4 +43,4 @@ def _attend(
 def use_decoding_attention(model: Any) -> None:
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
-    model.set_attn_implementation(_NAME)
+    model.config._attn_implementation = _NAME

@@ -1,4 +1,4 @@
-"""The model to evaluate, from a Hub name, a folder, a run or a checkpoint."""
+"""The model to evaluate, from a Hub name, a folder, an adapter, a run or a checkpoint."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from finetune.checkpoint.assets import as_ids
-from finetune.checkpoint.export import read_weight, rounding_of
-from finetune.checkpoint.format import ASSETS, MANIFEST, Checkpoint, list_checkpoints, named_checkpoint
+from finetune.checkpoint.export import check_whole, rounding_of
+from finetune.checkpoint.format import MANIFEST, list_checkpoints, named_checkpoint
+from finetune.checkpoint.saved import SavedModel, open_saved
 from finetune.console import log
 from finetune.data.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from finetune.hub import fetch
-from finetune.model.config import read_spec
-from finetune.model.weights import SourceWeights, allocate, empty_model
+from finetune.model import adapters
+from finetune.model.build import allocate, empty_model
 from finetune.runs.folder import RunFolder
 from finetune.storage import read_json
 
@@ -22,43 +23,39 @@ from finetune.storage import read_json
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    files: Path  # its config and tokenizer
-    weights: SourceWeights | Checkpoint
+    saved: SavedModel
     run: Path | None
 
-    def fingerprint(self) -> list[Any]:
-        own = self.weights.manifest["checksum"] if isinstance(self.weights, Checkpoint) else self.weights.fingerprint()
-        return [own, read_spec(self.files, training=False).values]
-
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.files)
+        return load_tokenizer(self.saved.files)
 
     def stop_ids(self) -> set[int]:
-        paths = [path for path in (self.files / "config.json", self.files / "generation_config.json") if path.exists()]
-        return {token for path in paths for token in as_ids(read_json(path).get("eos_token_id"))}
+        spec, path = self.saved.spec, self.saved.files / "generation_config.json"
+        settings = spec.values, spec.text, read_json(path) if path.exists() else {}
+        return {token for values in settings for token in as_ids(values.get("eos_token_id"))}
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
-        model = empty_model(read_spec(self.files, training=False)).to(dtype)
+        saved, model = self.saved, empty_model(self.saved.spec)
+        for name, parameter in model.named_parameters():  # buffers, such as rope's, stay as they are, and so does LoRA
+            parameter.data = parameter.data if ".lora_" in name else parameter.data.to(dtype)
         allocate(model, device, device)
-        if model.config.tie_word_embeddings:
-            model.lm_head.weight = model.model.embed_tokens.weight
-        parameters = dict(model.named_parameters())
-        if isinstance(self.weights, Checkpoint):
-            if problem := self.weights.damage():
-                raise UserError(f"{self.weights.path} is damaged: {problem}. Use another checkpoint.")
-            rounding = rounding_of(self.weights.manifest, str(dtype).removeprefix("torch."))  # as its export would be
-            for name, parameter in parameters.items():
-                parameter.detach().copy_(rounding.apply(name, read_weight(self.weights, name)))
-        else:
-            self.weights.check(model)
-            self.weights.load_into(parameters)
+        if saved.checkpoint:
+            check_whole(saved.checkpoint)
+        for name, parameter in model.named_parameters():
+            value = saved.read(name, parameter)
+            if saved.checkpoint and saved.is_in_checkpoint(name):  # rounded as its export would be
+                value = rounding_of(saved.checkpoint.manifest, str(parameter.dtype).removeprefix("torch.")).apply(
+                    name, value
+                )
+            parameter.detach().copy_(value)
         return model.eval()
 
 
-def find_candidate(name: str) -> Candidate:
+def find_candidate(name: str, adapter_base: str | None = None) -> Candidate:
     path = Path(name).expanduser()
     state = RunFolder(path).state()
-    if state is None and list_checkpoints(path) and not (path / "config.json").exists():
+    is_model = (path / "config.json").exists() or (path / adapters.CONFIG).exists()
+    if state is None and list_checkpoints(path) and not is_model:
         state = "without its metadata"
     if state not in (None, "finished"):
         if not list_checkpoints(path):
@@ -66,11 +63,10 @@ def find_candidate(name: str) -> Candidate:
                 f"The run in {path} is {state}, and has no model or checkpoint yet. Wait for its first save."
             )
         log.warning(f"The run in {path} is {state}, so its newest checkpoint is used.")
-    elif not (path / MANIFEST).exists() or (path / "config.json").exists():
-        folder = fetch(name, weights=True)
-        return Candidate(name, folder, SourceWeights(folder), path if state else None)
+    elif not (path / MANIFEST).exists() or is_model:
+        return Candidate(name, open_saved(fetch(name, weights=True), adapter_base), path if state else None)
     checkpoint = named_checkpoint(path)
     run = checkpoint.path.absolute().parent
     return Candidate(
-        str(checkpoint.path), checkpoint.path / ASSETS, checkpoint, run if RunFolder(run).metadata() else None
+        str(checkpoint.path), open_saved(checkpoint, adapter_base), run if RunFolder(run).metadata() else None
     )

@@ -86,7 +86,7 @@ def predict(
     for question in questions:
         for array in (question.prompt, *(part for e in question.examples for part in (e.ids, e.mask))):
             content.update(array.tobytes())
-    key = digest([candidate.fingerprint(), content.hexdigest(), limit, str(dtype)])
+    key = digest([candidate.saved.fingerprint(), content.hexdigest(), limit, str(dtype)])
 
     def on_disk() -> dict[int, dict[str, Any]]:
         return {line["index"]: line for path in folder.glob(f"{key}-*.jsonl") for line in read_lines(path)}
@@ -100,11 +100,15 @@ def predict(
     def work() -> list[dict[str, Any]]:
         if not mine:
             return []
-        lines, cache, stops = read_lines(part), PrefixCache(candidate.load(world.device, dtype)), candidate.stop_ids()
+        lines, cache, stops = (
+            read_lines(part),
+            PrefixCache(candidate.load(world.device, dtype), candidate.saved.spec.marker),
+            candidate.stop_ids(),
+        )
         write_lines(part, lines)  # without any line that a kill has torn
         for number in tqdm(mine, "Evaluating", unit="example", disable=True if world.rank else None):
             question = questions[number]
-            loss = sum(cache.loss(example) for example in question.examples)
+            loss = sum(float(cache.losses(example).sum()) for example in question.examples)
             reply, cut_off = cache.generate(
                 question.prompt, stops.union(*(e.stop_ids - e.inner_ids for e in question.examples)), limit
             )

@@ -1,4 +1,4 @@
-"""A stock Hugging Face model, run over one micro-batch to its loss. The model itself is not changed."""
+"""A stock Hugging Face model, run over one micro-batch to its loss."""
 
 import contextlib
 from typing import Any, Protocol
@@ -9,10 +9,13 @@ from torch import Tensor
 from finetune.attention.mixer import Mixer
 from finetune.batching.microbatch import MicroBatch
 from finetune.devices import to_device
+from finetune.model.build import final_norm
+from finetune.model.families import is_written_out
 from finetune.model.head import Head
-from finetune.model.layers.driver import Context, Layer
-from finetune.model.layers.llama import LlamaSplit
-from finetune.model.layers.split import LayerSplit
+from finetune.model.layers.driver import Context, FrozenPart, Layer
+from finetune.model.layers.llama import LlamaStack
+from finetune.model.layers.split import LayerSplit, Stack
+from finetune.model.layers.stock import StockStack
 from finetune.model.offload import ActivationOffload
 from finetune.model.recompute import MemoryPlan
 
@@ -20,7 +23,8 @@ from finetune.model.recompute import MemoryPlan
 class Mixers(Protocol):
     """One micro-batch's mixers. This is where sequence parallelism comes in."""
 
-    def for_layer(self, split: LayerSplit, is_last: bool) -> Mixer: ...
+    def for_layer(self, split: LayerSplit, is_last: bool) -> list[Mixer]:
+        """One for each frozen part, and then that of the other tokens."""
 
 
 class Predictions:
@@ -44,40 +48,37 @@ class Inputs:
         self.ids, self.positions = to_device(batch.ids, device), to_device(batch.positions, device)
         self.queries, self.predicting = to_device(batch.queries, device), to_device(batch.predicting, device)
         self.sources, self.predictions = to_device(batch.sources, device), Predictions(batch, device)
+        self.frozen = [(to_device(part.ids, device), to_device(part.positions, device)) for part in batch.frozen]
         self.mixers = mixers
-
-
-def rotation(rotary: Any, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of the rotary phases, each (tokens, 1, dim / 2) in fp32."""
-    # Not the module's own forward: transformers 4 uses a matrix product there, which TF32 would round.
-    phases = positions.float()[:, None, None] * rotary.inv_freq
-    return phases.cos() * rotary.attention_scaling, phases.sin() * rotary.attention_scaling
 
 
 class Decoder:
     def __init__(self, model: Any, memory: MemoryPlan, compiled: bool) -> None:
-        self.model, self.memory, modules = model, memory, model.model.layers
+        self.model, self.memory = model, memory
+        self.stack: Stack = LlamaStack(model) if is_written_out(model.config.model_type) else StockStack(model)
+        splits = self.stack.splits
         # The last layer works on few tokens, in shapes of its own, so compiling it would not pay.
         self.layers = [
-            Layer(LlamaSplit(module), level, memory.tile, compiled and module is not modules[-1])
-            for module, level in zip(modules, memory.levels, strict=True)
+            Layer(split, level, memory.tile, compiled and split is not splits[-1])
+            for split, level in zip(splits, memory.levels, strict=True)
         ]
 
     def forward(self, inputs: Inputs, objective: Loss) -> Tensor:
         """Return this rank's share of the step's loss."""
-        body = self.model.model
-        hidden, waves, rebuild = body.embed_tokens(inputs.ids), rotation(body.rotary_emb, inputs.positions), None
+        with torch.no_grad():
+            frozen = [FrozenPart(*self.stack.embed(*part)) for part in inputs.frozen]
+        (hidden, constants), rebuild = self.stack.embed(inputs.ids, inputs.positions), None
         offloads = "offload" in self.memory.levels and torch.is_grad_enabled()
         offload = ActivationOffload(hidden.device) if offloads else None
-        for layer in self.layers:
+        for layer, own in zip(self.layers, constants, strict=True):
             is_last = layer is self.layers[-1]
-            only = (inputs.queries, inputs.predicting) if is_last else None
-            context = Context(inputs.mixers.for_layer(layer.split, is_last), waves, only)
-            context.rebuild_input = rebuild
+            context = Context(inputs.mixers.for_layer(layer.split, is_last), own, frozen)
+            context.only, context.rebuild_input = (inputs.queries, inputs.predicting) if is_last else None, rebuild
             with offload.layer() if offload and layer.level == "offload" and not is_last else contextlib.nullcontext():
                 hidden = layer.forward(hidden, context)
             rebuild = context.rebuild_output
+        frozen.clear()
         if offload:
             offload.release()
-        hidden = body.norm(hidden).index_select(0, inputs.sources)
-        return objective.loss(Head(self.model.lm_head.weight, self.memory.loss_chunk), hidden, inputs.predictions)
+        hidden = final_norm(self.model)(hidden).index_select(0, inputs.sources)
+        return objective.loss(Head.of(self.model, self.memory.loss_chunk), hidden, inputs.predictions)

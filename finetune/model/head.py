@@ -14,6 +14,21 @@ class Head:
 
     weight: Tensor
     chunk: int
+    scale: float = 1.0  # of the logits
+    cap: float | None = None  # they are then squashed to within this, by tanh
+
+    @staticmethod
+    def of(model: Any, chunk: int) -> "Head":
+        config = model.config
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return Head(model.get_output_embeddings().weight, chunk, scale, cap)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = hidden @ self.weight.T
+        if self.scale != 1:
+            logits = logits.float() * self.scale
+        return (logits.float() / self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
     def cross_entropy(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of the labels' cross-entropies, in fp32. It computes the logits only once."""
@@ -36,15 +51,18 @@ class Head:
         head_grad = torch.zeros_like(self.weight, dtype=torch.float32) if head_trains else None
         for chunk in self._chunks(hidden):
             label = labels[chunk, None]
-            scores = (hidden[chunk] @ self.weight.T).log_softmax(-1, dtype=torch.float32)  # (chunk, vocabulary)
+            scores = self.logits(hidden[chunk])  # (chunk, vocabulary)
+            slope = (scores / self.cap).square_().neg_().add_(1) if self.cap and weights is not None else None
+            scores = scores.log_softmax(-1, dtype=torch.float32)
             chosen[chunk] = scores.gather(1, label)[:, 0]
             if weights is not None and hidden_grad is not None:
-                weight = weights[chunk, None]
-                scores = scores.exp_().scatter_add_(1, label, -torch.ones_like(weight)).mul_(weight).to(hidden.dtype)
+                weight = weights[chunk, None] * self.scale
+                scores = scores.exp_().scatter_add_(1, label, -torch.ones_like(weight)).mul_(weight)
+                scores = (scores if slope is None else scores.mul_(slope)).to(hidden.dtype)
                 hidden_grad[chunk] = scores @ self.weight
                 if head_grad is not None:
                     head_grad += scores.T @ hidden[chunk]
-            del scores
+            del scores, slope
         return chosen, hidden_grad, None if head_grad is None else head_grad.to(self.weight.dtype)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finetune.model.lora import ADAPTER
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -34,24 +36,25 @@ class _GradientOnly(torch.autograd.Function):
         return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
 
 
-def last_linear(module: nn.Module, x: Tensor, values_needed: bool) -> Tensor:
+def last_linear(module: Any, x: Tensor, values_needed: bool) -> Tensor:
     """Apply a module whose result reaches a stage's output by linear steps only. Backward needs no value from it."""
-    if values_needed or type(module) is not nn.Linear or module._forward_hooks or module._forward_pre_hooks:
+    if values_needed or module._forward_hooks or module._forward_pre_hooks:
         return module(x)
-    return _GradientOnly.apply(x, module.weight, module.bias)
+    if "lora_A" in module._modules:  # PEFT's, of which `model/lora.py` admits only the plain kind
+        narrow = module.lora_A[ADAPTER](x) * module.scaling[ADAPTER]
+        return last_linear(module.base_layer, x, False) + last_linear(module.lora_B[ADAPTER], narrow, False)
+    return _GradientOnly.apply(x, module.weight, module.bias) if type(module) is nn.Linear else module(x)
 
 
 @dataclass(frozen=True)
 class Stage:
-    """`function(values_needed, *inputs, *constants)` treats each token by itself.
-
-    Tensors have tokens as their first axis.
+    """`function(values_needed, *inputs, *constants)` treats each token by itself. Tokens are each tensor's first axis.
 
     `values_needed` is false when the stage is run again for its gradients, so that it can skip work with `last_linear`.
     """
 
     function: Callable[..., tuple[Tensor, ...]]
-    parameters: Sequence[nn.Parameter]  # those that it uses and that train
+    parameters: Sequence[nn.Parameter]  # those that train. One that it does not use gets no gradient
     tile: int
     constants: tuple[Tensor, ...] = ()
 
@@ -76,31 +79,29 @@ class Stage:
                 output[tile] = part
         return tuple(outputs)
 
-    def _tile_gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor], tile: slice) -> list[Tensor]:
+    def _tile_gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor], tile: slice) -> list[Any]:
         leaves = [x[tile].detach().requires_grad_() for x in inputs]
         with torch.enable_grad():
             outputs = self.function(False, *leaves, *(x[tile].detach() for x in self.constants))
         sources = [*leaves, *self.parameters]
-        return list(torch.autograd.grad(outputs, sources, [grad[tile] for grad in grads], materialize_grads=True))
+        return list(torch.autograd.grad(outputs, sources, [grad[tile] for grad in grads], allow_unused=True))
 
-    def gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+    def gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Any]:
         """Return the gradients of the inputs, then of the parameters. Those are summed over tiles in fp32."""
         tiles = self._tiles(len(inputs[0]))
         if len(tiles) == 1:
             return self._tile_gradients(inputs, grads, tiles[0])
         input_grads = [x.new_empty(x.shape) for x in inputs]
-        sums: list[Tensor] = []
+        sums: dict[int, Tensor] = {}
         for tile in tiles:
             found = self._tile_gradients(inputs, grads, tile)
             for whole, part in zip(input_grads, found, strict=False):
                 whole[tile] = part
-            if tile.start:
-                for total, part in zip(sums, found[len(inputs) :], strict=True):
-                    total.add_(part)
-            else:
-                sums = [part.float() for part in found[len(inputs) :]]
-            del found
-        return input_grads + [total.to(p.dtype) for total, p in zip(sums, self.parameters, strict=True)]
+            for number, part in enumerate(found[len(inputs) :]):
+                if part is not None:
+                    sums[number] = sums[number].add_(part) if number in sums else part.float()
+            del found, part
+        return input_grads + [sums[n].to(p.dtype) if n in sums else None for n, p in enumerate(self.parameters)]
 
     def recomputed(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run a tile at a time, keeping only the inputs for backward."""

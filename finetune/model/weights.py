@@ -1,5 +1,6 @@
-"""Build a model without weights, then read into it only the part of each tensor that this rank holds."""
+"""A model's weights files, of which each rank reads only the part that it holds."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,20 +8,13 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
 
 from finetune.errors import UserError
-from finetune.model.config import ModelSpec
+from finetune.model.stored import Pieces, is_passenger, stored_form
 from finetune.storage import read_json
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-
-
-def empty_model(spec: ModelSpec) -> Any:
-    """The stock Hugging Face model in fp32, on the meta device."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(spec.config(), dtype=torch.float32)
+_DERIVED = (".inv_freq", ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions saved
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,14 +32,8 @@ def local_span(tensor: torch.Tensor) -> slice:
     return slice(start, start + len(local(tensor)))
 
 
-def allocate(model: Any, storage: torch.device, compute: torch.device) -> None:
-    model.to_empty(device=storage)
-    # Rotary frequencies are in no weights file, and `to_empty` has left garbage in their place.
-    model.model.rotary_emb = type(model.model.rotary_emb)(config=model.config).to(compute)
-
-
 class SourceWeights:
-    """The safetensors files of a model's folder."""
+    """The safetensors files of a model's folder. `check` matches them with a model, and must come before `read`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -65,37 +53,61 @@ class SourceWeights:
                         self.files[key], self.shapes[key] = path, file.get_slice(key).get_shape()
             except (SafetensorError, OSError) as error:
                 raise UserError(f"Cannot read {path}: {error}. Download the model again.") from error
-        if EMBEDDING not in self.files and _HEAD in self.files:  # tied weights saved under the head's name
-            self.shapes[EMBEDDING] = self.shapes[_HEAD]
+        self.form: dict[str, Pieces] = {}  # parameter -> the stored tensors that hold it
+        self.passengers: list[str] = []  # stored tensors that do not train, and that the export carries over
+        self.embedding = ""  # the parameter's name
+        self._aliases: dict[str, str] = {}  # of tied weights
 
-    def read(self, name: str, span: slice) -> torch.Tensor:
-        name = name if name in self.files else _HEAD
-        if span.start == span.stop:
-            return torch.empty(0, *self.shapes[name][1:])
-        with safe_open(self.files[name], "pt") as file:
-            return file.get_slice(name)[span]
+    def stored(self, key: str, span: slice | None = None) -> torch.Tensor:
+        with safe_open(self.files[key], "pt") as file:
+            return file.get_tensor(key) if span is None else file.get_slice(key)[span]
 
-    def check(self, model: Any) -> None:
-        wanted = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+    def check(self, model: Any, multimodal: bool = False) -> "SourceWeights":
+        """Refuse files that do not hold exactly the weights of the model, which has no adapter."""
+        self.form, body = stored_form(model, list(self.files))
+        self._shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+        names = {module: f"{name}.weight" for name, module in model.named_modules()}
+        self.embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+        spare = self.files.keys() - {key for pieces in self.form.values() for key, _ in pieces}
+        if head not in self.form:  # tied. The files may have it under either name, or both
+            self._aliases[head], ((embedding, _),) = self.embedding, self.form[self.embedding]
+            for key in [key for key in spare if f".{key}".endswith(f".{head}")]:
+                if embedding not in self.files:
+                    self._aliases[embedding] = key
+                if embedding not in self.files or torch.equal(*(self.stored(k, slice(0, 1)) for k in (key, embedding))):
+                    spare.remove(key)
         advice = "Check config_name and config_overrides."
-        for name, shape in wanted.items():
-            if self.shapes.get(name) != shape:
-                found = f"has the shape {self.shapes[name]}" if name in self.shapes else "is missing"
-                raise UserError(f"The config needs {name} of shape {shape}, but in {self.folder} it {found}. {advice}")
-        for name in self.files.keys() - wanted.keys():
-            spare_copy = name == _HEAD and torch.equal(*(self.read(n, slice(0, 1)) for n in (_HEAD, EMBEDDING)))
-            if not spare_copy and not name.endswith("rotary_emb.inv_freq"):
-                raise UserError(f"{self.folder} holds {name}, for which the config has no place. {advice}")
+        for key, shape in (piece for pieces in self.form.values() for piece in pieces):
+            if (has := self.shapes.get(key if key in self.files else self._aliases.get(key, ""))) != shape:
+                found = f"has the shape {has}" if has else "is missing"
+                raise UserError(f"The config needs {key} of shape {shape}, but in {self.folder} it {found}. {advice}")
+        spare = {key for key in spare if not key.endswith(_DERIVED) or (multimodal and not key.startswith(body))}
+        for key in sorted(spare):
+            if not is_passenger(model, key, body, multimodal) or key.endswith(head):
+                raise UserError(f"{self.folder} holds {key}, for which the config has no place. {advice}")
+        self.passengers = sorted(spare)
+        return self
+
+    def shape(self, name: str) -> list[int]:
+        return self._shapes[name if name in self.form else self._aliases[name]]
+
+    def read(self, name: str, span: slice = slice(None)) -> torch.Tensor:
+        """Some of a parameter's first axis."""
+        (count, *rest), parts, at = self.shape(name), [], 0
+        start, stop = (bound * math.prod(rest) for bound in span.indices(count)[:2])  # in values
+        for key, shape in self.form[name if name in self.form else self._aliases[name]]:
+            row = math.prod(shape[1:])
+            rows = slice(max(0, start - at) // row, min(shape[0], max(0, stop - at) // row))
+            if rows.start < rows.stop:
+                parts.append(self.stored(key if key in self.files else self._aliases[key], rows).flatten())
+            at += math.prod(shape)
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, *rest) if parts else torch.empty(0, *rest)
 
     def fingerprint(self) -> str:
         """A hash of both ends of every tensor, so that it is quick and is the same wherever the model is moved."""
         hasher = xxhash.xxh3_64()
-        for name in sorted(self.files):
-            count = self.shapes[name][0]
+        for key in sorted(key for key in self.files if self.shapes[key]):
+            count = self.shapes[key][0]
             for span in (slice(0, 1), slice(count - 1, count)):
-                hasher.update(self.read(name, span).float().numpy().tobytes())
+                hasher.update(self.stored(key, span).float().numpy().tobytes())
         return hasher.hexdigest()
-
-    def load_into(self, parameters: dict[str, torch.nn.Parameter]) -> None:
-        for name, parameter in parameters.items():
-            local(parameter).copy_(self.read(name, local_span(parameter)))

@@ -19,10 +19,7 @@ from finetune.parallel.mesh import Mesh
 
 
 def _gather_around(runner: Decoder | Layer, module: Any) -> None:
-    """Make FSDP treat `runner.forward` as a forward of `module`.
-
-    Gather its weights first, and reduce after backward.
-    """
+    """Make FSDP treat `runner.forward` as a forward of `module`: gather its weights first, reduce after backward."""
     # FSDP wraps only what it finds on the module, so the method is put there for a moment.
     module.borrowed = runner.forward
     register_fsdp_forward_method(module, "borrowed")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from finetune.batching.step import Work
 from finetune.errors import UserError, nearest
-from finetune.model.config import Shape
+from finetune.model.shape import LayerShape, Shape
 
 
 @dataclass(frozen=True)
@@ -42,34 +42,98 @@ def find_gpu(name: str) -> Gpu:
     raise UserError(f"The GPU '{name}' is not known.{nearest(name.upper(), names)} Choose from: {', '.join(names)}.")
 
 
+def _per_pair(shape: Shape) -> int:
+    return 4 * shape.heads * shape.head_dim
+
+
+def _per_recurrent_token(layer: LayerShape) -> int:
+    """The delta rule reads its state twice and writes it once."""
+    sizes = layer.recurrence
+    return 6 * sizes.heads * sizes.group * sizes.key_dim * sizes.value_dim if sizes else 0
+
+
+def _mixing(shape: Shape, layer: LayerShape, tokens: int, pairs: int, window_pairs: int) -> int:
+    """One forward pass of a layer's mixer."""
+    if layer.recurrence:
+        return _per_recurrent_token(layer) * tokens
+    return _per_pair(shape) * (window_pairs if layer.window else pairs)
+
+
+def _passes(layer: LayerShape) -> float:
+    """Over a layer's matrices: forward, back for the inputs, and again for the weights that train."""
+    return 2 + min(1.0, layer.trained / layer.products)
+
+
 def pair_cost(shape: Shape) -> float:
-    """The work of one query-key pair, as a share of the matrix work of one token."""
-    return 4 * shape.heads * shape.head_dim / (2 * shape.layer_parameters)
+    """The work of one query-key pair in the layers that see all keys, as a share of the matrix work of one token."""
+    full = sum(not layer.window and not layer.recurrence for layer in shape.layers)
+    return full * _per_pair(shape) / sum(2 * layer.products for layer in shape.layers)
+
+
+def _arithmetic(shape: Shape, work: Work, backward: bool) -> float:
+    total, frozen = 0.0, work.frozen_tokens
+    for number, layer in enumerate(shape.layers, 1):
+        passes, mixer_passes = (_passes(layer), 3) if backward else (1, 1)
+        mixing = _mixing(shape, layer, work.computed_tokens, work.computed_pairs, work.computed_window_pairs)
+        frozen_mixing = _mixing(shape, layer, frozen, work.frozen_pairs, work.frozen_window_pairs)
+        everywhere = layer.products
+        if number == len(shape.layers):  # it finishes only the tokens that predict a target
+            everywhere = layer.projections if layer.recurrence else shape.kv_parameters
+            if not layer.recurrence:
+                mixing, frozen_mixing = _mixing(shape, layer, 0, work.target_pairs, work.target_window_pairs), 0
+        total += 2 * everywhere * (frozen + passes * (work.computed_tokens - frozen))
+        total += 2 * (layer.products - everywhere) * passes * work.computed_targets
+        total += frozen_mixing + mixer_passes * (mixing - frozen_mixing)
+    head_passes = 2 + shape.head_trains if backward else 1
+    return total + 2 * head_passes * shape.vocabulary * shape.hidden * work.computed_targets
+
+
+def forward_flops(shape: Shape, work: Work) -> float:
+    return _arithmetic(shape, work, backward=False)
 
 
 def needed_flops(shape: Shape, work: Work) -> float:
-    """Forward, and twice that for backward. Nothing that is shared, skipped, padded or recomputed counts."""
-    pair = 4 * shape.heads * shape.head_dim
-    inner = (shape.layers - 1) * (2 * shape.layer_parameters * work.computed_tokens + pair * work.computed_pairs)
-    at_targets = shape.layer_parameters - shape.kv_parameters + shape.vocabulary * shape.hidden
-    last = 2 * shape.kv_parameters * work.computed_tokens + 2 * at_targets * work.computed_targets
-    return 3.0 * (inner + last + pair * work.target_pairs)
+    """Forward and backward. Nothing that is shared, skipped, frozen, padded or recomputed counts."""
+    return _arithmetic(shape, work, backward=True)
+
+
+def _finishing(shape: Shape, layer: LayerShape) -> int:
+    """The products of `finish`. A stock layer starts from its beginning, and so projects again."""
+    return layer.products - (layer.projections if shape.written_out or layer.recurrence else 0)
+
+
+def _repeated(shape: Shape, layer: LayerShape, level: str) -> int:
+    """The products that a layer repeats for each token."""
+    once = _finishing(shape, layer) + layer.projections
+    if level == "none":
+        return once - layer.products
+    again = once
+    if shape.written_out:  # backward needs no values from the last linear maps of each half
+        values = shape.kv_parameters // 2 if layer.head_norms else layer.projections
+        again -= values + shape.hidden * layer.mlp
+    return once - layer.products + again + (0 if level == "light" else layer.projections)
+
+
+def recomputed_flops(shape: Shape, work: Work, levels: tuple[str, ...]) -> float:
+    """What the memory levels repeat. A recurrence always runs again in backward."""
+    inner = list(zip(shape.layers[:-1], levels, strict=False))
+    products = sum(_repeated(shape, layer, level) for layer, level in inner)
+    products += sum(_finishing(shape, layer) for layer in [x for x, level in inner if level == "sparse"][:-1:2])
+    per_token = 2.0 * products + sum(map(_per_recurrent_token, shape.layers))
+    return per_token * (work.computed_tokens - work.frozen_tokens)
 
 
 def executed_flops(shape: Shape, work: Work, levels: tuple[str, ...]) -> float:
-    """What is needed, plus the matrix products that each memory level repeats."""
-    queries = shape.hidden * shape.heads * shape.head_dim
-    light = queries + 2 * shape.hidden * shape.mlp + (queries + shape.kv_parameters // 2 if shape.head_norms else 0)
-    lean = light + queries + shape.kv_parameters
-    again = sum({"none": 0, "light": light}.get(level, lean) for level in levels[:-1])
-    again += levels[:-1].count("sparse") // 2 * (queries + 3 * shape.hidden * shape.mlp)
-    return needed_flops(shape, work) + 2.0 * again * work.computed_tokens
+    return needed_flops(shape, work) + recomputed_flops(shape, work, levels)
 
 
 def stock_flops(shape: Shape, work: Work, layer_forwards: int = 1) -> float:
     """The stock model's forward and backward, with each document whole and logits at every position."""
-    layer = 2 * shape.layer_parameters * work.tokens + 4 * shape.heads * shape.head_dim * work.pairs
-    return (layer_forwards + 2.0) * shape.layers * layer + 6.0 * shape.vocabulary * shape.hidden * work.tokens
+    total = 2.0 * (2 + shape.head_trains) * shape.vocabulary * shape.hidden * work.tokens
+    for layer in shape.layers:
+        total += 2 * layer.products * work.tokens * (layer_forwards - 1 + _passes(layer))
+        total += _mixing(shape, layer, work.tokens, work.pairs, work.window_pairs) * (layer_forwards + 2)
+    return total
 
 
 def plain_flops(shape: Shape, work: Work) -> float:

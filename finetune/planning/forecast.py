@@ -1,5 +1,6 @@
 """What a job will need: memory, disk, arithmetic and hours, and which settings would do better. All are estimates."""
 
+import bisect
 import dataclasses
 import math
 from typing import Any
@@ -20,17 +21,15 @@ def _fits(model: MemoryModel, tokens: int, capacity: float) -> bool:
 
 
 def _longest_row(model: MemoryModel, tokens: int, capacity: float) -> int:
-    """With as many targets as now, however long the row."""
-    targets, low, high = model.target_share * tokens, 0, 2**27
-    while high - low > 1:
-        middle = (low + high) // 2
-        longer = dataclasses.replace(
-            model, target_share=1.0 if model.target_share > 0.5 else min(1.0, targets / middle)
-        )
-        low, high = (
-            (middle, high) if longer.footprint(longer.candidates()[-1], middle).peak <= capacity else (low, middle)
-        )
-    return low
+    """With as many targets and adapted tokens as now, however long the row, unless they are most of it."""
+
+    def is_too_long(length: int) -> bool:
+        shares = model.target_share, model.graded_share
+        targets, graded = (1.0 if share > 0.5 else min(1.0, share * tokens / length) for share in shares)
+        longer = dataclasses.replace(model, target_share=targets, graded_share=graded)
+        return longer.footprint(longer.candidates()[-1], length).peak > capacity
+
+    return bisect.bisect_left(range(1, 2**27), True, key=is_too_long)
 
 
 def _savings(job: Job, levels: tuple[str, ...]) -> list[dict[str, Any]]:
@@ -55,7 +54,7 @@ def _savings(job: Job, levels: tuple[str, ...]) -> list[dict[str, Any]]:
 def _suggestions(
     job: Job, model: MemoryModel, per_node: int, capacity: float, savings: list[dict[str, Any]]
 ) -> list[str]:
-    recipe, layout, (tokens, _) = job.recipe, job.layout, job.largest_micro_batch()
+    recipe, layout, tokens = job.recipe, job.layout, job.largest_micro_batch
 
     def fits(length: int = tokens, /, **changes: Any) -> bool:
         other = recipe.model_copy(update={"global_batch_size": None, **changes})
@@ -105,7 +104,7 @@ def _suggestions(
 
 def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTILISATION) -> dict[str, Any]:
     """With no `gpu`, for CPU ranks, whose memory and speed are not known."""
-    model, (tokens, _) = job.memory_model(on_cpu=gpu is None), job.largest_micro_batch()
+    model, tokens = job.memory_model(on_cpu=gpu is None), job.largest_micro_batch
     capacity = gpu.memory * USABLE_SHARE if gpu else math.inf
     memory = model.choose(tokens, capacity)
     footprint = model.footprint(memory, tokens)

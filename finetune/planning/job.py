@@ -15,8 +15,10 @@ from finetune.console import counted
 from finetune.data.shards.mixture import Dataset, open_dataset
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_fingerprint
 from finetune.errors import UserError
-from finetune.model.config import ModelSpec, Shape, load_spec, source_folder
+from finetune.model.config import ModelSpec, load_spec, source_folder
+from finetune.model.shape import Shape, shape_of
 from finetune.planning.flops import pair_cost
+from finetune.planning.invocation import with_marker
 from finetune.planning.memory import CHECKPOINT_BYTES, MemoryModel
 from finetune.planning.schedule import Schedule
 from finetune.planning.work import default_max_tokens, make_order
@@ -40,6 +42,10 @@ class Job:
         return max(int(dataset.index.length.max()) for dataset in self.train)
 
     @property
+    def export_dtype(self) -> str:
+        return self.recipe.export_dtype or ("float32" if self.spec.adapter else self.spec.dtype)
+
+    @property
     def step_holds(self) -> str:
         """What one step is made of, in words."""
         order = self.order
@@ -53,7 +59,7 @@ class Job:
 
     def concerns(self, on_cpu: bool = False) -> list[str]:
         """Warnings about settings that are allowed, but seldom meant."""
-        found, positions = [], self.spec.config().max_position_embeddings
+        found, positions = [], getattr(self.spec.config(), "max_position_embeddings", math.inf)
         if self.schedule.steps == 1 and self.schedule.warmup:
             found.append(
                 "The run has one step, and warm-up gives it a learning rate of 0, so no weight will change. "
@@ -71,24 +77,28 @@ class Job:
             )
         return found
 
-    def largest_micro_batch(self) -> tuple[int, float]:
-        """A bound on its tokens, and on the share of them that are targets."""
+    def _most_in_a_step(self, per_document: list[Any]) -> int:
+        """A bound on the sum of some count, which is given for each document of each dataset."""
+        per_row = [np.bincount(d.index.row, counts) for d, counts in zip(self.train, per_document, strict=True)]
+        visits = zip(per_row, self.order.counts, strict=True)
+        values = np.concatenate([np.tile(rows, -(-count // len(rows))) for rows, count in visits])
+        return int(np.sort(values)[-self.order.most_rows :].sum())
 
-        def most_in_a_step(per_row: list[np.ndarray]) -> int:
-            visits = zip(per_row, self.order.counts, strict=True)
-            values = np.concatenate([np.tile(rows, -(-count // len(rows))) for rows, count in visits])
-            return int(np.sort(values)[-self.order.most_rows :].sum())
-
-        tokens = min(self.planner.max_tokens, most_in_a_step([dataset.index.row_length for dataset in self.train]))
-        tokens = max(tokens, self.longest_document)
-        targets = most_in_a_step([np.bincount(dataset.index.row, dataset.targets) for dataset in self.train])
-        return tokens, min(1.0, targets / tokens)
+    @property
+    def largest_micro_batch(self) -> int:
+        """A bound on its tokens."""
+        in_a_step = self._most_in_a_step([dataset.index.length for dataset in self.train])
+        return max(self.longest_document, min(self.planner.max_tokens, in_a_step))
 
     def memory_model(self, on_cpu: bool) -> MemoryModel:
-        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, self.largest_micro_batch()[1])
+        tokens = self.largest_micro_batch
+        targets = self._most_in_a_step([dataset.targets for dataset in self.train])
+        graded = self._most_in_a_step([dataset.adapted for dataset in self.train]) if self.spec.marker else tokens
+        shares = min(1.0, targets / tokens), min(1.0, graded / tokens)
+        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, *shares)
 
     def checkpoint_bytes(self) -> int:
-        return CHECKPOINT_BYTES * self.shape.parameters
+        return CHECKPOINT_BYTES * self.shape.trained_parameters
 
     def disk_bytes(self, start: int = 0, present: int = 0) -> int:
         """The most that the run adds to its folder, from step `start` with `present` checkpoints there."""
@@ -101,16 +111,34 @@ class Job:
         if recipe.save_total_limit and saves:  # the oldest goes only after the newest is whole
             limit = max(recipe.save_total_limit, 2 if recipe.best_metric else 1)
             at_end, most = min(most, limit), min(most, max(present, limit) + 1)
-        export = self.shape.parameters * (4 if (recipe.export_dtype or self.spec.dtype) == "float32" else 2)
+        export = self.shape.trained_parameters * (4 if self.export_dtype == "float32" else 2)
         size = self.checkpoint_bytes()
         return max(most * size, at_end * size + export) - present * size
 
 
+def _with_markers(recipe: Recipe, spec: ModelSpec, datasets: list[Dataset]) -> list[Dataset]:
+    tokenizer = source_folder(recipe, recipe.tokenizer_name)
+    return [with_marker(each, spec.marker, tokenizer) if each.adapted is None else each for each in datasets]
+
+
+def _check_ring(shape: Shape, spec: ModelSpec, longest: int) -> None:
+    unsupported = {
+        f"a sliding window of {shape.window} on documents of {longest:,} tokens": (shape.window or longest) < longest,
+        "linear-attention layers": shape.recurrence,
+        "an activated adapter": spec.marker,
+    }
+    for feature in (feature for feature, present in unsupported.items() if present):
+        raise UserError(f"Ring attention cannot run {feature}. Set ring_size 1.")
+
+
 def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Dataset], validation: list[Dataset]) -> Job:
-    shape = spec.shape()
+    shape = shape_of(spec)
+    if spec.marker:
+        train, validation = (_with_markers(recipe, spec, each) for each in (train, validation))
     for dataset in (*train, *validation):
         dataset.check_vocabulary(shape.vocabulary)
-        spec.check_window(int(dataset.index.length.max()))
+        if layout.ring > 1:
+            _check_ring(shape, spec, int(dataset.index.length.max()))
         if not dataset.targets.any():
             raise UserError(
                 f"{dataset.shards.location} has no target tokens: its mask is all zeros. "
@@ -118,7 +146,7 @@ def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Datas
             )
     order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed)
     budget = recipe.per_device_max_tokens or default_max_tokens(train, order)
-    planner = Planner(layout, budget, recipe.share_prefixes, pair_cost(shape))
+    planner = Planner(layout, budget, recipe.share_prefixes, pair_cost(shape), shape.window, spec.marker)
     # Rounding first keeps 0.07 x 100 at 7.
     steps = (
         recipe.max_steps
@@ -161,8 +189,9 @@ def open_validation(job: Job, given: Any) -> list[Dataset]:
         raise UserError("eval_dataset should name a folder of shards, or several. `finetune pack` makes one.")
     cache, masks = cache_root(job.recipe.cache_dir), job.recipe.apply_instruct_masks
     datasets = [open_dataset(os.fspath(entry), cache, masks) for entry in entries]
-    checked_tokenizer(build_job(job.recipe, job.layout, job.spec, job.train, datasets))
-    return datasets
+    other = build_job(job.recipe, job.layout, job.spec, job.train, datasets)
+    checked_tokenizer(other)
+    return other.validation
 
 
 def checked_tokenizer(job: Job) -> Any:

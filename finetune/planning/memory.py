@@ -1,17 +1,22 @@
 """A model of one rank's peak tensor memory. `finetune plan` prints it, and `memory_level: auto` chooses by it."""
 
+import functools
+from collections import Counter
 from dataclasses import dataclass
 
+from finetune.attention.kernels.delta import FlaDelta, TorchDelta
+from finetune.batching.microbatch import FROZEN_PARTS
 from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
-from finetune.model.config import Shape
 from finetune.model.recompute import MemoryPlan
+from finetune.model.shape import LayerShape, Shape
 
 # The rest of a GPU is left for the allocator's fragments, the driver's context and NCCL's buffers.
 USABLE_SHARE = 0.85
 FP32, INT64 = 4, 8  # bytes
 ADAM_MOMENTS = 2
 CHECKPOINT_BYTES = (1 + ADAM_MOMENTS) * FP32  # per parameter
+_RECURRENCE_COPIES = 40  # of its output in fp32, that backward holds for a run; measured with the torch code
 _MULTIPROCESSORS = 132  # of an H100, which has the most of the common cards
 
 
@@ -34,17 +39,37 @@ class _Token:
     hidden: int
     hidden_fp32: int
     mlp: int
-    mixed: int  # the attention output, with all heads
-    # These four are as the kernel sees them, once Ulysses has padded or repeated heads.
-    queries: int
-    queries_fp32: int
-    keys_and_values: int
-    log_sum_exp: int
+    routed: int  # the token's copies on their way to its experts and back
+    mixed: int  # the mixer's output, with all heads
+    inner_norms: int  # what the norms over each head keep
+    # The rest are as the kernel sees them, once Ulysses has padded or repeated heads.
+    output: int
+    inputs: int  # queries, keys and values
+    keys_and_values: int  # 0 for a recurrence, which looks back through its state
+    essentials: int  # the log-sum-exp, or a share of a recurrence's states
 
     @property
     def norm(self) -> int:
         """An RMS norm keeps its input in fp32, that input normalised, and its output."""
         return self.hidden_fp32 + 2 * self.hidden
+
+
+@functools.cache
+def _token(shape_sizes: tuple[int, int, int, int], layer: LayerShape, width: int, group: int, run: int) -> _Token:
+    """`group` is the size of the Ulysses group, and `run` the tokens between two stored states of a recurrence."""
+    hidden, heads, kv_heads, dim = shape_sizes
+    common = hidden * width, hidden * FP32, layer.mlp * width, 3 * layer.experts * hidden * width
+    if sizes := layer.recurrence:
+        padded, values = -(-sizes.heads // group) * group, sizes.group * sizes.value_dim
+        gated_norm = sizes.heads * values * (3 * FP32 + 3 * width)
+        inputs = padded * (sum(sizes.channels) * width + 2 * sizes.group * FP32)
+        states = padded * values * sizes.key_dim * FP32 // run
+        return _Token(*common, sizes.heads * values * width, gated_norm, padded * values * width, inputs, 0, states)
+    inner_norms = (heads + kv_heads) * dim * (FP32 + width) if layer.head_norms else 0
+    padded, repeated = (count * group for count in local_heads(heads, kv_heads, group))
+    queries, keys_and_values = padded * dim * width, 2 * repeated * dim * width
+    sized = queries, queries + keys_and_values, keys_and_values, padded * FP32
+    return _Token(*common, heads * dim * width, inner_norms, *sized)
 
 
 @dataclass(frozen=True)
@@ -54,6 +79,7 @@ class MemoryModel:
     layout: Layout
     on_cpu: bool
     target_share: float  # of a micro-batch's computed tokens, at most
+    graded_share: float = 1.0  # of them, those that need a gradient: with an activated adapter, few
 
     def plan(self, levels: tuple[str, ...]) -> MemoryPlan:
         # A CPU is fastest on tiles that stay in its cache, and a GPU on large ones.
@@ -66,124 +92,147 @@ class MemoryModel:
         return 2 if self.recipe.bf16 else FP32
 
     @property
-    def _token(self) -> _Token:
-        s, width, group = self.shape, self._width, self.layout.ulysses
-        heads, kv_heads = (count * group for count in local_heads(s.heads, s.kv_heads, group))
-        return _Token(
-            hidden=s.hidden * width,
-            hidden_fp32=s.hidden * FP32,
-            mlp=s.mlp * width,
-            mixed=s.heads * s.head_dim * width,
-            queries=heads * s.head_dim * width,
-            queries_fp32=heads * s.head_dim * FP32,
-            keys_and_values=2 * kv_heads * s.head_dim * width,
-            log_sum_exp=heads * FP32,
-        )
+    def _recurrent_run(self) -> int:
+        return TorchDelta.tokens if self.on_cpu or FlaDelta.missing() else FlaDelta.tokens
 
-    def _kept(self, level: str) -> int:
-        """Bytes per token that one layer keeps on the device for backward."""
-        s, t = self.shape, self._token
-        lean = t.hidden + t.mixed + t.log_sum_exp
-        output_by_heads = t.queries if self.layout.ulysses > 1 else 0
-        light = lean + t.queries + t.keys_and_values + output_by_heads
-        mlp = 4 * t.mlp  # gate, its activation, up, and their product
-        head_norms = (s.heads + s.kv_heads) * s.head_dim * (FP32 + self._width) if s.head_norms else 0
-        none = light - t.hidden + 2 * t.norm + mlp + head_norms
+    def _token(self, layer: LayerShape) -> _Token:
+        s, run = self.shape, self._recurrent_run if layer.recurrence else 0
+        return _token((s.hidden, s.heads, s.kv_heads, s.head_dim), layer, self._width, self.layout.ulysses, run)
+
+    def _kept(self, layer: LayerShape, level: str) -> int:
+        """Bytes that one layer keeps on the device for backward, for each token that needs a gradient."""
+        t = self._token(layer)
+        lean = t.hidden + t.mixed + t.essentials
+        light = lean + t.inputs + (t.output if self.layout.ulysses > 1 and not layer.recurrence else 0)
+        mlp = 4 * t.mlp + t.routed  # gate, its activation, up, and their product
+        none = light - t.hidden + layer.norms * t.norm + mlp + t.inner_norms
         return {"none": none, "light": light, "lean": lean, "sparse": lean, "offload": 0}[level]
 
-    def _kernel_work_space(self) -> int:
-        """Bytes per token that the attention kernel's backward takes, beyond its results."""
-        t = self._token
-        per_query_head = 2 * t.queries  # gradients of keys and values, before they are summed over each group
+    def _kernel_work_space(self, layer: LayerShape, tokens: float) -> float:
+        """What the mixer's backward takes, beyond its results."""
+        t = self._token(layer)
+        if layer.recurrence:  # autograd's record of one run, of all ranks' tokens with this rank's heads
+            run = min(tokens, self._recurrent_run / self.layout.ulysses)
+            return run * _RECURRENCE_COPIES * t.output * FP32 / self._width
+        per_query_head = 2 * t.output  # gradients of keys and values, before they are summed over each group
         if self.on_cpu:
-            return per_query_head
+            return tokens * (t.keys_and_values if layer.window else per_query_head)
         heads, _ = local_heads(self.shape.heads, self.shape.kv_heads, self.layout.ulysses)
         # To be deterministic, flash attention sums the queries' gradient apart for each multiprocessor of a head.
         copies = -(-_MULTIPROCESSORS // heads) if self.recipe.deterministic else 1
-        merged_passes = t.keys_and_values * FP32 // self._width
-        return per_query_head + copies * t.queries_fp32 + merged_passes
+        return tokens * (per_query_head + (copies * t.output + t.keys_and_values) * FP32 / self._width)
 
-    def _working(self, level: str, tokens: int, tile: int) -> float:
+    def _working(self, layer: LayerShape, level: str, tokens: float, tile: int) -> float:
         """The most that one layer's backward holds beyond what was kept."""
-        t, layer = self._token, self.shape.layer_parameters
+        t = self._token(layer)
         if level == "none":
-            return tokens * (t.hidden + 2 * t.mlp)  # the gradient that flows through
+            flowing = tokens * (t.hidden + 2 * t.mlp)
+            return max(flowing, self._kernel_work_space(layer, tokens) - 2 * flowing) if layer.recurrence else flowing
         tile_tokens = tokens / max(1, -(-tokens // tile))
-        one_tile = tile_tokens * (6 * t.mlp + t.norm + 2 * t.hidden)  # the MLP's four tensors, and two gradients
-        weight_gradients = (FP32 + self._width) * layer  # their sum so far, and one tile's
-        finishing = tokens * (2 * t.hidden + t.mixed) + one_tile + weight_gradients
+        one_tile = 6 * t.mlp + t.routed + (layer.norms - 1) * t.norm + 2 * t.hidden  # with two of the MLP's gradients
+        one_tile += t.inner_norms if layer.recurrence else 0
+        weight_gradients = (FP32 + self._width) * layer.trained  # their sum so far, and one tile's
+        finishing = tokens * (2 * t.hidden + t.mixed) + tile_tokens * one_tile + weight_gradients
 
-        inputs = t.queries + t.keys_and_values
-        attending = t.hidden + t.queries + inputs + self._kernel_work_space()  # with the gradients of out, q, k and v
+        mixing = t.hidden + t.output + t.inputs  # the gradients of the output and of the inputs
         if level != "light":
-            attending += inputs  # projected again
+            mixing += t.inputs  # projected again
         if self.layout.ulysses > 1:  # the all-to-all's buffer
-            attending += t.queries if level == "light" else 2 * t.queries + inputs
-        return max(finishing, tokens * attending + self._width * layer)
+            mixing += t.output if level == "light" else 2 * t.output + t.inputs
+        return max(finishing, tokens * mixing + self._kernel_work_space(layer, tokens) + self._width * layer.trained)
+
+    def _frozen_stream(self, layer: LayerShape, tokens: float, tile: int) -> float:
+        """The most that the tokens before a marker hold on their way through a layer, but for their keys and values."""
+        t, part = self._token(layer), tokens / FROZEN_PARTS
+        attending = part * (t.inputs + t.keys_and_values + 2 * t.output * (1 + FP32 / self._width))
+        finishing = part * (t.mixed + t.hidden) + min(part, tile) * (3 * t.mlp + t.routed + t.norm)
+        return tokens * t.hidden + max(attending, finishing)
 
     def _pinned(self, size: int) -> int:
         """torch rounds each pinned allocation up to a power of two."""
         return size if self.on_cpu or not size else 1 << (size - 1).bit_length()
 
+    def _shards(self, sizes: tuple[int, ...], width: int, pinned: bool) -> int:
+        shards = ((width * -(-size // self.layout.shards), count) for size, count in Counter(sizes).items())
+        return sum(count * (self._pinned(size) if pinned else size) for size, count in shards)
+
+    @functools.cached_property
     def _state(self) -> dict[str, int]:
-        """One rank's share of the fp32 weights, gradients and moments. Offloaded, each of the first two is pinned."""
-        shards = [FP32 * -(-size // self.layout.shards) for size in self.shape.tensor_sizes]
-        weights = sum(map(self._pinned, shards)) if self.recipe.offloads else sum(shards)
-        return {"weights": weights, "gradients": weights, "optimizer state": ADAM_MOMENTS * sum(shards)}
+        """One rank's share of the weights, gradients and moments. Offloaded, each of the first two is pinned."""
+        s, pinned = self.shape, self.recipe.offloads
+        trained, frozen = self._shards(s.trained_sizes, FP32, pinned), self._shards(s.frozen_sizes, self._width, pinned)
+        moments = ADAM_MOMENTS * self._shards(s.trained_sizes, FP32, pinned=False)
+        return {"weights": trained + frozen, "gradients": trained, "optimizer state": moments}
 
     def _gathered(self) -> int:
-        s = self.shape
+        sizes = sorted((layer.parameters for layer in self.shape.layers), reverse=True)
         # With real shards, a prefetched layer and the buffer that it arrives in lie beside the current one.
         in_flight = 3 if self.layout.shards > 1 or self.recipe.offloads else 1
-        layers = s.layers if "shard_grad_op" in self.recipe.fsdp else min(s.layers, in_flight)
-        return self._width * (s.outer_parameters + layers * s.layer_parameters)
+        layers = sizes if "shard_grad_op" in self.recipe.fsdp else sizes[:in_flight]
+        return self._width * (self.shape.outer_parameters + sum(layers))
 
-    def _kept_by_inner_layers(self, levels: tuple[str, ...]) -> int:
-        """Bytes per token, for all layers but the last."""
-        on_their_way = min(levels.count("offload"), 2) * self._kept("lean")
-        forgotten = max(0, levels.count("sparse") - 1) // 2 * self._token.hidden  # one may be back, rebuilt
+    def _kept_by_inner_layers(self, inner: list[tuple[LayerShape, str]], graded: float, frozen: float) -> float:
+        """By all layers but the last. Of a frozen token, they keep only the keys and values."""
+
+        def of_layer(layer: LayerShape, level: str) -> float:
+            stored = 0 if level == "offload" else frozen * self._token(layer).keys_and_values
+            return graded * self._kept(layer, level) + stored
+
+        levels = [level for _, level in inner]
+        kept = sum(count * of_layer(*pair) for pair, count in Counter(inner).items())
+        on_their_way = min(levels.count("offload"), 2) * max((of_layer(x, "lean") for x, _ in set(inner)), default=0)
+        forgotten = (
+            max(0, levels.count("sparse") - 1) // 2 * self.shape.hidden * self._width
+        )  # one may be back, rebuilt
         rotation, ids_and_positions = self.shape.head_dim * FP32, 2 * INT64
-        return sum(map(self._kept, levels)) + on_their_way - forgotten + rotation + ids_and_positions
+        return kept + on_their_way - graded * forgotten + (graded + frozen) * (rotation + ids_and_positions)
 
-    def _on_host(self, plan: MemoryPlan, tokens: int) -> dict[str, int]:
-        host, t = {}, self._token
-        if parked := plan.levels[:-1].count("offload"):
-            layer = sum(self._pinned(tokens * size) for size in (t.hidden, t.mixed, t.log_sum_exp))
-            host["offloaded activations"] = parked * layer
+    def _on_host(self, inner: list[tuple[LayerShape, str]], graded: int, frozen: int) -> dict[str, int]:
+        host = {}
+        if parked := [self._token(layer) for layer, level in inner if level == "offload"]:
+            sizes = [graded * size for t in parked for size in (t.hidden, t.mixed, t.essentials)]
+            sizes += [(graded + frozen) * t.keys_and_values // 2 for t in parked if frozen] * 2
+            host["offloaded activations"] = sum(map(self._pinned, sizes))
         if self.recipe.async_save:
-            host["checkpoint copy"] = CHECKPOINT_BYTES * self.shape.parameters // self.layout.ranks
+            host["checkpoint copy"] = CHECKPOINT_BYTES * self.shape.trained_parameters // self.layout.ranks
         return host
 
     def footprint(self, plan: MemoryPlan, micro_batch_tokens: int) -> Footprint:
-        s, t, width = self.shape, self._token, self._width
-        tokens = -(-micro_batch_tokens // self.layout.sequence)
-        targets = min(tokens, round(micro_batch_tokens * self.target_share))  # one rank may hold them all
-        inner, last = plan.levels[:-1], "none" if plan.levels[-1] == "none" else "light"
-        kept = tokens * self._kept_by_inner_layers(inner)
-        kept_by_last = tokens * ((t.norm if last == "none" else t.hidden) + t.keys_and_values)
-        kept_by_last += targets * (self._kept(last) + t.norm + t.hidden)  # with the final norm, and the head's input
+        s, width, last = self.shape, self._width, self.shape.layers[-1]
+        tokens, t = -(-micro_batch_tokens // self.layout.sequence), self._token(last)
+        graded = round(tokens * self.graded_share)
+        frozen, targets = tokens - graded, min(tokens, round(micro_batch_tokens * self.target_share))  # on one rank
+        inner, level = list(zip(s.layers[:-1], plan.levels, strict=False)), plan.levels[-1]
+        level = level if level == "none" else "light"
+        kept = self._kept_by_inner_layers(inner, graded, frozen)
+        kept_by_last = graded * (t.norm if level == "none" else t.hidden)
+        kept_by_last += graded * t.inputs if last.recurrence else tokens * t.keys_and_values
+        kept_by_last += targets * (self._kept(last, level) + t.norm + t.hidden)  # with the final norm and its output
 
-        head = s.vocabulary * s.hidden
+        head = s.vocabulary * s.hidden if s.head_trains else 0
         logits = min(targets, plan.loss_chunk) * s.vocabulary * 2 * FP32  # and their log-softmax
-        reducing = width * head + FP32 * s.layer_parameters  # the head's gradient waits; a layer's is being reduced
+        reducing = width * head + FP32 * last.trained  # the head's gradient waits; a layer's is being reduced
         in_the_loss = (FP32 + width) * head + logits
-        in_the_last_layer = reducing + self._working(last, targets, plan.tile) + tokens * 2 * t.hidden
-        in_an_inner_layer = reducing + self._working(inner[-1] if inner else last, tokens, plan.tile)
-        reducing_the_rest = (width + FP32 + FP32 / self.layout.shards) * s.outer_parameters
+        in_the_last_layer = reducing + self._working(last, level, targets, plan.tile) + graded * 2 * t.hidden
+        latest = inner[-4:] or [(last, level)]  # where backward holds the most, and which have each kind of layer
+        in_an_inner_layer = reducing + max(self._working(*pair, graded, plan.tile) for pair in latest)
+        in_the_frozen_stream = max(self._frozen_stream(layer, frozen, plan.tile) for layer, _ in latest)
+        reducing_the_rest = (width + FP32 + FP32 / self.layout.shards) * s.outer_trained
+        gathered = self._gathered()
         moments = [  # (gathered weights, kept activations, working memory)
-            (self._gathered(), kept + kept_by_last, in_the_loss),
-            (self._gathered(), kept + kept_by_last, in_the_last_layer),
-            (self._gathered(), kept, in_an_inner_layer),
+            (gathered, kept + kept_by_last, in_the_loss),
+            (gathered, kept + kept_by_last, in_the_last_layer),
+            (gathered, kept, max(in_an_inner_layer, in_the_frozen_stream)),
             (0, 0, reducing_the_rest),
         ]
         weights, activations, working = map(int, max(moments, key=sum))
         device = {"gathered weights": weights, "kept activations": activations, "working memory": working}
-        state, host = self._state(), self._on_host(plan, tokens)
+        state, host = self._state, self._on_host(inner, graded, frozen)
         return Footprint(device, state | host) if self.recipe.offloads else Footprint(state | device, host)
 
     def candidates(self) -> list[MemoryPlan]:
         """From fastest to smallest. Early layers give way first, since their activations wait the longest."""
-        count = self.shape.layers
+        count = len(self.shape.layers)
         level = self.recipe.memory_level if self.recipe.gradient_checkpointing else "none"
         if level != "auto":
             return [self.plan((level,) * count)]

@@ -23,6 +23,7 @@ class _Books:
 
     lengths: np.ndarray
     books: np.ndarray
+    marker: tuple[int, ...]
     location: str = "the lengths given"
 
     def __len__(self) -> int:
@@ -32,11 +33,12 @@ class _Books:
         length = int(self.lengths[row])
         ids, mask = np.full(length, self.books[row], np.int32), np.zeros(length, bool)
         ids[-TAIL:], mask[-ANSWER:] = len(self) + row, True
+        ids[length - TAIL :][: len(self.marker)] = self.marker[:TAIL]
         return Row(ids, np.array([[0, length]]), mask, np.zeros(1, np.int64))
 
 
-def synthetic_books(books: list[tuple[int, int]]) -> Dataset:
-    """A dataset from (book tokens, claims) pairs. Each claim is a row."""
+def synthetic_books(books: list[tuple[int, int]], marker: tuple[int, ...] = ()) -> Dataset:
+    """A dataset from (book tokens, claims) pairs. Each claim is a row, and begins with the marker."""
     tokens, claims = np.array(books).T
     if (count := int(claims.sum())) > PLANNED_EXAMPLES:
         raise UserError(
@@ -48,7 +50,7 @@ def synthetic_books(books: list[tuple[int, int]]) -> Dataset:
     index = Index(
         digest(books), length, zeros, zeros[:0], np.arange(count), length, zeros + ANSWER, zeros, group, shared
     )
-    return Dataset(cast(Shards, _Books(length, group)), index, use_mask=True)
+    return Dataset(cast(Shards, _Books(length, group, marker)), index, True, adapted=zeros + TAIL if marker else None)
 
 
 def read_books(path: Path) -> list[tuple[int, int]]:

@@ -10,9 +10,9 @@ from finetune import host
 from finetune.checkpoint.assets import build_assets
 from finetune.config.recipe import Recipe
 from finetune.console import set_console
+from finetune.model.build import empty_model
 from finetune.model.recompute import MemoryPlan
-from finetune.model.weights import empty_model
-from finetune.parallel.apply import parallelize
+from finetune.parallel.apply import compute_dtype, parallelize
 from finetune.parallel.environment import detect_launch
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.ring import load_library
@@ -36,7 +36,7 @@ class Run:
     @cached_property
     def assets(self) -> dict[str, bytes]:
         """The config and tokenizer files that checkpoints and the export carry. Only rank 0 writes them."""
-        return build_assets(self.job, self.tokenizer) if self.world.rank == 0 else {}
+        return build_assets(self.job, self.tokenizer, self.start.stored) if self.world.rank == 0 else {}
 
 
 def assemble_run(recipe: Recipe) -> Run:
@@ -54,20 +54,17 @@ def assemble_run(recipe: Recipe) -> Run:
 
     # The stock model, still without weights, gets its kernel and is sharded.
     mesh = Mesh(world, job.layout)
-    decoder, mixing = parallelize(empty_model(job.spec), job.shape, recipe, mesh, memory)
-    return Run(job, checked.folder, checked.tokenizer, start, world, Engine(decoder, mixing, expected_peak))
+    decoder, mixing = parallelize(empty_model(job.spec, compute_dtype(recipe)), job.shape, recipe, mesh, memory)
+    return Run(job, checked.folder, checked.tokenizer, start, world, Engine(decoder, mixing, mesh, expected_peak))
 
 
 def choose_memory(job: Job, world: World) -> tuple[MemoryPlan, int]:
-    """The fastest plan that fits, and its estimated peak.
-
-    Levels differ in their collectives, so all ranks choose alike.
-    """
+    """The fastest plan that fits, and its estimated peak. Levels differ in their collectives, so all ranks agree."""
     on_cpu = world.device.type == "cpu"
     if on_cpu:
         capacity = host.memory() / world.launch.local_ranks / 2
     else:
         capacity = torch.get_device_module(world.device).get_device_properties(world.device).total_memory * USABLE_SHARE
-    model, (tokens, _) = job.memory_model(on_cpu), job.largest_micro_batch()
+    model, tokens = job.memory_model(on_cpu), job.largest_micro_batch
     memory = model.choose(tokens, min(world.gather(capacity)))
     return memory, model.footprint(memory, tokens).peak

@@ -10,34 +10,44 @@ from finetune.checkpoint import resume
 from finetune.checkpoint.export import export_checkpoint, export_live, rounding_of, surviving_update
 from finetune.checkpoint.format import Checkpoint, named_checkpoint
 from finetune.checkpoint.model_files import model_damage
+from finetune.checkpoint.saved import open_saved
 from finetune.checkpoint.state import TrainState
 from finetune.checkpoint.storage import load_tensors
 from finetune.console import command, log
 from finetune.errors import UserError
-from finetune.model.weights import SourceWeights, local, local_span
+from finetune.model.source import Source
+from finetune.model.weights import local
 from finetune.training.assembly import Run
 from finetune.training.records import describe_weights
 
 
-def load_weights(run: Run, source: SourceWeights | Checkpoint, optimizer: Any = None) -> None:
-    """Fill the model, and the optimizer if one is given. A checkpoint is checked first."""
-    run.engine.allocate(run.job.recipe.offloads)
-    if isinstance(source, SourceWeights):
-        run.world.each(lambda: source.load_into(run.engine.parameters))
-        return
-    if problem := resume.damage(source, run.world):
-        raise UserError(f"{source.path} is damaged: {problem}. Use another checkpoint.")
-    run.world.each(lambda: TrainState(run.engine.parameters, optimizer).load(source))
+def _load_source(run: Run, source: Source, parameters: dict[str, torch.nn.Parameter]) -> None:
+    run.world.each(lambda: source.load_into(parameters))
+
+
+def load_checkpoint(run: Run, checkpoint: Checkpoint, optimizer: Any = None, verified: bool = False) -> None:
+    """Fill the model, and the optimizer if one is given. The weights that an adapter freezes come from the source."""
+    engine = run.engine
+    engine.allocate(run.job.recipe.offloads)
+    if not verified and (problem := resume.damage(checkpoint, run.world)):
+        raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
+    own = engine.own_parameters
+    if run.start.source:
+        _load_source(run, run.start.source, {name: p for name, p in engine.parameters.items() if name not in own})
+    run.world.each(lambda: TrainState(own, optimizer).load(checkpoint))
 
 
 def load_start(run: Run, optimizer: Any = None) -> None:
     """Load the weights of step 0: the source model's, or an earlier stage's."""
-    recipe = run.job.recipe
-    weights = run.start.weights or named_checkpoint(recipe.init_from_checkpoint or "")
-    load_weights(run, weights, optimizer if recipe.init_optimizer_state else None)
-    if isinstance(weights, Checkpoint):
-        log.info(f"Starting a new stage from {weights.path}")
-        resume.note_new_config(weights, run.start.identity)
+    recipe, start = run.job.recipe, run.start
+    if start.source and not recipe.init_from_checkpoint:
+        run.engine.allocate(recipe.offloads)
+        _load_source(run, start.source, run.engine.parameters)
+        return
+    parent = start.parent or named_checkpoint(recipe.init_from_checkpoint or "")
+    load_checkpoint(run, parent, optimizer if recipe.init_optimizer_state else None)
+    log.info(f"Starting a new stage from the weights of {parent.path}")
+    resume.note_new_config(parent, start.identity)
 
 
 def _exported_checkpoint(run: Run) -> Checkpoint | None:
@@ -49,7 +59,14 @@ def _exported_checkpoint(run: Run) -> Checkpoint | None:
 
 def load_final(run: Run) -> None:
     """Load a finished run's weights. Its checkpoint has them unrounded."""
-    load_weights(run, _exported_checkpoint(run) or SourceWeights(run.folder.path))
+    if checkpoint := _exported_checkpoint(run):
+        load_checkpoint(run, checkpoint)
+        return
+    run.engine.allocate(run.job.recipe.offloads)
+    base = str(run.start.source.base.folder) if run.start.source else None
+    source = open_saved(run.folder.path, base).source
+    assert source
+    _load_source(run, source, run.engine.parameters)
 
 
 def mend_export(run: Run) -> bool:
@@ -69,13 +86,13 @@ def mend_export(run: Run) -> bool:
 
 
 def export_model(run: Run, folder: Path, step: int) -> None:
-    export_live(run.engine.parameters, run.engine.mesh, folder, run.assets, describe_weights(run, step))
+    export_live(run.engine.own_parameters, run.engine.mesh, folder, run.assets, describe_weights(run, step))
 
 
-def _starting_value(start: SourceWeights | Checkpoint, name: str, parameter: torch.Tensor) -> torch.Tensor:
+def _starting_value(start: Source | Checkpoint, name: str, parameter: torch.Tensor) -> torch.Tensor:
     """This rank's part of a weight at step 0."""
-    if isinstance(start, SourceWeights):
-        return start.read(name, local_span(parameter))
+    if isinstance(start, Source):
+        return start.read(name, parameter)
     value = torch.empty_like(parameter.detach())
     load_tensors(start, {f"weight/{name}": value})
     return local(value).cpu()
@@ -83,12 +100,13 @@ def _starting_value(start: SourceWeights | Checkpoint, name: str, parameter: tor
 
 def finish_run(run: Run, step: int, exported_step: int) -> None:
     """Export the model, measure what rounding left of the update, and mark the run finished."""
-    world, folder, start = run.world, run.folder, run.start.weights
+    world, folder = run.world, run.folder
+    start = run.start.parent if run.job.recipe.init_from_checkpoint else run.start.source
     export_model(run, folder.path, exported_step)
     rounding, left = rounding_of(describe_weights(run, exported_step)), {}
-    start_exists = isinstance(start, SourceWeights) or bool(start and start.path.is_dir())
+    start_exists = isinstance(start, Source) or bool(start and start.path.is_dir())
     if rounding.dtype != torch.float32 and all(world.gather(start_exists)) and start:
-        left = surviving_update(run.engine.parameters, partial(_starting_value, start), rounding, world)
+        left = surviving_update(run.engine.own_parameters, partial(_starting_value, start), rounding, world)
     if left and not rounding.stochastic and left["error"] > 0.25:
         checkpoint = folder.path / f"checkpoint-{exported_step}"
         again = command(

@@ -102,9 +102,9 @@ class TrainerMethods(stock.StockTrainer):
         return torch.optim.AdamW, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, "fused": True}
 
     def create_optimizer(self, model: Any = None) -> Any:
-        """Frozen parameters are included, and get no state, so that a callback can unfreeze them later."""
+        """Parameters that the user froze are included, and get no state, so that a callback can unfreeze them."""
         if self.optimizer is None:
-            decayed, named = set(self.get_decay_parameter_names(self.model)), list(self.model.named_parameters())
+            decayed, named = set(self.get_decay_parameter_names(self.model)), self._engine.own_parameters.items()
             groups = [
                 {"params": [p for name, p in named if name in decayed], "weight_decay": self.args.weight_decay},
                 {"params": [p for name, p in named if name not in decayed], "weight_decay": 0.0},

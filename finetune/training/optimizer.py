@@ -45,9 +45,9 @@ def check_optimizer(optimizer: Any, parameters: dict[str, nn.Parameter]) -> None
         raise UserError("create_optimizer must set self.optimizer to a torch optimizer, or return one.")
     name, ours = type(optimizer).__name__, set(parameters.values())
     given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if not all(parameter in ours for parameter in given):
+    if not all(parameter in ours for parameter in given if parameter.requires_grad):
         raise UserError(
-            f"{name} holds parameters that are not the model's. Build it in create_optimizer, from self.model."
+            f"{name} holds parameters that a checkpoint would not. Build it in create_optimizer, from self.model."
         )
     if not any(parameter.requires_grad for parameter in given):
         raise UserError("Every parameter is frozen, so there is nothing to train. Set requires_grad on some.")

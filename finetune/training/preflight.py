@@ -1,24 +1,30 @@
 """Everything that a run would refuse before it needs its devices.
 
-`train`, `submit`, `sweep` and `doctor` all come here.
-
-Downloads and scans happen here too, so that no collective ever waits on them.
+`train`, `submit`, `sweep` and `doctor` all come here. Downloads and scans happen here too, so that no collective
+ever waits on them.
 """
 
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from finetune.checkpoint import resume
-from finetune.checkpoint.format import Checkpoint, list_checkpoints, named_checkpoint
+from finetune.checkpoint.format import ASSETS, Checkpoint, list_checkpoints, named_checkpoint
+from finetune.checkpoint.model_files import model_damage
+from finetune.checkpoint.saved import check_base
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.console import size
 from finetune.errors import UserError
+from finetune.model import adapters
 from finetune.model.config import source_folder
-from finetune.model.weights import SourceWeights, empty_model
+from finetune.model.families import FAMILIES
+from finetune.model.source import Source
+from finetune.model.weights import SourceWeights
 from finetune.planning.job import Job, checked_tokenizer, prepare
 from finetune.runs.folder import RunFolder
+from finetune.training.untested import compare_with_stock
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,11 @@ class Checked:
 
 @dataclass(frozen=True)
 class Start:
-    """Where the weights of step 0 come from."""
+    """Where the weights of step 0 come from. An earlier run's checkpoint overrides the source where it has them."""
 
-    weights: SourceWeights | Checkpoint | None  # None: an earlier stage that has since been deleted
+    source: Source | None  # None if that checkpoint has all weights
+    parent: Checkpoint | None  # also None once it has been deleted
+    stored: SourceWeights | Path  # the files, or the checkpoint's assets, that say how to store the weights
     identity: dict[str, Any]  # all that decides the run's steps
 
 
@@ -54,31 +62,55 @@ def check_run(recipe: Recipe, ranks: int, ranks_per_node: int) -> Checked:
     return Checked(job, folder, tokenizer, earlier)
 
 
+def _parent(checked: Checked) -> Checkpoint | None:
+    """The checkpoint that a new stage starts from. Once the run has its own, that one may be gone."""
+    job, name = checked.job, checked.job.recipe.init_from_checkpoint
+    try:
+        parent = named_checkpoint(name) if name else None
+    except UserError:
+        if not checked.earlier:
+            raise
+        return None
+    if parent and (parent.path / ASSETS / adapters.CONFIG).exists() != bool(job.spec.adapter):
+        fix = "Export it, and give that as model_name_or_path" if job.spec.adapter else "Give the same lora settings"
+        holds = "a whole model, and this run trains an adapter" if job.spec.adapter else "only an adapter"
+        raise UserError(f"{parent.path} holds {holds}. {fix}.")
+    return parent
+
+
+def _stored_as(checked: Checked, parent: Checkpoint | None) -> SourceWeights | Path:
+    home: Path = parent.path if parent else checked.earlier["path"]
+    is_export = not (home / ASSETS).is_dir() and not model_damage(home)
+    return Source.checked(home, checked.job.spec).base if is_export else home / ASSETS
+
+
 def check_start(checked: Checked) -> Start:
     """Fetch and check the starting weights, and the integrations that the run reports to."""
     from finetune.training.arguments import check_reporters  # imports the stock Trainer, which takes seconds
 
     job, recipe, earlier = checked.job, checked.job.recipe, checked.earlier
     check_reporters(recipe.report_to)
-    weights: SourceWeights | Checkpoint
-    if recipe.init_from_checkpoint:
-        try:
-            weights = named_checkpoint(recipe.init_from_checkpoint)
-        except UserError:
-            if not earlier:
-                raise
-            return Start(None, earlier["identity"])
-        name = f"checkpoint {weights.manifest['checksum']}" + (
+    if job.spec.text["model_type"] not in FAMILIES:
+        compare_with_stock(job.spec)
+    parent, source, has_parent = _parent(checked), None, bool(recipe.init_from_checkpoint)
+    if job.spec.adapter or not has_parent:
+        source = Source.checked(source_folder(recipe, weights=True), job.spec, recipe.seed)
+        homes = [record / ASSETS for record in (parent and parent.path, earlier.get("path")) if record]
+        for home in (
+            *homes,
+            *([Path(job.spec.adapter.folder)] if job.spec.adapter and job.spec.adapter.folder else []),
+        ):
+            check_base(home, source)
+    if parent:
+        name = f"checkpoint {parent.manifest['checksum']}" + (
             " with its optimizer" if recipe.init_optimizer_state else ""
         )
     else:
-        weights = SourceWeights(source_folder(recipe, weights=True))
-        weights.check(empty_model(job.spec))
-        name = weights.fingerprint()
+        name = source.fingerprint() if source and not has_parent else earlier["identity"]["starting weights"]
     identity = resume.identity(job, name, resume.uses_first_rule(earlier))
     if earlier:
         resume.refuse_changes(earlier["path"], earlier["identity"], identity)
-    return Start(weights, identity)
+    return Start(source, parent, source.base if source else _stored_as(checked, parent), identity)
 
 
 def check_disk(job: Job, folder: RunFolder, first_step: int) -> str:

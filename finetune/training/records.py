@@ -13,7 +13,6 @@ from finetune.checkpoint.format import Checkpoint, clear_staging
 from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
 from finetune.console import log
-from finetune.model.weights import SourceWeights
 from finetune.runs.snapshot import hardware, take_snapshot
 from finetune.secrets import redact
 from finetune.storage import write_text
@@ -35,8 +34,8 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
     if not resumed and folder.metrics():
         log.warning(f"The earlier attempt left no checkpoint in {folder.path}, so this one starts from step 0.")
     check_disk(job, folder, first_step)
-    source = run.start.weights if run.tokenizer is not None and not resumed else None
-    if isinstance(source, SourceWeights) and (markers := untrained_markers(job, run.tokenizer, source)):
+    source = run.start.source if run.tokenizer is not None and not resumed else None
+    if source and (markers := untrained_markers(job, run.tokenizer, source.base)):
         log.warning(
             f"The data uses {', '.join(markers)}, whose embeddings look untrained, as is usual in a base model. The "
             "model may not learn to tell turns apart or to stop. Start from the instruct model, or pack with a "
@@ -84,7 +83,7 @@ def describe_weights(run: Run, step: int) -> dict[str, Any]:
         "identity": identity,
         "batch_flags": batch_flags(recipe),
         "origin": resume.origin(recipe),
-        "export_dtype": recipe.export_dtype or run.job.spec.dtype,
+        "export_dtype": run.job.export_dtype,
         "export_rounding": recipe.export_rounding,
         "summary": redact(summary),
     }

@@ -7,11 +7,13 @@ import sys
 import torch
 
 from finetune.batching.microbatch import MicroBatch
+from finetune.model.build import allocate
 from finetune.model.decoder import Decoder, Inputs
-from finetune.model.weights import allocate, local
+from finetune.model.weights import local
 from finetune.objectives.sft import Objective
-from finetune.parallel.apply import BatchMixers, Mixing
 from finetune.parallel.fsdp import reshard
+from finetune.parallel.mesh import Mesh
+from finetune.parallel.mixing import BatchMixers, Mixing
 
 
 def squared_norm(tensors: list[torch.Tensor]) -> float:
@@ -21,10 +23,17 @@ def squared_norm(tensors: list[torch.Tensor]) -> float:
 
 
 class Engine:
-    def __init__(self, decoder: Decoder, mixing: Mixing, expected_peak: int) -> None:
+    def __init__(self, decoder: Decoder, mixing: Mixing, mesh: Mesh, expected_peak: int) -> None:
         self.decoder, self.mixing, self.expected_peak = decoder, mixing, expected_peak
-        self.model, self.mesh, self.device = decoder.model, mixing.mesh, mixing.mesh.world.device
+        self.model, self.mesh, self.device = decoder.model, mesh, mesh.world.device
         self.parameters: dict[str, torch.nn.Parameter] = {}  # empty while the model is on the meta device
+        self._own_names = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+
+    @property
+    def own_parameters(self) -> dict[str, torch.nn.Parameter]:
+        """Those that checkpoints and the export hold: all of them, or an adapter's."""
+        named = self.parameters or dict(self.model.named_parameters())
+        return {name: named[name] for name in self._own_names}
 
     def allocate(self, offload: bool) -> None:
         """Give the weights their memory, once. They hold garbage until they are loaded."""

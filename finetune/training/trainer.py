@@ -175,10 +175,10 @@ class Trainer(TrainerMethods):
         if not resumed and not self.recipe.init_optimizer_state:  # first, since an optimizer may copy the weights
             endpoints.load_start(self._run)
         self.create_optimizer_and_scheduler(num_training_steps=self._job.schedule.steps)
-        check_optimizer(self.optimizer, self._engine.parameters)
+        check_optimizer(self.optimizer, self._engine.own_parameters)
         advance_scheduler(self.lr_scheduler, self.state.global_step)
         if resumed:
-            self._world.each(lambda: TrainState(self._engine.parameters, self.optimizer).load(resumed))
+            endpoints.load_checkpoint(self._run, resumed, self.optimizer, verified=True)
             log.info(f"Resuming from {resumed.path}")
         elif self.recipe.init_optimizer_state:
             endpoints.load_start(self._run, self.optimizer)
@@ -194,7 +194,7 @@ class Trainer(TrainerMethods):
             exported_step = self._best.step
             log.info(f"The best {self._best.metric} was {self._best.value:.4f}, at step {exported_step}.")
             if exported_step:
-                endpoints.load_weights(self._run, named_checkpoint(self._best.path or ""))
+                endpoints.load_checkpoint(self._run, named_checkpoint(self._best.path or ""))
             else:  # with eval_on_start, training may never have beaten its starting weights
                 endpoints.load_start(self._run)
         seconds = sum(line.get("step_seconds", 0.0) for line in self.state.log_history)
@@ -338,7 +338,7 @@ class Trainer(TrainerMethods):
             "skipped_steps": self._skipped,
             "callbacks": {type(callback).__name__: callback.state()["attributes"] for callback in self._stateful()},
         }
-        trained = TrainState(self._engine.parameters, self.optimizer)
+        trained = TrainState(self._engine.own_parameters, self.optimizer)
         wandb_id = (self._folder.metadata().get("wandb") or {}).get("id") if self._world.rank == 0 else None
         manifest = describe_weights(self._run, state.global_step) | trained.describe()
         self._saver.save(trained.tensors(), manifest | {"trainer": own, "wandb_id": wandb_id}, wait)

@@ -6,7 +6,7 @@ Queries are (tokens, heads, dim), keys and values (tokens, kv heads, dim), and t
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from finetune.attention.blocks import Blocks
 
 Grads = tuple[Tensor, Tensor, Tensor]
-DETERMINISTIC = "a deterministic backward pass"
+DETERMINISTIC, WINDOWS = "a deterministic backward pass", "sliding windows"
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,16 @@ class Need:
     generation: int = 0  # the major compute capability of an NVIDIA GPU: 8 is Ampere, and 9 is Hopper
 
 
-class Kernel(ABC):
+class Declared:
+    """What a kernel of any kind says of itself."""
+
     name: ClassVar[str]  # as `attention_kernel` spells it
     title: ClassVar[str]
     devices: ClassVar[Sequence[str] | None] = None  # None means any
     generations: ClassVar[Sequence[int] | None] = None
     dtypes: ClassVar[Sequence[torch.dtype]] = (torch.float32, torch.bfloat16)
     head_dims: ClassVar[range] = range(1, 1025)
-    features: ClassVar[frozenset[str]] = frozenset({DETERMINISTIC})
+    features: ClassVar[frozenset[str]] = frozenset({DETERMINISTIC, WINDOWS})
 
     @classmethod
     def missing(cls) -> str | None:
@@ -60,9 +62,13 @@ class Kernel(ABC):
         return cls.missing()
 
     @classmethod
-    def for_self_check(cls) -> "Kernel":
+    def for_self_check(cls) -> Any:
         """An instance that takes all of its paths even on the self-check's small blocks."""
         return cls()
+
+
+class Kernel(Declared, ABC):
+    """Softmax attention."""
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,26 @@
 """torch's flash attention for CPUs."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from finetune.attention.blocks import Blocks
-from finetune.attention.kernels.base import Grads, Kernel, grouped, join_gradients, join_outputs, ungrouped
+from finetune.attention.kernels.base import Grads, Kernel, grouped, join_outputs, ungrouped
+
+_STRIP = 192  # queries of a windowed block in one call. Each pays for the window and this many keys more
+
+
+def _calls(blocks: Blocks, dtype: torch.dtype) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+    """The queries, keys and mask of each call. The kernel knows no window, so there it gets a band, a strip at a time."""
+    if not blocks.window:
+        yield from ((queries, keys, {"is_causal": blocks.causal}) for queries, keys in blocks)
+        return
+    hidden = blocks.hidden(_STRIP, min(blocks.keys.longest, _STRIP + blocks.window))
+    band = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+    for queries, keys in blocks.strips(_STRIP):
+        yield queries, keys, {"attn_mask": band[queries.start - queries.stop :, keys.start - keys.stop :]}
 
 
 class CpuFlash(Kernel):
@@ -15,9 +31,9 @@ class CpuFlash(Kernel):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
         q, k, v = grouped(k.shape[1], q.shape[1], q, k, v)
         parts = []
-        for queries, keys in blocks:
+        for queries, keys, mask in _calls(blocks, q.dtype):
             out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                q[:, :, queries], k[:, :, keys], v[:, :, keys], 0.0, blocks.causal, scale=scale
+                q[:, :, queries], k[:, :, keys], v[:, :, keys], scale=scale, **mask
             )
             parts.append((ungrouped(out), lse.flatten(0, 1)))
         return join_outputs(parts)
@@ -25,14 +41,15 @@ class CpuFlash(Kernel):
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, blocks: Blocks, scale: float
     ) -> Grads:
-        groups = k.shape[1]
+        groups, dq, dk, dv = k.shape[1], q.new_empty(q.shape), torch.zeros(k.shape), torch.zeros(v.shape)
         grad, q, k, v, out = grouped(groups, q.shape[1], grad, q, k, v, out)
         lse = lse.unflatten(0, (groups, -1))
-        parts = []
-        for queries, keys in blocks:
-            dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        for queries, keys, mask in _calls(blocks, q.dtype):
+            found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys], out[:, :, queries],
-                lse[:, :, queries], 0.0, blocks.causal, scale=scale,
+                lse[:, :, queries], 0.0, **{"is_causal": False} | mask, scale=scale,
             )  # fmt: skip
-            parts.append((ungrouped(dq), dk.sum(1).transpose(0, 1), dv.sum(1).transpose(0, 1)))
-        return join_gradients(parts)
+            dq[queries] = ungrouped(found[0])
+            dk[keys] += found[1].sum(1).transpose(0, 1)
+            dv[keys] += found[2].sum(1).transpose(0, 1)
+        return dq, dk.to(q.dtype), dv.to(q.dtype)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.attention.blocks import Blocks
-from finetune.attention.kernels.base import Grads, Kernel, join_gradients, join_outputs
+from finetune.attention.kernels.base import WINDOWS, Grads, Kernel, join_gradients, join_outputs
 from finetune.attention.kernels.flash import INDEX_LIMIT, Flash2
 
 # Query-key pairs x heads x head size: a causal block of 16,384 tokens with 32 heads of 128. By estimate, such a block
@@ -27,7 +27,7 @@ def _dense(*tensors: Tensor) -> list[Tensor]:
 class Cudnn(Kernel):
     name, title = "cudnn", "cuDNN attention for large blocks and FlashAttention-2 for the rest"
     devices, generations = ("cuda",), range(8, 13)
-    dtypes, head_dims, features = (torch.bfloat16,), range(8, 129, 8), frozenset[str]()
+    dtypes, head_dims, features = (torch.bfloat16,), range(8, 129, 8), frozenset({WINDOWS})  # through FlashAttention-2
 
     def __init__(self, operators: Any = torch.ops.aten, large: int = LARGE_BLOCK) -> None:
         self.operators, self.large, self.flash = operators, large, Flash2(operators)
@@ -50,12 +50,17 @@ class Cudnn(Kernel):
     def _calls(self, blocks: Blocks, q: Tensor) -> Iterator[tuple[slice, slice, Blocks, bool]]:
         """Each large block alone, and the small ones between them together."""
         width = q.shape[1] * q.shape[2]
-        possible = blocks.queries.longest * blocks.keys.longest * width >= self.large
+        possible = not blocks.window and blocks.queries.longest * blocks.keys.longest * width >= self.large
         large = [
             n for n, block in enumerate(blocks if possible else ()) if self._is_large(*block, blocks.causal, width)
         ]
         for queries, keys, part in blocks.split([cut for number in large for cut in (number, number + 1)]):
-            yield queries, keys, part, len(part) == 1 and self._is_large(queries, keys, blocks.causal, width)
+            yield (
+                queries,
+                keys,
+                part,
+                possible and len(part) == 1 and self._is_large(queries, keys, blocks.causal, width),
+            )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
         parts = []

@@ -29,6 +29,15 @@ def safe_cuts(blocks: Blocks, heads: int, head_dim: int, limit: int = INDEX_LIMI
     return cuts
 
 
+def _sides(blocks: Blocks) -> tuple[int, int]:
+    """How many keys a query sees before its own and after it, where -1 means no limit."""
+    return (blocks.window - 1, 0) if blocks.window else (-1, -1)
+
+
+def _window(blocks: Blocks) -> dict[str, int]:
+    return dict(zip(("window_size_left", "window_size_right"), _sides(blocks), strict=True)) if blocks.window else {}
+
+
 class Flash2(Kernel):
     """The build inside torch, through its private operators, since they return the log-sum-exp."""
 
@@ -64,14 +73,17 @@ class Flash2(Kernel):
             # With grouped heads the kernel would take its decoding path, which splits only long keys, and so lays out
             # its results in a way that no small self-check can vouch for.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        out, lse, *_ = self.operators._flash_attention_forward(q, k, v, *self._settings(blocks), False, scale=scale)
+        settings = self._settings(blocks)
+        out, lse, *_ = self.operators._flash_attention_forward(
+            q, k, v, *settings, False, scale=scale, **_window(blocks)
+        )
         return out, lse
 
     def _backward(self, tensors: list[Tensor], blocks: Blocks, scale: float) -> Grads:
         # Dropout's random state. The kernel checks these two but, with no dropout, never reads them.
         random_state, unused = (torch.empty(size, dtype=torch.uint64, device=tensors[0].device) for size in ((2,), ()))
         dq, dk, dv = self.operators._flash_attention_backward(
-            *tensors, *self._settings(blocks), random_state, unused, scale=scale
+            *tensors, *self._settings(blocks), random_state, unused, scale=scale, **_window(blocks)
         )
         return dq, dk, dv
 
@@ -101,7 +113,7 @@ class Flash3(Flash2):
             *[None] * 3,  # offsets of new keys, used lengths
             queries.longest, keys.longest,
             *[None] * 9,  # paging, rotary tables and fp8 scales
-            scale, blocks.causal, -1, -1,  # no window on either side
+            scale, blocks.causal, *_sides(blocks),
             0, 0.0, True, None,  # no chunking or softcap; rotary layout; no precomputed schedule
             1, None, 0,  # keys in one split, as for training; heads packed as it likes; no multiprocessors set aside
         )  # fmt: skip
@@ -113,7 +125,7 @@ class Flash3(Flash2):
         self.operators.bwd(
             *tensors, dq, dk, dv,
             queries.offsets, keys.offsets, None, None, queries.longest, keys.longest,
-            scale, blocks.causal, -1, -1,  # no window on either side
+            scale, blocks.causal, *_sides(blocks),
             0.0, torch.are_deterministic_algorithms_enabled(), 0,  # no softcap; no multiprocessors set aside
         )  # fmt: skip
         return dq, dk, dv

@@ -22,18 +22,13 @@ class Portable(Kernel):
         return cls(strip_scores=4000)
 
     def _strips(self, q: Tensor, k: Tensor, blocks: Blocks, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
-        for queries, keys in blocks:
-            height = max(1, self.strip_scores // (q.shape[0] * q.shape[1] * (keys.stop - keys.start)))
-            for top in range(queries.start, queries.stop, height):
-                strip = slice(top, min(top + height, queries.stop))
-                seen = slice(keys.start, keys.start + strip.stop - queries.start) if blocks.causal else keys
-                scores = q[:, :, strip] @ k[:, :, seen].mT * scale
-                if blocks.causal:
-                    future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(
-                        top - queries.start + 1
-                    )
-                    scores.masked_fill_(future, -torch.inf)
-                yield strip, seen, scores
+        width = min(blocks.keys.longest, 2 * blocks.window) if blocks.window else blocks.keys.longest
+        height = max(1, min(self.strip_scores // (q.shape[0] * q.shape[1] * width), width))
+        for queries, keys in blocks.strips(height):
+            scores = q[:, :, queries] @ k[:, :, keys].mT * scale
+            if blocks.causal:
+                scores.masked_fill_(blocks.hidden(*scores.shape[-2:]), -torch.inf)
+            yield queries, keys, scores
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
         dtype = q.dtype

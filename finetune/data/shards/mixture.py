@@ -21,6 +21,7 @@ class Dataset:
     use_mask: bool
     sign: str = ""  # "#", "@" or nothing
     weight: float = 1.0
+    adapted: np.ndarray | None = None  # per document, the tokens from an activated adapter's marker on
 
     @property
     def targets(self) -> np.ndarray:

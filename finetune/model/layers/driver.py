@@ -11,26 +11,35 @@ step and its output is small, so every level keeps that output and no level runs
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from finetune.attention.mixer import Mixer
-from finetune.model.layers.split import LayerSplit
+from finetune.attention.mixer import Mixer, Softmax, StoringMixer
+from finetune.model.layers.split import Constants, LayerSplit
+from finetune.model.lora import adapters_off
 from finetune.model.recompute import Stage
 
 Rebuild = Callable[[], Tensor]
 
 
+class FrozenPart:
+    """Tokens before an activated adapter's marker, on their way through the base model."""
+
+    def __init__(self, hidden: Tensor, constants: list[Constants]) -> None:
+        self.hidden, self.constants = hidden, iter(constants)
+
+
 class Context:
     """What a layer needs to know of its micro-batch. Not a dataclass, since FSDP would search one for tensors."""
 
-    def __init__(self, mixer: Mixer, rotation: tuple[Tensor, ...], only: tuple[Tensor, Tensor] | None = None) -> None:
-        self.mixer, self.rotation = mixer, rotation
-        self.only = only  # in the last layer: the tokens that attend, and which of those predict a target
+    def __init__(self, mixers: list[Any], constants: Constants, frozen: list[FrozenPart]) -> None:
+        *self.frozen_mixers, self.mixer = mixers
+        self.constants, self.frozen = constants, frozen
+        self.only: tuple[Tensor, Tensor] | None = None  # in the last layer: the tokens that attend, and which predict
         self.rebuild_input: Rebuild | None = None  # offered by the layer before
         self.rebuild_output: Rebuild | None = None
 
@@ -50,8 +59,9 @@ class _Mix(torch.autograd.Function):
 
 class _ProjectAndMix(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mixer: Mixer, projection: Stage, hidden: Tensor, *_parameters: Tensor) -> Tensor:
-        mixed, saved = mixer.forward(*projection.tiled(hidden))
+    def forward(ctx: Any, mixer: Mixer, projection: Stage, hidden: Tensor, *others: Tensor) -> Tensor:
+        """`others` has the projection's parameters, and then the mixer's weights."""
+        mixed, saved = mixer.forward(*projection.tiled(hidden), *others[len(projection.parameters) :])
         ctx.mixer, ctx.projection = mixer, projection
         ctx.save_for_backward(hidden, mixed, *mixer.essentials(saved))  # `finish` saves the first two as well
         return mixed
@@ -59,8 +69,9 @@ class _ProjectAndMix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, mixed, *essentials = ctx.saved_tensors
-        grads = ctx.mixer.backward_from(grad, list(ctx.projection.tiled(hidden)), mixed, essentials)
-        return None, None, *ctx.projection.gradients([hidden], grads)
+        inputs = list(ctx.projection.tiled(hidden))
+        count, grads = len(inputs), ctx.mixer.backward_from(grad, inputs, mixed, essentials)
+        return None, None, *ctx.projection.gradients([hidden], grads[:count]), *grads[count:]
 
 
 def _forgetting(hidden: Tensor, rebuild: Rebuild) -> torch.autograd.graph.saved_tensors_hooks:
@@ -70,10 +81,6 @@ def _forgetting(hidden: Tensor, rebuild: Rebuild) -> torch.autograd.graph.saved_
         lambda tensor: None if id(tensor) == identity else tensor.detach(),
         lambda saved: once() if saved is None else saved,
     )
-
-
-def _trainable(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
-    return [parameter for module in modules for parameter in module.parameters() if parameter.requires_grad]
 
 
 class _Compiled:
@@ -99,40 +106,60 @@ class Layer:
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         """(tokens, hidden) -> the same, or (predicting tokens, hidden) for the last layer."""
-        rebuild = context.rebuild_input if self.level == "sparse" else None
+        if context.frozen:
+            self._advance_frozen(context)
+        rebuild, constants = context.rebuild_input if self.level == "sparse" else None, context.constants
         with _forgetting(hidden, rebuild) if rebuild else contextlib.nullcontext():
             if context.only:
-                hidden, mixed = self._mix_at_targets(hidden, context, *context.only)
+                mixed, (queries, predicting) = self._mix_at_targets(hidden, context, *context.only), context.only
+                hidden, *rest = (x.index_select(0, queries[predicting]) for x in (hidden, *constants))
+                constants = tuple(rest)
             else:
                 mixed = self._mix(hidden, context)
-            finish = Stage(self._finish, _trainable(self.split.finish_modules()), self.tile)
+            finish = self._stage(self._finish, constants)
             (output,) = self._run(finish, hidden, mixed)
         if self.level == "sparse" and not rebuild:
             context.rebuild_output = partial(self._rebuild_output, finish, hidden.detach(), mixed.detach())
         return output
 
+    def _stage(self, function: Callable[..., tuple[Tensor, ...]], constants: Constants) -> Stage:
+        return Stage(function, [p for p in self.split.module.parameters() if p.requires_grad], self.tile, constants)
+
     def _run(self, stage: Stage, *inputs: Tensor) -> tuple[Tensor, ...]:
         return stage.whole(*inputs) if self.level == "none" and torch.is_grad_enabled() else stage.recomputed(*inputs)
 
-    def _projection(self, names: str, rotation: tuple[Tensor, ...]) -> Stage:
-        function = self._project if names == "qkv" else partial(self.split.project, names=names)
-        return Stage(function, _trainable(self.split.project_modules(names)), self.tile, rotation)
+    def _projection(self, names: str, constants: Constants) -> Stage:
+        return self._stage(self._project if names == "qkv" else partial(self.split.project, names=names), constants)
 
     def _mix(self, hidden: Tensor, context: Context) -> Tensor:
-        projection = self._projection("qkv", context.rotation)
+        projection, weights = self._projection("qkv", context.constants), self.split.mixer_weights()
         if self.level in ("none", "light"):
-            return _Mix.apply(context.mixer, *self._run(projection, hidden))
-        return _ProjectAndMix.apply(context.mixer, projection, hidden, *projection.parameters)
+            return _Mix.apply(context.mixer, *self._run(projection, hidden), *weights)
+        return _ProjectAndMix.apply(context.mixer, projection, hidden, *projection.parameters, *weights)
 
-    def _mix_at_targets(
-        self, hidden: Tensor, context: Context, queries: Tensor, predicting: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the layer's input and the mixer's output, for the predicting tokens only."""
+    def _mix_at_targets(self, hidden: Tensor, context: Context, queries: Tensor, predicting: Tensor) -> Tensor:
+        """The mixer's output for the predicting tokens."""
+        if not isinstance(self.split.mixes, Softmax):  # a recurrence passes through every token anyway
+            return self._mix(hidden, context).index_select(0, queries[predicting])
         # Every token gives keys and values. They are small, so even `lean` keeps them.
-        k, v = self._run(self._projection("kv", context.rotation), hidden)
-        hidden, *rotation = (x.index_select(0, queries) for x in (hidden, *context.rotation))
-        (q,) = self._run(self._projection("q", tuple(rotation)), hidden)
-        return hidden.index_select(0, predicting), _Mix.apply(context.mixer, q, k, v).index_select(0, predicting)
+        k, v = self._run(self._projection("kv", context.constants), hidden)
+        hidden, *constants = (x.index_select(0, queries) for x in (hidden, *context.constants))
+        (q,) = self._run(self._projection("q", tuple(constants)), hidden)
+        return _Mix.apply(context.mixer, q, k, v).index_select(0, predicting)
+
+    def _advance_frozen(self, context: Context) -> None:
+        """Run the base model's layer on the frozen parts. Their mixers leave what the later tokens need of them."""
+        with torch.no_grad(), adapters_off(self.split.module):
+            for part, mixer in zip(context.frozen, context.frozen_mixers, strict=True):
+                constants = next(part.constants)
+                if context.only and isinstance(mixer, StoringMixer):
+                    mixer.store_only(*self._projection("kv", constants).tiled(part.hidden))
+                    continue
+                inputs = self._projection("qkv", constants).tiled(part.hidden)
+                mixed = mixer.forward(*inputs, *self.split.mixer_weights())[0]
+                del inputs
+                if not context.only:
+                    (part.hidden,) = self._stage(self._finish, constants).tiled(part.hidden, mixed)
 
     def _rebuild_output(self, finish: Stage, hidden: Tensor, mixed: Tensor) -> Tensor:
         self.split.module.unshard()  # FSDP has already begun to gather these weights: their own backward comes next

@@ -1,8 +1,14 @@
-"""What the rest of the code needs to know of a decoder layer."""
+"""What the rest of the code needs to know of a decoder's layers."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor
+
+from finetune.attention.mixer import Softmax
+from finetune.attention.recurrence import Recurrence
+
+Constants = tuple[Tensor, ...]  # what a layer knows of each token beside its hidden state, such as its rotary phases
 
 
 class LayerSplit(Protocol):
@@ -12,17 +18,27 @@ class LayerSplit(Protocol):
     """
 
     module: Any  # the stock layer, which owns the weights
-    scale: float  # of the attention scores
+
+    @property
+    def mixes(self) -> Softmax | Recurrence: ...
 
     def project(
-        self, values_needed: bool, hidden: Tensor, cos: Tensor, sin: Tensor, names: str = "qkv"
+        self, values_needed: bool, hidden: Tensor, *constants: Tensor, names: str = "qkv"
     ) -> tuple[Tensor, ...]:
-        """(tokens, hidden) -> the mixer's inputs that `names` lists, each (tokens, heads, dim)."""
+        """(tokens, hidden) -> the mixer's inputs, each (tokens, heads, dim). For softmax, those that `names` lists."""
 
-    def finish(self, values_needed: bool, hidden: Tensor, mixed: Tensor) -> tuple[Tensor]:
+    def mixer_weights(self) -> tuple[Tensor, ...]:
+        """The mixer's further inputs, if it has weights of its own."""
+
+    def finish(self, values_needed: bool, hidden: Tensor, mixed: Tensor, *constants: Tensor) -> tuple[Tensor]:
         """The layer's input and the mixer's output -> the layer's output."""
 
-    def project_modules(self, names: str) -> list[nn.Module]:
-        """The modules that hold the weights which `project` uses."""
 
-    def finish_modules(self) -> list[nn.Module]: ...
+class Stack(Protocol):
+    """A model's layers, and what comes before them."""
+
+    @property
+    def splits(self) -> Sequence[LayerSplit]: ...
+
+    def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, list[Constants]]:
+        """The first layer's input, and each layer's constants."""

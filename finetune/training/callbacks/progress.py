@@ -37,6 +37,11 @@ def describe_sharing(job: Job, saving: float) -> str:
     return f"{now}; prefix_group_size above 1 would save more" if could_gain else now
 
 
+def _describe_adapter(job: Job) -> str:
+    kind = "an activated LoRA" if job.spec.marker else "a LoRA"
+    return f", of which {kind} trains {job.shape.trained_parameters / 1e6:,.3g}M" if job.spec.adapter else ""
+
+
 def summarise(run: Run) -> str:
     """The banner that opens a run's log."""
     job, recipe, layout, schedule = run.job, run.job.recipe, run.job.layout, run.job.schedule
@@ -49,7 +54,7 @@ def summarise(run: Run) -> str:
         placed += f" (seq_parallel_size {recipe.seq_parallel_size} needs more ranks)"
     epochs, peak = schedule.steps / job.order.steps_per_epoch, size(run.engine.expected_peak)
     lines = {
-        "Model": f"{recipe.model_name_or_path}, {job.shape.parameters / 1e6:,.4g}M parameters",
+        "Model": f"{recipe.model_name_or_path}, {job.shape.parameters / 1e6:,.4g}M parameters{_describe_adapter(job)}",
         "Data": f"{counted(sum(job.order.counts), 'row')} per epoch; longest document {job.longest_document:,} tokens",
         "Targets": f"{targets / tokens:.2%} of tokens",
         "Batch": f"{job.step_holds} per step",

@@ -1,0 +1,156 @@
+"""A short convolution and the gated delta rule, over a forest.
+
+Each segment starts from what the one before it on its path has left: the rule's state, and the convolution's last
+inputs. Backward runs the segments again in reverse order, and hands the gradients of both back the same way.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.attention.blocks import Bounds
+from finetune.attention.kernels.delta import DeltaKernel
+from finetune.attention.mixer import Exchange
+from finetune.batching.blocks import spread
+from finetune.batching.segments import Segment
+from finetune.devices import to_device
+
+States = dict[int, Sequence[Tensor]]  # the place of a token -> the rule's state after it, and the last inputs up to it
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A layer's sizes. A head here is a key head, with the `group` value heads that share it."""
+
+    heads: int
+    group: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> list[int]:
+        """Of one head's query, key and values."""
+        return [self.key_dim, self.key_dim, self.group * self.value_dim]
+
+
+class Wave:
+    """Segments that run in one kernel call. Their line is the tokens of each in turn, after the inputs before it."""
+
+    def __init__(self, segments: list[Segment], places: np.ndarray, taps: int, device: torch.device) -> None:
+        self.segments, sizes, past = segments, np.array([len(segment) for segment in segments]), taps - 1
+        firsts = np.searchsorted(places, [segment.start for segment in segments])
+        ends = np.cumsum(sizes + past)  # in the line
+        own, before = spread(ends - sizes, ends), spread(ends - sizes - past, ends - sizes)
+        self.tokens = to_device(spread(firsts, firsts + sizes), device)
+        self.bounds = Bounds([0, *np.cumsum(sizes).tolist()], device)
+        self.order = to_device(np.argsort(np.r_[before, own]), device)
+        self.outputs, self.lasts = to_device(own - past, device), to_device(spread(ends - past, ends), device)
+
+
+@dataclass(frozen=True)
+class DeltaMixer:
+    """Its inputs are (tokens, heads, channels), the gates (tokens, heads, 2 x group), and the convolution's filters."""
+
+    sizes: Recurrence
+    kernel: DeltaKernel
+    exchange: Exchange
+    waves: list[Wave]
+    first_head: int  # of this rank
+    inherited: States  # left by the earlier parts of the stream
+    is_final: bool  # whether this is its last part
+
+    def _advance(
+        self, wave: Wave, x: Tensor, gates: Tensor, filters: Tensor, states: Tensor, lasts: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        sizes = self.sizes
+        line = torch.cat([lasts.flatten(0, 1), x]).index_select(0, wave.order)
+        count = len(line) - sizes.taps + 1
+        summed = line[:count] * filters[0]  # in fp32, as the filters are
+        for tap in range(1, sizes.taps):
+            summed = torch.addcmul(summed, line[tap : tap + count], filters[tap])
+        q, k, v = torch.nn.functional.silu(summed.index_select(0, wave.outputs)).to(x.dtype).split(sizes.channels, -1)
+        q, k = (y.repeat_interleave(sizes.group, dim=1) for y in (q, k))
+        decay, beta = (y.flatten(1) for y in gates.chunk(2, -1))
+        inputs = [q, k, v.reshape(len(x), -1, sizes.value_dim), decay, beta.to(x.dtype)]
+        out, states = self.kernel.run(inputs, states, wave.bounds)
+        return out.reshape(v.shape), states, line.index_select(0, wave.lasts).view(lasts.shape)
+
+    def _zeros(self, x: Tensor) -> Sequence[Tensor]:
+        sizes = self.sizes
+        state = x.new_zeros(x.shape[1] * sizes.group, sizes.key_dim, sizes.value_dim, dtype=torch.float32)
+        return state, x.new_zeros(sizes.taps - 1, *x.shape[1:])
+
+    def _stacked(self, known: States, places: list[int], x: Tensor) -> list[Tensor]:
+        zeros = self._zeros(x)
+        return [torch.stack(side) for side in zip(*(known.get(place, zeros) for place in places), strict=True)]
+
+    @property
+    def _needed(self) -> list[int]:
+        """The states that one of these segments leaves and another starts from."""
+        segments = [segment for wave in self.waves for segment in wave.segments]
+        return sorted({segment.before for segment in segments} & {segment.end - 1 for segment in segments})
+
+    def _scan(self, x: Tensor, gates: Tensor, filters: Tensor) -> tuple[Tensor, States]:
+        out, known, needed = x.new_empty(*x.shape[:2], self.sizes.channels[2]), dict(self.inherited), set(self._needed)
+        for wave in self.waves:
+            starts = self._stacked(known, [segment.before for segment in wave.segments], x)
+            out[wave.tokens], states, lasts = self._advance(wave, x[wave.tokens], gates[wave.tokens], filters, *starts)
+            for segment, *left in zip(wave.segments, states, lasts, strict=True):
+                if segment.end - 1 in needed:
+                    known[segment.end - 1] = left
+                if segment.ends_a_run and not self.is_final:
+                    self.inherited[segment.end - 1] = [tensor.clone() for tensor in left]
+        return out, known
+
+    def _to_heads(self, *tensors: Tensor) -> list[Tensor]:
+        return [self.exchange.to_heads([x], [])[0] for x in tensors]  # one by one, since their widths differ
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        x, gates = self._to_heads(*inputs[:2])
+        mine = inputs[2][:, self.first_head : self.first_head + x.shape[1]]
+        filters = torch.nn.functional.pad(mine.float(), (0, 0, 0, x.shape[1] - mine.shape[1])).clone()
+        out, known = self._scan(x, gates, filters)
+        # A deep tree has more states than are worth keeping. Backward then finds them again.
+        worth_keeping = 0 < len(self._needed) * self._zeros(x)[0].nbytes <= out.nbytes
+        states = self._stacked(known, self._needed, x) if worth_keeping else []
+        return self.exchange.to_tokens([out], [])[0], [x, gates, filters, *states]
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
+        (grad,), (x, gates, filters, *states) = self._to_heads(grad), saved
+        if states or not self._needed:
+            known = self.inherited | dict(zip(self._needed, zip(*states, strict=True), strict=True))
+        else:
+            known = self._scan(x, gates, filters)[1]
+        x_grad, gates_grad, filters_grad = torch.empty_like(x), torch.empty_like(gates), torch.zeros_like(filters)
+        owed: States = {}  # the gradients of states, summed over the segments that start from them
+        for wave in reversed(self.waves):
+            starts = self._stacked(known, [segment.before for segment in wave.segments], x)
+            leaves = [y.detach().requires_grad_() for y in (x[wave.tokens], gates[wave.tokens], filters, *starts)]
+            with torch.enable_grad():
+                outputs = self._advance(wave, *leaves)
+            ends = [segment.end - 1 for segment in wave.segments]
+            found = torch.autograd.grad(outputs, leaves, [grad[wave.tokens], *self._stacked(owed, ends, x)])
+            x_grad[wave.tokens], gates_grad[wave.tokens] = found[:2]
+            filters_grad += found[2]
+            for segment, *parts in zip(wave.segments, *found[3:], strict=True):
+                owed.pop(segment.end - 1, None)
+                earlier = owed.get(segment.before)
+                owed[segment.before] = [a + b for a, b in zip(earlier, parts, strict=True)] if earlier else parts
+        # Each rank has its own heads' share of the filters' gradient, and FSDP adds them up.
+        all_filters = torch.nn.functional.pad(filters_grad, (0, 0, self.first_head, self.sizes.heads))
+        by_tokens = [self.exchange.to_tokens([y], [])[0] for y in (x_grad, gates_grad)]
+        return [*by_tokens, all_filters[:, : self.sizes.heads].to(x.dtype)]
+
+    def essentials(self, saved: Sequence[Tensor]) -> list[Tensor]:
+        return list(saved[2:])
+
+    def backward_from(
+        self, grad: Tensor, inputs: list[Tensor], out: Tensor, essentials: Sequence[Tensor]
+    ) -> list[Tensor]:
+        by_heads = self._to_heads(*inputs)
+        inputs.clear()
+        return self.backward(grad, [*by_heads, *essentials])

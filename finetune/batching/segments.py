@@ -1,0 +1,44 @@
+"""A forest as a recurrence sees it: segments that each start from the state which another has left."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from finetune.batching.blocks import node_runs
+from finetune.batching.trees import Node
+
+ROOT = -1  # in place of the token before a document's first
+_CHUNK = 64  # kernels pad a segment to this many tokens
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The stretch [start, end) of the stream. A state is named by the place of the last token that it has seen."""
+
+    start: int
+    end: int
+    before: int
+    ends_a_run: bool  # whether what follows it lies in another node, or is not among the tokens asked for
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+
+def recurrence_waves(nodes: list[Node], places: np.ndarray, limit: int) -> list[list[Segment]]:
+    """The segments of `places`, in waves that each need only earlier ones. Padded, a wave has `limit` tokens at most."""
+    depths: dict[int, int] = {}
+    levels: dict[int, list[Segment]] = {}
+    for node, low, high in zip(nodes, *(x.tolist() for x in node_runs(nodes, places)), strict=True):
+        for start, end in itertools.pairwise([*range(low, high, limit), high]):
+            before = start - 1 if start > node.start else nodes[node.parent].end - 1 if node.parent >= 0 else ROOT
+            depths[end - 1] = depths.get(before, -1) + 1
+            levels.setdefault(depths[end - 1], []).append(Segment(start, end, before, end == high))
+    waves = []
+    for _, level in sorted(levels.items()):
+        level.sort(key=len, reverse=True)
+        while level:
+            count = max(1, limit // max(_CHUNK, len(level[0])))
+            waves.append(level[:count])
+            level = level[count:]
+    return waves

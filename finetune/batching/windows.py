@@ -1,0 +1,69 @@
+"""Sliding-window attention over a forest.
+
+A window counts positions in a document, not places in the stream. So each run of queries gets a halo: the last keys
+before it on its path to the root, gathered in front of its own. The run is then one windowed causal block.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from finetune.batching.blocks import Pass, Ranges, node_runs
+from finetune.batching.trees import Node
+
+
+@dataclass
+class _Run:
+    halo: list[tuple[int, int]]  # stretches of the stream, in order
+    low: int
+    high: int
+
+    @property
+    def keys(self) -> list[tuple[int, int]]:
+        return [*self.halo, (self.low, self.high)]
+
+
+def _halo(nodes: list[Node], node: Node, low: int, size: int) -> list[tuple[int, int]]:
+    stretches = []
+    while True:
+        taken = min(size, low - node.start)
+        stretches += [(low - taken, low)] if taken else []
+        size -= taken
+        if not size or node.parent < 0:
+            return stretches[::-1]
+        node = nodes[node.parent]
+        low = node.end
+
+
+def _runs(nodes: list[Node], queries: np.ndarray, window: int) -> list[_Run]:
+    runs: list[_Run] = []
+    for number, (node, low, high) in enumerate(
+        zip(nodes, *(x.tolist() for x in node_runs(nodes, queries)), strict=True)
+    ):
+        if low == high:
+            continue
+        if runs and node.parent == number - 1 and runs[-1].high == low == node.start:
+            runs[-1].high = high  # a first child carries straight on from its parent, and needs no halo
+        else:
+            runs.append(_Run(_halo(nodes, node, low, window - 1), low, high))
+    return runs
+
+
+def window_passes(nodes: list[Node], queries: np.ndarray, window: int) -> tuple[Pass, ...]:
+    """Passes that take the queries in turn. None has more keys than the stream, however many halos there are."""
+    groups: list[list[_Run]] = []
+    room = 0
+    for run in _runs(nodes, queries, window):
+        size = sum(end - start for start, end in run.keys)
+        if size > room:
+            groups.append([])
+            room = nodes[-1].last
+        groups[-1].append(run)
+        room -= size
+    passes = []
+    for group in groups:
+        asking = np.searchsorted(queries, [(run.low, run.high) for run in group]).T
+        keys = np.array([stretch for run in group for stretch in run.keys]).T
+        seen = Ranges.of(keys[0], keys[1], [len(run.keys) for run in group])
+        passes.append(Pass(Ranges.of(asking[0], asking[1]), seen, True, window))
+    return tuple(passes)

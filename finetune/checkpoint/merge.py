@@ -1,0 +1,50 @@
+"""A LoRA adapter folded into its base model's weights, one tensor at a time."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.checkpoint.assets import as_json, stored_files
+from finetune.checkpoint.export import Stored, check_whole
+from finetune.checkpoint.rounding import Rounding
+from finetune.checkpoint.saved import SavedModel
+from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
+from finetune.errors import UserError
+from finetune.model.build import empty_model
+from finetune.model.lora import ADAPTER, base_name, is_adapter_weight, lora_modules
+
+
+def export_merged(saved: SavedModel, folder: Path, rounding: Rounding, about: dict[str, Any]) -> None:
+    if not (saved.spec.adapter and saved.source):
+        raise UserError("This is a whole model already, with no adapter to merge. Leave out --merge.")
+    if saved.spec.marker:
+        raise UserError(
+            "An activated adapter cannot be merged: the tokens before its marker need the base model's own weights. "
+            "Leave out --merge, and serve it with PEFT or llama.cpp."
+        )
+    if saved.checkpoint:
+        check_whole(saved.checkpoint)
+    model, base = empty_model(saved.spec), saved.source.base
+    parameters, adapted = dict(model.named_parameters()), lora_modules(model)
+    replaced = {base_name(name): name for name in parameters if is_adapter_weight(name) and ".lora_" not in name}
+    head = next(f"{name}.weight" for name, module in model.named_modules() if module is model.get_output_embeddings())
+    tied = head not in base.form and not {head, base.embedding} & set(replaced)  # training either parts them
+
+    def merged(name: str) -> torch.Tensor:
+        weight = (
+            saved.read(replaced[name], parameters[replaced[name]]) if name in replaced else base.read(name)
+        ).float()
+        owner, _, kind = name.rpartition(".")
+        if owner in adapted and kind == "weight":
+            a, b = (saved.read(key, parameters[key]) for key in (f"{owner}.lora_{x}.{ADAPTER}.weight" for x in "AB"))
+            update = b @ a * adapted[owner].scaling[ADAPTER]
+            weight = weight + (update.T if adapted[owner].fan_in_fan_out else update)
+        return rounding.apply(name, weight)
+
+    assets = tokenizer_files(load_tokenizer(saved.files), None) if has_tokenizer(saved.files) else {}
+    if (generation := saved.files / "generation_config.json").exists():
+        assets[generation.name] = generation.read_bytes()
+    assets |= stored_files(base) | {"config.json": as_json(saved.spec.tied(tied))}
+    shapes = {name: base.shape(name) for name in (*base.form, *([] if tied else [head]))}
+    Stored(shapes, assets, merged).write(folder, rounding.dtype, about)

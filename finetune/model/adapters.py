@@ -1,0 +1,117 @@
+"""An adapter's settings, from a recipe or from a PEFT folder. Only LoRA and activated LoRA are taken."""
+
+import importlib.util
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from finetune.config.recipe import Recipe
+from finetune.data.tokenizer import load_tokenizer
+from finetune.errors import UserError
+from finetune.hub import fetch
+from finetune.storage import read_json
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# The settings that decide what an adapter computes. They are part of a run's identity.
+_DECISIVE = (
+    "r", "lora_alpha", "use_rslora", "target_modules", "exclude_modules", "modules_to_save", "layers_to_transform",
+    "layers_pattern", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "fan_in_fan_out",
+)  # fmt: skip
+_BOOKKEEPING = (
+    "peft_type", "task_type", "peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
+    "megatron_core", "qalora_group_size",
+)  # fmt: skip
+_HARMLESS: dict[str, tuple[Any, ...]] = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    settings: dict[str, Any]  # of PEFT's LoraConfig
+    folder: str | None = None  # where its weights are, unless it is new
+    modules: list[str] | None = None  # those that the folder adapts, by their names in the text model
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """The settings, naming the modules that the folder has. Its patterns may have been for a multimodal model."""
+        if not self.modules:
+            return dict(self.settings)
+        own = {key: value for key, value in self.settings.items() if not re.search("exclude|layers_", key)}
+        return own | {"target_modules": self.modules}
+
+    @property
+    def marker(self) -> tuple[int, ...]:
+        return tuple(self.settings.get("alora_invocation_tokens") or ())
+
+
+def _need_peft() -> None:
+    if not importlib.util.find_spec("peft"):
+        raise UserError("Adapters need the `lora` extra. Run: pip install peft")
+
+
+def text_model_name(stored: str) -> str:
+    """The name of one of PEFT's stored tensors within the text model, also if it was saved from a multimodal one."""
+    name = re.sub(
+        r"^(model\.language_model|language_model\.model)\.", "model.", stored.removeprefix("base_model.model.")
+    )
+    return name.removeprefix("language_model.")
+
+
+def read_settings(folder: Path, training: bool) -> dict[str, Any]:
+    """The decisive settings in a folder's config. Any other that would change the result is refused."""
+    _need_peft()
+    if not (folder / CONFIG).is_file():
+        raise UserError(f"{folder} has no {CONFIG}. Give the folder of a PEFT adapter.")
+    stored = read_json(folder / CONFIG)
+    if stored.get("peft_type") != "LORA" or stored.get("task_type") not in (None, "CAUSAL_LM"):
+        kind = f"{stored.get('peft_type')} for {stored.get('task_type')}"
+        raise UserError(f"The adapter in {folder} is {kind}. Only LORA for CAUSAL_LM is supported.")
+    if training and stored.get("lora_dropout"):
+        raise UserError(
+            f"The adapter in {folder} has lora_dropout {stored['lora_dropout']}, which no two layouts would draw "
+            f"alike. Set it to 0 in a copy's {CONFIG}; that changes nothing about what it has learnt."
+        )
+    for key, value in stored.items():
+        if value and key not in (*_DECISIVE, *_BOOKKEEPING, "lora_dropout") and value not in _HARMLESS.get(key, ()):
+            raise UserError(f"The adapter in {folder} has {key} = {value}, which is not supported. Use a plain LoRA.")
+    return {key: stored[key] for key in _DECISIVE if stored.get(key) not in (None, False, [], {})}
+
+
+def adapted(weights: Iterable[str]) -> list[str]:
+    """The modules that an adapter with these weights adapts."""
+    return sorted(name.partition(".lora_A.")[0] for name in weights if ".lora_A." in name)
+
+
+def read_adapter(folder: Path, training: bool = True) -> Adapter:
+    settings = read_settings(folder, training)
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            names = list(map(text_model_name, file.keys()))
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"Cannot read {folder / WEIGHTS}: {error}. Download it again. If there is only a .bin file, which is a "
+            "pickle and can run code, convert it to safetensors first."
+        ) from error
+    return Adapter(settings, str(folder), adapted(names))
+
+
+def recipe_adapter(recipe: Recipe, tokenizer: Path | None) -> Adapter | None:
+    if recipe.init_from_adapter:
+        return read_adapter(fetch(recipe.init_from_adapter, weights=True))
+    if not recipe.lora_r:
+        return None
+    _need_peft()
+    targets = [name for name in recipe.lora_target_modules if name != "all-linear"]
+    marker = tokenizer and load_tokenizer(tokenizer).encode(recipe.alora_invocation_string, add_special_tokens=False)
+    settings = {
+        "r": recipe.lora_r,
+        "lora_alpha": recipe.lora_alpha or 2 * recipe.lora_r,
+        "use_rslora": recipe.use_rslora,
+        "target_modules": sorted(targets),
+        "modules_to_save": sorted(recipe.lora_modules_to_save),
+        "alora_invocation_tokens": marker,
+    }
+    return Adapter({key: value for key, value in settings.items() if value})

@@ -1,0 +1,54 @@
+"""The stock model with no weights yet, and the few places in it that we need to know."""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from finetune.errors import UserError, first_line
+from finetune.model.config import ModelSpec
+from finetune.model.lora import add_adapter
+
+_FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f", "embedding_norm")
+
+
+def empty_model(spec: ModelSpec, frozen_dtype: torch.dtype = torch.float32) -> Any:
+    """Parameters are on the meta device, in fp32 unless an adapter freezes them. Buffers, such as rope's, are real."""
+    config = spec.config()
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    except Exception as error:  # a family may raise anything over sizes that do not suit it
+        raise UserError(f"The model cannot be built: {first_line(error)}. Check config_overrides.") from error
+    model.tie_weights()  # moving them to the meta device has parted them
+    if spec.adapter:
+        add_adapter(model, layers_of(model), spec.adapter)
+        for parameter in (parameter for parameter in model.parameters() if not parameter.requires_grad):
+            parameter.data = parameter.data.to(frozen_dtype)
+    return model
+
+
+def allocate(model: Any, storage: torch.device, compute: torch.device) -> None:
+    """Give the parameters memory, which holds garbage until they are loaded. Buffers and ties are as before."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    firsts = {parameter: name for name, parameter in model.named_parameters()}
+    twins = {name: firsts[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    model.to_empty(device=storage)
+    restored = {name: buffer.to(compute) for name, buffer in buffers.items()}
+    restored |= {name: model.get_parameter(first) for name, first in twins.items() if name != first}
+    for name, tensor in restored.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def layers_of(model: Any) -> nn.ModuleList:
+    lists = [child for child in model.base_model.children() if isinstance(child, nn.ModuleList)]
+    if len(lists) != 1:
+        raise UserError(f"The model is refused: {type(model).__name__} is not one stack of layers. Choose another.")
+    return lists[0]
+
+
+def final_norm(model: Any) -> nn.Module:
+    return next((module for name, module in model.base_model.named_children() if name in _FINAL_NORMS), nn.Identity())

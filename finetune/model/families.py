@@ -1,0 +1,78 @@
+"""The model families that the tests cover, and what is refused in any family because it cannot be exact."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from finetune.errors import UserError
+
+
+@dataclass(frozen=True)
+class Family:
+    written_out: bool = False  # `layers/llama.py` serves it, which is a little faster than driving the stock layer
+    since: str = "4.57"  # the transformers that has it
+
+
+# By `model_type`. A multimodal checkpoint goes by that of its text tower.
+FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Family(written_out=True)),
+    **dict.fromkeys(("gemma3_text", "olmo2", "olmo3", "smollm3", "phi3", "granite", "qwen3_moe", "mixtral"), Family()),
+    "qwen3_5_text": Family(since="5.2"),
+}
+LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
+
+_RANDOM = "which no two layouts would draw alike"
+# Part of a config's key -> what a true value of it means, and the value that turns it off.
+_ONLY_IN_TRAINING = {
+    "dropout": (f"dropout, {_RANDOM}", "0"),
+    "pdrop": (f"dropout, {_RANDOM}", "0"),
+    "jitter": (f"noise in the router, {_RANDOM}", "0"),
+    "output_router_logits": ("a router's balancing loss, which depends on how tokens are batched", "false"),
+}
+_ALWAYS = {
+    "attn_logit_softcapping": "softcapping of the attention scores, which the attention kernels do not apply",
+    "sink": "attention sinks, which the attention kernels do not apply",
+    "bidirectional": "attention to later tokens, so that no prefix could be shared",
+    "kv_lora_rank": "latent attention, whose keys are wider than its values",
+    "kv_shared_layers": "layers that use the keys of other layers",
+    "is_encoder_decoder": "an encoder and a decoder, and only decoders can be trained",
+    "quantization_config": "quantized weights, which cannot be trained",
+}
+
+
+def is_written_out(model_type: str) -> bool:
+    return FAMILIES.get(model_type, Family()).written_out
+
+
+def refuse_inexact(values: dict[str, Any], training: bool) -> None:
+    kind = values.get("model_type", "")
+    if kind == "gpt_oss":
+        raise UserError(f"gpt_oss models are refused: they use {_ALWAYS['sink']}. Choose another model.")
+    for key, value in ((key, value) for key, value in values.items() if value):
+        for reason in (reason for word, reason in _ALWAYS.items() if word in key):
+            raise UserError(f"The model is refused: {key} = {value} means {reason}. Choose another model.")
+        for reason, off in (pair for word, pair in _ONLY_IN_TRAINING.items() if word in key and training):
+            raise UserError(f"The model is refused: {key} = {value} means {reason}. Add --config_overrides {key}={off}")
+    if is_written_out(kind) and values.get("partial_rotary_factor") not in (None, 1):
+        raise UserError(f"The model is refused: a {kind} model has no partial_rotary_factor. Choose another model.")
+    for layer_type in sorted(set(values.get("layer_types") or ()) - set(LAYER_TYPES)):
+        raise UserError(f"The model is refused: it has layers of the type '{layer_type}'. Choose another model.")
+
+
+def refuse_unknown(values: dict[str, Any], text_type: str, untested_allowed: bool) -> None:
+    """Refuse a model that the installed transformers lacks, or that is not tested unless the user allows it."""
+    import transformers
+
+    kind, installed = values.get("model_type"), transformers.__version__
+    if not isinstance(kind, str):
+        raise UserError("The model's config.json has no model_type. Give the folder of a Hugging Face model.")
+    if kind not in transformers.CONFIG_MAPPING:
+        since = FAMILIES[text_type].since if text_type in FAMILIES else values.get("transformers_version")
+        fix = f"Run: pip install 'transformers>={since}'" if since else "Upgrade it"
+        if "auto_map" in values and text_type not in FAMILIES:
+            fix = "The model brings code of its own, which is never run here. Choose another"
+        raise UserError(f"transformers {installed} has no model of the type '{kind}'. {fix}")
+    if text_type not in FAMILIES and not untested_allowed:
+        raise UserError(
+            f"The model type is '{kind}', and the tested ones are {', '.join(FAMILIES)}. To have it compared with the "
+            "stock model at start, and trained if the two agree, add --allow_untested_model true"
+        )

@@ -1,0 +1,134 @@
+"""PEFT's LoRA modules inside the stock model: adding them, switching them off, and their parameters' names.
+
+An activated adapter gets plain LoRA modules. The tokens before its marker go through a layer apart, with them off.
+"""
+
+import contextlib
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from finetune.errors import UserError, first_line, nearest
+from finetune.model.adapters import WEIGHTS, Adapter, text_model_name
+
+ADAPTER = "default"  # PEFT's name for a model's only adapter
+
+
+def base_name(name: str) -> str:
+    """The name that a parameter has in the model without an adapter."""
+    return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{ADAPTER})\.", ".", name)
+
+
+def peft_name(name: str) -> str:
+    """The name of a parameter that trains, as PEFT stores it but for a prefix."""
+    return base_name(name).replace(f".{ADAPTER}.", ".")
+
+
+def is_adapter_weight(name: str) -> bool:
+    return f".{ADAPTER}." in name
+
+
+def lora_modules(module: nn.Module) -> dict[str, Any]:
+    return {name: child for name, child in module.named_modules() if "lora_A" in child._modules}
+
+
+def all_linear(layers: nn.ModuleList) -> list[str]:
+    """The short names of the layers' linear maps. Where there are experts, only those outside the MLP."""
+    has_experts = any(".experts" in name for name, _ in layers.named_modules())
+    names = [name for name, module in layers.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
+    names = [name for name in names if not re.search(r"\.(lora_|base_layer)", name)]  # within PEFT's own
+    return sorted({name.rpartition(".")[2] for name in names if not (has_experts and re.search("mlp|moe", name))})
+
+
+def _check_names(model: Any, key: str, wanted: Any) -> None:
+    """PEFT passes over a name that matches nothing, as long as another matches."""
+    names = [name for name, _ in model.named_modules()]
+    for name in wanted if isinstance(wanted, list) else ():
+        if not any(f".{known}".endswith(f".{name}") for known in names):
+            hint = nearest(name, {known.rpartition(".")[2] for known in names})
+            raise UserError(
+                f"The adapter's {key} has '{name}', and the text model has no such module.{hint} Correct it."
+            )
+
+
+def add_adapter(model: Any, layers: nn.ModuleList, adapter: Adapter) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    settings = {key: value for key, value in adapter.resolved.items() if key != "alora_invocation_tokens"}
+    settings["target_modules"] = settings.get("target_modules") or all_linear(layers)
+    for key in ("target_modules", "modules_to_save"):
+        _check_names(model, key, settings.get(key))
+    if adapter.marker and settings.get("modules_to_save"):
+        raise UserError(
+            "An activated adapter cannot have modules_to_save: they would change the tokens before its marker, which "
+            "must stay the base model's. Remove lora_modules_to_save."
+        )
+    config = LoraConfig(**settings)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # on tied weights and transposed layers, which it handles
+            inject_adapter_in_model(config, model, ADAPTER)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"PEFT cannot add this adapter: {first_line(error)} Check lora_target_modules.") from error
+    inside = set(lora_modules(layers).values())
+    for name, module in lora_modules(model).items():
+        if module not in inside or type(module).__name__ != "Linear":
+            raise UserError(
+                f"LoRA on {name} is not supported, only on the linear maps inside the layers. Leave it out of "
+                "lora_target_modules. lora_modules_to_save can train the embedding and the head whole."
+            )
+
+
+@contextlib.contextmanager
+def adapters_off(module: nn.Module) -> Iterator[None]:
+    # PEFT's public switch also rewrites `requires_grad`, which FSDP and the user own.
+    modules = lora_modules(module).values()
+    for each in modules:
+        each._disable_adapters = True
+    try:
+        yield
+    finally:
+        for each in modules:
+            each._disable_adapters = False
+
+
+def new_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """As PEFT starts them: B at zero, and A uniform. It is drawn whole, from its name, to be the same on any layout."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    random, bound = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode(), seed)), 1 / math.sqrt(shape[1])
+    return torch.empty(shape).uniform_(-bound, bound, generator=random)
+
+
+class AdapterWeights:
+    """The tensors in a PEFT folder, by the names of the parameters that they fill."""
+
+    def __init__(self, folder: Path, model: Any) -> None:
+        self.path = folder / WEIGHTS
+        with safe_open(self.path, "pt") as file:
+            self.keys = {text_model_name(key): key for key in file.keys()}  # noqa: SIM118 (not a mapping)
+            found = {name: file.get_slice(key).get_shape() for name, key in self.keys.items()}
+        wanted = {peft_name(name): list(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+        for name in (name for name in wanted | found if wanted.get(name) != found.get(name)):
+            raise UserError(
+                f"The adapter in {folder} does not fit the model: for {name} it has {found.get(name, 'nothing')}, and "
+                f"the model has room for {wanted.get(name, 'nothing')}. Give the model that it was trained on."
+            )
+
+    def read(self, name: str) -> Tensor:
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.keys[peft_name(name)]).float()
+
+    def fingerprint(self) -> str:
+        hasher = xxhash.xxh3_64()
+        for name in sorted(self.keys):
+            hasher.update(self.read(name).numpy().tobytes())
+        return hasher.hexdigest()

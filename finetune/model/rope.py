@@ -1,0 +1,78 @@
+"""A config's rope settings: the one spelling that transformers 4 and 5 both read, overrides, and their checks."""
+
+from typing import Any
+
+from finetune.errors import UserError, nearest
+
+# Rope type -> (required keys, optional keys)
+_ROPE: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "default": ((), ()),
+    "linear": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), ()),
+    "yarn": (
+        ("factor",),
+        ("original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
+         "truncate"),
+    ),
+}  # fmt: skip
+_MULTIMODAL = ("mrope_section", "mrope_interleaved")  # how pictures use the table, which no override should lose
+_GLOBAL = "full_attention"
+
+
+def _tables(values: dict[str, Any]) -> dict[str, Any]:
+    """The rope of each type of layer, where a config has one for each."""
+    rope = values.get("rope_parameters")
+    return rope if isinstance(rope, dict) and rope and all(isinstance(x, dict) for x in rope.values()) else {}
+
+
+def plain_rope(values: dict[str, Any]) -> dict[str, Any]:
+    """Spell a single rope as `rope_theta` and `rope_scaling`."""
+    values = dict(values)
+    for key in ("rope_scaling",) if _tables(values) else ("rope_scaling", "rope_parameters"):
+        if isinstance(rope := values.get(key), dict):
+            rope = {"rope_type" if name == "type" else name: value for name, value in rope.items()}
+            del values[key]
+            values |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+            if rope:
+                values["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
+    if not _tables(values):
+        values.pop("rope_parameters", None)
+    return values
+
+
+def _check(values: dict[str, Any], overridden: bool) -> None:
+    theta, rope = values.get("rope_theta", 1.0), values.get("rope_scaling")
+    if isinstance(theta, bool) or not isinstance(theta, int | float) or theta <= 0:
+        raise UserError(f"rope_theta must be a positive number, not {theta!r}.")
+    if rope is None:
+        return
+    kind = rope.get("rope_type") if isinstance(rope, dict) else None
+    if kind in ("dynamic", "longrope"):
+        raise UserError(
+            f"'{kind}' rope scaling is refused: it makes a token's position depend on the length of its neighbours. "
+            "Set rope_scaling to yarn or llama3, or to null, in config_overrides."
+        )
+    if kind not in _ROPE:
+        raise UserError(f"rope_scaling needs a rope_type out of {', '.join(_ROPE)}, but is {rope!r}.")
+    required, optional = _ROPE[kind]
+    if missing := [key for key in required if key not in rope]:
+        raise UserError(f"rope_scaling of type {kind} also needs {', '.join(missing)}.")
+    if overridden and (idle := sorted(set(rope) - {"rope_type", *required, *optional, *_MULTIMODAL})):
+        raise UserError(f"'{idle[0]}' does nothing in {kind} rope scaling.{nearest(idle[0], required + optional)}")
+
+
+def with_overrides(source: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Both in plain spelling. Where each type of layer has its own rope, the changes go to that of full attention."""
+    values = source | changes
+    if tables := _tables(values):
+        rope = {key: values.pop(key) for key in ("rope_theta", "rope_scaling") if key in changes}
+        own = with_overrides(plain_rope({"rope_parameters": tables.get(_GLOBAL)}), rope)
+        table = (own.pop("rope_scaling", None) or {"rope_type": "default"}) | own
+        values["rope_parameters"] = tables | {_GLOBAL: table} if rope else tables
+        for other in tables.values():
+            _check(plain_rope({"rope_parameters": other}), overridden=False)
+        return values
+    _check(values, "rope_scaling" in changes)
+    if lost := {key: value for key, value in (source.get("rope_scaling") or {}).items() if key in _MULTIMODAL}:
+        values["rope_scaling"] = {"rope_type": "default", **lost, **(values["rope_scaling"] or {})}
+    return values

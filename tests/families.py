@@ -1,0 +1,80 @@
+"""A tiny random model for each row of the table in docs/models.md, with everything switched on that sets it apart."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import transformers
+from packaging.version import Version
+from safetensors.torch import load_file, save_file
+from tiny import TEXT, make_model, save_random
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+
+@dataclass(frozen=True)
+class Row:
+    has: str
+    ring: str
+    since: str
+
+
+_PAGE = (Path(__file__).parent.parent / "docs/models.md").read_text()
+TABLE = {
+    kind: Row(*map(str.strip, cells))
+    for kind, *cells in re.findall(r"^\|[^|]+\| `(\w+)` \|([^|]*)\|([^|]+)\| ([\d.]+) \|$", _PAGE, re.MULTILINE)
+}
+INSTALLED = [kind for kind, row in TABLE.items() if Version(transformers.__version__) >= Version(row.since)]
+
+WINDOW, _MIXED = 37, ["sliding_attention", "full_attention", "sliding_attention"]
+_GEMMA = {
+    "sliding_window": WINDOW, "layer_types": _MIXED, "query_pre_attn_scalar": 11, "final_logit_softcapping": 3.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 100.0, "tie_word_embeddings": True,
+}  # fmt: skip
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"], "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 6, "head_dim": 16,
+}  # fmt: skip
+_OWN = {
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    "gemma3_text": _GEMMA,
+    "olmo3": {"sliding_window": WINDOW, "layer_types": _MIXED[::-1][1:] + _MIXED[1:2]},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 1, "tie_word_embeddings": True},
+    "phi3": {"sliding_window": WINDOW, "pad_token_id": 1, "partial_rotary_factor": 0.5},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.5,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 2.0,
+    },
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [1]},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen3_5_text": _HYBRID,
+}
+_SEEING = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_MULTIMODAL = {
+    "gemma3": {
+        "text_config": TEXT | _GEMMA,
+        "vision_config": _SEEING | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
+        "mm_tokens_per_image": 4,
+    },
+    "qwen3_5": {
+        "text_config": TEXT | _HYBRID | {"layer_types": ["linear_attention"] * 2 + ["full_attention"]},
+        "vision_config": _SEEING | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16},
+    },
+}
+
+
+def make_family(folder, kind, **changes):
+    if kind in TABLE and kind not in INSTALLED:
+        pytest.skip(f"needs transformers {TABLE[kind].since}")
+    if kind not in _MULTIMODAL:
+        return make_model(folder, kind, **_OWN.get(kind, {}) | changes)
+    folder = save_random(folder, AutoModelForImageTextToText, AutoConfig.for_model(kind, **_MULTIMODAL[kind]))
+    (folder / "preprocessor_config.json").write_text("{}")
+    if kind == "qwen3_5":  # the published ones have a head for speculative decoding, which no class loads
+        weights = load_file(folder / "model.safetensors")
+        weights["mtp.fc.weight"] = weights["lm_head.weight"][:5].clone()
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder

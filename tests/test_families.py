@@ -1,0 +1,169 @@
+"""Each row of the table in docs/models.md, against the stock model."""
+
+import json
+import os
+import signal
+
+import numpy as np
+import plain
+import pytest
+import torch
+from families import INSTALLED, TABLE, WINDOW, make_family
+from parity import LEVELS, assert_parity, case, small_tiles
+from ranks import train, train_with
+from stand_ins import use_cuda_wrappers, use_flash_attn
+from tiny import assert_same_run, awkward_rows, book_rows, flags, trace_rows, tree_rows, weights_of
+from transformers import TrainerCallback
+
+from finetune import UserError, load_recipe
+from finetune.config.layout import Layout
+from finetune.data.records.tokens import Example
+from finetune.evaluation.models import find_candidate
+from finetune.evaluation.prefix_cache import PrefixCache
+from finetune.model.config import read_spec
+from finetune.model.families import FAMILIES
+from finetune.model.shape import shape_of
+from finetune.planning.job import prepare
+from finetune.training.untested import compare_with_stock
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {kind: make_family(tmp_path_factory.mktemp(kind), kind) for kind in INSTALLED}
+
+
+def test_the_table_is_true(models):
+    assert {f"{kind}_text" if "vision" in row.has else kind: row.since for kind, row in TABLE.items()} == {
+        kind: family.since for kind, family in FAMILIES.items()
+    }
+    for kind, folder in models.items():
+        shape = shape_of(spec := read_spec(folder))
+        has = shape.window, shape.layers[0].experts, shape.recurrence, spec.is_multimodal
+        words = [word for word, x in zip(("window", "experts", "linear attention", "vision"), has, strict=True) if x]
+        assert ", ".join(words) == TABLE[kind].has
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.core)])
+@pytest.mark.parametrize("part", range(3))
+def test_every_family_at_every_level(tmp_path, models, ranks, part):
+    cases = []
+    for number, model in list(enumerate(models.values()))[part::3]:
+        for seed, level in enumerate(LEVELS if ranks > 1 else [LEVELS[number % 5]], number):
+            rows = [awkward_rows(seed, 6), tree_rows(seed, 8), trace_rows(4) + book_rows(1, 3)][seed % 3]
+            options = {"seq_parallel_size": 1 if seed % 4 == 3 else ranks, "fsdp": "full_shard", "memory_level": level}
+            cases.append(case(tmp_path, model, rows, global_batch_size=len(rows), max_steps=1, **options))
+    assert_parity(ranks, cases, small_tiles)
+
+
+@pytest.mark.parity
+@pytest.mark.core
+def test_ranks_with_no_target_and_experts_with_no_token(tmp_path, models):
+    rows = [[(np.arange(length) + 9, np.arange(length) == 1)] for length in (2, 3, 50)]
+    chosen = [kind for kind in ("qwen3_moe", "mixtral", "gemma3_text", "qwen3_5_text") if kind in models]
+    options = {"global_batch_size": 1, "fsdp": "full_shard", "weight_decay": 0, "adam_beta1": 0}
+    layouts = [{"seq_parallel_size": 3, "memory_level": "lean"}, {"seq_parallel_size": 1, "memory_level": "none"}]
+    assert_parity(3, [case(tmp_path, models[kind], rows, **options, **layout) for kind in chosen for layout in layouts])
+
+
+@pytest.mark.parity
+def test_through_the_cuda_wrappers(tmp_path, models):
+    gpu = torch.cuda.is_available()
+    variants = [("gemma3_text", "flash2", gpu), ("mistral", "cudnn", True), ("qwen3_5_text", "flash2", True)]
+    variants += [] if gpu else [("olmo3", "flash3", False)]
+    cases = [
+        case(
+            tmp_path,
+            models[kind],
+            tree_rows(1, 8),
+            attention_kernel=kernel,
+            bf16=bf16,
+            max_steps=1,
+            memory_level="lean",
+        )
+        for kind, kernel, bf16 in variants
+    ]
+    assert_parity(1, cases, use_cuda_wrappers)
+
+
+@pytest.mark.parity
+def test_ring(tmp_path, models):
+    layout, cases = {"seq_parallel_size": 2, "ring_size": 2, "max_steps": 1}, []
+    for kind, model in models.items():
+        long, short = (case(tmp_path, model, book_rows(1, 4, n), **layout) for n in (90, WINDOW - 30))
+        refused = {"yes": [], "within the window": [long], "no": [long, short]}[TABLE[kind].ring]
+        for _, settings in refused:
+            with pytest.raises(UserError, match=r"Ring attention cannot run .* Set ring_size 1"):
+                prepare(load_recipe(**settings), Layout(2, 1, 2, 1, 4))
+        cases += [long, short][len(refused) :][:1]
+    assert_parity(2, cases, use_flash_attn)
+
+
+class KillAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param("gemma3", marks=pytest.mark.core), pytest.param("mixtral", marks=pytest.mark.core), "qwen3_5"]
+)
+def test_killed_resumed_elsewhere_and_exported_in_the_stored_form(cli, settings, models, tmp_path, kind):
+    settings |= {"model_name_or_path": str(models[kind]), "save_steps": 1, "fsdp": "full_shard"}
+    train(settings | {"output_dir": tmp_path / "unbroken"})
+    train_with(settings | {"seq_parallel_size": 2}, KillAt(2), ranks=2, ok=False)
+    train(settings, ranks=3)
+    run = tmp_path / "run"
+    assert_same_run(run, tmp_path / "unbroken", 5e-5)
+    before, after = weights_of(models[kind]), weights_of(run)
+    assert {name: x.shape for name, x in after.items()} == {name: x.shape for name, x in before.items()}
+    for name in before:
+        assert torch.equal(before[name], after[name]) == any(x in name for x in ("vis", "multi_modal", "mtp")), name
+    configs = [json.loads((folder / "config.json").read_text()) for folder in (run, models[kind])]
+    assert all(configs[0].get(key) == configs[1].get(key) for key in ("architectures", "model_type", "vision_config"))
+    assert (run / "preprocessor_config.json").exists() == ("vision" in TABLE[kind].has)
+
+    cli("export", run, "--output_dir", tmp_path / "again")
+    torch.testing.assert_close(weights_of(tmp_path / "again"), after, rtol=0, atol=0)
+    train(settings | {"init_from_checkpoint": run, "output_dir": tmp_path / "next", "max_steps": 1})
+    assert weights_of(tmp_path / "next").keys() == before.keys()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", INSTALLED)
+def test_eval_equals_the_stock_model(models, kind):
+    stock = plain.stock_model(models[kind])
+    cache = PrefixCache(find_candidate(str(models[kind])).load(torch.device("cpu"), torch.float32))
+    for ((ids, mask),) in book_rows(1, 3, 600):
+        wanted = -plain.log_probabilities(stock, ids, mask).detach().numpy()
+        assert cache.losses(Example(ids, mask)) == pytest.approx(wanted, rel=1e-4)
+        reply, _ = cache.generate(ids[:-5], set(), 3)
+        assert reply == stock(torch.tensor([[*ids[:-5], *reply[:-1]]])).logits[0, -3:].argmax(-1).tolist()
+    assert cache.tokens_read < 1300
+
+
+@pytest.mark.parametrize(("kind", "own"), [("cohere", {}), ("gpt_neox", {}), ("granitemoe", {"num_local_experts": 3})])
+def test_an_untested_family_trains_once_it_is_allowed(cli, tmp_path, kind, own):
+    rows, settings = case(tmp_path, make_family(tmp_path / "model", kind, **own), tree_rows(2, 8), max_steps=2)
+    assert "--allow_untested_model true" in cli("train", *flags(settings), status=2)
+    assert_parity(2, [(rows, settings | {"allow_untested_model": True, "seq_parallel_size": 2, "fsdp": "full_shard"})])
+
+
+def test_an_untested_family_that_would_be_wrong_is_refused(cli, settings, tmp_path):
+    def spec(name, **values):
+        (tmp_path / name).write_text(json.dumps(values))
+        return read_spec(tmp_path / name, untested=True)
+
+    # It scales queries by their place in the tensor, and not by their position.
+    by_place = {"layer_types": ["full_attention"] * 4, "no_rope_layers": [0] * 4, "moe_layers": [], "attn_scale": 1.0}
+    with pytest.raises(
+        UserError, match=r"'llama4_text' is refused: .* differs from the stock model's .* Its loss differs"
+    ):
+        compare_with_stock(spec("a.json", model_type="llama4_text", num_hidden_layers=4, **by_place))
+    config = spec("b.json", model_type="bloom") and tmp_path
+    (tmp_path / "b.json").rename(config / "config.json")
+    message = cli("train", *flags(settings | {"model_name_or_path": config, "allow_untested_model": True}), status=2)
+    assert "'bloom' is refused: a shrunken copy of it does not run" in message
