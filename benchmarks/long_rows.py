@@ -20,7 +20,7 @@ def measure(model: Path, title: str, rows: list[list[Document]], with_memory: bo
 
         memory = f"{peak_bytes(train).overall / 2**20:.0f} MiB, " if with_memory else train() or ""
         steps, started = trainers[0].get_train_dataloader().dataset, time.perf_counter()
-        steps[0]
+        steps.plan(0)
         planning = time.perf_counter() - started
     seconds = trainers[0].state.log_history[0]["step_seconds"]
     print(

@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 log = logging.getLogger("finetune")
 
@@ -67,3 +68,9 @@ def table(lines: Iterable[Sequence[object]], indent: str = "") -> str:
     cells = [[printable(str(cell)) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def describe_mixture(mixture: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    """Lines for a table, if there are several datasets."""
+    form = "{rows:.1%} of rows, {tokens:.1%} of tokens, {targets:.1%} of targets: {dataset}"
+    return [("" if n else "Mixture", form.format(**shares)) for n, shares in enumerate(mixture) if len(mixture) > 1]

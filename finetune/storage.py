@@ -126,7 +126,7 @@ def cache_root(cache_dir: str | None) -> Path:
 
 
 @contextlib.contextmanager
-def cache_entry(path: Path) -> Iterator[bool]:
+def cache_entry(path: Path, advice: str = "Set cache_dir to a writable folder") -> Iterator[bool]:
     """Yield whether this process must make the entry. Other ranks and jobs that want it wait meanwhile."""
     from filelock import FileLock
 
@@ -138,9 +138,7 @@ def cache_entry(path: Path) -> Iterator[bool]:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except (OSError, NotImplementedError) as error:
-        raise UserError(
-            f"Cannot use the cache at {path.parent}: {error}. Set cache_dir to a writable folder that supports locks."
-        ) from error
+        raise UserError(f"Cannot use the cache at {path.parent}: {error}. {advice} that supports locks.") from error
     try:
         yield not path.exists()
     finally:

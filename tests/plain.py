@@ -39,6 +39,17 @@ def row_loss(model, row, use_masks=True):
     return -scores.sum(), len(scores)
 
 
+def selected_loss(model, teacher, rows, recipe):
+    """The mean loss over the targets, or the documents, whose loss most exceeds the teacher's."""
+    documents = [(ids, mask) for row in rows for ids, mask in row if any(mask[1:])]
+    own = [-log_probabilities(model, *document) for document in documents]
+    excess = [(x + log_probabilities(teacher, *document)).detach() for x, document in zip(own, documents, strict=True)]
+    if recipe.selection_scheme == "token":
+        own, excess = torch.cat(own).split(1), torch.cat(excess).split(1)
+    order = sorted(range(len(own)), key=lambda number: -float(excess[number].mean()))
+    return torch.cat([own[n] for n in order[: math.ceil(round(recipe.selection_ratio * len(own), 9))]]).mean()
+
+
 def stock_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
@@ -75,7 +86,9 @@ def train(recipe, steps, model=None):
             result.losses.append(0.0)
             result.norms.append(0.0)
             continue
-        if recipe.token_scaled_loss:
+        if recipe.teacher_name_or_path:
+            loss = selected_loss(model, stock_model(recipe.teacher_name_or_path), rows, recipe)
+        elif recipe.token_scaled_loss:
             loss = sum(total for total, _ in scored) / sum(count for _, count in scored)
         else:
             loss = sum(total / count for total, count in scored) / len(scored)

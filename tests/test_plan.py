@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from ranks import Ranks
+from ranks import Ranks, train
 from test_engine import Operations
 from tiny import book_rows, flags, metrics_of, write_rows
 
@@ -35,7 +35,13 @@ def test_the_main_job(plan):
     found = json.loads(plan("--max_length", 131072, "--rows", 15600, "--json"))
     assert found["fits"] and found["steps"] == 7800 and found["longest_row"] > 131072
     assert found["host_memory"]["total"] > 16 * 8.0e9 and found["disk_bytes"] == pytest.approx(3 * 96.4e9, rel=0.01)
-    assert found["hours"] == pytest.approx(found["flops"] / (8 * 312e12 * 0.4) / 3600)
+    parts = found["hours_by_part"]
+    assert parts["arithmetic"] + parts["recomputation"] == pytest.approx(found["flops"] / (8 * 312e12 * 0.4) / 3600)
+    assert found["hours"] == pytest.approx(sum(parts.values())) and min(parts.values()) > 0
+    assert (
+        json.loads(plan("--max_length", 131072, "--rows", 15600, "--json", "--fsdp", "auto_wrap"))["hours"]
+        < found["hours"]
+    )
     assert "Drop it: --fsdp auto_wrap" in found["suggestions"][0]
 
 
@@ -157,3 +163,28 @@ def test_pinned_memory_and_determinism_are_counted(plan):
     one_more_copy = 131072 * 4 * 128 * 4  # of the queries' gradient, for 4 heads in fp32
     assert 20 * one_more_copy < exact["gpu_memory"]["total"] - usual["gpu_memory"]["total"] <= 32 * one_more_copy
     assert "full_determinism makes" in exact["suggestions"][-1] and "full_determinism" not in str(usual["suggestions"])
+
+
+def test_idle_ranks_save_no_time_and_are_named(plan, settings):
+    def on(nodes, *more):
+        return json.loads(
+            plan("--max_length", 131072, "--rows", 64, "--fsdp", "auto_wrap", "--nodes", nodes, "--json", *more)
+        )
+
+    one, two, sixteen = on(1), on(2), on(16)
+    arithmetic = [found["hours_by_part"]["arithmetic"] for found in (one, two, sixteen)]
+    assert arithmetic[0] / 2 == pytest.approx(arithmetic[1]) == arithmetic[2]
+    assert "idle" not in str(two["suggestions"])
+    (warning,) = (text for text in sixteen["suggestions"] if "112 of the 128 ranks are idle" in text)
+    flags = warning.partition("steps: ")[2].partition(".")[0].split()
+    better = on(16, *flags)
+    assert flags == ["--seq_parallel_size", "64", "--ring_size", "2"] and "idle" not in str(better["suggestions"])
+    assert better["hours_by_part"]["arithmetic"] == pytest.approx(arithmetic[0] / 16)
+    assert "1 of the 2 ranks are idle" in train(settings | {"global_batch_size": 1, "max_steps": 1}, 2).output()
+
+
+def test_a_gpu_that_is_not_listed(plan):
+    argv = "--max_length", 131072, "--rows", 4, "--memory_level", "lean", "--json"
+    listed, own = (json.loads(plan(*argv, *more)) for more in ([], ["--gpu_memory", "40G", "--gpu_tflops", 156]))
+    assert own["gpu_memory_usable"] == int(0.85 * 40 * 2**30)
+    assert own["hours_by_part"]["arithmetic"] == pytest.approx(2 * listed["hours_by_part"]["arithmetic"])

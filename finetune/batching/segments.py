@@ -26,7 +26,7 @@ class Segment:
 
 
 def recurrence_waves(nodes: list[Node], places: np.ndarray, limit: int) -> list[list[Segment]]:
-    """The segments of `places`, in waves that each need only earlier ones. Padded, a wave has `limit` tokens at most."""
+    """The segments of `places`, in waves that each need only earlier ones. Padded, a wave has up to `limit` tokens."""
     depths: dict[int, int] = {}
     levels: dict[int, list[Segment]] = {}
     for node, low, high in zip(nodes, *(x.tolist() for x in node_runs(nodes, places)), strict=True):

@@ -40,6 +40,9 @@ class Work:
 class Step:
     micro_batches: list[MicroBatch]  # as many on every rank
     work: Work
+    documents: list[Document]  # those that have targets, on all ranks, in the order of their rows
+    shares: list[list[Work]]  # if it was planned for no rank: for each round of micro-batches, each data group's
+    rows: Sequence[tuple[int, int]] = ()  # (dataset, row)
 
 
 @dataclass(frozen=True)
@@ -77,14 +80,17 @@ class Planner:
         if self.marker:
             documents = [replace(d, frozen=marker_start(d.ids, self.marker)) for d in documents]
         order, shared = find_shared([flagged(d.ids, d.frozen) if self.marker else d.ids for d in documents])
-        documents = [documents[i] for i in order]
+        given, documents = documents, [documents[i] for i in order]
         rounds, shared = self._rounds([len(document.ids) for document in documents], shared)
-        micro_batches = []
-        if rank is not None:
-            for mine in ([i for run in ranks[rank // self.layout.sequence] for i in run] for ranks in rounds):
-                own_documents, own_shared = [documents[i] for i in mine], [shared[i] for i in mine]
-                micro_batches.append(build_micro_batch(own_documents, own_shared, self.layout, rank))
-        return Step(micro_batches, _count_work(every, documents, shared, self.window))
+
+        def chosen(runs: list[range]) -> tuple[list[Document], list[int]]:
+            return [documents[i] for run in runs for i in run], [shared[i] for run in runs for i in run]
+
+        work = _count_work(every, documents, shared, self.window)
+        if rank is None:
+            return Step([], work, given, [[_count_work([], *chosen(x), self.window) for x in each] for each in rounds])
+        mine = (chosen(each[rank // self.layout.sequence]) for each in rounds)
+        return Step([build_micro_batch(*own, self.layout, rank) for own in mine], work, given, [])
 
 
 def _pairs(lengths: np.ndarray, window: int | None) -> int:

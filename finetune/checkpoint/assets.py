@@ -88,6 +88,17 @@ def _adapter_files(job: Job, base: SourceWeights) -> dict[str, bytes]:
     return {adapters.CONFIG: as_json(settings), BASE: as_json(needs), **_form_file(pieces)}
 
 
+def _extended_length(job: Job) -> int | None:
+    """The context that the model is now made for, if the recipe has changed its rope or its positions."""
+    if not any(
+        "rope" in key or "position" in key for key in job.recipe.config_overrides | job.recipe.config_overrides_json
+    ):
+        return None
+    positions, rope = job.spec.config().max_position_embeddings, job.spec.text.get("rope_scaling") or {}
+    scaled = rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)
+    return int(max(positions, scaled, job.longest_document))
+
+
 def build_assets(job: Job, tokenizer: Any, source: SourceWeights | Path) -> dict[str, bytes]:
     manifests = [manifest for dataset in job.train for manifest in dataset.shards.manifests()]
     templates = list(dict.fromkeys(m["chat_template"]["text"] for m in manifests if m["chat_template"]))
@@ -108,6 +119,10 @@ def build_assets(job: Job, tokenizer: Any, source: SourceWeights | Path) -> dict
         generation["eos_token_id"] = list(dict.fromkeys(stops))
 
     files = {} if tokenizer is None else tokenizer_files(tokenizer, templates[0] if templates else None)
+    if files and (length := _extended_length(job)):
+        files["tokenizer_config.json"] = as_json(
+            json.loads(files["tokenizer_config.json"]) | {"model_max_length": length}
+        )
     files["generation_config.json"] = as_json(generation)
     if job.spec.adapter and isinstance(source, SourceWeights):
         return files | _adapter_files(job, source) | {BASE_CONFIG: as_json(config | {"dtype": job.spec.dtype})}

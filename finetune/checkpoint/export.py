@@ -54,9 +54,12 @@ class Stored:
                 self.shapes[key], self._places[key] = piece, (name, start)
                 start += math.prod(piece)
 
+    def parameter_of(self, key: str) -> torch.Tensor:
+        return self._whole(self._places[key][0])
+
     def tensor(self, key: str) -> torch.Tensor:
-        (name, start), shape = self._places[key], self.shapes[key]
-        return self._whole(name).flatten()[start : start + math.prod(shape)].view(shape)
+        (_, start), shape = self._places[key], self.shapes[key]
+        return self.parameter_of(key).flatten()[start : start + math.prod(shape)].view(shape)
 
     def files(self, dtype: torch.dtype, limit: int = FILE_BYTES) -> dict[str, Shapes]:
         return plan_files(self.shapes, dtype, self.assets, limit)
@@ -101,7 +104,7 @@ def export_live(
         stored.write(folder, rounding.dtype, about)
     elif rank < shards:
         for key in (key for held in stored.files(rounding.dtype).values() for key in held):
-            stored.tensor(key)
+            stored.parameter_of(key)
     mesh.world.gather(None)
 
 

@@ -30,9 +30,14 @@ _DECISIVE = (
     "seed", "prefix_group_size", "token_scaled_loss", "learning_rate", "lr_scheduler_type", "min_lr_ratio",
     "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
 )  # fmt: skip
+# What a branch may change. The rest decides the order of the data, or what the weights mean.
+_FREE_IN_A_BRANCH = (
+    *_DECISIVE[2:], "starting weights", "steps", "warm-up steps", "decay steps", "teacher", "selection_scheme",
+    "selection_ratio",
+)  # fmt: skip
 
 
-def identity(job: Job, weights: str, first_rule: bool) -> dict[str, Any]:
+def identity(job: Job, weights: str, first_rule: bool, teacher: str | None) -> dict[str, Any]:
     """Everything that decides the steps. Data and weights are named by content, so they may move."""
     described = {
         "data": [f"{d.index.fingerprint} ({len(d.shards)} rows)" for d in job.train],
@@ -45,6 +50,11 @@ def identity(job: Job, weights: str, first_rule: bool) -> dict[str, Any]:
         "warm-up steps": job.schedule.warmup,
         **{key: getattr(job.recipe, key) for key in _DECISIVE},
     }
+    if job.schedule.decay:
+        described["decay steps"] = job.schedule.decay
+    if job.teacher:
+        described |= {key: getattr(job.recipe, key) for key in ("selection_scheme", "selection_ratio")}
+        described["teacher"] = teacher
     if job.spec.adapter:
         described |= {f"adapter {key}": value for key, value in job.spec.adapter.resolved.items()}
     if not first_rule and (job.recipe.prefix_group_size > 1 or isinstance(job.order, WholeOrder)):
@@ -67,7 +77,22 @@ def refuse_changes(where: Path, old: dict[str, Any], new: dict[str, Any]) -> Non
     if changes := _changes(old, new):
         raise UserError(
             f"{where} was trained with other settings:\n{changes}Restore them to resume. "
-            "Or start a new stage from its weights: set init_from_checkpoint, with a new output_dir."
+            "Or take a new output_dir, with branch_from_checkpoint to go on under another rate or length, or with "
+            "init_from_checkpoint to start a new stage from its weights."
+        )
+
+
+def check_branch(parent: Checkpoint, new: dict[str, Any]) -> None:
+    was, now = ({k: v for k, v in x.items() if k not in _FREE_IN_A_BRANCH} for x in (parent.manifest["identity"], new))
+    if changes := _changes(was, now):
+        raise UserError(
+            f"A branch goes on with the model and the data of {parent.path}, but these differ:\n{changes}"
+            "Restore them, or start a new stage from its weights with init_from_checkpoint."
+        )
+    if new["steps"] <= parent.step:
+        raise UserError(
+            f"{parent.path} is at step {parent.step}, and the branch would end at step {new['steps']}. "
+            "max_steps and num_train_epochs count from the start of the first run, so raise them."
         )
 
 
@@ -155,8 +180,9 @@ def _clear_the_way(run: Path, chosen: Checkpoint, problems: dict[Path, str]) -> 
             log.warning(f"Resuming from {chosen.path}, so {path.name} is kept as {renamed.name}.")
 
 
-def advice_after_divergence(run: Path, rate: float) -> str:
+def advice_after_divergence(run: Path, recipe: Recipe) -> str:
     """How to go on with a lower rate. A run cannot change its own, so that takes a new folder."""
-    flags = ["--learning_rate", f"{rate / 3:.2g}", "--output_dir", f"{run}-lower"]
-    flags += [word for path in list_checkpoints(run)[:1] for word in ("--init_from_checkpoint", str(path))]
+    flags = ["--learning_rate", f"{recipe.learning_rate / 3:.2g}", "--output_dir", f"{run}-lower"]
+    start = "--init_from_checkpoint" if recipe.init_from_checkpoint else "--branch_from_checkpoint"
+    flags += [word for path in list_checkpoints(run)[:1] for word in (start, str(path))]
     return f"To try a lower rate, run the same command with: {shlex.join(flags)}"

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 from collections.abc import Callable
 from datetime import date
 from pathlib import Path
@@ -108,6 +109,17 @@ def number(kind: type, low: float, below: float = math.inf) -> Callable[[str], A
 
 
 count = number(int, 1)
+
+
+def mebibytes(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(?:I?B)?", text.upper())) or not float(match[1]):
+        raise argparse.ArgumentTypeError("write it as 400G")
+    return math.ceil(float(match[1]) * 1024 ** "MGT".index(match[2]))
+
+
+def add_gpu_flags(parser: Parser) -> None:
+    parser.flag("--gpu_memory", "the memory of a GPU that is not listed, as 48G", type=mebibytes)
+    parser.flag("--gpu_tflops", "its dense bf16 teraFLOPs", type=number(float, 0.001))
 
 
 def _delimiter(text: str) -> str:

@@ -1,13 +1,21 @@
 """finetune plan"""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
-from finetune.commands.flags import Parser, count, number, print_json, recipe_of
-from finetune.console import hours, size, table
+from finetune.commands.flags import Parser, add_gpu_flags, count, number, print_json, recipe_of
+from finetune.console import describe_mixture, hours, size, table
 from finetune.limits import PLANNED_EXAMPLES
 
 DEFAULT_GPU = "A100-80GB"
+
+
+def described_gpu(arguments: argparse.Namespace, otherwise: str | None = None) -> Any:
+    from finetune.planning.flops import find_gpu
+
+    figures = arguments.gpu_memory, arguments.gpu_tflops
+    return find_gpu(arguments.gpu or ("the GPU described" if all(figures) else otherwise or DEFAULT_GPU), *figures)
 
 
 def describe(plan: dict[str, Any]) -> str:
@@ -17,6 +25,7 @@ def describe(plan: dict[str, Any]) -> str:
     lines = [
         ("Layout", plan["layout"]),
         ("Steps", f"{plan['steps']:,}, each of {plan['step_holds']}"),
+        *describe_mixture(plan["mixture"]),
         ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
     ]
     if plan["gpu"]:
@@ -38,7 +47,10 @@ def describe(plan: dict[str, Any]) -> str:
         ("FLOPs", f"{plan['flops']:.2e}"),
     ]
     if plan["gpu"]:
-        lines.append(("Hours", f"{hours(plan['hours'])} at {plan['utilisation']:.0%} of the GPUs' peak"))
+        lines.append(
+            ("Hours", f"{hours(plan['hours'])} at {plan['utilisation']:.0%} of the GPUs' peak, by the slowest rank")
+        )
+        lines += [(f"  {part}", hours(value)) for part, value in plan["hours_by_part"].items() if value]
     savings = [("prefix_group_size", "batch", "fewer tokens", "fewer FLOPs")] + [
         (s["prefix_group_size"], s["global_batch_size"], f"{s['token_saving']:.2f}x", f"{s['flop_saving']:.2f}x")
         for s in plan["savings"]
@@ -55,7 +67,8 @@ def describe(plan: dict[str, Any]) -> str:
 def main(argv: list[str]) -> None:
     parser = Parser("plan", "Needs no GPU, and only the model's config. Takes --recipe and the flags of `train`.")
     parser.flag("--gpus", "GPUs per node", type=count, default=8)
-    parser.flag("--gpu", "their type", default=DEFAULT_GPU)
+    parser.flag("--gpu", f"their type (default: {DEFAULT_GPU})")
+    add_gpu_flags(parser)
     parser.flag("--nodes", "nodes", type=count, default=1)
     parser.flag("--utilisation", "the share of peak FLOPs to assume", type=number(float, 0.001, 1.001), default=0.4)
     parser.flag("--max_length", "with no shards: plan for unrelated rows of this length", type=number(int, 151, 10**8))
@@ -66,12 +79,11 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse(argv)
     from finetune.config.layout import resolve_layout
     from finetune.model.config import load_spec
-    from finetune.planning.flops import find_gpu
     from finetune.planning.forecast import forecast
     from finetune.planning.job import build_job, prepare
     from finetune.planning.synthetic import TAIL, read_books, synthetic_books
 
-    recipe, gpu = recipe_of(arguments), find_gpu(arguments.gpu)
+    recipe, gpu = recipe_of(arguments), described_gpu(arguments)
     layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
     if arguments.books or arguments.max_length:
         books = read_books(arguments.books) if arguments.books else [(arguments.max_length - TAIL, 1)] * arguments.rows

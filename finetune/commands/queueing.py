@@ -2,12 +2,11 @@
 
 import argparse
 import math
-import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from finetune.commands.flags import Parser, count, number
-from finetune.commands.plan import DEFAULT_GPU
+from finetune.commands.flags import Parser, add_gpu_flags, count, mebibytes, number
+from finetune.commands.plan import DEFAULT_GPU, described_gpu
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
@@ -28,21 +27,16 @@ def _seconds(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _mebibytes(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(?:I?B)?", text.upper())):
-        raise argparse.ArgumentTypeError("write it as 400G")
-    return math.ceil(float(match[1]) * 1024 ** "MGT".index(match[2]))
-
-
 def add_job_flags(parser: Parser, scheduler_help: str) -> None:
     parser.flag("--scheduler", scheduler_help, choices=["slurm", "pbs", "flux", "auto"])
     parser.flag("--nodes", "nodes", type=count, default=1)
     parser.flag("--gpus", "GPUs per node; 0 for a job on CPUs", type=number(int, 0), default=8)
     parser.flag("--gpu", f"the GPU to plan for (default: --gpu_type if it is known, or else {DEFAULT_GPU})")
+    add_gpu_flags(parser)
     parser.flag("--gpu_type", "the scheduler's name for the GPUs to ask for")
     parser.flag("--nproc_per_node", "ranks per node (default: one per GPU)", type=count)
     parser.flag("--cpus", "cores per node (default: 4 per GPU)", type=count)
-    parser.flag("--memory", "host memory per node, as 400G (default: from the plan)", type=_mebibytes)
+    parser.flag("--memory", "host memory per node, as 400G (default: from the plan)", type=mebibytes)
     parser.flag("--time", "the time limit of each attempt, as 12h or 12:00:00", type=_seconds, default="24h")
     parser.flag(
         "--signal_before", "stop and save this long before it (default: 15m, or a quarter if less)", type=_seconds
@@ -67,20 +61,17 @@ class Planned:
 
 def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpus: bool) -> Planned:
     """Run training's own checks, and refuse a run that the plan says will not fit."""
-    from finetune.planning.flops import find_gpu, recognise
+    from finetune.planning.flops import recognise
     from finetune.planning.forecast import forecast
     from finetune.training.preflight import check_run
 
     checked = check_run(recipe, arguments.nodes * per_node, per_node)
-    name = arguments.gpu or next(
-        (n for n in (arguments.gpu_type, f"{arguments.gpu_type} 80GB") if n and recognise(n)), DEFAULT_GPU
-    )
-    plan = forecast(checked.job, per_node, find_gpu(name) if on_gpus else None)
+    known = (name for name in (arguments.gpu_type, f"{arguments.gpu_type} 80GB") if name and recognise(name))
+    plan = forecast(checked.job, per_node, described_gpu(arguments, next(known, None)) if on_gpus else None)
     if not plan["fits"] and not arguments.force:
         raise UserError(
             f"By the plan, {checked.folder.path} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:1])} "
-            "Or add "
-            "--force."
+            "Or add --force."
         )
     return Planned(checked, plan)
 
@@ -115,6 +106,7 @@ def pinned(planned: Planned) -> "Recipe":
     """Fetch and check the weights, and name everything from the Hub by its commit, for nodes with no network."""
     from pathlib import Path
 
+    from finetune.hub import fetch
     from finetune.model.config import source_folder
     from finetune.training.preflight import check_start
 
@@ -127,4 +119,6 @@ def pinned(planned: Planned) -> "Recipe":
             changes[key] = str(source_folder(recipe, getattr(recipe, key)))
     if recipe.init_from_adapter and planned.job.spec.adapter:
         changes["init_from_adapter"] = str(planned.job.spec.adapter.folder)
+    if recipe.teacher_name_or_path:
+        changes["teacher_name_or_path"] = str(fetch(recipe.teacher_name_or_path))
     return recipe.model_copy(update=changes)

@@ -74,6 +74,7 @@ def _key(section: str, default: Any, description: str, **limits: Any) -> Any:
 
 
 MODEL, ADAPTER, DATA, BATCH, OPTIMIZER = "Model", "Adapter", "Data", "Batch", "Optimizer and schedule"
+SELECTION = "Selective learning"
 LAYOUT, SAVING, LOGGING, IDLE = "Layout and memory", "Checkpoints", "Validation and logging", "Accepted, with no effect"
 
 
@@ -116,6 +117,7 @@ class Recipe(BaseModel):
     tokenized_mds_train: Names = _key(
         DATA, [], "Folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share. Required."
     )
+    mixture_unit: Literal["rows", "tokens", "targets"] = _key(DATA, "rows", "What the shares of `PATH@p` are of.")
     apply_instruct_masks: bool | None = _key(
         DATA, None, "Train only on tokens that `mask` marks. Unset, it is on for each dataset that has a mask."
     )
@@ -127,6 +129,14 @@ class Recipe(BaseModel):
         DATA, None, "Holds row indexes, unpacked shards and downloaded shards. Unset: `$HF_HOME/long-finetune`."
     )
     dataloader_num_workers: int = _key(DATA, 1, "Processes per rank that plan steps ahead of the model.", ge=0)
+
+    teacher_name_or_path: str | None = _key(
+        SELECTION, None, "Train only where the loss most exceeds this model's. It needs the same tokenizer."
+    )
+    selection_scheme: Literal["token", "batch"] = _key(
+        SELECTION, "token", "Keep the step's targets of highest excess loss, or its documents of highest mean."
+    )
+    selection_ratio: float = _key(SELECTION, 0.6, "The share that is kept, rounded up.", gt=0, le=1)
 
     global_batch_size: int | None = _key(
         BATCH, None, "Rows per step. Unset: the next two multiplied, times ranks / `seq_parallel_size`.", ge=1
@@ -144,11 +154,15 @@ class Recipe(BaseModel):
     max_steps: int = _key(BATCH, -1, "If positive, the number of steps, in place of `num_train_epochs`.")
 
     learning_rate: float = _key(OPTIMIZER, 5e-5, "The peak learning rate.", ge=0)
-    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup"] = _key(
+    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = _key(
         OPTIMIZER, "cosine", "The shape after warm-up. The two constant names mean the same, and both warm up."
     )
     warmup_ratio: float = _key(OPTIMIZER, 0.0, "The share of steps that warm up, rounded up.", ge=0, le=1)
     warmup_steps: int = _key(OPTIMIZER, 0, "If positive, the warm-up steps, in place of `warmup_ratio`.", ge=0)
+    decay_ratio: float = _key(
+        OPTIMIZER, 0.1, "With `warmup_stable_decay`, the last share of the steps, which falls as a cosine.", ge=0, le=1
+    )
+    decay_steps: int = _key(OPTIMIZER, 0, "If positive, those steps, in place of `decay_ratio`.", ge=0)
     min_lr_ratio: float = _key(OPTIMIZER, 0.0, "The floor of the decay, as a share of the peak.", ge=0, le=1)
     optim: Literal["adamw_torch", "adamw_torch_fused"] = _key(OPTIMIZER, "adamw_torch", "Both run fused AdamW.")
     adam_beta1: float = _key(OPTIMIZER, 0.9, "AdamW's first beta.", ge=0, lt=1)
@@ -194,7 +208,12 @@ class Recipe(BaseModel):
     resume_from_checkpoint: str | None = _key(
         SAVING, None, "Resume from this checkpoint. Unset or `true`: the newest whole one in `output_dir`, if any."
     )
-    init_from_checkpoint: str | None = _key(SAVING, None, "Start a new stage from this checkpoint's weights.")
+    init_from_checkpoint: str | None = _key(
+        SAVING, None, "Start a new stage from this checkpoint's weights, at step 0 and at the start of the data."
+    )
+    branch_from_checkpoint: str | None = _key(
+        SAVING, None, "Go on from this checkpoint's state, step and place in the data, under another rate or length."
+    )
     init_optimizer_state: bool = _key(SAVING, False, "With `init_from_checkpoint`, take its optimizer state too.")
     max_runtime: Seconds | None = _key(SAVING, None, "Save and stop before this much time has passed, as `12h`.", gt=0)
     export_dtype: Literal["bfloat16", "float16", "float32"] | None = _key(
@@ -294,9 +313,24 @@ class Recipe(BaseModel):
                 raise ValueError(f"init_from_adapter brings its own settings, so remove {key}")
             if not self.lora_r:
                 raise ValueError(f"{key} does nothing without lora_r")
+        for needs, keys, met in (
+            ("teacher_name_or_path", ("selection_scheme", "selection_ratio"), self.teacher_name_or_path),
+            ("warmup_stable_decay", ("decay_ratio", "decay_steps"), self.lr_scheduler_type == "warmup_stable_decay"),
+            ("shares, as in PATH@0.7", ("mixture_unit",), "@" in "".join(self.tokenized_mds_train)),
+        ):
+            for key in (key for key in keys if not met and getattr(self, key) != Recipe.model_fields[key].default):
+                raise ValueError(f"{key} does nothing without {needs}")
+        if self.teacher_name_or_path and not self.token_scaled_loss:
+            raise ValueError("with a teacher the loss is the mean over the kept targets, so set token_scaled_loss true")
+        if self.init_from_checkpoint and self.branch_from_checkpoint:
+            raise ValueError("init_from_checkpoint and branch_from_checkpoint are two starts, so remove one")
         if self.ring_size > 1 and self.attention_kernel != "auto":
             raise ValueError("a ring always runs flash-attn's kernel, so leave attention_kernel at auto")
         return self
+
+    @property
+    def parent_checkpoint(self) -> str | None:
+        return self.init_from_checkpoint or self.branch_from_checkpoint
 
     @property
     def deterministic(self) -> bool:

@@ -16,6 +16,7 @@ from finetune.batching.markers import flagged, marker_start
 from finetune.data.records.tokens import Example
 from finetune.errors import UserError
 from finetune.evaluation.attention import use_decoding_attention
+from finetune.model.build import body_of
 from finetune.model.head import Head
 from finetune.model.lora import adapters_off
 from finetune.model.shape import layer_windows
@@ -30,7 +31,7 @@ class PrefixCache:
 
     def __init__(self, model: Any, marker: tuple[int, ...] = ()) -> None:
         use_decoding_attention(model)
-        renamed = "cache" in inspect.signature(type(model.base_model).forward).parameters  # in newer versions
+        renamed = "cache" in inspect.signature(type(body_of(model)).forward).parameters  # in newer versions
         self.model, self.marker, self.cache_name = model, marker, "cache" if renamed else "past_key_values"
         self.head, self.tokens_read = Head.of(model, _PIECE), 0
         kinds = getattr(model.config, "layer_types", None) or ()
@@ -48,7 +49,7 @@ class PrefixCache:
     def _forward(self, ids: np.ndarray, adapted: bool) -> torch.Tensor:
         inputs = torch.tensor(ids, dtype=torch.long, device=self.model.device)[None]
         with contextlib.nullcontext() if adapted else adapters_off(self.model):
-            output = self.model.base_model(input_ids=inputs, use_cache=True, **{self.cache_name: self.cache})
+            output = body_of(self.model)(input_ids=inputs, use_cache=True, **{self.cache_name: self.cache})
         return output.last_hidden_state[0]
 
     def _read(self, ids: np.ndarray) -> torch.Tensor:

@@ -43,12 +43,17 @@ def allocate(model: Any, storage: torch.device, compute: torch.device) -> None:
         setattr(model.get_submodule(owner), attribute, tensor)
 
 
+def body_of(model: Any) -> Any:
+    """The model without its head. A few families name the wrong attribute as their base model."""
+    return getattr(model, "model", model.base_model)
+
+
 def layers_of(model: Any) -> nn.ModuleList:
-    lists = [child for child in model.base_model.children() if isinstance(child, nn.ModuleList)]
+    lists = [child for child in body_of(model).children() if isinstance(child, nn.ModuleList)]
     if len(lists) != 1:
         raise UserError(f"The model is refused: {type(model).__name__} is not one stack of layers. Choose another.")
     return lists[0]
 
 
 def final_norm(model: Any) -> nn.Module:
-    return next((module for name, module in model.base_model.named_children() if name in _FINAL_NORMS), nn.Identity())
+    return next((module for name, module in body_of(model).named_children() if name in _FINAL_NORMS), nn.Identity())

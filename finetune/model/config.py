@@ -51,8 +51,9 @@ class ModelSpec:
     def config(self) -> Any:
         from transformers import AutoConfig
 
+        ignored = {"final_logit_softcapping": None} if self.values["model_type"] == "gemma3" else {}  # by its own class
         try:
-            return AutoConfig.for_model(**copy.deepcopy(self.text))
+            return AutoConfig.for_model(**copy.deepcopy(self.text | ignored))
         except Exception as error:  # transformers 5 validates with error classes of its own
             detail = " ".join(str(error).split())[:400] or first_line(error)
             raise UserError(f"The model's config is not valid: {detail}. Check config_overrides.") from error

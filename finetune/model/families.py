@@ -50,7 +50,8 @@ def refuse_inexact(values: dict[str, Any], training: bool) -> None:
     for key, value in ((key, value) for key, value in values.items() if value):
         for reason in (reason for word, reason in _ALWAYS.items() if word in key):
             raise UserError(f"The model is refused: {key} = {value} means {reason}. Choose another model.")
-        for reason, off in (pair for word, pair in _ONLY_IN_TRAINING.items() if word in key and training):
+        trains_with = training and not key.startswith(("classifier_", "summary_"))  # of heads that a decoder lacks
+        for reason, off in (pair for word, pair in _ONLY_IN_TRAINING.items() if word in key and trains_with):
             raise UserError(f"The model is refused: {key} = {value} means {reason}. Add --config_overrides {key}={off}")
     if is_written_out(kind) and values.get("partial_rotary_factor") not in (None, 1):
         raise UserError(f"The model is refused: a {kind} model has no partial_rotary_factor. Choose another model.")

@@ -65,7 +65,7 @@ def with_overrides(source: dict[str, Any], changes: dict[str, Any]) -> dict[str,
     """Both in plain spelling. Where each type of layer has its own rope, the changes go to that of full attention."""
     values = source | changes
     if tables := _tables(values):
-        rope = {key: values.pop(key) for key in ("rope_theta", "rope_scaling") if key in changes}
+        rope: dict[str, Any] = {key: values.pop(key) for key in ("rope_theta", "rope_scaling") if key in changes}
         own = with_overrides(plain_rope({"rope_parameters": tables.get(_GLOBAL)}), rope)
         table = (own.pop("rope_scaling", None) or {"rope_type": "default"}) | own
         values["rope_parameters"] = tables | {_GLOBAL: table} if rope else tables

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from finetune.errors import UserError
+from finetune.model.build import body_of
 
 Pieces = list[tuple[str, list[int]]]  # the names and shapes of the stored tensors, in order
 _SPACING = 2**32  # between the row numbers of two parameters
@@ -39,7 +40,7 @@ def _reverted(model: Any, shapes: dict[str, list[int]]) -> dict[str, Pieces]:
 def _prefixes(model: Any, stored: list[str]) -> dict[str, str]:
     """In-memory prefix -> stored prefix, for the body and for the head, going by where the files have them."""
     names = {module: name for name, module in model.named_modules()}
-    body, embedding = names[model.base_model] + ".", names[model.get_input_embeddings()] + ".weight"
+    body, embedding = names[body_of(model)] + ".", names[model.get_input_embeddings()] + ".weight"
     head, found = names[model.get_output_embeddings()] + ".", {}
     for prefix, rest in ((body, embedding.removeprefix(body)), ("", head + "weight")):
         matches = [key for key in stored if f".{key}".endswith(f".{rest}")]
@@ -60,7 +61,7 @@ def stored_form(model: Any, stored: list[str]) -> tuple[dict[str, Pieces], str]:
     form = {name: [(placed(name), shape)] for name, shape in shapes.items()}
     if absent := {name: shape for name, shape in shapes.items() if placed(name) not in present}:
         form |= {name: [(placed(key), x) for key, x in pieces] for name, pieces in _reverted(model, absent).items()}
-    return form, placed(f"{model.base_model_prefix}.")
+    return form, placed(next(f"{name}." for name, child in model.named_children() if child is body_of(model)))
 
 
 def is_passenger(model: Any, key: str, body: str, multimodal: bool) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -51,7 +52,7 @@ class World:
         members = tuple(tuple(range(start, start + size)) for start in range(0, self.size, size))
         return _group(members, seconds, "gloo", purpose)
 
-    def all_reduce(self, values: Sequence[float], how: Any = dist.ReduceOp.SUM) -> list[float]:
+    def all_reduce(self, values: Sequence[float] | np.ndarray, how: Any = dist.ReduceOp.SUM) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, how, self.on_host(self.timeout))
         return tensor.tolist()

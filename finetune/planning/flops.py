@@ -35,11 +35,19 @@ def recognise(device_name: str) -> Gpu | None:
     return max(matches, key=lambda gpu: len(gpu.name), default=None)
 
 
-def find_gpu(name: str) -> Gpu:
+def find_gpu(name: str, mebibytes: int | None = None, teraflops: float | None = None) -> Gpu:
+    """A listed GPU, with any figure that is given in place of its own. With both, the name may be any."""
+    if mebibytes and teraflops:
+        return Gpu(name, mebibytes * 2**20, teraflops * 1e12)
     if gpu := recognise(name) or recognise(f"{name} 80GB"):
-        return gpu
+        return Gpu(
+            gpu.name, mebibytes * 2**20 if mebibytes else gpu.memory, teraflops * 1e12 if teraflops else gpu.flops
+        )
     names = [gpu.name for gpu in GPUS]
-    raise UserError(f"The GPU '{name}' is not known.{nearest(name.upper(), names)} Choose from: {', '.join(names)}.")
+    raise UserError(
+        f"The GPU '{name}' is not known.{nearest(name.upper(), names)} Choose from: {', '.join(names)}. "
+        "Or describe it with --gpu_memory and --gpu_tflops."
+    )
 
 
 def _per_pair(shape: Shape) -> int:

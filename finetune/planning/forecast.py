@@ -3,13 +3,16 @@
 import bisect
 import dataclasses
 import math
+import shlex
 from typing import Any
 
 from finetune.config.layout import resolve_layout
 from finetune.console import size
-from finetune.planning.flops import Gpu, executed_flops, needed_flops, plain_flops
+from finetune.planning.concerns import concerns
+from finetune.planning.flops import Gpu, executed_flops, plain_flops
 from finetune.planning.job import Job
 from finetune.planning.memory import USABLE_SHARE, MemoryModel
+from finetune.planning.timing import run_flops, run_hours
 from finetune.planning.work import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
 
 UTILISATION = 0.4
@@ -36,7 +39,9 @@ def _savings(job: Job, levels: tuple[str, ...]) -> list[dict[str, Any]]:
     """Over one epoch. Where a group is larger than the batch, the batch grows to hold it."""
     savings = []
     for group_size in sorted({*GROUP_SIZES, job.recipe.prefix_group_size}):
-        order = make_order(job.train, max(group_size, job.layout.batch), group_size, job.recipe.seed)
+        order = make_order(
+            job.train, max(group_size, job.layout.batch), group_size, job.recipe.seed, job.recipe.mixture_unit
+        )
         budget = job.recipe.per_device_max_tokens or default_max_tokens(job.train, order)
         planner = dataclasses.replace(job.planner, max_tokens=budget)
         work = estimate_work(job.train, order, planner, order.steps_per_epoch)
@@ -85,8 +90,6 @@ def _suggestions(
         if job.longest_document < tokens and fits(job.longest_document):
             found.append(f"It fits with: --per_device_max_tokens {job.longest_document}")
         found = found or ["Nothing fits on these GPUs. Use more or larger ones, or shorter rows."]
-    elif recipe.offloads and fits(fsdp=(plain := recipe.fsdp.replace("offload", "").strip() or "full_shard")):
-        found.append(f"The state fits on the GPUs, so offload only costs time. Drop it: --fsdp {plain}")
     if not recipe.bf16 and not model.on_cpu:
         found.append("Set bf16. In fp32 a GPU has no flash attention, and takes many times the hours shown.")
     now, best = next(s for s in savings if s["prefix_group_size"] == recipe.prefix_group_size), savings[-2]
@@ -102,20 +105,37 @@ def _suggestions(
     return found
 
 
+def _without_offload(job: Job, per_node: int, capacity: float, speed: float, hours: float) -> list[str]:
+    """State on the GPUs takes room from activations, so dropping offload is advised only where it still saves time."""
+    recipe = job.recipe.model_copy(update={"fsdp": job.recipe.fsdp.replace("offload", "").strip() or "full_shard"})
+    other, tokens = dataclasses.replace(job, recipe=recipe), job.largest_micro_batch
+    if not _fits(model := other.memory_model(on_cpu=False), tokens, capacity):
+        return []
+    saved = 1 - sum(run_hours(other, model.choose(tokens, capacity).levels, per_node, speed).values()) / hours
+    advice = f"The state fits on the GPUs, and offload costs {saved:.0%} of the time. Drop it: --fsdp "
+    return [advice + shlex.quote(recipe.fsdp)] if saved >= 0.005 else []
+
+
 def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTILISATION) -> dict[str, Any]:
     """With no `gpu`, for CPU ranks, whose memory and speed are not known."""
-    model, tokens = job.memory_model(on_cpu=gpu is None), job.largest_micro_batch
+    recipe, model, tokens = job.recipe, job.memory_model(on_cpu=gpu is None), job.largest_micro_batch
     capacity = gpu.memory * USABLE_SHARE if gpu else math.inf
     memory = model.choose(tokens, capacity)
     footprint = model.footprint(memory, tokens)
     on_host = {**footprint.host, "processes": PROCESS_BYTES, **({} if gpu else {"tensors": footprint.peak})}
     work = estimate_work(job.train, job.order, job.planner, job.schedule.steps)
-    flops, savings = executed_flops(job.shape, work, memory.levels), _savings(job, memory.levels)
+    flops, savings = run_flops(job, memory.levels), _savings(job, memory.levels)
+    speed = gpu.flops * utilisation if gpu else None
+    hours = run_hours(job, memory.levels, per_node, speed) if speed else {}
+    suggestions = _suggestions(job, model, per_node, capacity, savings)
+    if speed and recipe.offloads:
+        suggestions[:0] = _without_offload(job, per_node, capacity, speed, sum(hours.values()))
     return {
         "gpu": gpu and gpu.name,
         "layout": str(job.layout),
         "global_batch_size": job.layout.batch,
         "step_holds": job.step_holds,
+        "mixture": job.mixture,
         "steps": job.schedule.steps,
         "micro_batch_tokens": tokens,
         "memory_level": str(memory),
@@ -131,10 +151,12 @@ def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTIL
         "tokens": work.tokens,
         "computed_tokens": work.computed_tokens,
         "token_saving": token_saving(work),
-        "flops": flops,
-        "flops_needed": needed_flops(job.shape, work),
+        "flops": sum(flops.values()),
+        "flops_by_part": flops,
+        "flops_needed": flops["arithmetic"] + flops.get("scoring", 0.0),
         "utilisation": utilisation,
-        "hours": flops / (gpu.flops * utilisation * job.layout.ranks) / 3600 if gpu else None,
+        "hours": sum(hours.values()) if gpu else None,
+        "hours_by_part": hours,
         "savings": savings,
-        "suggestions": _suggestions(job, model, per_node, capacity, savings) + job.concerns(on_cpu=gpu is None),
+        "suggestions": suggestions + concerns(job, on_cpu=gpu is None),
     }

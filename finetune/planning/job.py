@@ -1,6 +1,5 @@
 """A recipe resolved against its model, its data and its ranks. No weights are read and no process group is joined."""
 
-import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +14,15 @@ from finetune.console import counted
 from finetune.data.shards.mixture import Dataset, open_dataset
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_fingerprint
 from finetune.errors import UserError
-from finetune.model.config import ModelSpec, load_spec, source_folder
+from finetune.hub import fetch
+from finetune.model import adapters
+from finetune.model.config import ModelSpec, load_spec, read_spec, source_folder
+from finetune.model.families import refuse_unknown
 from finetune.model.shape import Shape, shape_of
 from finetune.planning.flops import pair_cost
 from finetune.planning.invocation import with_marker
 from finetune.planning.memory import CHECKPOINT_BYTES, MemoryModel
-from finetune.planning.schedule import Schedule
+from finetune.planning.schedule import Schedule, make_schedule
 from finetune.planning.work import default_max_tokens, make_order
 from finetune.storage import cache_root
 
@@ -36,10 +38,23 @@ class Job:
     order: Order
     planner: Planner
     schedule: Schedule
+    teacher: "Job | None" = None  # the same data and layout, with the teacher's model
 
     @property
     def longest_document(self) -> int:
         return max(int(dataset.index.length.max()) for dataset in self.train)
+
+    @property
+    def mixture(self) -> list[dict[str, Any]]:
+        """Each dataset's share of an epoch's rows, tokens and targets."""
+        amounts = {unit: self.per_epoch(unit) for unit in ("rows", "tokens", "targets")}
+        return [
+            {"dataset": dataset.shards.location, **{unit: float(x[n] / x.sum()) for unit, x in amounts.items()}}
+            for n, dataset in enumerate(self.train)
+        ]
+
+    def per_epoch(self, unit: str) -> np.ndarray:
+        return np.array([dataset.per_row(unit) for dataset in self.train]) * self.order.counts
 
     @property
     def export_dtype(self) -> str:
@@ -56,26 +71,6 @@ class Job:
         return counted(order.batch, "row") + (
             f", in prefix groups of {order.group_size}" if order.group_size > 1 else ""
         )
-
-    def concerns(self, on_cpu: bool = False) -> list[str]:
-        """Warnings about settings that are allowed, but seldom meant."""
-        found, positions = [], getattr(self.spec.config(), "max_position_embeddings", math.inf)
-        if self.schedule.steps == 1 and self.schedule.warmup:
-            found.append(
-                "The run has one step, and warm-up gives it a learning rate of 0, so no weight will change. "
-                "For more steps, lower the batch, raise the epochs, or pack with a smaller --max_length."
-            )
-        if self.longest_document > positions:
-            found.append(
-                f"The longest document has {self.longest_document:,} tokens, and the model is made for {positions:,}. "
-                "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
-            )
-        if self.recipe.deterministic and not on_cpu:
-            found.append(
-                "full_determinism makes flash attention's backward pass slower, by as much as 9x on long rows by "
-                "others' reports, and takes more memory, which the estimate counts. Drop it unless you need it."
-            )
-        return found
 
     def _most_in_a_step(self, per_document: list[Any]) -> int:
         """A bound on the sum of some count, which is given for each document of each dataset."""
@@ -131,6 +126,26 @@ def _check_ring(shape: Shape, spec: ModelSpec, longest: int) -> None:
         raise UserError(f"Ring attention cannot run {feature}. Set ring_size 1.")
 
 
+def _teacher_job(recipe: Recipe, layout: Layout, student: Shape, train: list[Dataset]) -> Job:
+    name = recipe.teacher_name_or_path or ""
+    folder, own = fetch(name), source_folder(recipe, recipe.tokenizer_name)
+    if (folder / adapters.CONFIG).exists():
+        raise UserError(f"The teacher {name} is an adapter. Make it a whole model with `finetune export --merge`.")
+    spec = read_spec(folder, training=False)
+    refuse_unknown(spec.values, spec.text["model_type"], recipe.allow_untested_model)
+    if has_tokenizer(folder) and has_tokenizer(own):  # the embeddings may be padded to different sizes
+        same = tokenizer_fingerprint(load_tokenizer(folder)) == tokenizer_fingerprint(load_tokenizer(own))
+    else:
+        same = shape_of(spec).vocabulary == student.vocabulary
+    if not same:
+        raise UserError(
+            f"The teacher {name} has another vocabulary than the model, so its losses would be of other tokens. "
+            "Choose a teacher with the same tokenizer."
+        )
+    changes = {"model_name_or_path": name, "teacher_name_or_path": None, "torch_compile": False}
+    return build_job(recipe.model_copy(update=changes), layout, spec, train, [])
+
+
 def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Dataset], validation: list[Dataset]) -> Job:
     shape = shape_of(spec)
     if spec.marker:
@@ -144,18 +159,12 @@ def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Datas
                 f"{dataset.shards.location} has no target tokens: its mask is all zeros. "
                 "Pack it again, or set apply_instruct_masks false to train on every token."
             )
-    order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed)
+    order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed, recipe.mixture_unit)
     budget = recipe.per_device_max_tokens or default_max_tokens(train, order)
     planner = Planner(layout, budget, recipe.share_prefixes, pair_cost(shape), shape.window, spec.marker)
-    # Rounding first keeps 0.07 x 100 at 7.
-    steps = (
-        recipe.max_steps
-        if recipe.max_steps > 0
-        else math.ceil(round(recipe.num_train_epochs * order.steps_per_epoch, 9))
-    )
-    warmup = recipe.warmup_steps or math.ceil(round(recipe.warmup_ratio * steps, 9))
-    schedule = Schedule(recipe.lr_scheduler_type, steps, warmup, recipe.min_lr_ratio)
-    return Job(recipe, layout, spec, shape, train, validation, order, planner, schedule)
+    schedule = make_schedule(recipe, order.steps_per_epoch)
+    teacher = _teacher_job(recipe, layout, shape, train) if recipe.teacher_name_or_path else None
+    return Job(recipe, layout, spec, shape, train, validation, order, planner, schedule, teacher)
 
 
 def prepare(recipe: Recipe, layout: Layout, first_rule: bool = False) -> Job:

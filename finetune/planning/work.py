@@ -3,27 +3,29 @@
 A large run is counted on an evenly spaced sample of its steps, and is then an estimate.
 """
 
-from dataclasses import astuple
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 
 import numpy as np
 
 from finetune.batching.order import Order, WholeOrder
-from finetune.batching.step import Planner, Work
+from finetune.batching.step import Planner, Step, Work
 from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
 from finetune.data.shards.mixture import Dataset, rows_per_epoch
+from finetune.planning.schedule import share_of
 from finetune.storage import digest
 
 GROUP_SIZES = (1, 2, 4, 8, 16)
 ROOM_FOR_BRANCHES = 8192
 ROWS_FOR_A_UNIT = 4
 _TOKENS, _DOCUMENTS, _STEPS, _EPOCHS = 10**8, 30_000, 1500, 16  # the most that is sampled, which takes about a second
-_counted: dict[str, Work] = {}  # the points of a sweep mostly ask the same
+_counted: dict[str, list[Step]] = {}  # the points of a sweep mostly ask the same
 
 
-def make_order(train: list[Dataset], batch: int, group_size: int, seed: int) -> Order:
+def make_order(train: list[Dataset], batch: int, group_size: int, seed: int, unit: str = "rows") -> Order:
     """Named units always stay whole. A conversation's examples do when grouping is asked for."""
-    groups, counts = [dataset.index.row_groups() for dataset in train], rows_per_epoch(train)
+    groups, counts = [dataset.index.row_groups() for dataset in train], rows_per_epoch(train, unit)
     units = [dataset.index.row_units(named_only=group_size == 1) for dataset in train]
     if any(len(np.unique(own)) < len(own) for own in units):
         return WholeOrder(groups, units, counts, batch, group_size, seed)
@@ -48,14 +50,27 @@ def sampled_steps(datasets: list[Dataset], order: Order, steps: int) -> list[int
     return list(map(int, np.unique(np.linspace(0, available - 1, count).round())))
 
 
-def estimate_work(datasets: list[Dataset], order: Order, planner: Planner, steps: int) -> Work:
-    """The work of the first `steps` steps."""
+def sample_steps(datasets: list[Dataset], order: Order, planner: Planner, steps: int, kept: float = 1.0) -> list[Step]:
+    """A sample of the first `steps` steps, as counts only. With `kept`, of that share of documents, drawn at random."""
     sample = [order.rows(step) for step in sampled_steps(datasets, order, steps)]
-    key = digest([[(d.index.fingerprint, d.use_mask) for d in datasets], sample, repr(planner)])
+    key = digest([[(d.index.fingerprint, d.use_mask) for d in datasets], sample, repr(planner), kept])
+
+    def counted(rows: Sequence[tuple[int, int]]) -> Step:
+        step = planner.plan([datasets[d].documents(row) for d, row in rows], True, None)
+        if kept < 1:
+            drawn = np.random.default_rng(0).permutation(len(step.documents))[: share_of(kept, len(step.documents))]
+            step = planner.arrange([step.documents[number] for number in drawn], [], None)
+        return replace(step, documents=[])
+
     if key not in _counted:
-        works = (planner.plan([datasets[d].documents(row) for d, row in rows], True, None).work for rows in sample)
-        _counted[key] = sum(works, Work())
-    return Work(*(round(value * steps / len(sample)) for value in astuple(_counted[key])))
+        _counted[key] = list(map(counted, sample))
+    return _counted[key]
+
+
+def estimate_work(datasets: list[Dataset], order: Order, planner: Planner, steps: int, kept: float = 1.0) -> Work:
+    """The work of the first `steps` steps."""
+    sample = sample_steps(datasets, order, planner, steps, kept)
+    return Work(*(round(value * steps / len(sample)) for value in astuple(sum((s.work for s in sample), Work()))))
 
 
 def token_saving(work: Work) -> float:

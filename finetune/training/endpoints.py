@@ -25,12 +25,28 @@ def _load_source(run: Run, source: Source, parameters: dict[str, torch.nn.Parame
     run.world.each(lambda: source.load_into(parameters))
 
 
-def load_checkpoint(run: Run, checkpoint: Checkpoint, optimizer: Any = None, verified: bool = False) -> None:
+def verified(run: Run, checkpoint: Checkpoint) -> Checkpoint:
+    if problem := resume.damage(checkpoint, run.world):
+        raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
+    return checkpoint
+
+
+def resumed_checkpoint(run: Run) -> Checkpoint | None:
+    """The newest whole one of the run. A branch that has none yet takes its parent's state, as a run of its own."""
+    if own := resume.find_checkpoint(run.job.recipe, run.folder.path, run.world):
+        resume.refuse_changes(own.path, own.manifest["identity"], run.start.identity)
+        return own
+    if not (run.start.parent and run.job.recipe.branch_from_checkpoint):
+        return None
+    manifest, no_best = run.start.parent.manifest, dict.fromkeys(("best_metric", "best_step", "best_elsewhere"))
+    fresh = {"wandb_id": None, "trainer": manifest["trainer"] | no_best | {"callbacks": {}}}
+    return Checkpoint(verified(run, run.start.parent).path, manifest | fresh)
+
+
+def load_checkpoint(run: Run, checkpoint: Checkpoint, optimizer: Any = None) -> None:
     """Fill the model, and the optimizer if one is given. The weights that an adapter freezes come from the source."""
     engine = run.engine
     engine.allocate(run.job.recipe.offloads)
-    if not verified and (problem := resume.damage(checkpoint, run.world)):
-        raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
     own = engine.own_parameters
     if run.start.source:
         _load_source(run, run.start.source, {name: p for name, p in engine.parameters.items() if name not in own})
@@ -40,14 +56,18 @@ def load_checkpoint(run: Run, checkpoint: Checkpoint, optimizer: Any = None, ver
 def load_start(run: Run, optimizer: Any = None) -> None:
     """Load the weights of step 0: the source model's, or an earlier stage's."""
     recipe, start = run.job.recipe, run.start
-    if start.source and not recipe.init_from_checkpoint:
+    if start.source and not recipe.parent_checkpoint:
         run.engine.allocate(recipe.offloads)
         _load_source(run, start.source, run.engine.parameters)
         return
-    parent = start.parent or named_checkpoint(recipe.init_from_checkpoint or "")
-    load_checkpoint(run, parent, optimizer if recipe.init_optimizer_state else None)
-    log.info(f"Starting a new stage from the weights of {parent.path}")
-    resume.note_new_config(parent, start.identity)
+    parent = start.parent or named_checkpoint(recipe.parent_checkpoint or "")
+    load_checkpoint(run, verified(run, parent), optimizer if recipe.init_optimizer_state else None)
+    if recipe.init_from_checkpoint:
+        log.info(
+            f"Starting a new stage from {parent.path}. The steps and the data start again from their beginning; "
+            "branch_from_checkpoint would go on from its place."
+        )
+        resume.note_new_config(parent, start.identity)
 
 
 def _exported_checkpoint(run: Run) -> Checkpoint | None:
@@ -60,7 +80,7 @@ def _exported_checkpoint(run: Run) -> Checkpoint | None:
 def load_final(run: Run) -> None:
     """Load a finished run's weights. Its checkpoint has them unrounded."""
     if checkpoint := _exported_checkpoint(run):
-        load_checkpoint(run, checkpoint)
+        load_checkpoint(run, verified(run, checkpoint))
         return
     run.engine.allocate(run.job.recipe.offloads)
     base = str(run.start.source.base.folder) if run.start.source else None
@@ -101,7 +121,7 @@ def _starting_value(start: Source | Checkpoint, name: str, parameter: torch.Tens
 def finish_run(run: Run, step: int, exported_step: int) -> None:
     """Export the model, measure what rounding left of the update, and mark the run finished."""
     world, folder = run.world, run.folder
-    start = run.start.parent if run.job.recipe.init_from_checkpoint else run.start.source
+    start = run.start.parent if run.job.recipe.parent_checkpoint else run.start.source
     export_model(run, folder.path, exported_step)
     rounding, left = rounding_of(describe_weights(run, exported_step)), {}
     start_exists = isinstance(start, Source) or bool(start and start.path.is_dir())

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,12 +27,16 @@ class Steps:
     token_scaled: bool
     rank: int
 
+    def plan(self, step: int) -> Step:
+        chosen = self.rows_of(step)
+        rows = [self.datasets[d].documents(row) for d, row in chosen]
+        return replace(self.planner.plan(rows, self.token_scaled, self.rank), rows=chosen)
+
     def __getitem__(self, step: int) -> Step | UserError:
         try:
-            rows = [self.datasets[d].documents(row) for d, row in self.rows_of(step)]
+            return self.plan(step)
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
-        return self.planner.plan(rows, self.token_scaled, self.rank)
 
 
 def _unchanged(step: Any) -> Any:

@@ -17,6 +17,7 @@ from finetune.checkpoint.save import Saver
 from finetune.config.recipe import Recipe
 from finetune.devices import device_name
 from finetune.errors import RunError, UserError, nearest
+from finetune.objectives.selective import Selective
 from finetune.objectives.sft import Objective
 from finetune.planning.flops import recognise
 from finetune.planning.job import open_validation
@@ -28,6 +29,7 @@ from finetune.training.callbacks.progress import Progress
 from finetune.training.callbacks.tracking import Tracker
 from finetune.training.loader import Steps, make_loader
 from finetune.training.stopping import REASONS, Stopped, Stopper
+from finetune.training.teacher import TeacherLosses
 from finetune.training.validation import metric_names, validation_metrics, validation_steps
 
 
@@ -50,7 +52,12 @@ class TrainerMethods(stock.StockTrainer):
         stock.refuse_overrides(self)
         if not isinstance(recipe, Recipe):
             raise UserError('Trainer takes a recipe first: Trainer(load_recipe("bookclaim.yaml", learning_rate=...)).')
-        self.objective, run = objective or Objective(), self._use(assemble_run(recipe))
+        if objective and recipe.teacher_name_or_path:
+            raise UserError("teacher_name_or_path is an objective of its own. Remove it, or the objective argument.")
+        run = self._use(assemble_run(recipe))
+        self._teacher = run.start.teacher and TeacherLosses(run.job, run.start.teacher, run.engine.mesh, self._poll)
+        selective = self._teacher and Selective(self._teacher, recipe.selection_scheme, recipe.selection_ratio)
+        self.objective = selective or objective or Objective()
         names = metric_names(run.job.validation)
         if recipe.load_best_model_at_end and recipe.best_metric not in names:
             hint = nearest(recipe.best_metric or "", names)
@@ -133,7 +140,7 @@ class TrainerMethods(stock.StockTrainer):
     def training_step(self, model: Any, inputs: Step, num_items_in_batch: Any = None) -> torch.Tensor:
         """Forward and backward through all of a step's micro-batches. Returns this rank's share of the loss."""
         total = torch.zeros((), device=self._world.device)
-        for number, batch in enumerate(self.objective.prepare(inputs).micro_batches):
+        for number, batch in enumerate(inputs.micro_batches):
             if number:
                 self._event("on_substep_end")
             self._poll()
@@ -208,7 +215,7 @@ class TrainerMethods(stock.StockTrainer):
         """Stop on every rank. All are healthy and here, so a save in flight can still be committed."""
         if self._saver:
             self._saver.finish()
-        raise RunError(f"{message}\n{resume.advice_after_divergence(self._folder.path, self.recipe.learning_rate)}")
+        raise RunError(f"{message}\n{resume.advice_after_divergence(self._folder.path, self.recipe)}")
 
     @property
     def _position(self) -> int:
@@ -217,12 +224,13 @@ class TrainerMethods(stock.StockTrainer):
 
     def _poll(self) -> None:
         """Before each micro-batch: commit a save that every rank has written, and stop if any rank has a reason."""
-        if not self._saver:
+        if not self.is_in_train:
             return
-        self._stopper.save_seconds = self._saver.seconds or self._stopper.save_seconds
-        reason, writing = self._world.all_max([self._stopper.look(), self._saver.writing])
-        if not writing:
-            self._saver.finish()
+        saver = self._saver
+        self._stopper.save_seconds = (saver and saver.seconds) or self._stopper.save_seconds
+        reason, writing = self._world.all_max([self._stopper.look(), bool(saver and saver.writing)])
+        if saver and not writing:
+            saver.finish()
         if reason:
             raise Stopped(REASONS[int(reason)])
 

@@ -12,7 +12,7 @@ from typing import Any
 from finetune.checkpoint import resume
 from finetune.checkpoint.format import ASSETS, Checkpoint, list_checkpoints, named_checkpoint
 from finetune.checkpoint.model_files import model_damage
-from finetune.checkpoint.saved import check_base
+from finetune.checkpoint.saved import SavedModel, check_base
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.console import size
@@ -24,6 +24,8 @@ from finetune.model.source import Source
 from finetune.model.weights import SourceWeights
 from finetune.planning.job import Job, checked_tokenizer, prepare
 from finetune.runs.folder import RunFolder
+from finetune.storage import digest
+from finetune.training.teacher import open_teacher
 from finetune.training.untested import compare_with_stock
 
 
@@ -33,6 +35,8 @@ class Checked:
     folder: RunFolder
     tokenizer: Any
     earlier: dict[str, Any]  # the record of the work that this run continues; empty for a new run
+    parent: Checkpoint | None
+    first_rule: bool  # whether its rows are grouped as in format version 1
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Start:
     source: Source | None  # None if that checkpoint has all weights
     parent: Checkpoint | None  # also None once it has been deleted
     stored: SourceWeights | Path  # the files, or the checkpoint's assets, that say how to store the weights
+    teacher: SavedModel | None
     identity: dict[str, Any]  # all that decides the run's steps
 
 
@@ -52,65 +57,95 @@ def check_run(recipe: Recipe, ranks: int, ranks_per_node: int) -> Checked:
     folder = RunFolder(recipe.output_dir)
     folder.check_ours()
     earlier = resume.earlier(recipe, folder)
-    layout = resolve_layout(recipe, ranks, ranks_per_node, resume.resumed_batch(recipe, earlier))
-    job = prepare(recipe, layout, first_rule := resume.uses_first_rule(earlier))
-    tokenizer = checked_tokenizer(job)
+    parent = _parent(recipe, resuming=bool(earlier))
+    continued = earlier or (parent.manifest if parent and recipe.branch_from_checkpoint else {})
+    layout = resolve_layout(recipe, ranks, ranks_per_node, resume.resumed_batch(recipe, continued))
+    job = prepare(recipe, layout, first_rule := resume.uses_first_rule(continued))
+    checked = Checked(job, folder, checked_tokenizer(job), earlier, parent, first_rule)
     if earlier:
         resume.refuse_another_run(folder, earlier)
-        same_weights = earlier["identity"]["starting weights"]
-        resume.refuse_changes(earlier["path"], earlier["identity"], resume.identity(job, same_weights, first_rule))
-    return Checked(job, folder, tokenizer, earlier)
-
-
-def _parent(checked: Checked) -> Checkpoint | None:
-    """The checkpoint that a new stage starts from. Once the run has its own, that one may be gone."""
-    job, name = checked.job, checked.job.recipe.init_from_checkpoint
-    try:
-        parent = named_checkpoint(name) if name else None
-    except UserError:
-        if not checked.earlier:
-            raise
-        return None
+        same = resume.identity(
+            job, earlier["identity"]["starting weights"], first_rule, earlier["identity"].get("teacher")
+        )
+        resume.refuse_changes(earlier["path"], earlier["identity"], same)
+    elif parent and recipe.branch_from_checkpoint:
+        resume.check_branch(parent, resume.identity(job, "", first_rule, None))
     if parent and (parent.path / ASSETS / adapters.CONFIG).exists() != bool(job.spec.adapter):
         fix = "Export it, and give that as model_name_or_path" if job.spec.adapter else "Give the same lora settings"
         holds = "a whole model, and this run trains an adapter" if job.spec.adapter else "only an adapter"
         raise UserError(f"{parent.path} holds {holds}. {fix}.")
+    return checked
+
+
+def _parent(recipe: Recipe, resuming: bool) -> Checkpoint | None:
+    """The checkpoint that a stage or a branch starts from. Once the run has its own, that one may be gone."""
+    try:
+        parent = named_checkpoint(recipe.parent_checkpoint) if recipe.parent_checkpoint else None
+    except UserError:
+        if not resuming:
+            raise
+        return None
+    if (
+        parent
+        and recipe.branch_from_checkpoint
+        and parent.path.parent.resolve() == RunFolder(recipe.output_dir).path.resolve()
+    ):
+        raise UserError(
+            f"A branch needs a folder of its own, and {recipe.output_dir} is its parent's. Change output_dir."
+        )
     return parent
 
 
-def _stored_as(checked: Checked, parent: Checkpoint | None) -> SourceWeights | Path:
-    home: Path = parent.path if parent else checked.earlier["path"]
+def _checked_source(checked: Checked) -> Source:
+    """The model's own files. An adapter of ours, wherever it comes from, must have been trained on them."""
+    job, adapter = checked.job, checked.job.spec.adapter
+    source = Source.checked(source_folder(job.recipe, weights=True), job.spec, job.recipe.seed)
+    checkpoints = checked.parent and checked.parent.path, checked.earlier.get("path")
+    for home in [path / ASSETS for path in checkpoints if path] + (
+        [Path(adapter.folder)] if adapter and adapter.folder else []
+    ):
+        check_base(home, source)
+    return source
+
+
+def _stored_as(checked: Checked) -> SourceWeights | Path:
+    home: Path = checked.parent.path if checked.parent else checked.earlier["path"]
     is_export = not (home / ASSETS).is_dir() and not model_damage(home)
     return Source.checked(home, checked.job.spec).base if is_export else home / ASSETS
 
 
+def _starting_weights(checked: Checked, source: Source | None) -> str:
+    """Their name in the run's identity."""
+    recipe, parent = checked.job.recipe, checked.parent
+    if source and not recipe.parent_checkpoint:
+        return source.fingerprint()
+    if not parent:
+        return str(checked.earlier["identity"]["starting weights"])
+    how = (
+        " as a branch"
+        if recipe.branch_from_checkpoint
+        else " with its optimizer"
+        if recipe.init_optimizer_state
+        else ""
+    )
+    return f"checkpoint {parent.manifest['checksum']}{how}"
+
+
 def check_start(checked: Checked) -> Start:
-    """Fetch and check the starting weights, and the integrations that the run reports to."""
+    """Fetch and check the starting weights, the teacher's, and the integrations that the run reports to."""
     from finetune.training.arguments import check_reporters  # imports the stock Trainer, which takes seconds
 
     job, recipe, earlier = checked.job, checked.job.recipe, checked.earlier
     check_reporters(recipe.report_to)
     if job.spec.text["model_type"] not in FAMILIES:
         compare_with_stock(job.spec)
-    parent, source, has_parent = _parent(checked), None, bool(recipe.init_from_checkpoint)
-    if job.spec.adapter or not has_parent:
-        source = Source.checked(source_folder(recipe, weights=True), job.spec, recipe.seed)
-        homes = [record / ASSETS for record in (parent and parent.path, earlier.get("path")) if record]
-        for home in (
-            *homes,
-            *([Path(job.spec.adapter.folder)] if job.spec.adapter and job.spec.adapter.folder else []),
-        ):
-            check_base(home, source)
-    if parent:
-        name = f"checkpoint {parent.manifest['checksum']}" + (
-            " with its optimizer" if recipe.init_optimizer_state else ""
-        )
-    else:
-        name = source.fingerprint() if source and not has_parent else earlier["identity"]["starting weights"]
-    identity = resume.identity(job, name, resume.uses_first_rule(earlier))
+    source = _checked_source(checked) if job.spec.adapter or not recipe.parent_checkpoint else None
+    teacher = open_teacher(job) if job.teacher else None
+    weights = _starting_weights(checked, source)
+    identity = resume.identity(job, weights, checked.first_rule, digest(teacher.fingerprint()) if teacher else None)
     if earlier:
         resume.refuse_changes(earlier["path"], earlier["identity"], identity)
-    return Start(source, parent, source.base if source else _stored_as(checked, parent), identity)
+    return Start(source, checked.parent, source.base if source else _stored_as(checked), teacher, identity)
 
 
 def check_disk(job: Job, folder: RunFolder, first_step: int) -> str:

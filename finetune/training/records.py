@@ -1,7 +1,4 @@
-"""What a run writes about itself.
-
-Its snapshot at the start of an attempt, and its part of each checkpoint's manifest.
-"""
+"""What a run writes about itself: its snapshot at the start of an attempt, and its part of each manifest."""
 
 import dataclasses
 from typing import Any
@@ -75,6 +72,10 @@ def describe_weights(run: Run, step: int) -> dict[str, Any]:
     recipe, identity = run.job.recipe, run.start.identity
     summary = {
         "base model": recipe.model_name_or_path,
+        "parent checkpoint": recipe.parent_checkpoint,
+        "config overrides": recipe.config_overrides | recipe.config_overrides_json or None,
+        "datasets": recipe.tokenized_mds_train,
+        "teacher": recipe.teacher_name_or_path,
         "longest training document": run.job.longest_document,
         **{key: identity[key] for key in ("data", "global_batch_size", "learning_rate", "steps")},
     }

@@ -23,7 +23,8 @@ from finetune.checkpoint.save import Saver
 from finetune.checkpoint.state import TrainState, restore_random
 from finetune.console import command, log
 from finetune.errors import UserError
-from finetune.planning.flops import needed_flops
+from finetune.planning.concerns import concerns
+from finetune.planning.flops import forward_flops, needed_flops
 from finetune.runs.diagnosis import ATTEMPT_MARK
 from finetune.runs.watchdog import watched
 from finetune.storage import read_json, write_text
@@ -35,6 +36,7 @@ from finetune.training.methods import TrainerMethods
 from finetune.training.optimizer import advance_scheduler, allocate_adamw_state, check_optimizer
 from finetune.training.preflight import check_run, check_start
 from finetune.training.records import begin_attempt, describe_weights
+from finetune.training.scoring import Scorer
 from finetune.training.stopping import OUT_OF_TIME, Stopped
 
 
@@ -107,9 +109,7 @@ class Trainer(TrainerMethods):
 
     def _attempt(self) -> None:
         run, world = self._run, self._world
-        resumed = resume.find_checkpoint(self.recipe, self._folder.path, world)
-        if resumed:
-            resume.refuse_changes(resumed.path, resumed.manifest["identity"], run.start.identity)
+        resumed = endpoints.resumed_checkpoint(run)
         first_step = self.state.global_step = resumed.step if resumed else 0
         self._skipped = resumed.manifest["trainer"]["skipped_steps"] if resumed else 0
         begin_attempt(run, resumed)
@@ -117,11 +117,11 @@ class Trainer(TrainerMethods):
             log.debug(ATTEMPT_MARK)
             if world.rank == 0:
                 log.info(summarise(run))
-            for concern in self._job.concerns(world.device.type == "cpu"):
+            for concern in concerns(self._job, world.device.type == "cpu"):
                 log.warning(concern)
             try:
-                # Workers fork before the state is loaded. Afterwards, they would keep a copy of all that is on the
-                # host.
+                self.objective.begin()
+                # Workers fork before the state is loaded, or they would keep a copy of all that is on the host.
                 self.callback_handler.train_dataloader = loader = self.get_train_dataloader()
                 with planning(loader) as steps:
                     self._restore(resumed)
@@ -131,7 +131,9 @@ class Trainer(TrainerMethods):
                         restore_random(read_json(resumed.path / name), world.device)
                     self._loop(steps)
             except Stopped as stop:
-                self._preempt(str(stop), progressed=self.state.global_step > first_step)
+                self._preempt(
+                    str(stop), self.state.global_step > first_step or bool(self._teacher and self._teacher.written)
+                )
             else:
                 self._finish()
 
@@ -139,7 +141,7 @@ class Trainer(TrainerMethods):
     def _tracked(self) -> Iterator[None]:
         if "wandb" in self.recipe.report_to and self._world.rank == 0:
             self._tracker = Tracker(self.recipe, self._folder)
-        failed = True
+        failed = self.is_in_train = True
         try:
             yield
             failed = False
@@ -165,7 +167,6 @@ class Trainer(TrainerMethods):
             self._show_best()
             for callback in self._stateful() if self.args.restore_callback_states_from_checkpoint else ():
                 vars(callback).update(stored["callbacks"].get(type(callback).__name__, {}))
-        self.is_in_train = True
         self.model.train()
 
     def _load(self, resumed: Checkpoint | None) -> None:
@@ -178,7 +179,7 @@ class Trainer(TrainerMethods):
         check_optimizer(self.optimizer, self._engine.own_parameters)
         advance_scheduler(self.lr_scheduler, self.state.global_step)
         if resumed:
-            endpoints.load_checkpoint(self._run, resumed, self.optimizer, verified=True)
+            endpoints.load_checkpoint(self._run, resumed, self.optimizer)
             log.info(f"Resuming from {resumed.path}")
         elif self.recipe.init_optimizer_state:
             endpoints.load_start(self._run, self.optimizer)
@@ -194,7 +195,9 @@ class Trainer(TrainerMethods):
             exported_step = self._best.step
             log.info(f"The best {self._best.metric} was {self._best.value:.4f}, at step {exported_step}.")
             if exported_step:
-                endpoints.load_checkpoint(self._run, named_checkpoint(self._best.path or ""))
+                endpoints.load_checkpoint(
+                    self._run, endpoints.verified(self._run, named_checkpoint(self._best.path or ""))
+                )
             else:  # with eval_on_start, training may never have beaten its starting weights
                 endpoints.load_start(self._run)
         seconds = sum(line.get("step_seconds", 0.0) for line in self.state.log_history)
@@ -204,9 +207,10 @@ class Trainer(TrainerMethods):
 
     def _preempt(self, reason: str, progressed: bool) -> None:
         step = self.state.global_step
-        self.model.zero_grad()
-        self._checkpoint(wait=True)
-        self._event("on_train_end")
+        if self._saver:  # otherwise training had not begun
+            self.model.zero_grad()
+            self._checkpoint(wait=True)
+            self._event("on_train_end")
 
         def record() -> None:
             self._folder.update(state="preempted", step=step, stop_reason=reason)
@@ -216,7 +220,7 @@ class Trainer(TrainerMethods):
 
         self._world.first(record)
         log.warning(
-            f"Stopped by {reason} after step {step} of {self.state.max_steps}. The same command resumes the run."
+            f"Stopped by {reason} after step {step} of {self._job.schedule.steps}. The same command resumes the run."
         )
 
     # The loop.
@@ -248,7 +252,8 @@ class Trainer(TrainerMethods):
         """Take one optimizer step, and return its line of metrics."""
         state, work, engine = self.state, step.work, self._engine
         self._event("on_step_begin")
-        loss, norm = engine.totals(self.training_step(self.model, step))
+        prepared = self.objective.prepare(step, Scorer(engine, self._job.planner, self._poll))
+        loss, norm = engine.totals(self.training_step(self.model, prepared.step))
         if not math.isfinite(loss + norm):
             self._fail_together(self._not_finite(loss, norm))
         rate = float(self.optimizer.param_groups[0]["lr"])
@@ -263,10 +268,11 @@ class Trainer(TrainerMethods):
         state.global_step += 1
         state.epoch = self._position / self._job.order.steps_per_epoch
         state.num_input_tokens_seen += work.tokens
-        state.total_flos += (flops := needed_flops(self._job.shape, work))
+        flops = needed_flops(self._job.shape, prepared.step.work) + forward_flops(self._job.shape, prepared.scored)
+        state.total_flos += flops
         self._event("on_step_end")
         counts = {"target_tokens": work.targets, "tokens": work.tokens, "computed_tokens": work.computed_tokens}
-        return {"loss": loss, "grad_norm": norm, "learning_rate": rate, **counts, "flops": flops}
+        return {"loss": loss, "grad_norm": norm, "learning_rate": rate, **counts, **prepared.metrics, "flops": flops}
 
     def _not_finite(self, loss: float, norm: float) -> str:
         found = [(self._job.train[d].shards, row) for d, row in self._job.order.rows(self._position)]

@@ -54,10 +54,10 @@ def _documents(vocabulary: int) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(ids, np.arange(len(ids)) % 3 == 1) for ids in documents]
 
 
-def _both_ways(spec: ModelSpec) -> tuple[Any, Any, float]:
+def _both_ways(spec: ModelSpec, training: bool) -> tuple[Any, Any, float]:
     """The two copies with their gradients, and the relative difference of their losses."""
     config = _shrunken(spec)
-    stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").train()
+    stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").train(training)
     for parameter in stock.parameters():  # ones and zeros would hide mistakes
         parameter.data += 0.05 * torch.randn_like(parameter)
     ours, documents = copy.deepcopy(stock), _documents(config.vocab_size)
@@ -80,12 +80,12 @@ def _both_ways(spec: ModelSpec) -> tuple[Any, Any, float]:
     return stock, ours, abs(found.item() / wanted.item() - 1)
 
 
-def compare_with_stock(spec: ModelSpec) -> None:
+def compare_with_stock(spec: ModelSpec, training: bool = True) -> None:
     refused = f"The untested model type '{spec.values['model_type']}' is refused:"
     try:
         with torch.random.fork_rng([]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
-            stock, ours, loss_error = _both_ways(spec)
+            stock, ours, loss_error = _both_ways(spec, training)
     except UserError:
         raise
     except Exception as error:  # a family may raise anything

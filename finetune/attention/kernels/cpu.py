@@ -13,7 +13,7 @@ _STRIP = 192  # queries of a windowed block in one call. Each pays for the windo
 
 
 def _calls(blocks: Blocks, dtype: torch.dtype) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
-    """The queries, keys and mask of each call. The kernel knows no window, so there it gets a band, a strip at a time."""
+    """The queries, keys and mask of each call. The kernel knows no window, so it gets a band, a strip at a time."""
     if not blocks.window:
         yield from ((queries, keys, {"is_causal": blocks.causal}) for queries, keys in blocks)
         return

@@ -28,6 +28,14 @@ class Dataset:
         """Per document."""
         return self.index.targets if self.use_mask else self.index.length - 1
 
+    def per_row(self, unit: str) -> float:
+        """The mean number of rows, tokens or targets in a row."""
+        return (
+            1.0
+            if unit == "rows"
+            else (self.targets if unit == "targets" else self.index.length).sum() / len(self.shards)
+        )
+
     def documents(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each document's ids, and which of them are targets."""
         return self.shards[row].documents(self.use_mask)
@@ -65,7 +73,8 @@ def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None, first
     return Dataset(shards, cached_index(shards, first_rule), shards.has_mask and apply_masks is not False, sign, weight)
 
 
-def rows_per_epoch(datasets: list[Dataset]) -> list[int]:
+def rows_per_epoch(datasets: list[Dataset], unit: str = "rows") -> list[int]:
+    """With shares, which are of `unit`, an epoch has as many rows as the datasets have together."""
     sizes = np.array([len(dataset.shards) for dataset in datasets])
     weights = np.array([dataset.weight for dataset in datasets])
     shares = [dataset.sign == "@" for dataset in datasets]
@@ -74,6 +83,7 @@ def rows_per_epoch(datasets: list[Dataset]) -> list[int]:
             f"With its repeats, an epoch has more than {ROWS_PER_EPOCH:,} rows, which is the limit. Lower them."
         )
     if all(shares):
+        weights = weights / [dataset.per_row(unit) for dataset in datasets]
         exact = weights / weights.sum() * sizes.sum()
         counts = np.floor(exact).astype(int)
         counts[np.argsort(counts - exact, kind="stable")[: sizes.sum() - counts.sum()]] += 1  # largest remainders

@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from finetune.attention.mixer import Softmax
-from finetune.model.build import layers_of
+from finetune.model.build import body_of, layers_of
 from finetune.model.layers.delta import DeltaSplit
 from finetune.model.layers.split import Constants
 from finetune.model.layers.wrapping import idle_gradients, with_a_token
@@ -113,7 +113,7 @@ class StockStack:
     def __init__(self, model: Any) -> None:
         AttentionInterface.register(_CUT, _attention)
         AttentionMaskInterface.register(_CUT, sdpa_mask)
-        self.body, self.layers, config = model.base_model, layers_of(model), model.config
+        self.body, self.layers, config = body_of(model), layers_of(model), model.config
         config._attn_implementation = _CUT
         self.unmasked = copy.deepcopy(config)
         self.unmasked._attn_implementation = _UNMASKED

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from finetune.console import counted, duration, log, size, table
+from finetune.console import counted, describe_mixture, duration, log, size, table
 from finetune.devices import device_name
 from finetune.planning.job import Job
 from finetune.planning.work import estimate_work, token_saving
@@ -18,6 +18,7 @@ _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{pos
 _BAR_COLUMNS = 52  # left for the bar, the counts and the times
 _FIGURES = {
     "loss": "loss {:.4f}",
+    "kept_share": "kept {:.0%}",
     "grad_norm": "grad_norm {:.3g}",
     "learning_rate": "lr {:.3g}",
     "tokens_per_second": "{:,.0f} tokens/s",
@@ -46,8 +47,7 @@ def summarise(run: Run) -> str:
     """The banner that opens a run's log."""
     job, recipe, layout, schedule = run.job, run.job.recipe, run.job.layout, run.job.schedule
     work = estimate_work(job.train, job.order, job.planner, schedule.steps)
-    targets = sum(int(dataset.targets.sum()) for dataset in job.train)
-    tokens = sum(int(dataset.index.length.sum()) for dataset in job.train)
+    targets, tokens = (job.per_epoch(unit).sum() for unit in ("targets", "tokens"))
     placed = f"{layout}, offloaded" if recipe.offloads else str(layout)
     placed += f"; on {device_name(run.world.device)}"
     if layout.sequence < recipe.seq_parallel_size:
@@ -66,7 +66,11 @@ def summarise(run: Run) -> str:
         "Prefixes": describe_sharing(job, token_saving(work)),
         "Output": recipe.output_dir,
     }
-    return table(lines.items())
+    if job.teacher:
+        unit = "targets" if recipe.selection_scheme == "token" else "documents"
+        lines["Teacher"] = f"{recipe.teacher_name_or_path}; {recipe.selection_ratio:.0%} of a step's {unit} are kept"
+    rows = list(lines.items())
+    return table([*rows[:2], *describe_mixture(job.mixture), *rows[2:]])
 
 
 class Progress(TrainerCallback):

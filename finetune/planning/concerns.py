@@ -1,0 +1,54 @@
+"""Warnings about settings that are allowed, but seldom meant. `plan`, `submit` and `train` all give them."""
+
+import math
+
+from finetune.planning.job import Job
+from finetune.planning.work import sample_steps
+
+
+def _idle_ranks(job: Job) -> list[str]:
+    layout, heads = job.layout, job.shape.heads
+    if layout.data == 1:
+        return []
+    steps = sample_steps(job.train, job.order, job.planner, job.schedule.steps)
+    busy = sorted(sum(bool(work.computed_tokens) for work in step.shares[0]) for step in steps if step.shares)
+    if not busy or (usual := busy[len(busy) // 2]) == layout.data:
+        return []
+    sequence = next(n for n in range(1, layout.ranks + 1) if layout.ranks % n == 0 and layout.ranks // n <= usual)
+    ulysses = max(n for n in range(1, heads + 1) if sequence % n == 0)  # beyond the heads, it would only pad them
+    flags = f"--seq_parallel_size {sequence}" + (f" --ring_size {sequence // ulysses}" if ulysses < sequence else "")
+    batch = -(-layout.batch * layout.data // usual)
+    return [
+        f"{(layout.data - usual) * layout.sequence} of the {layout.ranks} ranks are idle: a step has work for only "
+        f"{usual} of the {layout.data} data groups. To use them with the same steps: {flags}. Or take fewer ranks, or "
+        f"larger steps with --global_batch_size {batch}."
+    ]
+
+
+def _positions(job: Job) -> float:
+    return getattr(job.spec.config(), "max_position_embeddings", math.inf)
+
+
+def concerns(job: Job, on_cpu: bool) -> list[str]:
+    found, longest = _idle_ranks(job), job.longest_document
+    if job.schedule.steps == 1 and job.schedule.warmup:
+        found.append(
+            "The run has one step, and warm-up gives it a learning rate of 0, so no weight will change. "
+            "For more steps, lower the batch, raise the epochs, or pack with a smaller --max_length."
+        )
+    if longest > _positions(job):
+        found.append(
+            f"The longest document has {longest:,} tokens, and the model is made for {_positions(job):,}. "
+            "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
+        )
+    if job.teacher and longest > _positions(job.teacher):
+        found.append(
+            f"The longest document has {longest:,} tokens, and the teacher is made for {_positions(job.teacher):,}. "
+            "Its losses beyond that will mean little. Choose a teacher with a longer context."
+        )
+    if job.recipe.deterministic and not on_cpu:
+        found.append(
+            "full_determinism makes flash attention's backward pass slower, by as much as 9x on long rows by "
+            "others' reports, and takes more memory, which the estimate counts. Drop it unless you need it."
+        )
+    return found
