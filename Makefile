@@ -3,9 +3,9 @@ VENV ?= .venv
 STREAMING_VENV ?= $(VENV)-streaming
 BIN := $(VENV)/bin
 # Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1. ARGS goes to pytest or to the demo.
-MARKS := not streaming$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
+MARKS := not streaming and not launchers$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
 
-.PHONY: install demo test test-streaming test-gpu test-gpu-tiny test-wheel lint benchmark docs
+.PHONY: install demo test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel lint benchmark docs
 
 install: $(VENV)/.installed
 
@@ -32,6 +32,11 @@ test: install
 # The real mosaicml-streaming, and the core of the suite again under transformers 4.57.
 test-streaming: install $(STREAMING_VENV)/.installed
 	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m 'streaming or core' $(ARGS)
+
+# A real Ray cluster on loopback, and Open MPI, which must be installed.
+test-launchers: install
+	$(BIN)/pip install --quiet -c constraints/main.txt -e '.[ray]'
+	$(BIN)/pytest -m launchers $(ARGS)
 
 # On the Python at hand, with no virtual environment. ARGS='--data FILE' gives it real books.
 test-gpu:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from finetune import Trainer, host, load_recipe
 from finetune.data.shards.mds import write_shards
@@ -33,20 +33,50 @@ SHAPES = {
     "1b": (16, 2048, 8192, 32, 8, 128256),
     "8b": (32, 4096, 14336, 32, 8, 128256),
 }
+MARKER = [1, 2]  # of an activated adapter. Each claim begins with it
 ON_GPU = torch.cuda.is_available()
 
 
-def make_config(shape: str) -> Any:
-    return LlamaConfig(
-        **dict(zip(_KEYS, SHAPES[shape], strict=True)), max_position_embeddings=2**23, tie_word_embeddings=False
+KINDS = ("llama", "window", "experts", "hybrid")
+
+
+def make_config(shape: str, kind: str = "llama") -> Any:
+    """The other kinds have the published models' patterns of layers, and as much work for a token as the Llama."""
+    sizes = dict(zip(_KEYS, SHAPES[shape], strict=True))
+    heads, layers = sizes["num_attention_heads"], range(1, sizes["num_hidden_layers"] + 1)
+    dim, every = sizes["hidden_size"] // heads, min(6 if kind == "window" else 4, len(layers))
+    other = "sliding_attention" if kind == "window" else "linear_attention"
+    pattern = [other if number % every else "full_attention" for number in layers]
+    recurrent = {"num_key_heads": heads // 2, "num_value_heads": heads, "key_head_dim": dim, "value_head_dim": dim}
+    family, own = {
+        "llama": ("llama", {}),
+        "window": ("gemma3_text", {"layer_types": pattern, "sliding_window": 1024 if ON_GPU else 512}),
+        "experts": ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2}),
+        "hybrid": ("qwen3_5_text", {"layer_types": pattern, **{f"linear_{key}": x for key, x in recurrent.items()}}),
+    }[kind]
+    own |= {"moe_intermediate_size": sizes["intermediate_size"] // 2} if kind == "experts" else {}
+    return AutoConfig.for_model(
+        family, **sizes, **own, head_dim=dim, max_position_embeddings=2**23, tie_word_embeddings=False
     )
 
 
-def make_model(folder: Path, shape: str, seed: int = 0) -> Path:
+def make_model(folder: Path, shape: str, seed: int = 0, kind: str = "llama") -> Path:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(make_config(shape), dtype=torch.float32).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(make_config(shape, kind), dtype=torch.float32).save_pretrained(folder)
     return folder
+
+
+def make_adapter(model: Path, activated: bool) -> Path:
+    """A new adapter of rank 16 on all linear layers, by stock PEFT."""
+    from peft import LoraConfig, get_peft_model
+
+    marker = MARKER if activated else None
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear", alora_invocation_tokens=marker
+    )
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(model / "adapter")
+    return model / "adapter"
 
 
 def claims(books: int, each: int, length: int) -> list[list[Document]]:
@@ -56,7 +86,7 @@ def claims(books: int, each: int, length: int) -> list[list[Document]]:
         book = random.integers(3, 4096, length)
         for _ in range(each):
             claim, answer = random.integers(40, 61), random.integers(80, 121)
-            ids = np.r_[book, random.integers(3, 4096, claim + answer)]
+            ids = np.r_[book, MARKER, random.integers(3, 4096, claim + answer - len(MARKER))]
             rows.append([(ids, np.arange(len(ids)) >= length + claim)])
     return rows
 
@@ -165,7 +195,7 @@ def peak_bytes(train: Callable[[TrainerCallback], object]) -> Peak:
         return Peak(stop.peak, stop.peak)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     alive = np.cumsum([event.nbytes() if event.name() == "[memory]" else 0 for event in events])
-    first = next(n for n, event in enumerate(events) if event.name().endswith("attention_for_cpu_backward"))
+    first = next((n for n, event in enumerate(events) if event.name().endswith("attention_for_cpu_backward")), 0)
     return Peak(int(alive.max()), int(alive[first:].max()))
 
 

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import transformers
 from common import (
+    KINDS,
     ON_GPU,
     SHAPES,
     Document,
@@ -28,6 +29,7 @@ from common import (
     Results,
     chats,
     claims,
+    make_adapter,
     make_model,
     our_trainer,
     peak_bytes,
@@ -40,8 +42,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from finetune import host
 from finetune.batching.step import Planner, Work
 from finetune.config.layout import Layout
+from finetune.model.adapters import read_adapter
 from finetune.model.config import read_spec
-from finetune.model.shape import shape_of
+from finetune.model.shape import Shape, shape_of
 from finetune.planning.flops import needed_flops, recognise, stock_flops
 
 OURS = {"ours": "light", "ours, lean": "lean", "ours, sparse": "sparse", "ours, auto": "auto"}
@@ -75,6 +78,15 @@ def _tokenizer() -> Any:
     )
 
 
+def adapter_of(model: Path) -> Path | None:
+    return model / "adapter" if (model / "adapter").exists() else None
+
+
+def _shape(model: Path) -> Shape:
+    adapter = adapter_of(model)
+    return shape_of(replace(read_spec(model), adapter=adapter and read_adapter(adapter)))
+
+
 def _peer(setup: Setup, folder: Path, model: Path, rows: list[list[Document]], steps: int, callback: Any) -> Any:
     # Sorted by length and read in order, so that a padded micro-batch wastes as little as it can.
     documents = sorted((document for row in rows for document in row), key=lambda document: len(document[0]))
@@ -91,6 +103,11 @@ def _peer(setup: Setup, folder: Path, model: Path, rows: list[list[Document]], s
     loaded = transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation=attention
     )
+    if adapter := adapter_of(model):
+        from peft import PeftModel
+
+        # Frozen weights in the compute type, as users load them for LoRA.
+        loaded = PeftModel.from_pretrained(loaded.bfloat16() if ON_GPU else loaded, adapter, is_trainable=True)
     if setup.name == "TRL":
         import datasets
         import trl
@@ -117,6 +134,7 @@ def train(setup: Setup, model: Path, rows: list[list[Document]], steps: int, cal
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         if setup.name in OURS:
             settings = {"max_steps": steps, "memory_level": OURS[setup.name], "torch_compile": setup.compiled}
+            settings["init_from_adapter"] = adapter_of(model)
             trainer = our_trainer(Path(scratch), model, rows, [callback], **settings)
         else:
             trainer = _peer(setup, Path(scratch), model, rows, steps, callback)
@@ -146,9 +164,12 @@ def fastest(peer: Setup, model: Path, rows: list[list[Document]], sizes: tuple[i
     return min(setups, key=seconds) if len(setups) > 1 else setups[0]
 
 
-def count_work(rows: list[list[Document]]) -> Work:
+def count_work(model: Path, rows: list[list[Document]]) -> Work:
+    marker = read_adapter(adapter).marker if (adapter := adapter_of(model)) else ()
     as_read = [[(ids.astype(np.int32), mask) for ids, mask in row] for row in rows]
-    return Planner(Layout(1, 1, 1, 1, len(rows)), 2**30, True, 0).plan(as_read, True, 0).work
+    return (
+        Planner(Layout(1, 1, 1, 1, len(rows)), 2**30, True, 0, _shape(model).window, marker).plan(as_read, True, 0).work
+    )
 
 
 def speed(
@@ -164,7 +185,7 @@ def speed(
             wanted, tolerance = meters["Trainer"].losses, 1e-2 if ON_GPU else 1e-4
             np.testing.assert_allclose(meter.losses, wanted, rtol=tolerance, err_msg=f"{name} has other losses")
     seconds = {s.name: statistics.median(meters[s.name].seconds for meters in rounds) for s in setups}
-    shape, work = shape_of(read_spec(model)), count_work(rows)
+    shape, work = _shape(model), count_work(model, rows)
     gpu, trainers = recognise(torch.cuda.get_device_name()) if ON_GPU else None, {}
     for setup in setups:
         # Each is credited with the FLOPs that its own way needs, recomputation aside.
@@ -194,7 +215,9 @@ def memory(model: Path, book: int) -> dict[str, Any]:
     def peak(name: str, length: int) -> np.ndarray:
         return np.array(peak_bytes(lambda stop: train(Setup(name), model, claims(1, 1, length), 1, stop)))
 
-    results = {}
+    shape, results = _shape(model), {}
+    stored = 2 * len(shape.layers) * shape.kv_heads * shape.head_dim * (2 if ON_GPU else 4)
+    print(f"  A token's keys and values take {stored:,} bytes")
     for name in ("ours, lean", "ours, sparse", *PEERS):
         short, long = peak(name, book), peak(name, 2 * book)
         overall, in_layers = (long - short) / book
@@ -204,25 +227,29 @@ def memory(model: Path, book: int) -> dict[str, Any]:
             f"{in_layers:,.0f} in the layers",
             flush=True,
         )
-    return results
+    return results | {"keys and values per token": stored}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="1b" if ON_GPU else "cpu")
+    parser.add_argument("--kind", choices=KINDS, default="llama")
+    parser.add_argument("--adapter", choices=["lora", "alora"], help="all trainers start from the same one")
     parser.add_argument("--book", type=int, default=32768 if ON_GPU else 4096, help="tokens in a book")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=["one", "sixteen", "chats", "trace", "rollouts", "memory"])
-    parser.add_argument("--levels", nargs="+", choices=OURS.values(), default=OURS.values(), help="ours, to time")
+    parser.add_argument("--levels", nargs="+", choices=OURS.values(), default=[*OURS.values()], help="ours, to time")
     parser.add_argument("--compile", action="store_true", help="give every trainer its torch_compile")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     book, trl = arguments.book, importlib.metadata.version("trl") if HAS_TRL else "not installed, so left out"
-    results = Results(arguments.json, trl=trl, shape=arguments.shape, book=book, compiled=arguments.compile)
+    results = Results(arguments.json, trl=trl, **{key: x for key, x in vars(arguments).items() if key != "json"})
     print(f"TRL: {trl}")
     with tempfile.TemporaryDirectory() as scratch:
-        model = make_model(Path(scratch), arguments.shape)
+        model = make_model(Path(scratch), arguments.shape, kind=arguments.kind)
+        if arguments.adapter:
+            make_adapter(model, activated=arguments.adapter == "alora")
         short = (16, 64) if ON_GPU else (1, 4, 16)  # the peers' micro-batch sizes to try
         cases = {
             "one": ("One claim per book", lambda: speed(model, claims(1, 1, book), (1,), 3, arguments)),

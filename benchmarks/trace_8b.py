@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
-from common import make_config
+from common import MARKER, make_config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -26,8 +26,10 @@ from finetune.attention.choice import Choice
 from finetune.attention.kernels.flash import Flash2
 from finetune.config.layout import resolve_layout
 from finetune.model import offload
+from finetune.model.adapters import Adapter
+from finetune.model.build import empty_model
 from finetune.model.config import ModelSpec
-from finetune.model.weights import empty_model, local
+from finetune.model.weights import local
 from finetune.objectives.sft import Objective
 from finetune.parallel import apply, world
 from finetune.parallel.environment import Launch
@@ -88,23 +90,28 @@ class Operators:
         return result
 
 
-def make_job(ranks: int, tokens: int, **settings: Any) -> Any:
-    recipe, values = load_recipe("bookclaim.yaml", **settings), make_config("8b").to_dict()
-    dataset = synthetic_books([(tokens - TAIL, 1)] * 2)
-    return build_job(recipe, resolve_layout(recipe, ranks, ranks), ModelSpec(values, "bfloat16"), [dataset], [])
+def make_job(ranks: int, tokens: int, name: str = "bookclaim.yaml", **settings: Any) -> Any:
+    recipe = load_recipe(name, **settings)
+    lora = {"r": recipe.lora_r, "alora_invocation_tokens": MARKER if recipe.alora_invocation_string else None}
+    spec = ModelSpec(make_config("8b").to_dict(), "bfloat16", Adapter(lora) if recipe.lora_r else None)
+    dataset = synthetic_books([(tokens - TAIL, 1)] * 2, spec.marker)
+    return build_job(recipe, resolve_layout(recipe, ranks, ranks), spec, [dataset], [])
 
 
 def trace(ranks: int, tokens: int, **settings: Any) -> None:
     job, meter = make_job(ranks, tokens, **settings), Meter()
     model: MemoryModel = job.memory_model(on_cpu=False)
-    memory = model.choose(job.largest_micro_batch()[0], CAPACITY)
+    memory = model.choose(job.largest_micro_batch, CAPACITY)
     dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
     fake = world.World(Launch("torchrun", ranks - 1, ranks, ranks - 1, ranks), torch.device("cpu"), 60, 60)
     resize, park = torch.UntypedStorage.resize_, offload._Parked.__init__
     random = np.random.default_rng(0)
-    rows = [[(random.integers(0, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)] for _ in range(2)]
+    rows = [[(random.integers(3, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)] for _ in range(2)]
+    for ((ids, _),) in rows:
+        ids[-TAIL:][: len(MARKER)] = MARKER
     step = job.planner.plan(rows, True, ranks - 1)
     mesh = Mesh(fake, job.layout)
+    empty = empty_model(job.spec, torch.bfloat16)
     _ = mesh.weights  # its table of ranks must be a real tensor
     with (
         mock.patch.object(apply, "choose_kernel", lambda *_: Choice(Flash2(Operators()), 0.0)),
@@ -112,30 +119,39 @@ def trace(ranks: int, tokens: int, **settings: Any) -> None:
         mock.patch.object(offload._Parked, "__init__", lambda s, *a: (park(s, *a), meter.move_to_host(s.host))[0]),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
-        engine = Engine(*apply.parallelize(_faked(empty_model(job.spec)), job.shape, job.recipe, mesh, memory), 0)
+        engine = Engine(*apply.parallelize(_faked(empty), job.shape, job.recipe, mesh, memory), mesh, 0)
         parameters = list(engine.model.parameters())
         for parameter in parameters if job.recipe.offloads else ():
             meter.move_to_host(parameter)
-            parameter.register_post_accumulate_grad_hook(lambda p: meter.move_to_host(p.grad))
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(lambda p: meter.move_to_host(p.grad))
         with meter:
-            state = [] if job.recipe.offloads else [(local(p), torch.empty(2, *local(p).shape)) for p in parameters]
+            state = [] if job.recipe.offloads else [(local(p), _moments(p)) for p in parameters]
             for batch in step.micro_batches:
                 engine.run(batch, Objective())
     del state
     world.leave()
     planned = dataclasses.replace(model, target_share=ANSWER / tokens).footprint(memory, tokens)
     print(
-        f"{ranks} GPU(s), {tokens:,} tokens, fsdp '{job.recipe.fsdp}', {memory}: traced {meter.peak / 2**30:.1f} GiB, "
+        f"{settings.get('name', 'bookclaim.yaml')}, {ranks} GPU(s), {tokens:,} tokens, fsdp '{job.recipe.fsdp}', {memory}: traced {meter.peak / 2**30:.1f} GiB, "
         f"planned {planned.peak / 2**30:.1f}; planned for the host "
         f"{ranks * sum(planned.host.values()) / 2**30:,.0f} GiB",
         flush=True,
     )
 
 
+def _moments(parameter: torch.Tensor) -> torch.Tensor:
+    return torch.empty(2 if parameter.requires_grad else 0, *local(parameter).shape)
+
+
 def _faked(model: Any) -> Any:
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            setattr(module, name, torch.nn.Parameter(torch.empty(parameter.shape)))
+            setattr(
+                module,
+                name,
+                torch.nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad),
+            )
     model.model.rotary_emb = type(model.model.rotary_emb)(config=model.config)
     return model
 
@@ -147,6 +163,8 @@ def main() -> None:
     print(f"Usable: {CAPACITY / 2**30:.1f} GiB of an 80 GB GPU")
     for settings in ({}, {"memory_level": "lean"}, {"fsdp": "full_shard"}):
         trace(8, 131072, **settings)
+    for name in ("bookclaim-lora.yaml", "bookclaim-alora.yaml"):
+        trace(1, 131072, name=name, per_device_max_tokens=131072)
     for ranks in arguments.longest:
         longest = forecast(make_job(ranks, 131072), ranks, find_gpu("A100-80GB"))["longest_row"] // 1000 * 1000
         trace(ranks, longest, global_batch_size=2, per_device_max_tokens=longest)

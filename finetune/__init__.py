@@ -1,4 +1,4 @@
-"""Fine-tune Llama-family models on very long examples.
+"""Fine-tune open language models on very long examples.
 
 The names in `__all__` are the whole public Python surface. They load on first use, so importing is instant.
 """

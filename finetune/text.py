@@ -27,6 +27,11 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
         raise UserError(f"Cannot read {path}: {error}. Check that the file is there and is whole.") from error
 
 
+def kind_of(path: Path) -> str:
+    """A file's extension, under any compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
 def is_valid(text: str) -> bool:
     try:
         text.encode()

@@ -33,6 +33,15 @@ class Gradients(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **kwargs):
         self.start = {name: whole(p) for name, p in model.named_parameters() if ".lora_" in name}
 
+    def save(self, folder):
+        torch.save((self.start, self.steps), folder / "gradients.pt")
+
+    def after(self, folder):
+        """Put what an earlier attempt saved before this one's."""
+        self.start, earlier = torch.load(folder / "gradients.pt")
+        self.steps[:0] = earlier
+        return self
+
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         assert {p.grad.dtype for p in trained.values()} == {p.dtype for p in trained.values()} == {torch.float32}
@@ -79,8 +88,12 @@ def check(rows, settings):
     recipe, seen = load_recipe(**settings), Gradients()
     trainer = Trainer(recipe, [seen])
     trainer.train()
-    if not trainer.is_world_process_zero():
-        return
+    if trainer.is_world_process_zero():
+        compare(trainer, rows, seen)
+
+
+def compare(trainer, rows, seen):
+    recipe = trainer.recipe
     steps = [[rows[row] for _, row in trainer._job.order.rows(step)] for step in range(trainer.state.max_steps)]
     model = _starting_model(recipe, seen.start)
     start = {name: p.detach().clone() for name, p in plain.trained(model).items()}

@@ -11,8 +11,9 @@ from finetune.cli import main
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
-from finetune.evaluation import predict
+from finetune.evaluation.describe import describe
 from finetune.evaluation.prefix_cache import PrefixCache
+from finetune.evaluation.questions import read_questions
 from finetune.evaluation.score import TAGGED, Scorer, wilson
 from finetune.storage import read_lines
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.core
 
 
 def questions(records):
-    return predict.read_questions(
+    return read_questions(
         [Record(str(n), record, 0) for n, record in enumerate(records)], ChatEncoder(make_tokenizer()), Fields()
     )
 
@@ -160,3 +161,20 @@ def test_decoding_needs_neither_a_plan_nor_a_matrix_of_scores(model_dir, monkeyp
     for claim in (book[:700], book[9:700]):
         cache.generate(np.r_[book, claim], set(), 3)
     assert max(lengths) == 2702
+
+
+def test_a_model_that_always_says_true():
+    predictions = [
+        {"index": n, "reply": "<answer>TRUE</answer>", "cut_off": False, "loss_sum": 1, "target_tokens": 1}
+        for n in range(8)
+    ]
+    found, lines = Scorer(TAGGED, "pair").score(questions(book_chats(2, 4)), predictions)
+    assert lines[0]["prompt_end"].endswith("claim 0<|im_end|>\n<|im_start|>assistant\n")
+    assert lines[0]["reference"] == "<answer>FALSE</answer>"
+    about = {"data": "d", "group_by": "pair", "answer_pattern": TAGGED, "model": found | {"weights": "w"}}
+    text = " ".join(describe(about).split())
+    for figure in (
+        "per pair 0.0% of 4 (0.0% to 49.0%)", "per example 50.0% of 8 (21.5% to 78.5%)", "'false' 0.0% of 4",
+        "'true' 100.0% of 4", "8 x 'true'", "Chance is 25.0% per pair and 50.0% per example",
+    ):  # fmt: skip
+        assert figure in text

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -117,7 +118,7 @@ def test_a_node_that_never_arrives(settings):
 def test_mpiexec(settings):
     settings |= {"fsdp": "full_shard", "seq_parallel_size": 2}
     run(
-        "mpiexec",
+        shutil.which("mpiexec.mpich") or "mpiexec",
         "-hosts",
         "127.0.0.1",
         "-n",

@@ -1,5 +1,6 @@
 import os
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -240,3 +241,31 @@ def test_a_real_slurm_signals_and_requeues(cli, settings, tmp_path, monkeypatch)
     )
     train(settings | {"output_dir": tmp_path / "unbroken"}, 2, env={"CUDA_VISIBLE_DEVICES": ""})
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_site_file_and_containers(capsys, cli, settings, tmp_path):
+    site, image = tmp_path / "site.yaml", tmp_path / "my image.sif"
+    site.write_text("Account: 0123\npartition: long\nmodules: [cuda/13.0, 'a;b']\ndirectives: [--qos=high]\n")
+    argv = *flags(settings), "--scheduler", "slurm", "--site", site, "--partition", "short"
+    assert "There is no image" in cli("submit", *argv, "--apptainer", image, status=2)
+    image.touch()
+    script = dry_run(capsys, *argv, "--apptainer", image, "--mount", "/scratch")
+    for line in ("--account=0123", "--partition=short", "--qos=high", "module load cuda/13.0", "module load 'a;b'"):
+        assert line in script
+    words = shlex.split(script.partition("  exec ")[2].partition("\\")[0])
+    assert words[:4] + words[-4:-2] == ["apptainer", "exec", "--nv", "--bind", str(image), "python3"]
+    needed = [settings[key] for key in ("model_name_or_path", "tokenized_mds_train", "output_dir")]
+    assert {f"{path}:{path}" for path in (*needed, "/scratch")} <= set(words[4].split(","))
+
+    host = dry_run(capsys, *argv, "--container_image", "lab/train:1").partition("\nfi\n")[2]
+    assert host.index("module load") < host.index("srun ") < host.index("--container-image=lab/train:1")
+    assert "for Slurm" in cli("submit", *argv, "--container_image", "x", "--scheduler", "pbs", status=2)
+    site.write_text("partiton: long\n")
+    assert "Did you mean 'partition'" in cli("submit", *argv, status=2)
+
+
+def test_a_dry_run_notices_missing_weights(cli, settings, tmp_path):
+    shutil.copytree(settings["model_name_or_path"], tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    argv = "submit", *flags(settings), "--scheduler", "slurm", "--dry_run"
+    assert "no usable weights" not in cli(*argv)
+    assert "no usable weights" in cli(*argv, "--model_name_or_path", tmp_path / "bare")

@@ -10,7 +10,8 @@ from pathlib import Path
 import jinja2
 
 from finetune.cluster.launch import TORCHRUN, train_command
-from finetune.cluster.schedulers import SCHEDULERS, Resources, Scheduler
+from finetune.cluster.ray_jobs import ray_at
+from finetune.cluster.schedulers import Resources, Scheduler, find_scheduler
 from finetune.config.files import dump_recipe
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
@@ -21,7 +22,7 @@ from finetune.storage import write_text
 
 
 def job_script(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> str:
-    for line in (*resources.setup, *resources.directives):
+    for line in (*resources.setup, *resources.directives, resources.container.image if resources.container else ""):
         if redact(line) != line:
             raise UserError(
                 "A --setup line or directive seems to hold a credential, which the job script would keep. "
@@ -36,6 +37,14 @@ def job_script(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> st
     }
     gpus = f" --gpus-per-task={resources.gpus}" if resources.gpus else ""
     launcher = scheduler.on_each_node.format(nodes=resources.nodes, cpus=resources.cpus, flux_gpus=gpus)
+    container, torchrun, on_host = resources.container, TORCHRUN, False
+    if container:
+        torchrun = [*container.apptainer_command(recipe, resources.gpus), container.python, *TORCHRUN[1:]]
+        if on_host := container.runtime == "pyxis":  # then each node's part of the script runs inside it
+            if scheduler.name != "slurm":
+                raise UserError("--container_image is for Slurm with Pyxis. Elsewhere, use --apptainer.")
+            launcher += f" {shlex.join(container.srun_options(recipe))}"
+    modules = [shlex.join(["module", "load", name]) for name in resources.modules]
     templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     templates.filters["quote"] = lambda value: shlex.quote(str(value))
     return templates.from_string(Path(__file__).with_name("job.sh.jinja").read_text()).render(
@@ -43,22 +52,33 @@ def job_script(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> st
         scheduler=scheduler,
         job=run.job,
         workdir=Path.cwd(),
-        setup=resources.setup,
+        setup=[*([] if on_host else modules), *resources.setup],
+        host_setup=modules if on_host else [],
         environment=environment,
-        torchrun=TORCHRUN,
+        torchrun=torchrun,
         nodes=resources.nodes,
         ranks=resources.ranks,
-        on_each_node=f"{launcher} " if resources.nodes > 1 else "",
+        on_each_node=f"{launcher} " if resources.nodes > 1 or on_host else "",
         patience=int(recipe.ddp_timeout),
         mark=ATTEMPT_MARK,
     )
+
+
+def named_scheduler(name: str, ray_address: str | None = None) -> Scheduler:
+    """`auto` takes the one that works here."""
+    if ray_address and name != "ray":
+        raise UserError("--ray_address does nothing without --scheduler ray. Add that, or remove it.")
+    return ray_at(ray_address) if name == "ray" else find_scheduler(name)
 
 
 def live_job(run: RunFolder) -> tuple[Scheduler, str] | None:
     """The run's job, if its scheduler still has it queued, running or suspended."""
     if not (run.job / "ids").exists():
         return None
-    scheduler, ids = SCHEDULERS[(run.job / "scheduler").read_text().strip()], (run.job / "ids").read_text().split()
+    scheduler, ids = (
+        named_scheduler(*(run.job / "scheduler").read_text().split()),
+        (run.job / "ids").read_text().split(),
+    )
     return (scheduler, ids[-1]) if ids and scheduler.is_live(ids[-1]) else None
 
 
@@ -75,14 +95,14 @@ def freeze_recipe(recipe: Recipe) -> Path:
 
 def submit(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> str:
     run, script = RunFolder(recipe.output_dir), job_script(recipe, scheduler, resources)
-    if scheduler.name != "slurm":  # PBS sends no warning, and that of Flux has not been tried
+    if scheduler.name in ("pbs", "flux"):  # the first sends no warning, and that of the second has not been tried
         recipe = recipe.model_copy(
             update={"max_runtime": min(recipe.max_runtime or resources.seconds, resources.seconds - resources.warning)}
         )
     freeze_recipe(recipe)
     write_text(run.job / "job.sh", script)
-    job_id = scheduler.send(run.job / "job.sh")
-    write_text(run.job / "scheduler", f"{scheduler.name}\n")
+    job_id = scheduler.send(run.job / "job.sh", resources)
+    write_text(run.job / "scheduler", f"{scheduler.record}\n")
     write_text(run.job / "ids", f"{job_id}\n")
     return job_id
 

@@ -6,12 +6,16 @@ here. The ranks then save and exit by themselves, and torchrun ends as it does a
 """
 
 import contextlib
+import os
 import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from finetune.host import when_orphaned
+from finetune.runs.folder import JOB_VARIABLE
 
 TORCHRUN = [sys.executable, "-m", "finetune.cluster.launch"]
 
@@ -36,6 +40,8 @@ def main() -> None:
         # A job script ignores SIGUSR1, so that ranks are born ignoring it, and asks them to stop through a file.
         if (number, signal.getsignal(number)) != (signal.SIGUSR1, signal.SIG_IGN):
             signal.signal(number, _pass_on)
+    if JOB_VARIABLE in os.environ:  # what started the job on this node is gone, as when a Ray worker is killed
+        when_orphaned(lambda: os.kill(os.getpid(), signal.SIGTERM))
     from torch.distributed import run
 
     run.main(["--signals-to-handle=SIGHUP,SIGQUIT", *sys.argv[1:]])

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from finetune.cluster.containers import Container
 from finetune.errors import UserError
 
 
@@ -27,6 +28,8 @@ class Resources:
     account: str | None
     setup: tuple[str, ...]
     directives: tuple[str, ...]
+    modules: tuple[str, ...] = ()
+    container: Container | None = None
 
 
 def _clock(seconds: int) -> str:
@@ -111,6 +114,11 @@ class Scheduler:
     on_each_node: str
     requeue: str
 
+    @property
+    def record(self) -> str:
+        """What a job's folder keeps, to find this scheduler again."""
+        return self.name
+
     def directives(self, name: str, resources: Resources) -> list[str]:
         for extra in resources.directives:
             if not extra.startswith("-") or not extra.isprintable():
@@ -133,7 +141,7 @@ class Scheduler:
     def _refused(self, result: subprocess.CompletedProcess[str]) -> UserError:
         return UserError(f"`{shlex.join(result.args)}` failed: {(result.stderr or result.stdout).strip()}")
 
-    def send(self, script: Path) -> str:
+    def send(self, script: Path, resources: Resources) -> str:
         """Submit from the script's folder, where the job's output then lands, so that no directive need hold a path."""
         result = self._call(self.submit, script.name, script.parent)
         if result.returncode or not result.stdout.strip():

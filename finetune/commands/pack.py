@@ -12,13 +12,16 @@ from finetune.console import command, counted, log, printable
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = Parser("pack", "Reads JSONL, JSON, Parquet, CSV and TSV files, folders, globs, and datasets.")
+    parser = Parser("pack", "Reads JSONL, JSON, Parquet, CSV, TSV and text files, folders, globs, and datasets.")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder, a glob, or a Hub dataset's name")
     parser.flag("--tokenizer", "the Hub name or folder of the model that you will train", required=True)
     parser.flag("--max_length", "tokens per row", type=count, required=True)
     parser.flag("--output_dir", "a new folder for the shards", type=Path, required=True)
     parser.flag(
-        "--too_long", "what to do with a longer example", choices=["error", "drop", "cut_middle"], default="error"
+        "--too_long",
+        "what to do with a longer example",
+        choices=["error", "drop", "cut_middle", "split"],
+        default="error",
     )
     parser.flag(
         "--validation_fraction", "hold out about this share, by prefix group", type=number(float, 0, 1), default=0.0
@@ -66,6 +69,8 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
         )
     if seen["cut"]:
         print(f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records.")
+    if seen["split"]:
+        print(f"Split {seen['split']:,} of {seen['records']:,} records into consecutive documents.")
     if seen["bad"] or seen["too_long"]:
         print(
             f"Left out {seen['bad']:,} bad and {seen['too_long']:,} too long, of {seen['records']:,} records: "
@@ -129,7 +134,7 @@ def main(argv: list[str]) -> None:
         chat,
         fields,
         settings.max_length,
-        settings.too_long == "cut_middle",
+        settings.too_long,
         arguments.group_by and normal_name(arguments.group_by),
     )
     outcomes = encode_all(records, encoder, arguments.workers or host.cores())

@@ -9,6 +9,7 @@ from finetune.commands.flags import Parser
 from finetune.console import log, printable, table
 
 if TYPE_CHECKING:
+    from finetune.runs.report.ranking import Ranking
     from finetune.runs.report.summary import Run
 
 _MARKERS = "*o+x#@"
@@ -22,7 +23,9 @@ def _plot(runs: list["Run"], key: str, title: str, form: str) -> str:
     plotext.plot_size(min(100, shutil.get_terminal_size().columns), 14)
     plotext.title(title)
     for run, marker in zip(runs, _MARKERS, strict=False):
-        plotext.plot(*run.curve(key), marker=marker if len(runs) > 1 else "braille")
+        if run.curve(key)[0]:
+            plotext.plot(*run.curve(key), marker=marker if len(runs) > 1 or key == "eval_loss" else "braille")
+    plotext.xlim(0, max(run.step for run in runs))
     last = max(run.step for run in runs)
     plotext.xticks(sorted({max(1, round(last * quarter / 4)) for quarter in range(5)}))
     low, high = (pick(value for run in runs for value in run.curve(key)[1]) for pick in (min, max))
@@ -31,15 +34,17 @@ def _plot(runs: list["Run"], key: str, title: str, form: str) -> str:
     return str(plotext.uncolorize(plotext.build())).rstrip()
 
 
-def _describe(runs: list["Run"]) -> str:
-    from finetune.runs.report.summary import ranking_cells
-
-    sections = [table(ranking_cells(runs))]
+def _describe(ranking: "Ranking") -> str:
+    runs, sections = ranking.runs, [table(ranking.cells())]
+    if len(runs) > 1:
+        sections[0] += f"\nRanked by {ranking.by}; --rank_by chooses another measure."
     drawn = [run for run in runs if run.curve("loss")[0]][: len(_MARKERS)]
     if drawn and "utf" in (sys.stdout.encoding or "").lower():
         if len(drawn) > 1:
             sections.append(table(zip(_MARKERS, (run.name for run in drawn), strict=False), "  "))
         sections.append(_plot(drawn, "loss", "Loss by step", ".4g"))
+        if any(run.curve("eval_loss")[0] for run in drawn):
+            sections.append(_plot(drawn, "eval_loss", "Validation loss by step", ".4g"))
         sections.append(_plot(drawn, "tokens_per_second", "Tokens per second", ",.0f"))
     for run in runs:
         if found := run.diagnosis:
@@ -54,24 +59,30 @@ def _describe(runs: list["Run"]) -> str:
 def main(argv: list[str]) -> None:
     parser = Parser("report", "Works on live runs too.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the output_dir of a run or of a sweep")
+    parser.flag(
+        "--rank_by",
+        "eval_loss, best_eval_loss, or a column such as accuracy_per_pair",
+        default="eval_loss",
+        metavar="MEASURE",
+    )
     parser.flag("--html", "also write one page that needs no network", type=Path, metavar="FILE")
     parser.flag("--csv", "also write the table", type=Path, metavar="FILE")
     arguments = parser.parse(argv)
     from finetune.cluster.jobs import live_job
-    from finetune.runs.report.summary import as_csv, read_runs
+    from finetune.runs.report.ranking import Ranking
+    from finetune.runs.report.summary import read_runs
     from finetune.storage import write_text
 
     runs = read_runs([path.expanduser() for path in arguments.runs], live_job)
-    print(_describe(runs))
+    ranking = Ranking.of(runs, arguments.rank_by)
+    print(_describe(ranking))
     if len({str(run.metadata.get("validation_fingerprint")) for run in runs if run.last("eval_loss") is not None}) > 1:
         log.warning("These runs were validated on different data, so their validation losses do not compare.")
-    if len({(run.evaluation.get("data"), run.evaluation.get("group_by")) for run in runs if run.evaluation}) > 1:
-        log.warning("These runs were judged on different data or groups, so their accuracies do not compare.")
     if arguments.html:
         from finetune.runs.report.page import render_page
 
-        write_text(arguments.html, render_page(runs))
+        write_text(arguments.html, render_page(ranking))
     if arguments.csv:
-        write_text(arguments.csv, as_csv(runs))
+        write_text(arguments.csv, ranking.as_csv())
     for path in filter(None, (arguments.html, arguments.csv)):
         print(f"Wrote {path}")

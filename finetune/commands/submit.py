@@ -13,18 +13,18 @@ def main(argv: list[str]) -> None:
     parser = Parser("submit", "Takes --recipe and any flag of `finetune train`.")
     queueing.add_job_flags(parser, "the scheduler (default: the one found here)")
     parser.add_recipe_flags()
-    arguments = parser.parse(argv)
-    from finetune.cluster.jobs import job_script, live_job, submit
-    from finetune.cluster.schedulers import find_scheduler
+    arguments = queueing.parse_with_site(parser, argv)
+    from finetune.cluster.jobs import job_script, live_job, named_scheduler, submit
     from finetune.runs.folder import RunFolder
 
-    recipe, scheduler = recipe_of(arguments), find_scheduler(arguments.scheduler)
+    recipe, scheduler = recipe_of(arguments), named_scheduler(arguments.scheduler, arguments.ray_address)
     checked = queueing.check(recipe, arguments, queueing.ranks_per_node(arguments), arguments.gpus > 0)
     resources, run = queueing.resources(arguments, checked.plan), RunFolder(recipe.output_dir)
     script = job_script(recipe, scheduler, resources)
     chosen = "" if arguments.scheduler == scheduler.name else f"Scheduler: {scheduler.name}, the one found here.\n\n"
     print(f"{chosen}{describe(checked.plan)}\n", file=sys.stderr)  # so that a dry run's output is the script alone
     if arguments.dry_run:
+        queueing.note_missing_weights(recipe)
         print(script, end="")
     elif run.state() == "finished":
         print(f"The run in {run.path} is already finished. Nothing was submitted.")

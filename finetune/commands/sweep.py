@@ -29,7 +29,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if any(word.partition("=")[0] == "--recipe" for word in argv):
         raise UserError("A sweep file names its own recipe. Remove --recipe, and give the sweep file first.")
     parser.add_recipe_flags()
-    return parser.parse(argv)
+    return queueing.parse_with_site(parser, argv)
 
 
 def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> queueing.Planned:
@@ -101,19 +101,22 @@ def _preview(points: list[queueing.Planned], states: list[str]) -> None:
 
 def main(argv: list[str]) -> int:
     arguments = _parse(argv)
-    from finetune.cluster.jobs import job_script, run_here, submit
-    from finetune.cluster.schedulers import find_scheduler
+    from finetune.cluster.jobs import job_script, named_scheduler, run_here, submit
     from finetune.cluster.sweeps import load_sweep, point_state
     from finetune.runs.folder import RunFolder
 
-    if arguments.nodes > 1 and not arguments.scheduler:
-        raise UserError("A sweep here uses one node. Add --scheduler for more.")
+    if not arguments.scheduler and (arguments.nodes > 1 or arguments.apptainer or arguments.container_image):
+        raise UserError("A sweep here uses one node and no container. Add --scheduler for those.")
     sweep = load_sweep(arguments.sweep, arguments.settings)
     runs = [RunFolder(recipe.output_dir) for recipe in sweep.points]
     if arguments.cancel:
         _cancel([RunFolder(path) for path in sorted(sweep.folder.glob("*/")) if not arguments.dry_run])
         return 0
-    scheduler = find_scheduler(arguments.scheduler) if arguments.scheduler else None
+    scheduler = (
+        named_scheduler(arguments.scheduler, arguments.ray_address)
+        if arguments.scheduler or arguments.ray_address
+        else None
+    )
     points = [_check(sweep, recipe, arguments) for recipe in sweep.points]
     if not all(point.job.validation for point in points):
         log.warning("Without tokenized_mds_validation, `finetune report` cannot rank this sweep's runs.")
@@ -121,6 +124,8 @@ def main(argv: list[str]) -> int:
         job_script(sweep.points[0], scheduler, queueing.resources(arguments, points[0].plan))
     states = [point_state(run) for run in runs]
     if arguments.dry_run:
+        for recipe_of_model in {recipe.model_name_or_path: recipe for recipe in sweep.points}.values():
+            queueing.note_missing_weights(recipe_of_model)
         _preview(points, states)
         return 0
 

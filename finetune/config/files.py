@@ -126,11 +126,21 @@ def find_file(name: str | os.PathLike[str], shipped: Path = SHIPPED) -> Path:
     raise UserError(f"There is no file '{name}'. Give a path, or one of the shipped names: {names}.")
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+class _TextLoader(_Loader):
+    """Every value stays as it was typed."""
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith("null")]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def read_yaml(path: Path, all_text: bool = False) -> dict[str, Any]:
     try:
         text = read_text(path, limits.RECIPE_CHARACTERS)
         _check_limits(text)
-        values = yaml.load(text, _Loader)
+        values = yaml.load(text, _TextLoader if all_text else _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path

@@ -4,9 +4,9 @@ A *unit* is what is known to belong together: the examples made from one convers
 `pack --group_by`. A *prefix group* is a named unit, or else is found from the tokens, and is made of whole units:
 
 - Documents that are mostly the same opening, such as the claims about one book. Each is marked with hashes of its first
-n tokens, for each n on a ladder that rises by a factor of about 1.4, from the last rung at or below half its length.
-Documents with a mark in common are one group. So two that share half of the longer one, and 64 tokens, always are. -
-Documents with the same prompt, such as the rollouts of one task.
+  n tokens, for each n on a ladder that rises by a factor of about 1.4, from the last rung at or below half its length.
+  Documents with a mark in common are one group. So two that share half of the longer one, and 64 tokens, always are.
+- Documents with the same prompt, such as the rollouts of one task.
 
 Neither counts an opening that nearly all documents have, such as a system prompt. Groups decide the order of rows, so a
 change to this rule must leave the old one for the runs that began under it, as `first_rule_groups` does.

@@ -47,6 +47,7 @@ class _Spool:
         self.starts, self.lengths, self.targets, self.first_targets, self.units, self.records = (
             array.array("q") for _ in range(6)
         )
+        self.pieces = array.array("b")  # of a split text. They are held out together, but need not share a step
         self.stop_ids: set[int] = set()
         self.inner_ids: set[int] = set()
         self.unused: Counter[str] = Counter()
@@ -66,6 +67,7 @@ class _Spool:
             self.first_targets.append(int(example.mask.argmax()))
             self.units.append(unit)
             self.records.append(self.count)
+            self.pieces.append(outcome.was_split and outcome.group is None)
             self.stop_ids |= example.stop_ids
             self.inner_ids |= example.inner_ids
         self.unused.update(frozenset().union(*(example.unused for example in examples)))
@@ -76,7 +78,7 @@ class _Spool:
         self.file.seek(self.starts[document])
         return np.frombuffer(self.file.read(4 * self.lengths[document]), np.int32)
 
-    def rows(self, packed: list[list[int]], with_units: bool) -> Iterator[tuple[np.ndarray, ...]]:
+    def rows(self, packed: list[list[int]], units: np.ndarray | None) -> Iterator[tuple[np.ndarray, ...]]:
         for row in tqdm(packed, "Writing", unit="row", delay=2, disable=None):
             ids, masks = [], []
             for document in row:
@@ -84,30 +86,28 @@ class _Spool:
                 masks.append(np.frombuffer(self.file.read(self.lengths[document]), bool))  # it follows the ids
             ends = np.cumsum([len(part) for part in ids])
             columns = np.concatenate(ids), np.stack([np.r_[0, ends[:-1]], ends], axis=1), np.concatenate(masks)
-            yield (*columns, np.array([self.units[document] for document in row])) if with_units else columns
+            yield columns if units is None else (*columns, units[row])
 
 
 def bad_record(record: Record, problem: str) -> UserError:
-    stop = (
-        "" if problem.endswith("'") or "--" in " ".join(problem.split()[-2:]) else "."
-    )  # so that a flag can be copied
+    ends_in_a_flag = problem.endswith("'") or "--" in " ".join(problem.split()[-2:])
+    stop = "" if ends_in_a_flag else "."  # so that it can be copied
     return UserError(f"{record.place}: {problem}{stop}\nMend it, or add --skip_bad to set such records aside.")
 
 
 def _collect(
     outcomes: Iterable[tuple[Record, Outcome]], spool: _Spool, originals: Any, rejects: Path, settings: Settings
 ) -> dict[str, int]:
-    counts = Counter({"records": 0, "bad": 0, "too_long": 0, "cut": 0})
-    longest, first_problem = (0, ""), ""
+    counts = Counter({"records": 0, "bad": 0, "too_long": 0, "cut": 0, "split": 0})
+    longest, first_problem = (0, "", True), ""
     with contextlib.ExitStack() as stack:
         rejected = None
         for record, outcome in outcomes:
             if outcome.problem and not settings.skip_bad:
                 raise bad_record(record, outcome.problem)
-            counts.update(
-                records=1, bad=int(bool(outcome.problem)), too_long=int(outcome.too_long > 0), cut=int(outcome.was_cut)
-            )
-            longest = max(longest, (outcome.too_long, record.place))
+            counts.update(records=1, bad=int(bool(outcome.problem)), too_long=int(outcome.too_long > 0))
+            counts.update(cut=int(outcome.was_cut), split=int(outcome.was_split))
+            longest = max(longest, (outcome.too_long, record.place, outcome.is_chat))
             if outcome.examples:
                 spool.add(outcome)
                 if settings.validation_fraction:
@@ -122,7 +122,7 @@ def _collect(
             f"{counts['too_long']:,} of {counts['records']:,} examples are longer than "
             f"--max_length {settings.max_length:,}. "
             f"The longest has {longest[0]:,} tokens ({longest[1]}).\nRaise --max_length, or choose --too_long drop, "
-            "or --too_long cut_middle to shorten their prompts."
+            f"or --too_long {'cut_middle to shorten their prompts' if longest[2] else 'split to keep every token'}."
         )
     if not spool.count:
         raise UserError(f"None of the {counts['records']:,} records can be packed.{first_problem}")
@@ -143,6 +143,7 @@ def pack(
         held = np.zeros(len(lengths), bool)
         if settings.validation_fraction:
             held = hold_out(groups, settings.validation_fraction, settings.seed)
+        units[np.array(spool.pieces, bool)] = 0
         stop_ids = spool.stop_ids - spool.inner_ids or spool.stop_ids
         head = {"format": FORMAT, "format_version": FORMAT_VERSION, **about, "stop_ids": sorted(stop_ids)}
         if not spool.has_chats:
@@ -150,7 +151,7 @@ def pack(
 
         def write(place: Path, documents: np.ndarray) -> dict[str, int]:
             rows = pack_rows(documents, lengths, groups, units, settings.max_length)
-            write_shards(place, spool.rows(rows, bool(units.any())), with_units=bool(units.any()))
+            write_shards(place, spool.rows(rows, units if units.any() else None), with_units=bool(units.any()))
             return {
                 "rows": len(rows),
                 "documents": len(documents),

@@ -29,6 +29,15 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
     return digest(tokenizer.get_vocab())
 
 
+def stored_vocabulary(folder: Path, highest: int) -> dict[str, int]:
+    """The tokens up to an id. It is read from the file, since some families' classes add tokens of their own."""
+    from tokenizers import Tokenizer
+
+    tokenizer, path = load_tokenizer(folder), folder / "tokenizer.json"  # the first refuses a damaged file
+    vocabulary = (Tokenizer.from_file(str(path)) if path.exists() else tokenizer).get_vocab()
+    return {token: number for token, number in vocabulary.items() if number <= highest}
+
+
 def tokenizer_files(tokenizer: Any, template: str | None) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)

@@ -26,6 +26,12 @@ class Candidate:
     saved: SavedModel
     run: Path | None
 
+    @property
+    def weights(self) -> str:
+        """Its name, with the step that a run exported."""
+        step = RunFolder(self.run).metadata().get("exported_step") if self.run and not self.saved.checkpoint else None
+        return self.name if step is None else f"{self.name}, step {step}"
+
     def tokenizer(self) -> Any:
         return load_tokenizer(self.saved.files)
 

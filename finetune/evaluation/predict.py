@@ -1,7 +1,7 @@
-"""Held-out records -> predictions, shared among ranks by book, and kept on disk as they come."""
+"""Questions -> predictions, shared among ranks by book, and kept on disk as they come."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,52 +12,14 @@ from tqdm import tqdm
 
 from finetune.batching.order import members
 from finetune.data.groups import join_marked, prefix_marks
-from finetune.data.records.conversations import to_conversation
-from finetune.data.records.fields import Fields, normal_name
-from finetune.data.records.record import BadRecord, Record
-from finetune.data.records.tokens import ChatEncoder, Example
-from finetune.errors import UserError
+from finetune.data.records.tokens import ChatEncoder
 from finetune.evaluation.models import Candidate
 from finetune.evaluation.prefix_cache import PrefixCache
+from finetune.evaluation.questions import Question
 from finetune.parallel.world import World
 from finetune.storage import append_line, digest, read_lines, write_lines
 
-_SHORT = 500  # characters of a record's own field that a prediction repeats
-
-
-@dataclass(frozen=True)
-class Question:
-    place: str
-    prompt: np.ndarray
-    examples: list[Example]
-    reference: str
-    fields: dict[str, Any]
-
-
-def _question(record: Record, encoder: ChatEncoder, fields: Fields) -> Question:
-    if record.problem:
-        raise BadRecord(record.problem)
-    chat = to_conversation(record.value, fields)
-    if chat.text is not None:
-        raise BadRecord("it is plain text, with no answer to judge")
-    last = max(turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant")
-    own = record.value.items() if isinstance(record.value, dict) else ()
-    short = {normal_name(k): v for k, v in own if isinstance(v, str | int | float) and len(str(v)) <= _SHORT}
-    return Question(
-        record.place, encoder.prompt(chat, last), encoder.encode(chat), chat.messages[last]["content"], short
-    )
-
-
-def read_questions(records: Iterable[Record], encoder: ChatEncoder, fields: Fields) -> list[Question]:
-    questions = []
-    for record in records:
-        try:
-            questions.append(_question(record, encoder, fields))
-        except BadRecord as error:
-            raise UserError(f"{record.place}: {error}. Mend or remove the record.") from None
-    if not questions:
-        raise UserError("The data holds no record. Check --data.")
-    return questions
+FIRST_BIN = 64  # positions. Each later bin is as long as all before it
 
 
 def _share(questions: list[Question], todo: list[int], world: World) -> list[int]:
@@ -72,52 +34,58 @@ def _share(questions: list[Question], todo: list[int], world: World) -> list[int
     return shares[world.rank]
 
 
-def predict(
-    candidate: Candidate,
-    encoder: ChatEncoder,
-    questions: list[Question],
-    limit: int,
-    dtype: torch.dtype,
-    folder: Path,
-    world: World,
-) -> list[dict[str, Any]]:
-    """Return a prediction for each question. Those on disk are named by all that decides them, and are used again."""
-    content = xxhash.xxh3_64()
-    for question in questions:
-        for array in (question.prompt, *(part for e in question.examples for part in (e.ids, e.mask))):
-            content.update(array.tobytes())
-    key = digest([candidate.saved.fingerprint(), content.hexdigest(), limit, str(dtype)])
+def _prediction(
+    question: Question, cache: PrefixCache, encoder: ChatEncoder, stops: set[int], limit: int
+) -> dict[str, Any]:
+    losses = np.concatenate([np.zeros(0), *map(cache.losses, question.examples)])
+    line = {"reply": None, "cut_off": False, "loss_sum": float(losses.sum()), "target_tokens": len(losses)}
+    if question.reference is None:
+        positions = np.concatenate([np.zeros(0, int), *(np.flatnonzero(e.mask) for e in question.examples)])
+        bins = np.searchsorted(FIRST_BIN << np.arange(24), positions, "right")
+        return line | {"loss_by_bin": np.bincount(bins, losses).tolist(), "tokens_by_bin": np.bincount(bins).tolist()}
+    stops = stops.union(*(example.stop_ids - example.inner_ids for example in question.examples))
+    reply, cut_off = cache.generate(question.prompt, stops, limit)
+    return line | {"reply": encoder.backend.decode(reply, False), "cut_off": cut_off}
 
-    def on_disk() -> dict[int, dict[str, Any]]:
-        return {line["index"]: line for path in folder.glob(f"{key}-*.jsonl") for line in read_lines(path)}
 
-    done = world.first(on_disk)
-    mine, part = (
-        _share(questions, [n for n in range(len(questions)) if n not in done], world),
-        folder / f"{key}-{world.rank}.jsonl",
-    )
+@dataclass(frozen=True)
+class Predictor:
+    """Predictions on disk are named by all that decides them, and are used again."""
 
-    def work() -> list[dict[str, Any]]:
+    candidate: Candidate
+    encoder: ChatEncoder
+    questions: list[Question]
+    limit: int
+    dtype: torch.dtype
+    folder: Path
+
+    @cached_property
+    def key(self) -> str:
+        content = xxhash.xxh3_64()
+        for question in self.questions:
+            for array in (question.prompt, *(part for e in question.examples for part in (e.ids, e.mask))):
+                content.update(array.tobytes())
+        return digest([self.candidate.saved.fingerprint(), content.hexdigest(), self.limit, str(self.dtype)])
+
+    def on_disk(self) -> dict[int, dict[str, Any]]:
+        return {line["index"]: line for path in self.folder.glob(f"{self.key}-*.jsonl") for line in read_lines(path)}
+
+    def _work(self, mine: list[int], world: World) -> list[dict[str, Any]]:
         if not mine:
             return []
-        lines, cache, stops = (
-            read_lines(part),
-            PrefixCache(candidate.load(world.device, dtype), candidate.saved.spec.marker),
-            candidate.stop_ids(),
-        )
-        write_lines(part, lines)  # without any line that a kill has torn
+        part, stops = self.folder / f"{self.key}-{world.rank}.jsonl", self.candidate.stop_ids()
+        cache = PrefixCache(self.candidate.load(world.device, self.dtype), self.candidate.saved.spec.marker)
+        write_lines(part, lines := read_lines(part))  # without any line that a kill has torn
         for number in tqdm(mine, "Evaluating", unit="example", disable=True if world.rank else None):
-            question = questions[number]
-            loss = sum(float(cache.losses(example).sum()) for example in question.examples)
-            reply, cut_off = cache.generate(
-                question.prompt, stops.union(*(e.stop_ids - e.inner_ids for e in question.examples)), limit
-            )
-            targets, text = sum(int(e.mask.sum()) for e in question.examples), encoder.backend.decode(reply, False)
             lines.append(
-                {"index": number, "reply": text, "cut_off": cut_off, "loss_sum": loss, "target_tokens": targets}
+                {"index": number, **_prediction(self.questions[number], cache, self.encoder, stops, self.limit)}
             )
             append_line(part, lines[-1])
         return lines
 
-    done |= {line["index"]: line for lines in world.each(work) for line in lines}
-    return [done[number] for number in range(len(questions))]
+    def predict(self, world: World) -> list[dict[str, Any]]:
+        """Return a prediction for each question."""
+        done, numbers = world.first(self.on_disk), range(len(self.questions))
+        mine = _share(self.questions, [number for number in numbers if number not in done], world)
+        done |= {line["index"]: line for lines in world.each(lambda: self._work(mine, world)) for line in lines}
+        return [done[number] for number in numbers]

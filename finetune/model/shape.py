@@ -74,9 +74,18 @@ class Shape:
         return next((layer.recurrence for layer in self.layers if layer.recurrence), None)
 
 
+def _own_setting(config: Any, key: str) -> Any:
+    """A family that has no such setting ignores a stray one, and so do we."""
+    return getattr(config, key, None) if hasattr(type(config)(), key) else None
+
+
+def head_dim_of(model: Any) -> int:
+    stated: Any = (module.head_dim for module in layers_of(model).modules() if hasattr(module, "head_dim"))
+    return int(next(stated, model.config.hidden_size // model.config.num_attention_heads))
+
+
 def layer_windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window. A family that has none ignores a stray setting, and so do we."""
-    window = getattr(config, "sliding_window", None) if hasattr(type(config)(), "sliding_window") else None
+    window = _own_setting(config, "sliding_window")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
@@ -117,8 +126,7 @@ def _measured(described: str) -> Shape:
     values, adapter = json.loads(described)
     model = empty_model(ModelSpec(values, "", adapter and Adapter(**adapter)))
     config, heads = model.config, model.config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads, head_dim = _own_setting(config, "num_key_value_heads") or heads, head_dim_of(model)
     layers = zip(layers_of(model), layer_windows(config), strict=False)
     return Shape(
         layers=tuple(

@@ -12,7 +12,7 @@ from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
 from finetune.console import counted
 from finetune.data.shards.mixture import Dataset, open_dataset
-from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_fingerprint
+from finetune.data.tokenizer import has_tokenizer, load_tokenizer, stored_vocabulary, tokenizer_fingerprint
 from finetune.errors import UserError
 from finetune.hub import fetch
 from finetune.model import adapters
@@ -134,7 +134,8 @@ def _teacher_job(recipe: Recipe, layout: Layout, student: Shape, train: list[Dat
     spec = read_spec(folder, training=False)
     refuse_unknown(spec.values, spec.text["model_type"], recipe.allow_untested_model)
     if has_tokenizer(folder) and has_tokenizer(own):  # the embeddings may be padded to different sizes
-        same = tokenizer_fingerprint(load_tokenizer(folder)) == tokenizer_fingerprint(load_tokenizer(own))
+        highest = max(int(dataset.index.row_max_id.max()) for dataset in train)
+        same = stored_vocabulary(folder, highest) == stored_vocabulary(own, highest)
     else:
         same = shape_of(spec).vocabulary == student.vocabulary
     if not same:

@@ -7,11 +7,12 @@ import signal
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from finetune.data.records.conversations import to_conversation
 from finetune.data.records.fields import Fields, is_empty, lowered
 from finetune.data.records.record import BadRecord, Record
+from finetune.data.records.tokenized import is_tokenized, read_tokenized
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.errors import UserError
 from finetune.host import when_orphaned
@@ -25,6 +26,7 @@ class Outcome:
     problem: str | None = None
     too_long: int = 0  # its length, if it is over the limit and was not cut
     was_cut: bool = False
+    was_split: bool = False
     is_chat: bool = False
     group: str | None = None  # its value of --group_by
 
@@ -34,7 +36,7 @@ class Encoder:
     chat: ChatEncoder
     fields: Fields
     max_length: int
-    cut: bool
+    too_long: str
     group_by: str | None = None
 
     def _group(self, record: Record) -> str | None:
@@ -49,25 +51,39 @@ class Encoder:
             raise BadRecord(f"it has no '{self.group_by}' for --group_by. Its fields: {', '.join(fields) or 'none'}")
         return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
+    def _fitted(self, whole: Outcome) -> Outcome:
+        limit, longest = self.max_length, max(len(example.ids) for example in whole.examples)
+        is_plain = all(example.is_plain for example in whole.examples)
+        if longest <= limit:
+            return whole
+        if self.too_long in ("error", "drop"):
+            return Outcome(too_long=longest, is_chat=not is_plain)
+        if self.too_long == "split":
+            if not is_plain:
+                return Outcome(problem=f"it has {longest:,} tokens, and only plain text can be split. Pack it apart")
+            return replace(whole, examples=[x for e in whole.examples for x in e.pieces(limit)], was_split=True)
+        shorter = [e if len(e.ids) <= limit else self.chat.cut_middle(e, limit) for e in whole.examples]
+        if not all(shorter):
+            why = (
+                "since it is plain text, with no prompt. Use --too_long split"
+                if is_plain
+                else "without cutting an answer"
+            )
+            return Outcome(problem=f"its {longest:,} tokens cannot be cut to {limit:,} {why}")
+        return replace(whole, examples=[example for example in shorter if example], was_cut=True)
+
     def __call__(self, record: Record) -> Outcome:
         if record.problem:
             return Outcome(problem=record.problem)
         try:
-            conversation = to_conversation(record.value, self.fields)
-            examples, group = self.chat.encode(conversation), self._group(record)
+            if is_tokenized(record.value, self.fields):
+                examples, is_chat = read_tokenized(record.value, self.fields, self.chat), False
+            else:
+                conversation = to_conversation(record.value, self.fields)
+                examples, is_chat = self.chat.encode(conversation), conversation.text is None
+            return self._fitted(Outcome(examples, is_chat=is_chat, group=self._group(record)))
         except BadRecord as error:
             return Outcome(problem=str(error))
-        longest = max(len(example.ids) for example in examples)
-        if longest <= self.max_length:
-            return Outcome(examples, is_chat=conversation.text is None, group=group)
-        if not self.cut:
-            return Outcome(too_long=longest)
-        shorter = [e if len(e.ids) <= self.max_length else self.chat.cut_middle(e, self.max_length) for e in examples]
-        if not all(shorter):
-            return Outcome(
-                problem=f"its {longest:,} tokens cannot be cut to {self.max_length:,} without cutting an answer"
-            )
-        return Outcome([example for example in shorter if example], was_cut=True, is_chat=True, group=group)
 
 
 _encoder: Encoder

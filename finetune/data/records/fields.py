@@ -57,7 +57,7 @@ class Fields:
     def heads(self) -> set[str]:
         """Columns that mark a table's header line."""
         given = {name for kind, name in self.named().items() if kind != "completion"}
-        return given or {*CHATS, *PROMPTS, "text"}
+        return given or {*CHATS, *PROMPTS, "text", "input_ids"}
 
 
 def normal_name(name: Any) -> str:

@@ -12,12 +12,14 @@ from typing import Any
 
 from finetune.console import log
 from finetune.data.records.fields import Fields
-from finetune.data.records.record import Record
-from finetune.data.records.sources import KINDS, kind_of, read_file, read_rows
+from finetune.data.records.record import PROSE, Record
+from finetune.data.records.sources import KINDS, read_file, read_rows
 from finetune.data.records.splits import choose_split, find_splits
 from finetune.data.shards.listing import HELD_OUT
 from finetune.errors import UserError, first_line
-from finetune.text import open_text
+from finetune.text import kind_of, open_text
+
+_NOTES = re.compile(r"(readme|licen[cs]e)\.", re.IGNORECASE)
 
 
 def _load(name: str, split: str, saved: bool) -> Any:
@@ -62,8 +64,10 @@ def _files_in(folder: Path) -> list[Path]:
         raise UserError(f"{folder} holds packed shards, and this command reads records. {advice}")
     visible = (f for f in sorted(folder.rglob("*")) if not any(p[0] == "." for p in f.relative_to(folder).parts))
     every = [file for file in visible if file.is_file()]
-    files = [file for file in every if kind_of(file) in KINDS]
-    if files and (others := [file for file in every if kind_of(file) not in KINDS]):
+    # Text files beside records are notes on them. So are a README and a licence beside texts.
+    files = [file for file in every if kind_of(file) in KINDS and kind_of(file) not in PROSE]
+    files = files or [file for file in every if kind_of(file) in PROSE and not _NOTES.match(file.name)]
+    if files and (others := sorted(set(every) - set(files))):
         log.warning(f"Not reading {len(others)} file(s) of other types in {folder}, such as {others[0].name}.")
     return files
 

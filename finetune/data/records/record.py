@@ -9,6 +9,7 @@ from typing import IO, Any
 from finetune.errors import UserError
 from finetune.limits import RECORD_CHARACTERS
 
+PROSE = (".txt", ".md")  # each such file is one record of plain text
 TOO_LARGE = f"it is longer than the limit of {RECORD_CHARACTERS:,} characters"
 
 

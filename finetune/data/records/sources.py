@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from finetune.data.records.fields import Fields, is_turn, normal_name
-from finetune.data.records.record import TOO_LARGE, Record, read_lines
+from finetune.data.records.record import PROSE, TOO_LARGE, Record, read_lines
 from finetune.data.records.tables import read_table
 from finetune.errors import UserError, first_line
 from finetune.limits import DECODER, RECORD_CHARACTERS, TOO_DEEP, PastLimit, check_depth, parse_json, text_size
-from finetune.text import COMPRESSED, open_text
+from finetune.text import is_valid, kind_of, open_text
 
-KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", *PROSE)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -88,6 +88,8 @@ def _columns(value: Any, fields: Fields) -> list[dict[str, Any]] | None:
         return None
     labels = [list(column) if isinstance(column, dict) else list(range(len(column))) for column in columns]
     cells = (column[label] for column, own in zip(columns, labels, strict=True) for label in own)
+    if "input_ids" in map(normal_name, value) and any(isinstance(c, list) and isinstance(c[0], int) for c in columns):
+        return None
     is_one_chat = any(map(is_turn, columns)) or any(is_turn(x) or (isinstance(x, dict) and "type" in x) for x in cells)
     if is_one_chat or any(own != labels[0] for own in labels):
         return None
@@ -139,14 +141,24 @@ def _parquet(path: Path) -> Iterator[Record]:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}. Check that it is whole.") from None
 
 
-def kind_of(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+def _prose(path: Path, fields: Fields) -> Iterator[Record]:
+    """A whole file as one text."""
+    with open_text(path) as file:
+        text = file.read(RECORD_CHARACTERS + 1)
+    if len(text) > RECORD_CHARACTERS:
+        raise UserError(f"{path}: {TOO_LARGE}. Divide it into several files.")
+    problem = None if is_valid(text) and "\0" not in text else "it is not UTF-8 or UTF-16 text. Save it as UTF-8"
+    if re.match(r'[\s[]*\{\s*"[^"\n]{1,60}"\s*:', text):
+        problem = "it begins like JSON, and would be trained on as raw text. If it holds records, name it .jsonl"
+    yield Record(str(path), {fields.text or "text": text}, len(text), problem)
 
 
 def read_file(path: Path, fields: Fields) -> Iterator[Record]:
     kind = kind_of(path)
     if kind not in KINDS:
         raise UserError(f"The type of {path} is not known. Use {', '.join(KINDS)}; text ones may add .gz or .zst.")
+    if kind in PROSE:
+        return _prose(path, fields)
     if "json" in kind:
         return _by_rows(_json(path), fields)
     return _parquet(path) if kind == ".parquet" else read_table(path, fields, tabs_first=kind == ".tsv")

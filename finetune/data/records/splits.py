@@ -5,7 +5,9 @@ import re
 from pathlib import Path
 
 from finetune.console import log
+from finetune.data.records.record import PROSE
 from finetune.errors import UserError
+from finetune.text import kind_of
 
 _WORDS = {
     "train": ("train", "training"),
@@ -17,6 +19,9 @@ _SHARD = re.compile(r"(?:^|/)data/(\w[\w.]*)-\d{5}-of-\d{5}[^/]*$")
 
 def _splits_in(name: str) -> list[str]:
     words = re.split(r"[-._ 0-9/]+", name.lower())
+    is_title = set(words) - {"", "txt", "md", "gz", "zst", *(word for each in _WORDS.values() for word in each)}
+    if is_title and kind_of(Path(name)) in PROSE:  # such as "The Test of Time.txt"
+        return []
     return [split for split, spellings in _WORDS.items() if set(words) & set(spellings)]
 
 

@@ -26,6 +26,16 @@ class Example:
     inner_ids: frozenset[int] = frozenset()  # special tokens in mid-answer, which must never be stop ids
     unused: frozenset[str] = frozenset()  # fields of its record
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every token that can be a target is one."""
+        return bool(self.mask[1:].all())
+
+    def pieces(self, length: int) -> list["Example"]:
+        """Consecutive documents that hold all of a plain example's tokens."""
+        parts = (self.ids[start : start + length] for start in range(0, len(self.ids), length))
+        return [replace(self, ids=ids, mask=np.arange(len(ids)) > 0) for ids in parts]
+
 
 def _broken(value: Any, tokens: re.Pattern[str]) -> Any:
     if isinstance(value, dict):

@@ -19,7 +19,7 @@ from finetune.model.build import body_of, layers_of
 from finetune.model.layers.delta import DeltaSplit
 from finetune.model.layers.split import Constants
 from finetune.model.layers.wrapping import idle_gradients, with_a_token
-from finetune.model.shape import layer_windows, recurrence_of
+from finetune.model.shape import head_dim_of, layer_windows, recurrence_of
 
 _CUT, _UNMASKED = "long_finetune", "long_finetune_unmasked"  # for the second, transformers builds no mask
 
@@ -117,7 +117,7 @@ class StockStack:
         config._attn_implementation = _CUT
         self.unmasked = copy.deepcopy(config)
         self.unmasked._attn_implementation = _UNMASKED
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        head_dim = head_dim_of(model)
         self.splits = [
             DeltaSplit(layer, sizes) if (sizes := recurrence_of(layer, config)) else StockSplit(layer, window, head_dim)
             for layer, window in zip(self.layers, layer_windows(config), strict=False)

@@ -11,7 +11,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from finetune.runs.report.summary import Run, differing, ranking_cells
+from finetune.runs.report.measures import MOST_WRONG
+from finetune.runs.report.ranking import LAST, Ranking
+from finetune.runs.report.summary import Run, differing
 
 CURVES = {
     "loss": "Training loss",
@@ -90,23 +92,20 @@ def _heat_map(runs: list[Run]) -> str | None:
 def _plain(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_plain(item)}" for key, item in value.items() if item is not None)
-    return (
-        "-"
-        if value is None
-        else f"{value:.4g}"
-        if isinstance(value, float)
-        else value
-        if isinstance(value, str)
-        else json.dumps(value)
-    )
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
-def render_page(runs: list[Run]) -> str:
+def render_page(ranking: Ranking) -> str:
+    runs = ranking.runs
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     templates.filters["plain"] = _plain
     return templates.from_string(Path(__file__).with_name("page.html.jinja").read_text()).render(
         runs=runs,
-        cells=ranking_cells(runs),
+        cells=ranking.cells(),
+        measure="validation loss" if ranking.by == LAST else ranking.by,
+        most_wrong=MOST_WRONG,
         colours=[_colour(number) for number in range(len(runs))],
         plots=[plot for plot in (_heat_map(runs), *(_curves(runs, key) for key in CURVES)) if plot],
         differing=differing(runs),

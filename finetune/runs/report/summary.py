@@ -1,19 +1,17 @@
 """Run folders, read into what a report shows."""
 
 import contextlib
-import csv
-import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from finetune.config.files import read_yaml
-from finetune.console import duration, log
+from finetune.console import log
 from finetune.errors import UserError
 from finetune.runs.diagnosis import Diagnosis, diagnose
 from finetune.runs.folder import RunFolder
-from finetune.storage import read_json
+from finetune.runs.report.measures import Evaluation, read_evaluations
 
 IsQueued = Callable[[RunFolder], object]  # asks the scheduler
 _NAMES_ONLY = ("output_dir", "run_name", "wandb_group")
@@ -26,7 +24,7 @@ class Run:
     metadata: dict[str, Any]
     settings: dict[str, Any]
     lines: list[dict[str, Any]]
-    evaluation: dict[str, Any]  # a summary of `finetune eval`
+    evaluations: list[Evaluation]
     diagnosis: Diagnosis | None
 
     def curve(self, key: str) -> tuple[list[float], list[float]]:
@@ -54,16 +52,6 @@ def _state(folder: RunFolder, is_queued: IsQueued) -> str:
     return state or "failed"  # its job ended before training began
 
 
-def _evaluation(folder: RunFolder) -> dict[str, Any]:
-    """The newest evaluation with no --limit: of the final model, or while there is none, of the last checkpoint."""
-    paths = sorted(folder.path.glob("eval/*/summary.json"), key=lambda path: -path.stat().st_mtime)
-    whole = [summary for summary in map(read_json, paths) if not summary.get("limit")]
-    if folder.state() == "finished":
-        exported = folder.metadata().get("exported_step", folder.metadata()["step"])
-        return next((s for s in whole if s.get("checkpoint_step") in (None, exported)), {})
-    return max(whole, key=lambda summary: summary.get("checkpoint_step") or 0, default={})
-
-
 def _read(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
     state = _state(folder, is_queued)
     recipe = next((path for path in (folder.path / "recipe.yaml", folder.job / "recipe.yaml") if path.exists()), None)
@@ -74,7 +62,7 @@ def _read(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
         folder.metadata(),
         read_yaml(recipe) if recipe else {},
         folder.metrics(),
-        _evaluation(folder),
+        read_evaluations(folder),
         diagnosis,
     )
 
@@ -85,99 +73,31 @@ def _read_or_note(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
         return _read(folder, name, is_queued)
     except UserError as error:
         log.warning(f"{name} is shown as unreadable. {error}")
-        return Run(name, "unreadable", {}, {}, [], {}, None)
+        return Run(name, "unreadable", {}, {}, [], [], None)
 
 
-def read_runs(paths: list[Path], is_queued: IsQueued) -> list[Run]:
-    """Each path is a run, or a folder of runs. Finished runs come first, each kind by its last validation loss."""
+def runs_in(path: Path) -> list[Path]:
+    """The path itself if it is a run, or else the runs in it."""
 
     def is_run(path: Path) -> bool:
         with contextlib.suppress(UserError):
             return RunFolder(path).is_run() or (RunFolder(path).job / "recipe.yaml").exists()
         return True  # of a later format
 
+    return [path] if is_run(path) else [child for child in sorted(path.glob("*/")) if child.is_dir() and is_run(child)]
+
+
+def read_runs(paths: list[Path], is_queued: IsQueued) -> list[Run]:
     found: dict[Path, Path] = {}
     for path in paths:
-        inside = (
-            [path] if is_run(path) else [child for child in sorted(path.glob("*/")) if child.is_dir() and is_run(child)]
-        )
-        if not inside:
+        if not (inside := runs_in(path)):
             raise UserError(f"There is no run in {path}. Give the output_dir of a run or of a sweep.")
         found |= {child.resolve(): child for child in inside}
     distinct = len({path.name for path in found}) == len(found)
-    runs = [
-        _read_or_note(RunFolder(path), whole.name if distinct else str(path), is_queued)
-        for whole, path in found.items()
-    ]
-    return sorted(
-        runs, key=lambda run: (run.last("eval_loss") is None, run.state != "finished", run.last("eval_loss") or 0)
-    )
+    names = {path: whole.name if distinct else str(path) for whole, path in found.items()}
+    return [_read_or_note(RunFolder(path), name, is_queued) for path, name in names.items()]
 
 
 def differing(runs: list[Run]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _NAMES_ONLY)
     return [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
-
-
-def ranking(runs: list[Run]) -> list[dict[str, Any]]:
-    entries = []
-    for place, run in enumerate(runs, 1):
-        seconds, tokens = run.curve("step_seconds")[1][-50:], run.curve("tokens")[1][-50:]
-        steps = run.metadata.get("steps")
-        left = (
-            (steps - run.step) * sum(seconds) / len(seconds) if steps and seconds and run.state == "running" else None
-        )
-        entries.append(
-            {
-                "rank": place if run.last("eval_loss") is not None and run.state == "finished" else None,
-                "run": run.name,
-                "state": run.state,
-                "step": run.step,
-                "steps": steps,
-                "seconds_left": left,
-                "eval_loss": run.last("eval_loss"),
-                "accuracy": run.evaluation.get("model", {}).get("accuracy"),
-                "loss": run.last("loss"),
-                "tokens_per_second": sum(tokens) / sum(seconds) if seconds else None,
-            }
-        )
-    return entries
-
-
-def ranking_cells(runs: list[Run]) -> list[list[str]]:
-    """The ranking as people read it, header first."""
-
-    def shown(value: Any, form: str) -> str:
-        return "-" if value is None else format(value, form)
-
-    cells = [["rank", "run", "state", "progress", "eval loss", "accuracy", "loss", "tokens/s"]]
-    for entry in ranking(runs):
-        progress = f"{entry['step']}/{shown(entry['steps'], '')}" + (
-            f", {duration(entry['seconds_left'])} left" if entry["seconds_left"] else ""
-        )
-        figures = shown(entry["eval_loss"], ".4f"), shown(entry["accuracy"], ".1%"), shown(entry["loss"], ".4f")
-        cells.append(
-            [
-                shown(entry["rank"], ""),
-                entry["run"],
-                entry["state"],
-                progress,
-                *figures,
-                shown(entry["tokens_per_second"], ",.0f"),
-            ]
-        )
-    return cells
-
-
-def as_csv(runs: list[Run]) -> str:
-    def inert(value: Any) -> Any:
-        """A spreadsheet would run text that begins like a formula."""
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-
-    keys = differing(runs)
-    entries = [
-        entry | {key: run.settings.get(key) for key in keys} for entry, run in zip(ranking(runs), runs, strict=True)
-    ]
-    text = io.StringIO()
-    csv.writer(text).writerows([map(inert, entries[0]), *(map(inert, entry.values()) for entry in entries)])
-    return text.getvalue()

@@ -1,0 +1,71 @@
+"""Ray as a scheduler: its job API from the login side. `ray_driver.py` is what the job runs."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from finetune.cluster.schedulers import Resources, Scheduler
+from finetune.errors import UserError, first_line
+from finetune.secrets import redact
+from finetune.storage import write_json
+
+NEEDS = "ray.json"  # in the job's folder
+_SECONDS_TO_SAVE = 7200  # after a stop, Ray would kill the job in 3
+
+
+def _no_directives(_name: str, resources: Resources) -> list[str | None]:
+    if resources.partition or resources.account or resources.directives:
+        raise UserError("Ray has no partitions, accounts or directives. Remove them; --gpu_type chooses the nodes.")
+    return []
+
+
+@dataclasses.dataclass(frozen=True)
+class Ray(Scheduler):
+    address: str = ""
+
+    @property
+    def record(self) -> str:
+        return f"ray {self.address}"
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Any]:
+        try:
+            from ray.dashboard.modules.job.sdk import JobSubmissionClient
+        except ImportError:
+            raise UserError("--scheduler ray needs the `ray` extra. Run: pip install 'ray[default]'") from None
+        os.environ["RAY_API_SERVER_ADDRESS"] = self.address  # or a RAY_ADDRESS would outrank the one that we give
+        try:
+            yield JobSubmissionClient(self.address)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"Ray at {self.address} failed: {first_line(error)}\nCheck --ray_address, which is the dashboard's."
+            ) from error
+
+    def send(self, script: Path, resources: Resources) -> str:
+        needs = {key: getattr(resources, key) for key in ("nodes", "cpus", "gpus", "gpu_type")}
+        write_json(script.with_name(NEEDS), needs)
+        entrypoint = shlex.join([sys.executable, "-m", "finetune.cluster.ray_driver", str(script.parent.absolute())])
+        environment = {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_SECONDS_TO_SAVE)}}
+        with self._client() as client:
+            return str(client.submit_job(entrypoint=f"exec {entrypoint}", runtime_env=environment))
+
+    def is_live(self, job_id: str) -> bool:
+        with self._client() as client:
+            return any(job.submission_id == job_id and not job.status.is_terminal() for job in client.list_jobs())
+
+    def stop(self, job_id: str) -> None:
+        with self._client() as client:
+            client.stop_job(job_id)
+
+
+def ray_at(address: str | None) -> Ray:
+    if not address or not address.startswith(("http://", "https://")):
+        raise UserError("--scheduler ray needs the address of Ray's dashboard, as --ray_address http://HEAD:8265")
+    if redact(address) != address:
+        raise UserError("--ray_address seems to hold a credential, which the run folder would keep. Remove it.")
+    return Ray("ray", "#", _no_directives, (), (), "", (), "", "", "", address)

@@ -1,0 +1,54 @@
+"""An evaluation's summary, as people read it."""
+
+from typing import Any
+
+from finetune.console import printable, table
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def _accuracy(accuracy: float, count: int, interval: list[float]) -> str:
+    return f"{accuracy:.1%} of {count} ({interval[0]:.1%} to {interval[1]:.1%})"
+
+
+def _answers(found: dict[str, Any], group_by: str | None) -> dict[str, str]:
+    rows = {}
+    if group_by:
+        rows[f"accuracy per {group_by}"] = _accuracy(found["accuracy"], found["groups"], found["interval"])
+    rows["accuracy per example"] = _accuracy(found["example_accuracy"], found["answered"], found["example_interval"])
+    for name, own in found["classes"].items():
+        rows[f"  where the answer is {name[:30]!r}"] = f"{own['accuracy']:.1%} of {own['examples']}"
+    given = ", ".join(f"{count} x {name[:20]!r}" for name, count in list(found["answers"].items())[:4])
+    rows["answers given"] = (given or "none") + (", ..." if len(found["answers"]) > 4 else "")
+    return rows | {"unparsable": found["unparsable"], "cut off": found["cut_off"]}
+
+
+def _column(found: dict[str, Any], group_by: str | None) -> dict[str, str]:
+    rows = {"weights": found["weights"], "loss": f"{found['loss']:.4f}"}
+    for span in found["loss_by_position"]:
+        rows[f"  at positions {span['start']:,} to {span['end'] - 1:,}"] = (
+            f"{span['loss']:.4f} of {span['tokens']:,} tokens"
+        )
+    return rows | (_answers(found, group_by) if found["accuracy"] is not None else {})
+
+
+def describe(summary: dict[str, Any]) -> str:
+    model, unit = summary["model"], summary["group_by"]
+    columns = [_column(summary[role], unit) for role in ("base_model", "model") if role in summary]
+    names = dict.fromkeys(name for column in reversed(columns) for name in column)
+    lines = [table([(name, *(column.get(name, "-") for column in columns)) for name in names])]
+    lines.append(f"{model['examples']} records of {summary['data']}.")
+    if model["loss_by_position"]:
+        lines[-1] += f" Plain text is cut into documents of {summary['max_length']:,} tokens."
+    if model["accuracy"] is not None:
+        answers = f"matched by {summary['answer_pattern']}" if summary["answer_pattern"] else "compared whole"
+        lines[-1] += f" Answers are {answers}. In brackets is the 95% interval."
+    if model.get("chance") is not None:
+        each = f" and {_share(model['example_chance'])} per example" if unit else ""
+        lines.append(
+            f"Chance is {_share(model['chance'])} per {unit or 'example'}{each}. "
+            f"The best constant answer gets {_share(model['best_constant'])} per {unit or 'example'}."
+        )
+    return printable("\n".join(lines))

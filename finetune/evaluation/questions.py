@@ -1,0 +1,58 @@
+"""Held-out records, in one model's tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from finetune.data.records.conversations import to_conversation
+from finetune.data.records.fields import Fields, normal_name
+from finetune.data.records.record import BadRecord, Record
+from finetune.data.records.tokenized import is_tokenized, read_tokenized
+from finetune.data.records.tokens import ChatEncoder, Example
+from finetune.errors import UserError
+
+_SHORT = 500  # characters of a record's own field that a prediction repeats
+_PROMPT_END = 100  # tokens
+
+
+@dataclass(frozen=True)
+class Question:
+    place: str
+    prompt: np.ndarray
+    examples: list[Example]
+    reference: str | None  # None for plain text or tokens, which have a loss and no answer
+    fields: dict[str, Any]
+    prompt_end: str = ""
+
+
+def _question(record: Record, encoder: ChatEncoder, fields: Fields, max_length: int) -> Question:
+    if record.problem:
+        raise BadRecord(record.problem)
+    chat = None if is_tokenized(record.value, fields) else to_conversation(record.value, fields)
+    examples = encoder.encode(chat) if chat else read_tokenized(record.value, fields, encoder)
+    own = record.value.items() if isinstance(record.value, dict) else ()
+    short = {normal_name(k): v for k, v in own if isinstance(v, str | int | float) and len(str(v)) <= _SHORT}
+    if not chat or chat.text is not None:
+        pieces = [piece for whole in examples for piece in (whole.pieces(max_length) if whole.is_plain else [whole])]
+        return Question(record.place, examples[0].ids[:max_length], [x for x in pieces if x.mask.any()], None, short)
+    last = max(turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant")
+    prompt = encoder.prompt(chat, last)
+    ending = encoder.backend.decode(prompt[-_PROMPT_END:].tolist(), False)
+    return Question(record.place, prompt, examples, chat.messages[last]["content"], short, ending)
+
+
+def read_questions(
+    records: Iterable[Record], encoder: ChatEncoder, fields: Fields, max_length: int = 2**31
+) -> list[Question]:
+    """Plain text is cut into consecutive documents of `max_length`."""
+    questions = []
+    for record in records:
+        try:
+            questions.append(_question(record, encoder, fields, max_length))
+        except BadRecord as error:
+            raise UserError(f"{record.place}: {error}. Mend or remove the record.") from None
+    if not any(question.examples for question in questions):
+        raise UserError("The data holds no record with a target. Check --data.")
+    return questions

@@ -1,0 +1,121 @@
+"""One model, and perhaps a second for comparison, evaluated on one set of records into one folder."""
+
+import math
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.batching.markers import marker_start
+from finetune.console import log
+from finetune.data.records.fields import Fields
+from finetune.data.records.record import Record
+from finetune.data.records.tokens import ChatEncoder
+from finetune.errors import UserError
+from finetune.evaluation.models import Candidate
+from finetune.evaluation.predict import Predictor
+from finetune.evaluation.questions import Question, read_questions
+from finetune.evaluation.score import TAGGED, Scorer
+from finetune.parallel.world import World
+from finetune.storage import digest, read_json, write_json, write_lines
+
+FORMAT_VERSION = 1
+_FILES = {"model": "predictions.jsonl", "base_model": "base_predictions.jsonl"}
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The records, and how the user wants them read and scored."""
+
+    name: str
+    records: list[Record]
+    fields: Fields
+    template: str | None
+    today: date
+    last_turn_only: bool
+    special_tokens: str
+    max_length: int | None
+    limit: int | None
+    pattern: str | None
+    group_by: str | None
+    max_new_tokens: int
+
+
+def _positions(candidate: Candidate) -> float:
+    return getattr(candidate.saved.spec.config(), "max_position_embeddings", math.inf)
+
+
+def _check(candidate: Candidate, encoder: ChatEncoder, questions: list[Question]) -> None:
+    context, marker = _positions(candidate), candidate.saved.spec.marker
+    if beyond := [question.place for question in questions if len(question.prompt) > context]:
+        log.warning(
+            f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of {candidate.name}. "
+            "They are judged whole."
+        )
+    if lacking := [q.place for q in questions if marker and marker_start(q.prompt, marker) == len(q.prompt)]:
+        raise UserError(
+            f"{len(lacking)} prompt(s), such as {lacking[0]}, lack the adapter's marker, so the base model would "
+            f"answer them. It is {encoder.tokenizer.decode(marker)!r}. Use the chat template that it was trained with."
+        )
+
+
+class Task:
+    """Building one checks all that can be checked before the ranks meet."""
+
+    def __init__(self, candidates: dict[str, Candidate], data: HeldOut, folder: Path, base_parts: Path) -> None:
+        self.candidates, self.data, self.folder = candidates, data, folder
+        self.parts = {"model": folder / "parts", "base_model": base_parts}
+        self.max_length = int(min(data.max_length or _positions(candidates["model"]), 2**31))
+        self.asked: dict[str, tuple[ChatEncoder, list[Question]]] = {}
+        template = None
+        for role, candidate in candidates.items():
+            tokenizer = candidate.tokenizer()
+            # A base model with no template is asked in the same words as the model.
+            template = data.template or tokenizer.chat_template or template
+            encoder = ChatEncoder(tokenizer, template, data.today, data.last_turn_only, True, data.special_tokens)
+            self.asked[role] = encoder, read_questions(data.records, encoder, data.fields, self.max_length)
+            _check(candidate, *self.asked[role])
+        references = [q.reference for q in self.asked["model"][1] if q.reference is not None]
+        tagged = references and all(map(Scorer(TAGGED, None).answer, references))
+        self.scorer = Scorer(data.pattern or (TAGGED if tagged else None), data.group_by)
+        self.scorer.check(self.asked["model"][1])
+        self.was_done = False  # whether `run` found every prediction on disk
+
+    def _measures(self, summary: dict[str, Any]) -> dict[str, float]:
+        """Each accuracy that these predictions have been scored by, so that no grouping replaces another."""
+        found, path = summary["model"], self.folder / "summary.json"
+        earlier = read_json(path) if path.exists() else {}
+        same = all(earlier.get(key) == summary[key] for key in ("predictions", "data_fingerprint", "answer_pattern"))
+        if found["accuracy"] is None:
+            return {}
+        own = {summary["group_by"] or "example": found["accuracy"], "example": found["example_accuracy"]}
+        return (earlier["accuracy_per"] if same else {}) | own
+
+    def run(self, world: World, dtype: torch.dtype) -> dict[str, Any]:
+        data, checkpoint = self.data, self.candidates["model"].saved.checkpoint
+        summary: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "data": data.name,
+            "data_fingerprint": digest([repr(record.value) for record in data.records]),
+            "answer_pattern": self.scorer.pattern,
+            "group_by": self.scorer.group_by,
+            "limit": data.limit,
+            "max_length": self.max_length,
+            "checkpoint_step": checkpoint and checkpoint.step,
+        }
+        for role, (encoder, questions) in self.asked.items():
+            candidate = self.candidates[role]
+            predictor = Predictor(candidate, encoder, questions, data.max_new_tokens, dtype, self.parts[role])
+            if role == "model":
+                summary["predictions"] = predictor.key
+                self.was_done = len(world.first(predictor.on_disk)) == len(questions)
+            scores, lines = self.scorer.score(questions, predictor.predict(world))
+            summary[role] = {"name": candidate.name, "weights": candidate.weights, **scores}
+            if world.rank == 0:
+                write_lines(self.folder / _FILES[role], lines)
+        if world.rank == 0:
+            summary["accuracy_per"] = self._measures(summary)
+            write_json(self.folder / "summary.json", summary)
+        return summary

@@ -1,0 +1,121 @@
+"""Runs in the order of one measure, as a table for people and as one for spreadsheets."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from finetune.console import duration
+from finetune.errors import UserError
+from finetune.runs.report.measures import data_labels
+from finetune.runs.report.summary import Run, differing
+
+LAST, BEST = "eval loss", "best eval loss"
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\s_]+", name.lower())
+
+
+def _measure(wanted: str, names: list[str]) -> str:
+    """The one name that is, or begins with, these words."""
+    words = _words(wanted)
+    matches = [n for n in names if _words(n) == words] or [n for n in names if _words(n)[: len(words)] == words]
+    if len(matches) != 1:
+        choices = ", ".join("_".join(name.split()) for name in matches or names)
+        raise UserError(
+            f"--rank_by {wanted} names {'several measures' if matches else 'no measure'}. Choose from: {choices}"
+        )
+    return matches[0]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    runs: list[Run]  # finished ones first, each kind from the best down
+    figures: list[dict[str, Any]]  # each run's, by measure
+    judged: list[str]  # the measures that come from `finetune eval`
+    by: str
+
+    @staticmethod
+    def of(runs: list[Run], wanted: str = LAST) -> "Ranking":
+        labels = data_labels([each for run in runs for each in run.evaluations])
+        own = [{f"{k} on {labels[e.data]}": x for e in run.evaluations for k, x in e.figures.items()} for run in runs]
+        judged = sorted({name for each in own for name in each}, key=lambda n: (n[0] != "a", "per example" in n, n))
+        figures = [
+            {
+                LAST: run.last("eval_loss"),
+                BEST: min(run.curve("eval_loss")[1], default=None),
+                **dict.fromkeys(judged),
+                **each,
+            }
+            for run, each in zip(runs, own, strict=True)
+        ]
+        by = _measure(wanted, [LAST, BEST, *judged])
+        sign = -1 if by.startswith("accuracy") else 1
+        pairs = zip(runs, figures, strict=True)
+        ordered = sorted(pairs, key=lambda p: (p[1][by] is None, p[0].state != "finished", sign * (p[1][by] or 0)))
+        return Ranking([run for run, _ in ordered], [each for _, each in ordered], judged, by)
+
+    def entries(self) -> list[dict[str, Any]]:
+        accuracies = [name for name in (self.by, *self.judged) if name.startswith("accuracy")]
+        entries = []
+        for place, (run, figures) in enumerate(zip(self.runs, self.figures, strict=True), 1):
+            seconds, tokens = run.curve("step_seconds")[1][-50:], run.curve("tokens")[1][-50:]
+            steps, (validated, losses) = run.metadata.get("steps"), run.curve("eval_loss")
+            is_timed = steps and seconds and run.state == "running"
+            entries.append(
+                {
+                    "rank": place if figures[self.by] is not None and run.state == "finished" else None,
+                    "run": run.name,
+                    "state": run.state,
+                    "step": run.step,
+                    "steps": steps,
+                    "seconds_left": (run.metadata["steps"] - run.step) * sum(seconds) / len(seconds)
+                    if is_timed
+                    else None,
+                    "eval_loss": figures[LAST],
+                    "accuracy": figures[accuracies[0]] if accuracies else None,
+                    "loss": run.last("loss"),
+                    "tokens_per_second": sum(tokens) / sum(seconds) if seconds else None,
+                    "best_eval_loss": figures[BEST],
+                    "best_eval_step": validated[losses.index(figures[BEST])] if losses else None,
+                    "accuracy_of": accuracies[0] if accuracies else None,
+                    "judged_step": run.evaluations[0].step if run.evaluations else None,
+                    **{name: figures[name] for name in self.judged},
+                }
+            )
+        return entries
+
+    def cells(self) -> list[list[str]]:
+        """Header first."""
+
+        def shown(value: Any, form: str = "") -> str:
+            return "-" if value is None else format(value, form)
+
+        judged = [*self.judged, "judged step"] if self.judged else []
+        cells = [["rank", "run", "state", "progress", LAST, "best (step)", *judged, "loss", "tokens/s"]]
+        for entry in self.entries():
+            left = f", {duration(entry['seconds_left'])} left" if entry["seconds_left"] else ""
+            best = entry["best_eval_loss"]
+            row = [shown(entry["rank"]), entry["run"], entry["state"], f"{entry['step']}/{shown(entry['steps'])}{left}"]
+            row += [
+                shown(entry["eval_loss"], ".4f"),
+                "-" if best is None else f"{best:.4f} ({entry['best_eval_step']})",
+            ]
+            row += [shown(entry[name], ".1%" if name.startswith("accuracy") else ".4f") for name in self.judged]
+            row += [shown(entry["judged_step"])] if judged else []
+            cells.append([*row, shown(entry["loss"], ".4f"), shown(entry["tokens_per_second"], ",.0f")])
+        return cells
+
+    def as_csv(self) -> str:
+        def inert(value: Any) -> Any:
+            """A spreadsheet would run text that begins like a formula."""
+            return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+        keys, text = differing(self.runs), io.StringIO()
+        rows = [
+            x | {key: run.settings.get(key) for key in keys} for x, run in zip(self.entries(), self.runs, strict=True)
+        ]
+        csv.writer(text).writerows([map(inert, rows[0]), *(map(inert, row.values()) for row in rows)])
+        return text.getvalue()
