@@ -133,7 +133,8 @@ def trace(ranks: int, tokens: int, **settings: Any) -> None:
     world.leave()
     planned = dataclasses.replace(model, target_share=ANSWER / tokens).footprint(memory, tokens)
     print(
-        f"{settings.get('name', 'bookclaim.yaml')}, {ranks} GPU(s), {tokens:,} tokens, fsdp '{job.recipe.fsdp}', {memory}: traced {meter.peak / 2**30:.1f} GiB, "
+        f"{settings.get('name', 'bookclaim.yaml')}, {ranks} GPU(s), {tokens:,} tokens, fsdp '{job.recipe.fsdp}', "
+        f"{memory}: traced {meter.peak / 2**30:.1f} GiB, "
         f"planned {planned.peak / 2**30:.1f}; planned for the host "
         f"{ranks * sum(planned.host.values()) / 2**30:,.0f} GiB",
         flush=True,

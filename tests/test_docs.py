@@ -11,7 +11,7 @@ import pytest
 from ranks import ROOT, TORCHRUN, Ranks, run
 from tiny import book_chats, make_tokenizer, metadata_of, write_jsonl
 
-PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "traces"]
+PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "traces", "adapters", "context"]
 
 
 def blocks(page, language):
@@ -30,6 +30,9 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     shutil.copytree(model_dir, "Qwen/Qwen3-8B")
     make_tokenizer("qwen3").save_pretrained("Qwen/Qwen3-8B")
     write_jsonl("traces.jsonl", [json.loads(*blocks("traces", "json")) | {"task": task} for task in "abc"])
+    os.mkdir("books")
+    for name in "abc":
+        (tmp_path / f"books/{name}.txt").write_text(f"{name} says that it is true. " * 20)
     for block in (block for page in PAGES for block in blocks(page, "sh")):
         for program, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
             cli(*argv) if program == "finetune" else run(*TORCHRUN, "--standalone", *argv)
@@ -44,6 +47,7 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     assert (tmp_path / "models/bookclaim/config.json").exists()
 
     assert metadata_of("runs/agent-traces")["state"] == "finished"
+    Ranks(1, _execute, *blocks("adapters", "python")).wait()
     Ranks(1, _execute, *blocks("python", "python")).wait()
     assert metadata_of("runs/mine")["state"] == "finished"
     (tmp_path / "sweep.yaml").write_text(*blocks("sweeps", "yaml"))

@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes, and Open MPI. Everything stays on loopback."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -23,49 +24,32 @@ pytestmark = pytest.mark.launchers
 
 @pytest.fixture(scope="module")
 def ray_address():
-    from ray.job_submission import JobSubmissionClient
-
     with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
         # Even with statistics off, Ray asks cloud metadata servers unless it finds this file, and posts one report.
         (Path(home) / "ray_bootstrap_config.yaml").write_text("max_workers: 1")
         own = {
-            "HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}",
+            "HOME": home, "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "disabled", **ON_CPU,
         }  # fmt: skip
         for name, value in own.items():
             patch.setenv(name, value)
-        port, dashboard, nodes = free_port(), free_port(), []
-        start = [
-            Path(sys.executable).with_name("ray"),
-            "start",
-            "--block",
-            "--node-ip-address=127.0.0.1",
-            "--num-cpus=1",
-        ]
-        start += ["--num-gpus=0", "--disable-usage-stats", f"--object-store-memory={2**27}"]
-        head = [
-            "--head",
-            f"--port={port}",
-            f"--dashboard-port={dashboard}",
-            "--dashboard-host=127.0.0.1",
-            f"--temp-dir={home}",
-        ]
-        address = f"http://127.0.0.1:{dashboard}"
+        from ray.cluster_utils import Cluster  # only now, since importing Ray reads the environment
 
-        def answers():
-            try:
-                return JobSubmissionClient(address)
-            except ConnectionError:
-                return None
-
+        cluster, dashboard = Cluster(), free_port()
+        head = {"include_dashboard": True, "dashboard_host": "127.0.0.1", "dashboard_port": dashboard}
         try:
-            for role in (head, [f"--address=127.0.0.1:{port}"]):
-                nodes.append(subprocess.Popen([*start, *role, f"--dashboard-agent-listen-port={free_port()}"]))
-                until(answers)
-            yield address
+            for role in (head, {}):
+                ports = {"node_ip_address": "127.0.0.1", "dashboard_agent_listen_port": free_port()}
+                cluster.add_node(num_cpus=1, num_gpus=0, object_store_memory=2**27, **ports, **role)
+            yield f"http://127.0.0.1:{dashboard}"
         finally:
-            for node in nodes:
-                kill_tree(node)
+            started = psutil.Process().children(recursive=True)
+            cluster.shutdown()
+            for process in started:  # jobs and their ranks, if a test has failed
+                with contextlib.suppress(psutil.Error):
+                    if process.environ().get("RAY_RAYLET_PID"):
+                        process.kill()
 
 
 def ended(folder):
@@ -126,6 +110,7 @@ def test_open_mpi_with_a_signal_and_a_resume(settings, tmp_path, number):
     settings |= {"max_steps": 60, "save_steps": 10, "fsdp": "full_shard", "seq_parallel_size": 2}
     train(settings, 2)
     options = "-n 2 --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo --mca btl self"
+    options += " --mca odls_base_sigkill_timeout 10"  # it kills the ranks this many seconds after SIGTERM
     command = [
         mpiexec,
         *options.split(),
@@ -144,7 +129,7 @@ def test_open_mpi_with_a_signal_and_a_resume(settings, tmp_path, number):
         if job.poll() is None:
             kill_tree(job)
     stopped = metadata_of(folder)
-    assert number == signal.SIGTERM or (stopped["state"], stopped["stop_reason"]) == ("preempted", "SIGUSR1")
+    assert (stopped["state"], stopped["stop_reason"]) == ("preempted", number.name)
     subprocess.run(command, env=os.environ | ON_CPU, check=True, timeout=300)
     assert 10 <= metadata_of(folder)["resumed_from_step"] < 60
     assert_same_run(folder, tmp_path / "run")

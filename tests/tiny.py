@@ -216,7 +216,7 @@ def flags(settings):
 
 
 def weights_of(folder):
-    return {name: x for path in Path(folder).glob("model*.safetensors") for name, x in load_file(path).items()}
+    return {name: x for path in Path(folder).glob("*model*.safetensors") for name, x in load_file(path).items()}
 
 
 def metrics_of(folder, keys=("step", "loss", "grad_norm", "learning_rate", "target_tokens", "eval_loss")):
