@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from ranks import ROOT, train
@@ -66,3 +67,26 @@ def test_a_later_format_is_refused_and_left_alone(cli, stored, file):
     (stored / file).write_text(json.dumps(later | {"checksum": _checksum(later)}))
     assert "Upgrade long-finetune" in cli("train", "--recipe", "run/recipe.yaml", status=2)
     assert (stored / "run/checkpoint-2").is_dir()
+
+
+@pytest.mark.parametrize("run", ["adapter", "experts"])
+def test_version_2_opens_and_resumes(cli, tmp_path, monkeypatch, run):
+    """Two ranks left each at step 2 of 4, on traces in named groups. One is an activated adapter with a teacher."""
+    pytest.importorskip("peft")
+    monkeypatch.chdir(shutil.copytree(RELEASE / "v2", tmp_path / "v2"))
+    assert "[[" in cli("inspect", "shards", "--verify", "--tokenizer", "model")
+    cli("export", f"{run}/checkpoint-2", "--output_dir", "exported")
+    said = train({"recipe": f"{run}/recipe.yaml"}).output()
+    assert metadata_of(run)["resumed_from_step"] == 2 and ("0 files still to compute" in said) == (run == "adapter")
+    for found, wanted in zip(metrics_of(run), json.loads(Path("unbroken.json").read_text())[run], strict=True):
+        assert found == pytest.approx(wanted, rel=1e-4)
+
+
+def test_a_version_2_adapter_and_its_evaluation(cli, tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(shutil.copytree(RELEASE / "v2", tmp_path / "v2"))
+    stored = json.loads(Path("finished/eval/traces/summary.json").read_text())
+    assert "accuracy per task on traces.jsonl" in cli("report", "finished")
+    argv = "--data", "traces.jsonl", "--last_turn_only", "--max_new_tokens", 2, "--output_dir", "again", "--json"
+    found = json.loads(cli("eval", "finished", "--adapter_base", "model", *argv))
+    assert found["model"]["loss"] == pytest.approx(stored["model"]["loss"], rel=1e-4)

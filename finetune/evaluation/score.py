@@ -62,7 +62,7 @@ class Scorer:
             groups[line["fields"][self.group_by] if self.group_by else line["index"]].append(line)
         right = sum(all(line["correct"] for line in group) for group in groups.values())
         correct, expected = sum(line["correct"] for line in lines), Counter(line["expected"] for line in lines)
-        classes = sorted(expected) if len(expected) <= min(_MOST_CLASSES, max(2, len(lines) // 2)) else []
+        classes = sorted(expected) if 1 < len(expected) <= min(_MOST_CLASSES, max(2, len(lines) // 2)) else []
         constant = Counter(g[0]["expected"] for g in groups.values() if len({line["expected"] for line in g}) == 1)
         hits = Counter(line["expected"] for line in lines if line["correct"])
         return {

@@ -35,4 +35,4 @@ class DeltaSplit:
         hidden, gate = with_a_token(hidden), own.in_proj_z(layer.input_layernorm(with_a_token(hidden)))
         gated = own.norm(with_a_token(mixed).reshape(-1, width), gate.reshape(-1, width))
         hidden = hidden + own.out_proj(gated.view(len(hidden), -1))
-        return ((hidden + layer.mlp(layer.post_attention_layernorm(hidden)[None])[0])[:count],)
+        return ((hidden + layer.mlp(layer.post_attention_layernorm(hidden)[None])[0])[:count].clone(),)

@@ -73,7 +73,7 @@ class StockSplit:
         output = self.module.forward(
             with_a_token(hidden)[None], *positional, **named, cut=tuple(map(with_a_token, cut))
         )
-        return (output[0] if isinstance(output, tuple) else output)[0, : len(hidden)]
+        return (output[0] if isinstance(output, tuple) else output)[0, : len(hidden)].clone()  # FSDP warns of a view
 
     def project(
         self, values_needed: bool, hidden: Tensor, *constants: Tensor, names: str = "qkv"
@@ -115,6 +115,9 @@ class StockStack:
         AttentionMaskInterface.register(_CUT, sdpa_mask)
         self.body, self.layers, config = body_of(model), layers_of(model), model.config
         config._attn_implementation = _CUT
+        if getattr(config, "_experts_implementation", None) == "auto":
+            # For few tokens, as in the last layer, `auto` would copy an expert's weights for each of them.
+            config._experts_implementation = "grouped_mm"
         self.unmasked = copy.deepcopy(config)
         self.unmasked._attn_implementation = _UNMASKED
         head_dim = head_dim_of(model)
