@@ -160,13 +160,14 @@ def _faked(model: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--longest", nargs="*", type=int, default=[1, 8], help="GPU counts to find the longest row for")
+    parser.add_argument("--adapters_only", action="store_true")
     arguments = parser.parse_args()
     print(f"Usable: {CAPACITY / 2**30:.1f} GiB of an 80 GB GPU")
-    for settings in ({}, {"memory_level": "lean"}, {"fsdp": "full_shard"}):
+    for settings in () if arguments.adapters_only else ({}, {"memory_level": "lean"}, {"fsdp": "full_shard"}):
         trace(8, 131072, **settings)
     for name in ("bookclaim-lora.yaml", "bookclaim-alora.yaml"):
         trace(1, 131072, name=name, per_device_max_tokens=131072)
-    for ranks in arguments.longest:
+    for ranks in () if arguments.adapters_only else arguments.longest:
         longest = forecast(make_job(ranks, 131072), ranks, find_gpu("A100-80GB"))["longest_row"] // 1000 * 1000
         trace(ranks, longest, global_batch_size=2, per_device_max_tokens=longest)
 

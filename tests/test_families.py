@@ -16,6 +16,7 @@ from tiny import assert_same_run, awkward_rows, book_rows, flags, trace_rows, tr
 from transformers import TrainerCallback
 
 from finetune import UserError, load_recipe
+from finetune.cluster.doctor import check_recipe
 from finetune.config.layout import Layout
 from finetune.data.records.tokens import Example
 from finetune.evaluation.models import find_candidate
@@ -23,6 +24,7 @@ from finetune.evaluation.prefix_cache import PrefixCache
 from finetune.model.config import read_spec
 from finetune.model.families import FAMILIES
 from finetune.model.shape import shape_of
+from finetune.parallel.environment import Launch
 from finetune.planning.job import prepare
 from finetune.training.untested import compare_with_stock
 
@@ -97,6 +99,12 @@ def test_ring(tmp_path, models):
                 prepare(load_recipe(**settings), Layout(2, 1, 2, 1, 4))
         cases += [long, short][len(refused) :][:1]
     assert_parity(2, cases, use_flash_attn)
+
+
+def test_the_doctor_checks_a_hybrid_s_kernels(settings, models):
+    results = check_recipe(None, settings | {"model_name_or_path": models["qwen3_5"]}, Launch())
+    assert {result.status for result in results} == {"ok"}
+    assert any("the delta rule" in result.detail for result in results)
 
 
 class KillAt(TrainerCallback):

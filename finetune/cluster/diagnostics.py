@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from finetune.attention.choice import choose_kernel
+from finetune.attention.choice import DELTA_KERNELS, choose_kernel
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.console import size
@@ -17,10 +17,10 @@ from finetune.model.build import allocate, empty_model
 from finetune.model.config import ModelSpec
 from finetune.model.weights import local, local_span
 from finetune.objectives.sft import Objective
-from finetune.parallel.apply import kernel_need, parallelize
+from finetune.parallel.apply import kernel_need, model_needs, parallelize
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
-from finetune.planning.job import build_job
+from finetune.planning.job import Job, build_job
 from finetune.planning.synthetic import synthetic_books
 from finetune.training.assembly import choose_memory
 from finetune.training.step import Engine, squared_norm
@@ -38,6 +38,15 @@ def try_attention(device: torch.device) -> str:
         choice = choose_kernel("auto", kernel_need(device, dtype, 4, 1, 128), lambda verdict: [verdict])
         results.append(f"{choice.kernel.title} in {str(dtype).removeprefix('torch.')}, error {choice.error:.0e}")
     return "; ".join(results)
+
+
+def try_kernels_of(job: Job, device: torch.device) -> str:
+    """The same for the kernels that this model would get, with its own heads, window and recurrence."""
+    need, delta_need = model_needs(device, job.shape, job.recipe, job.layout.ulysses)
+    choices = [choose_kernel(job.recipe.attention_kernel, need, lambda verdict: [verdict])]
+    if delta_need:
+        choices.append(choose_kernel("auto", delta_need, lambda verdict: [verdict], DELTA_KERNELS))
+    return "; ".join(f"{choice.kernel.title}, error {choice.error:.0e}" for choice in choices)
 
 
 def try_collective(world: World, name: str) -> str:

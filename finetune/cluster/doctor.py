@@ -131,6 +131,7 @@ def check_machine(launch: Launch) -> list[Result]:
 
 def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> list[Result]:
     """Run training's own checks, one at a time."""
+    from finetune.cluster.diagnostics import try_kernels_of
     from finetune.config.files import load_recipe
     from finetune.training.callbacks.tracking import offline_reason
     from finetune.training.preflight import check_disk, check_run, check_start
@@ -151,6 +152,9 @@ def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> 
         check_start(passed[0])
         return f"{recipe.model_name_or_path}, {passed[0].job.shape.parameters / 1e6:,.4g}M parameters"
 
+    def kernels() -> str:
+        return try_kernels_of(passed[0].job, _device(launch))
+
     def login() -> str:
         if reason := offline_reason():
             raise Concern(f"The run would log offline, because {reason}.")
@@ -159,7 +163,7 @@ def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> 
     results = [_try("shards", data)]
     for checked in passed:
         disk = partial(check_disk, checked.job, checked.folder, checked.earlier.get("step", 0))
-        results += [_try("model", weights), _try("tokenizer and disk", disk)]
+        results += [_try("model", weights), _try("its kernels", kernels), _try("tokenizer and disk", disk)]
     if "wandb" in recipe.report_to:
         results.append(_try("wandb", login, "Run `wandb login`, or upload later with `wandb sync`."))
     return results

@@ -26,11 +26,17 @@ def kernel_need(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: 
     return Need(device, dtype, heads, kv_heads, dim, frozenset(features), generation)
 
 
+def model_needs(device: torch.device, shape: Shape, recipe: Recipe, ulysses: int) -> tuple[Need, Need | None]:
+    """What a model asks of its attention kernel, and of that of its recurrent layers if it has any."""
+    dtype, exact, sizes = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else [], shape.recurrence
+    local = local_heads(shape.heads, shape.kv_heads, ulysses)
+    need = kernel_need(device, dtype, *local, shape.head_dim, *exact, *([WINDOWS] if shape.window else []))
+    return need, kernel_need(device, dtype, sizes.heads, sizes.heads, sizes.key_dim, *exact) if sizes else None
+
+
 def _checked_mixing(mesh: Mesh, shape: Shape, recipe: Recipe) -> Mixing:
     world, layout, dtype, device = mesh.world, mesh.layout, compute_dtype(recipe), mesh.world.device
-    exact = [DETERMINISTIC] if recipe.deterministic else []
-    local = local_heads(shape.heads, shape.kv_heads, layout.ulysses)
-    need = kernel_need(device, dtype, *local, shape.head_dim, *exact, *([WINDOWS] if shape.window else []))
+    need, delta_need = model_needs(device, shape, recipe, layout.ulysses)
     group = mesh.ring if layout.ring > 1 else None
     if group:
         kernel, title, error = None, ring.TITLE, max(world.each(lambda: ring.check_ring(group, need)))
@@ -39,11 +45,10 @@ def _checked_mixing(mesh: Mesh, shape: Shape, recipe: Recipe) -> Mixing:
         kernel, title, error = choice.kernel, f"{choice.kernel.name}: {choice.kernel.title}", choice.error
     heads = Heads(mesh.ulysses, shape.heads, shape.kv_heads, device) if layout.ulysses > 1 else None
     delta_kernel = delta_heads = None
-    if sizes := shape.recurrence:
-        delta_need = kernel_need(device, dtype, sizes.heads, sizes.heads, sizes.key_dim, *exact)
+    if delta_need:
         choice = choose_kernel("auto", delta_need, world.gather, DELTA_KERNELS)
         delta_kernel, title, error = choice.kernel, f"{title}, with {choice.kernel.title},", max(error, choice.error)
-        delta_heads = Heads(mesh.ulysses, sizes.heads, sizes.heads, device) if heads else None
+        delta_heads = Heads(mesh.ulysses, delta_need.heads, delta_need.heads, device) if heads else None
     description = f"{title} in {str(dtype).removeprefix('torch.')}; self-check passed (error {error:.0e})"
     return Mixing(device, kernel, delta_kernel, heads, delta_heads, group, description)
 

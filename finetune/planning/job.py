@@ -112,8 +112,10 @@ class Job:
 
 
 def _with_markers(recipe: Recipe, spec: ModelSpec, datasets: list[Dataset]) -> list[Dataset]:
-    tokenizer = source_folder(recipe, recipe.tokenizer_name)
-    return [with_marker(each, spec.marker, tokenizer) if each.adapted is None else each for each in datasets]
+    return [
+        with_marker(each, spec.marker, source_folder(recipe, recipe.tokenizer_name)) if each.adapted is None else each
+        for each in datasets
+    ]
 
 
 def _check_ring(shape: Shape, spec: ModelSpec, longest: int) -> None:
