@@ -51,7 +51,8 @@ def make_config(shape: str, kind: str = "llama") -> Any:
     family, own = {
         "llama": ("llama", {}),
         "window": ("gemma3_text", {"layer_types": pattern, "sliding_window": 1024 if ON_GPU else 512}),
-        "experts": ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2}),
+        # TRL alone would add a balancing loss.
+        "experts": ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}),
         "hybrid": ("qwen3_5_text", {"layer_types": pattern, **{f"linear_{key}": x for key, x in recurrent.items()}}),
     }[kind]
     own |= {"moe_intermediate_size": sizes["intermediate_size"] // 2} if kind == "experts" else {}
