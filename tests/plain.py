@@ -93,6 +93,9 @@ def train(recipe, steps, model=None):
         else:
             loss = sum(total / count for total, count in scored) / len(scored)
         loss.backward()
+        for name, parameter in parameters.items():
+            if parameter.grad is None and ".experts." in name:  # idle. Under transformers 5 it has zeros already
+                parameter.grad = torch.zeros_like(parameter)
         result.losses.append(loss.item())
         result.norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.max_grad_norm or math.inf).item())
         result.gradients.append({name: p.grad.clone() for name, p in parameters.items()})

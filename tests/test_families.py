@@ -63,7 +63,7 @@ def test_every_family_at_every_level(tmp_path, models, ranks, part):
 def test_ranks_with_no_target_and_experts_with_no_token(tmp_path, models):
     rows = [[(np.arange(length) + 9, np.arange(length) == 1)] for length in (2, 3, 50)]
     chosen = [kind for kind in ("qwen3_moe", "mixtral", "gemma3_text", "qwen3_5_text") if kind in models]
-    options = {"global_batch_size": 1, "fsdp": "full_shard", "weight_decay": 0, "adam_beta1": 0}
+    options = {"global_batch_size": 1, "fsdp": "full_shard"}
     layouts = [{"seq_parallel_size": 3, "memory_level": "lean"}, {"seq_parallel_size": 1, "memory_level": "none"}]
     assert_parity(3, [case(tmp_path, models[kind], rows, **options, **layout) for kind in chosen for layout in layouts])
 

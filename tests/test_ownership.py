@@ -134,9 +134,8 @@ def test_the_weights_are_those_that_transformers_loads(tmp_path):
     save_file(old, folder / "model-00001-of-00001.safetensors", {"format": "pt"})
     index = {"metadata": {}, "weight_map": dict.fromkeys(old, "model-00001-of-00001.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert torch.equal(
-        SourceWeights(folder).read("lm_head.weight", slice(0, 9)), plain.stock_model(folder).lm_head.weight[:9]
-    )
+    stock = plain.stock_model(folder)
+    assert torch.equal(SourceWeights(folder).check(stock).read("lm_head.weight", slice(0, 9)), stock.lm_head.weight[:9])
 
 
 @pytest.fixture
