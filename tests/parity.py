@@ -8,6 +8,7 @@ from pathlib import Path
 import plain
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import Ranks
 from tiny import MARKER, write_rows
 from transformers import TrainerCallback
@@ -23,7 +24,11 @@ _numbers = itertools.count()
 
 
 def whole(sharded):
-    return sharded.detach().to(sharded.device_mesh.device_type).full_tensor().cpu().clone()
+    """Not `full_tensor()`: many of those in a row can make gloo's two worker threads free one string twice."""
+    group = sharded.device_mesh.get_all_groups()[-1]
+    pieces = [None] * group.size()
+    dist.all_gather_object(pieces, sharded.detach().to_local().cpu().clone(), group)
+    return torch.cat(pieces, sharded.placements[-1].dim)
 
 
 class Gradients(TrainerCallback):
