@@ -20,6 +20,8 @@ def test_shipped_recipes():
     } == {
         "bookclaim": (2, 1, 1e-6, -1),
         "bookclaim-fast": (16, 8, 1e-6, -1),
+        "bookclaim-lora": (16, 8, 1e-4, -1),
+        "bookclaim-alora": (16, 8, 1e-4, -1),
         "agent-traces": (16, 16, 1e-5, -1),
         "prolong-sft": (64, 1, 2e-5, 250),
     }

@@ -66,7 +66,7 @@ def test_every_stock_method_and_argument_works_or_is_refused(settings):
     for name in methods - stock.WORKING:
         with pytest.raises(UserError, match=f"Mine overrides {name},"):
             type("Mine", (Trainer,), {name: lambda self: None})(recipe(settings))
-    for name in methods & stock.REFUSED.keys():
+    for name in {name for name in methods if callable(getattr(transformers.Trainer, name))} & stock.REFUSED.keys():
         with pytest.raises(UserError, match=f"{name} does not apply"):
             getattr(trainer, name)()
     for name in arguments - stock.WORKING_ARGUMENTS:
