@@ -5,9 +5,11 @@ BIN := $(VENV)/bin
 # Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1. ARGS goes to pytest or to the demo.
 MARKS := not streaming and not launchers$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
 
-.PHONY: install demo test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel lint benchmark docs
+.PHONY: install install-streaming demo test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel lint benchmark docs
 
 install: $(VENV)/.installed
+
+install-streaming: $(STREAMING_VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints/main.txt
 	$(PYTHON) -m venv $(VENV)
@@ -30,7 +32,7 @@ test: install
 	$(BIN)/pytest -n 2 -m '$(MARKS)' $(ARGS)
 
 # The real mosaicml-streaming, and the core of the suite again under transformers 4.57.
-test-streaming: install $(STREAMING_VENV)/.installed
+test-streaming: install install-streaming
 	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m 'streaming or core' $(ARGS)
 
 # A real Ray cluster on loopback, and Open MPI, which must be installed.

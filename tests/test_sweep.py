@@ -13,6 +13,7 @@ from ranks import ROOT, kill_tree, run, until
 from simulated import Simulated
 from tiny import metadata_of
 
+from finetune import Trainer, load_recipe
 from finetune.runs.folder import RunFolder
 from finetune.storage import write_json, write_text
 
@@ -200,8 +201,9 @@ ECHOES = "".join(f"[rank{n}]: RuntimeError: Connection closed by peer [10.0.0.{n
     ],
     ids=lambda text: text[-12:],
 )
-def test_the_first_real_cause_of_a_dead_run(cli, swept, tmp_path, log, title):
-    folder = shutil.copytree(swept[0] / "sweep/batch-2_lr-0.003", tmp_path / "run")
+def test_the_first_real_cause_of_a_dead_run(cli, settings, tmp_path, log, title):
+    folder = tmp_path / "run"
+    Trainer(load_recipe(**settings | {"output_dir": folder, "max_steps": 1})).train()
     write_json(
         folder / "metadata.json",
         metadata_of(folder) | {"state": "running", "host": "other", "heartbeatAt": "2020-01-01T00:00:00+00:00"},
