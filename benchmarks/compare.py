@@ -177,12 +177,12 @@ def speed(
 ) -> dict[str, Any]:
     ours = [name for name, level in OURS.items() if level in arguments.levels]
     setups = [Setup(name, arguments.compile) for name in ours]
-    setups += [fastest(Setup(peer, arguments.compile), model, rows, sizes) for peer in PEERS]
+    setups += [fastest(Setup(peer, arguments.compile), model, rows, sizes) for peer in arguments.peers]
     steps = max(steps, 2) if ON_GPU or arguments.compile else steps  # the first builds plans and kernels
     rounds = [{s.name: train(s, model, rows, steps, Meter()) for s in setups} for _ in range(arguments.repeats)]
     for meters in rounds:
         for name, meter in meters.items():
-            wanted, tolerance = meters["Trainer"].losses, 1e-2 if ON_GPU else 1e-4
+            wanted, tolerance = meters[arguments.peers[-1]].losses, 1e-2 if ON_GPU else 1e-4
             np.testing.assert_allclose(meter.losses, wanted, rtol=tolerance, err_msg=f"{name} has other losses")
     seconds = {s.name: statistics.median(meters[s.name].seconds for meters in rounds) for s in setups}
     shape, work = _shape(model), count_work(model, rows)
@@ -197,7 +197,7 @@ def speed(
             f"  {setup.name}: {time:.2f} s a step, {work.tokens / time:,.0f} tokens/s"
             + (f", MFU {figures['mfu']:.0%}" if gpu else "")
         )
-    faster = min(PEERS, key=seconds.__getitem__)
+    faster = min(arguments.peers, key=seconds.__getitem__)
     ratios = {name: sorted(meters[faster].seconds / meters[name].seconds for meters in rounds) for name in ours}
     for name, values in ratios.items():
         print(
@@ -239,6 +239,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=["one", "sixteen", "chats", "trace", "rollouts", "memory"])
     parser.add_argument("--levels", nargs="+", choices=OURS.values(), default=[*OURS.values()], help="ours, to time")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="the others, to time")
     parser.add_argument("--compile", action="store_true", help="give every trainer its torch_compile")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
