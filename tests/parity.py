@@ -97,13 +97,14 @@ def check(rows, settings):
         compare(trainer, rows, seen)
 
 
-def compare(trainer, rows, seen):
+def compare(trainer, rows, seen, in_step=False):
+    """`in_step` compares each gradient at the same weights. Otherwise the two runs drift apart by their rounding."""
     recipe = trainer.recipe
     steps = [[rows[row] for _, row in trainer._job.order.rows(step)] for step in range(trainer.state.max_steps)]
     model = _starting_model(recipe, seen.start)
     start = {name: p.detach().clone() for name, p in plain.trained(model).items()}
     wanted, lines, tolerance = (
-        plain.train(recipe, steps, model),
+        plain.train(recipe, steps, model, seen.steps if in_step else ()),
         trainer.state.log_history,
         BF16 if recipe.bf16 else FP32,
     )

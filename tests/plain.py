@@ -66,8 +66,8 @@ def trained(model):
     return {name: p for name, p in named.items() if p.requires_grad and not re.search("vision|multi_modal", name)}
 
 
-def train(recipe, steps, model=None):
-    """`steps` lists the rows of each step."""
+def train(recipe, steps, model=None, follow=()):
+    """`steps` lists the rows of each step. With `follow`, another run's gradients, AdamW steps on those instead."""
     model = model or stock_model(recipe.model_name_or_path)
     parameters = trained(model)
     exempt = {name for name, parameter in parameters.items() if parameter.ndim == 1}
@@ -99,6 +99,8 @@ def train(recipe, steps, model=None):
         result.losses.append(loss.item())
         result.norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.max_grad_norm or math.inf).item())
         result.gradients.append({name: p.grad.clone() for name, p in parameters.items()})
+        for name, gradient in follow[len(result.gradients) - 1].items() if follow else ():
+            parameters[name].grad = gradient.clone()
         for group in optimizer.param_groups:
             group["lr"] = result.rates[-1]
         optimizer.step()

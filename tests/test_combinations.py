@@ -6,6 +6,7 @@ A draw trains on one layout, is stopped, and resumes on another. DRAWS=500 runs 
 import json
 import os
 import random
+import traceback
 from collections import Counter
 from pathlib import Path
 
@@ -79,8 +80,12 @@ def _attempts(draws, second):
         if trainer.is_world_process_zero() and not second:
             seen.save(folder)
         elif trainer.is_world_process_zero():
-            compare(trainer, rows, seen.after(folder))
-            (folder / "outcome").write_text("equal")
+            try:
+                # AdamW magnifies rounding in a new adapter's B, and A's next gradient is proportional to B.
+                compare(trainer, rows, seen.after(folder), in_step=True)
+                (folder / "outcome").write_text("equal")
+            except AssertionError:  # the launch's other draws still get their turn
+                (folder / "outcome").write_text(f"seed {seed} differs: {traceback.format_exc(-1)}")
 
 
 @pytest.fixture(scope="module")
@@ -96,4 +101,5 @@ def test_random_combinations(tmp_path, models, launch):
         Ranks(count, _attempts, draws, second).wait()
     outcomes = Counter(path.read_text() for path in tmp_path.glob("*/outcome"))
     print(json.dumps(outcomes))
+    assert not [outcome for outcome in outcomes if " differs: " in outcome]
     assert outcomes.total() == len(seeds) and outcomes["equal"] >= len(seeds) / 2
