@@ -46,8 +46,10 @@ def selected_loss(model, teacher, rows, recipe):
     excess = [(x + log_probabilities(teacher, *document)).detach() for x, document in zip(own, documents, strict=True)]
     if recipe.selection_scheme == "token":
         own, excess = torch.cat(own).split(1), torch.cat(excess).split(1)
-    order = sorted(range(len(own)), key=lambda number: -float(excess[number].mean()))
-    return torch.cat([own[n] for n in order[: math.ceil(round(recipe.selection_ratio * len(own), 9))]]).mean()
+    scores, count = [float(x.mean()) for x in excess], math.ceil(round(recipe.selection_ratio * len(own), 9))
+    cut = sorted(scores)[-count]  # within 2e-5 of it is a tie, which the earliest wins
+    order = sorted(range(len(own)), key=lambda n: -cut if abs(scores[n] - cut) <= 2e-5 else -scores[n])
+    return torch.cat([own[n] for n in order[:count]]).mean()
 
 
 def stock_model(folder):
