@@ -185,6 +185,11 @@ def peak_bytes(train: Callable[[TrainerCallback], object]) -> Peak:
     profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
 
     class Stop(TrainerCallback):
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            # While weights load, the profiler counts each mapping of their file as memory, though all share its pages.
+            with torch.profiler.record_function("loaded"):
+                pass
+
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             self.peak = torch.cuda.max_memory_allocated() if ON_GPU else profile.stop()
 
@@ -197,7 +202,8 @@ def peak_bytes(train: Callable[[TrainerCallback], object]) -> Peak:
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     alive = np.cumsum([event.nbytes() if event.name() == "[memory]" else 0 for event in events])
     first = next((n for n, event in enumerate(events) if event.name().endswith("attention_for_cpu_backward")), 0)
-    return Peak(int(alive.max()), int(alive[first:].max()))
+    loaded = next(n for n, event in enumerate(events) if event.name() == "loaded")
+    return Peak(int(alive[loaded:].max()), int(alive[first:].max()))
 
 
 class Results:
