@@ -61,7 +61,9 @@ def test_every_family_at_every_level(tmp_path, models, ranks, part):
 @pytest.mark.parity
 @pytest.mark.core
 def test_ranks_with_no_target_and_experts_with_no_token(tmp_path, models):
-    rows = [[(np.arange(length) + 9, np.arange(length) == 1)] for length in (2, 3, 50)]
+    # Of three ranks, the last gets only padding from the row of 4. The target is predicted from two keys: with one,
+    # the gradients of queries and keys would be zero, and only rounding would be compared.
+    rows = [[(np.arange(length) + 9, np.arange(length) == 2)] for length in (3, 4, 50)]
     chosen = [kind for kind in ("qwen3_moe", "mixtral", "gemma3_text", "qwen3_5_text") if kind in models]
     options = {"global_batch_size": 1, "fsdp": "full_shard"}
     layouts = [{"seq_parallel_size": 3, "memory_level": "lean"}, {"seq_parallel_size": 1, "memory_level": "none"}]
