@@ -42,6 +42,7 @@ from finetune.planning.synthetic import ANSWER, TAIL, synthetic_books
 from finetune.training.step import Engine
 
 CAPACITY = find_gpu("A100-80GB").memory * USABLE_SHARE
+PARTS = ("reference", "adapters", "longest")
 
 
 class Meter(TorchDispatchMode):
@@ -160,14 +161,16 @@ def _faked(model: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--longest", nargs="*", type=int, default=[1, 8], help="GPU counts to find the longest row for")
-    parser.add_argument("--adapters_only", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
     print(f"Usable: {CAPACITY / 2**30:.1f} GiB of an 80 GB GPU")
-    for settings in () if arguments.adapters_only else ({}, {"memory_level": "lean"}, {"fsdp": "full_shard"}):
-        trace(8, 131072, **settings)
-    for name in ("bookclaim-lora.yaml", "bookclaim-alora.yaml"):
-        trace(1, 131072, name=name, per_device_max_tokens=131072)
-    for ranks in () if arguments.adapters_only else arguments.longest:
+    if "reference" in arguments.only:
+        for settings in ({}, {"memory_level": "lean"}, {"fsdp": "full_shard"}):
+            trace(8, 131072, **settings)
+    if "adapters" in arguments.only:
+        for name in ("bookclaim-lora.yaml", "bookclaim-alora.yaml"):
+            trace(1, 131072, name=name, per_device_max_tokens=131072)
+    for ranks in arguments.longest if "longest" in arguments.only else ():
         longest = forecast(make_job(ranks, 131072), ranks, find_gpu("A100-80GB"))["longest_row"] // 1000 * 1000
         trace(ranks, longest, global_batch_size=2, per_device_max_tokens=longest)
 

@@ -24,11 +24,16 @@ _numbers = itertools.count()
 
 
 def whole(sharded):
-    """Not `full_tensor()`: many of those in a row can make gloo's two worker threads free one string twice."""
-    group = sharded.device_mesh.get_all_groups()[-1]
-    pieces = [None] * group.size()
-    dist.all_gather_object(pieces, sharded.detach().to_local().cpu().clone(), group)
-    return torch.cat(pieces, sharded.placements[-1].dim)
+    """Named tensors, in one collective. Many `full_tensor()` in a row can make gloo's threads free one string twice."""
+    if not sharded:
+        return {}
+    group = next(iter(sharded.values())).device_mesh.get_all_groups()[-1]
+    ranks = [None] * group.size()
+    dist.all_gather_object(ranks, {name: x.detach().to_local().cpu().numpy() for name, x in sharded.items()}, group)
+    return {
+        name: torch.cat([torch.from_numpy(pieces[name]) for pieces in ranks], x.placements[-1].dim)
+        for name, x in sharded.items()
+    }
 
 
 class Gradients(TrainerCallback):
@@ -36,7 +41,7 @@ class Gradients(TrainerCallback):
         self.steps = []
 
     def on_train_begin(self, args, state, control, model, **kwargs):
-        self.start = {name: whole(p) for name, p in model.named_parameters() if ".lora_" in name}
+        self.start = whole({name: p for name, p in model.named_parameters() if ".lora_" in name})
 
     def save(self, folder):
         torch.save((self.start, self.steps), folder / "gradients.pt")
@@ -50,7 +55,7 @@ class Gradients(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         assert {p.grad.dtype for p in trained.values()} == {p.dtype for p in trained.values()} == {torch.float32}
-        self.steps.append({name: whole(p.grad) for name, p in trained.items()})
+        self.steps.append(whole({name: p.grad for name, p in trained.items()}))
 
 
 def distance(found, wanted):

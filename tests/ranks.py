@@ -3,6 +3,7 @@
 They fork from a server that has already imported torch, so a launch takes about a second.
 """
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -23,6 +24,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "finetune.training.trainer",
+        "finetune.cli",
+        "pytest",
         "torch._dynamo",
         "transformers.models.llama.modeling_llama",
         "transformers.integrations",
@@ -31,6 +34,7 @@ _CONTEXT.set_forkserver_preload(
 
 
 def _rank(function, arguments, env, folder, cwd):
+    gc.freeze()  # or each full collection walks, and so copies, all that the server imported
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)

@@ -65,7 +65,8 @@ def test_ranks_with_no_target_and_experts_with_no_token(tmp_path, models):
     # the gradients of queries and keys would be zero, and only rounding would be compared.
     rows = [[(np.arange(length) + 9, np.arange(length) == 2)] for length in (3, 4, 50)]
     chosen = [kind for kind in ("qwen3_moe", "mixtral", "gemma3_text", "qwen3_5_text") if kind in models]
-    options = {"global_batch_size": 1, "fsdp": "full_shard"}
+    # With one target a step, AdamW at the usual rate magnifies rounding into the next step's gradient.
+    options = {"global_batch_size": 1, "fsdp": "full_shard", "learning_rate": 3e-4}
     layouts = [{"seq_parallel_size": 3, "memory_level": "lean"}, {"seq_parallel_size": 1, "memory_level": "none"}]
     assert_parity(3, [case(tmp_path, models[kind], rows, **options, **layout) for kind in chosen for layout in layouts])
 

@@ -168,9 +168,9 @@ def test_ranks_and_the_first_node_come_from_the_environment(tmp_path):
 
 
 def _doctor(argv):
-    from finetune.commands import doctor
+    from finetune.cluster import doctor
 
-    doctor._IMPORTS = {"torch": "pass"}  # the real ones run in the next test, and take seconds each
+    doctor._IMPORTS.clear()  # they take seconds each, and have a test of their own
     return _command(argv)
 
 
