@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 STREAMING_VENV ?= $(VENV)-streaming
 BIN := $(VENV)/bin
-# Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1. ARGS goes to pytest or to the demo.
-MARKS := not streaming and not launchers$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
+# Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1, and the widest ones with SLOW=1.
+# ARGS goes to pytest or to the demo.
+TIER := $(if $(SLOW),, and not slow)
+MARKS := not streaming and not launchers$(TIER)$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
 
-.PHONY: install install-streaming demo test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel lint benchmark docs
+.PHONY: install install-streaming install-benchmark demo lint benchmark docs
+.PHONY: test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel
 
 install: $(VENV)/.installed
 
 install-streaming: $(STREAMING_VENV)/.installed
+
+install-benchmark: $(VENV)/.benchmark
 
 $(VENV)/.installed: pyproject.toml constraints/main.txt
 	$(PYTHON) -m venv $(VENV)
@@ -33,7 +38,7 @@ test: install
 
 # The real mosaicml-streaming, and the core of the suite again under transformers 4.57.
 test-streaming: install install-streaming
-	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m 'streaming or core' $(ARGS)
+	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m '(streaming or core)$(TIER)' $(ARGS)
 
 # A real Ray cluster on loopback, and Open MPI, which must be installed.
 test-launchers: install

@@ -11,22 +11,22 @@ from finetune.errors import Echo, RunError, UserError, nearest
 
 COMMANDS = {
     "demo": "Fine-tune a small model end to end, in a few minutes",
-    "pack": "Turn chat files into packed shards",
+    "pack": "Turn chats, text or tokens into packed shards",
     "inspect": "Show what is in shards, with the targets highlighted",
     "plan": "Estimate memory, disk and hours before you queue",
     "train": "Train from a recipe and flags, in one process or under a launcher",
-    "submit": "Send a run to Slurm, PBS or Flux",
+    "submit": "Send a run to Slurm, PBS, Flux or Ray",
     "sweep": "Run a grid of settings",
     "report": "Show and compare runs, and say why one failed",
-    "eval": "Measure loss and accuracy on a held-out chat file",
-    "export": "Turn a checkpoint into a Hugging Face model",
+    "eval": "Measure loss and accuracy on held-out data",
+    "export": "Turn a checkpoint into a Hugging Face model or adapter",
     "doctor": "Check the installation, the devices and a recipe",
 }
 
 
 def _usage() -> str:
     commands = "".join(f"  {name:<9}{text}\n" for name, text in COMMANDS.items())
-    return f"usage: finetune COMMAND [--help] ...\n\nFine-tune Llama-family models on very long examples.\n\n{commands}"
+    return f"usage: finetune COMMAND [--help] ...\n\nFine-tune open language models on very long examples.\n\n{commands}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

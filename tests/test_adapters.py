@@ -54,7 +54,7 @@ def test_every_family(tmp_path, activated):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_settings_and_adapters_made_by_peft(tmp_path, model_dir, ranks):
     tied, hybrid = make_model(tmp_path / "tied", tie_word_embeddings=True), make_family(tmp_path / "h", "qwen3_5_text")
     seeing, books, trees = make_family(tmp_path / "g", "gemma3"), book_rows(), with_markers(tree_rows(4, 12))

@@ -46,14 +46,22 @@ def test_the_table_is_true(models):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.core)])
+@pytest.mark.parametrize(
+    ("ranks", "levels"),
+    [
+        (1, 1),
+        pytest.param(2, 1, marks=pytest.mark.core),
+        pytest.param(2, 5, marks=[pytest.mark.core, pytest.mark.slow]),
+    ],
+)
 @pytest.mark.parametrize("part", range(3))
-def test_every_family_at_every_level(tmp_path, models, ranks, part):
+def test_every_family(tmp_path, models, ranks, levels, part):
     cases = []
     for number, model in list(enumerate(models.values()))[part::3]:
-        for seed, level in enumerate(LEVELS if ranks > 1 else [LEVELS[number % 5]], number):
+        for seed in range(number, number + levels):
             rows = [awkward_rows(seed, 6), tree_rows(seed, 8), trace_rows(4) + book_rows(1, 3)][seed % 3]
-            options = {"seq_parallel_size": 1 if seed % 4 == 3 else ranks, "fsdp": "full_shard", "memory_level": level}
+            options = {"seq_parallel_size": 1 if levels > 1 and seed % 4 == 3 else ranks, "fsdp": "full_shard"}
+            options["memory_level"] = LEVELS[seed % len(LEVELS)]
             cases.append(case(tmp_path, model, rows, global_batch_size=len(rows), max_steps=1, **options))
     assert_parity(ranks, cases, small_tiles)
 

@@ -18,6 +18,7 @@ from finetune.parallel.apply import kernel_need
 
 pytestmark = pytest.mark.parity
 core = functools.partial(pytest.param, marks=pytest.mark.core)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -43,7 +44,7 @@ def models(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(("ranks", "sequence"), [core(1, 1), (2, 1), core(2, 2), (4, 2), (8, 8)])
+@pytest.mark.parametrize(("ranks", "sequence"), [core(1, 1), (2, 1), core(2, 2), (4, 2), slow(8, 8)])
 def test_layouts(tmp_path, models, ranks, sequence):
     books, awkward = book_rows(), awkward_rows(ranks + sequence)
     variants = [
@@ -162,7 +163,7 @@ def test_torch_compile_over_20_steps_of_different_lengths(tmp_path, models):
     Ranks(1, _compiled, [case(tmp_path, models["qwen3"], rows, torch_compile=True, **options)]).wait()
 
 
-@pytest.mark.parametrize(("ranks", "sequence", "ring"), [core(2, 2, 2), (4, 4, 4), (4, 4, 2), (4, 2, 2)])
+@pytest.mark.parametrize(("ranks", "sequence", "ring"), [core(2, 2, 2), slow(4, 4, 4), (4, 4, 2), slow(4, 2, 2)])
 def test_ring(tmp_path, models, ranks, sequence, ring):
     layout = {"seq_parallel_size": sequence, "ring_size": ring, "fsdp": "full_shard"}
     cases = [

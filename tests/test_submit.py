@@ -188,6 +188,7 @@ def test_a_cancelled_or_failed_job_never_requeues(cli, settings, simulated, tmp_
     assert metadata_of(tmp_path / "run")["state"] == ("failed" if ending == "failed" else "preempted")
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_a_hub_model_is_pinned_and_then_resumes_offline(cli, simulated, tmp_path):
     data = write_rows(tmp_path / "data", book_rows(1, 2, 4))
