@@ -26,7 +26,9 @@ COMMANDS = {
 
 def _usage() -> str:
     commands = "".join(f"  {name:<9}{text}\n" for name, text in COMMANDS.items())
-    return f"usage: finetune COMMAND [--help] ...\n\nFine-tune open language models on very long examples.\n\n{commands}"
+    return (
+        f"usage: finetune COMMAND [--help] ...\n\nFine-tune open language models on very long examples.\n\n{commands}"
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

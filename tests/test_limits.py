@@ -1,8 +1,10 @@
 """Input past a limit is refused with its true cause, by every reader."""
 
 import json
+import sys
 
 import pytest
+from ranks import run
 from tiny import book_rows, chat, flags, write_rows
 
 from finetune import UserError, limits, load_recipe
@@ -66,6 +68,18 @@ def test_records_indexes_manifests_and_configs(cli, model_dir, settings, tmp_pat
     (tmp_path / "checkpoint-1").mkdir()
     (tmp_path / "checkpoint-1/manifest.json").write_text(record)
     assert cause in cli("export", tmp_path / "checkpoint-1", "--output_dir", tmp_path / "out", status=2)
+
+
+def test_refusals_do_not_wait_for_torch(tmp_path):
+    (tmp_path / "a.yaml").write_text(BOMB)
+    (tmp_path / "a.jsonl").write_text(f'{{"text": "a", "unused": {DEEP}}}')
+    (tmp_path / "a.json").write_text(DEEP)
+    commands = [f"{name} --recipe a.yaml" for name in ("plan", "train", "submit")]
+    commands += ["sweep a.yaml", "plan --recipe bookclaim --books a.json", "eval . --data a.jsonl"]
+    commands += ["pack a.jsonl --tokenizer . --max_length 9 --output_dir out"]
+    script = "import sys, finetune.cli\nfor line in sys.argv[1:]: finetune.cli.main(line.split())\n"
+    output = run(sys.executable, "-c", f"{script}assert 'torch' not in sys.modules", *commands, cwd=tmp_path)
+    assert output.count("which is the limit") == len(commands), output
 
 
 def test_a_huge_index_is_not_read(cli, tmp_path):

@@ -13,7 +13,7 @@ from finetune.errors import UserError
 from finetune.parallel.environment import detect_launch
 
 if TYPE_CHECKING:
-    from finetune.evaluation.task import HeldOut
+    from finetune.evaluation.questions import HeldOut
 
 _PATIENCE = 7 * 86400  # ranks meet only at the start and the end
 
@@ -94,7 +94,7 @@ def _held_out(arguments: argparse.Namespace) -> "HeldOut":
     from finetune.data.records.fields import normal_name
     from finetune.data.records.inputs import Inputs
     from finetune.data.records.template import TEMPLATE_DATE
-    from finetune.evaluation.task import HeldOut
+    from finetune.evaluation.questions import HeldOut
     from finetune.limits import TEXT_CHARACTERS
     from finetune.text import read_text
 
@@ -120,6 +120,7 @@ def main(argv: list[str]) -> None:
     with ending_promptly(), speaking_once():
         arguments = _parse(argv)
         set_console("warning", launch.rank)
+        (names, is_sweep), data = _models(arguments.model), _held_out(arguments)  # before the slow imports
         import torch
 
         from finetune.evaluation.describe import describe
@@ -127,7 +128,7 @@ def main(argv: list[str]) -> None:
         from finetune.evaluation.task import Task
         from finetune.parallel.world import join, leave
 
-        (names, is_sweep), data, world, summaries = _models(arguments.model), _held_out(arguments), None, {}
+        world, summaries = None, {}
         base = (
             {"base_model": find_candidate(arguments.base_model, arguments.adapter_base)} if arguments.base_model else {}
         )

@@ -78,15 +78,18 @@ def main(argv: list[str]) -> None:
     parser.add_recipe_flags()
     arguments = parser.parse(argv)
     from finetune.config.layout import resolve_layout
+    from finetune.planning.synthetic import TAIL, read_books, synthetic_books
+
+    # The user's files are read before the slow imports, so that a mistake in them is refused at once.
+    recipe, books = recipe_of(arguments), arguments.books and read_books(arguments.books)
+    layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
     from finetune.model.config import load_spec
     from finetune.planning.forecast import forecast
     from finetune.planning.job import build_job, prepare
-    from finetune.planning.synthetic import TAIL, read_books, synthetic_books
 
-    recipe, gpu = recipe_of(arguments), described_gpu(arguments)
-    layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
+    gpu = described_gpu(arguments)
     if arguments.books or arguments.max_length:
-        books = read_books(arguments.books) if arguments.books else [(arguments.max_length - TAIL, 1)] * arguments.rows
+        books = books or [(arguments.max_length - TAIL, 1)] * arguments.rows
         spec = load_spec(recipe)
         job = build_job(recipe, layout, spec, [synthetic_books(books, spec.marker)], [])
     else:

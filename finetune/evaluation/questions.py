@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,29 @@ _PROMPT_END = 100  # tokens
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """The records, and how the user wants them read and scored."""
+
+    name: str
+    records: list[Record]
+    fields: Fields
+    template: str | None
+    today: date
+    last_turn_only: bool
+    special_tokens: str
+    max_length: int | None
+    limit: int | None
+    pattern: str | None
+    group_by: str | None
+    max_new_tokens: int
+
+    def __post_init__(self) -> None:
+        for record in self.records:
+            if record.problem:
+                raise _refusal(record, record.problem)
+
+
+@dataclass(frozen=True)
 class Question:
     place: str
     prompt: np.ndarray
@@ -27,9 +51,11 @@ class Question:
     prompt_end: str = ""
 
 
+def _refusal(record: Record, cause: str) -> UserError:
+    return UserError(f"{record.place}: {cause}. Mend or remove the record.")
+
+
 def _question(record: Record, encoder: ChatEncoder, fields: Fields, max_length: int) -> Question:
-    if record.problem:
-        raise BadRecord(record.problem)
     chat = None if is_tokenized(record.value, fields) else to_conversation(record.value, fields)
     examples = encoder.encode(chat) if chat else read_tokenized(record.value, fields, encoder)
     own = record.value.items() if isinstance(record.value, dict) else ()
@@ -52,7 +78,7 @@ def read_questions(
         try:
             questions.append(_question(record, encoder, fields, max_length))
         except BadRecord as error:
-            raise UserError(f"{record.place}: {error}. Mend or remove the record.") from None
+            raise _refusal(record, str(error)) from None
     if not any(question.examples for question in questions):
         raise UserError("The data holds no record with a target. Check --data.")
     return questions

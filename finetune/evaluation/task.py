@@ -1,8 +1,6 @@
 """One model, and perhaps a second for comparison, evaluated on one set of records into one folder."""
 
 import math
-from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -10,37 +8,17 @@ import torch
 
 from finetune.batching.markers import marker_start
 from finetune.console import log
-from finetune.data.records.fields import Fields
-from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
 from finetune.errors import UserError
 from finetune.evaluation.models import Candidate
 from finetune.evaluation.predict import Predictor
-from finetune.evaluation.questions import Question, read_questions
+from finetune.evaluation.questions import HeldOut, Question, read_questions
 from finetune.evaluation.score import TAGGED, Scorer
 from finetune.parallel.world import World
 from finetune.storage import digest, read_json, write_json, write_lines
 
 FORMAT_VERSION = 1
 _FILES = {"model": "predictions.jsonl", "base_model": "base_predictions.jsonl"}
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """The records, and how the user wants them read and scored."""
-
-    name: str
-    records: list[Record]
-    fields: Fields
-    template: str | None
-    today: date
-    last_turn_only: bool
-    special_tokens: str
-    max_length: int | None
-    limit: int | None
-    pattern: str | None
-    group_by: str | None
-    max_new_tokens: int
 
 
 def _positions(candidate: Candidate) -> float:
