@@ -81,6 +81,10 @@ SPELLINGS = {
         {"role": "user", "parts": [{"functionResponse": {"name": "tide", "response": {"at": 6}}}]},
         tools=[{"functionDeclarations": [TOOL]}],
     ),
+    "camel case": calling(
+        {"role": "assistant", "toolCalls": [{"name": "tide", "params": {"port": "Brest"}}]},
+        {"role": "tool", "result": {"at": 6}}, tools=[TOOL],
+    ),
     "sharegpt": calling(
         {"from": "function_call", "value": '{"name": "tide", "arguments": {"port": "Brest"}}'},
         {"from": "observation", "value": '{"at": 6}'}, tools=json.dumps([TOOL]),
@@ -116,6 +120,21 @@ PASSAGE = ["It was a long night, and Who? was all that anyone could ask."] * 20
         ({"is_correct": "FALSE"}, "is_correct"),
         ({"rejected_response": "Tom"}, "rejected_response"),
         ({"audio": {"path": "a.wav"}}, "audio"),
+        ({"A": "Tom"}, "a"),
+        ({"opb": 12}, "opb"),
+        ({"thumbs_up": False}, "thumbs_up"),
+        ({"chat_history": "Ann: Hello."}, "chat_history"),
+        ({"available_tools": [TOOL]}, "available_tools"),
+        ({"instructions": "Be brief."}, "instructions"),
+        ({"text": "Ann left."}, "text"),
+        ({"Complex_CoT": "Not Tom."}, "complex_cot"),
+        ({"rationale": "Not Tom."}, "rationale"),
+        ({"sampleWeight": "0,5"}, "sampleweight"),
+        ({"isCorrect": "N"}, "iscorrect"),
+        ({"exclude": "x"}, "exclude"),
+        ({"label": "Rejected"}, "label"),
+        ({"reward": [0]}, "reward"),
+        ({"metadata": {"id": 3, "reward": 0}}, "metadata"),
     ],
 )
 def test_a_field_that_matters_is_refused_until_ignored(more, name):
@@ -123,6 +142,55 @@ def test_a_field_that_matters_is_refused_until_ignored(more, name):
         with pytest.raises(BadRecord, match=f"'{name}'.*--ignore {name}$"):
             to_conversation(record, Fields())
         assert to_conversation(record, Fields(ignored=frozenset({name}))).unused == {name}
+
+
+def test_a_column_s_name_may_have_spaces():
+    with pytest.raises(BadRecord, match=r"--ignore 'option a' --ignore 'is correct'$"):
+        to_conversation(chat("Who?", "Ondine") | {"Option A": "Tom", "Is Correct": "no"}, Fields())
+
+
+ASKED, ANSWERED = chat("Who?", "Ondine")["messages"]
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    ("record", "before"),
+    [
+        ({"input": "Who?", "output": "Ondine"}, []),
+        ({"instruction": "", "input": "Who?", "output": "Ondine"}, []),
+        ({"System Prompt": "Be brief.", "Prompt": "Who?", "Response": "Ondine"}, [SYSTEM]),
+        ({"systemInstruction": {"parts": [{"text": "Be brief."}]}, "contents": [ASKED, ANSWERED]}, [SYSTEM]),
+        ({"messages": [ASKED, ANSWERED, ASKED], "response": "Ondine"}, [ASKED, ANSWERED]),
+        ({"prompt": json.dumps([ASKED]), "completion": json.dumps([ANSWERED])}, []),
+        ({"contents": [ASKED, {"role": "model", "parts": [{"text": "Ondine", "thought": False}]}]}, []),
+        ({"prompt": "Who?", "completion": [ASKED, ANSWERED]}, []),
+        ({"prompt": [ASKED], "completion": [ASKED, ANSWERED]}, []),
+        ({"messages": [ASKED | {"masked": True}, ANSWERED | {"masked": True}, ASKED, ANSWERED]}, [ASKED, ANSWERED]),
+    ],
+)
+def test_other_forms_of_one_exchange(record, before):
+    found = to_conversation(record, Fields())
+    assert found.messages == [*before, ASKED, ANSWERED]
+    trained = [n for n, turn in enumerate(found.messages) if turn == ANSWERED and n not in found.untrained]
+    assert trained == [len(before) + 1]
+
+
+@pytest.mark.parametrize(
+    ("turn", "message"),
+    [
+        ({"content": [{"text": "Tom", "weight": 0}, {"text": "Ann", "weight": 1}]}, "--ignore weight$"),
+        ({"content": [{"type": "image", "image": "a.jpg", "text": "Ann"}]}, "--ignore image$"),
+        ({"content": "Ann", "additional_kwargs": {"tool_calls": [OPENAI_CALL]}}, "--ignore additional_kwargs$"),
+        ({"content": "Ann", "thinking_blocks": [{"thinking": "Not Tom."}]}, "'reasoning_content'.*thinking_blocks$"),
+        ({"content": "Not Tom.", "channel": "analysis"}, "--ignore channel$"),
+        ({"tool_calls": [{"name": "tide", "payload": {"port": "Brest"}}]}, "'payload' and no 'arguments'"),
+        ({"role": "tool", "body": "at 6"}, "'body' and no 'content'"),
+        ({"content": [{"type": "tool_use", "name": "tide", "input": {}}, {"text": "Done."}]}, "text after a tool call"),
+    ],
+)
+def test_no_piece_of_a_turn_is_lost(turn, message):
+    with pytest.raises(BadRecord, match=message):
+        encode(tokenizer_for("full"), calling({"role": "assistant"} | turn))
 
 
 def test_bookkeeping_stops_no_one_and_is_listed_once(cli, model_dir, tmp_path):

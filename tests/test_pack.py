@@ -328,6 +328,7 @@ def test_json_as_other_programs_write_it(tmp_path):
         ("train", "test"),
         ("train/0", "test/0"),
         ("my_training_2", "sub/eval.v1"),
+        ("trainset", "testData"),
     ],
 )
 def test_splits_are_never_mixed(pack, tmp_path, names):
@@ -352,6 +353,60 @@ def test_a_dataset_card_says_which_files_a_split_has(tmp_path):
     )
     (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files:\n{files}---\n")
     assert [found.value for found in Inputs([str(tmp_path)], "train", Fields())] == RECORDS[:1]
+
+
+def values(*names, split=None, **fields):
+    return [found.value for found in Inputs(list(map(str, names)), split, Fields(**fields))]
+
+
+def test_a_card_s_files_are_read_as_they_are_now(tmp_path):
+    pytest.importorskip("datasets")
+    for number, answer in enumerate(("007", "NA")):
+        folder = tmp_path / str(number) / "mine"
+        (folder / "data").mkdir(parents=True)
+        (folder / "README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: data/*\n---\n")
+        (folder / "data/a.csv").write_text(table(rows=[("Who?", answer)]))
+        assert values(folder) == [{"prompt": "Who?", "completion": answer}]
+
+
+@pytest.mark.parametrize(
+    ("names", "are_splits"),
+    [
+        (("wiki.train.txt", "wiki.test.txt"), True),
+        (("train/a.md", "test/b.md"), True),
+        (("Night Train.txt", "The Test of Time.txt"), False),
+        (("intro.md", "testing.md"), False),
+        (("a.md", "dev/setup.md"), False),
+    ],
+)
+def test_the_names_of_texts_are_splits_or_titles(tmp_path, names, are_splits):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    if are_splits:
+        assert values(tmp_path, split="train") == [{"text": names[0]}]
+        with pytest.raises(UserError, match="never mixed"):
+            values(tmp_path)
+    else:
+        assert values(tmp_path) == [{"text": name} for name in names]
+
+
+def test_a_split_column(tmp_path):
+    records = [chat("q", "a", Split=split) for split in ("train", "Test", "train")]
+    source = write_jsonl(tmp_path / "a.jsonl", records)
+    assert values(source, split="train") == records[::2] and values(source, split="test") == records[1:2]
+    with pytest.raises(UserError, match=r"line 2: .* never mixed"):
+        values(source)
+    assert values(source, ignored=frozenset({"split"})) == records
+
+
+def test_a_folder_s_links_are_followed_and_its_metadata_is_not_data(tmp_path):
+    for name in ("in", "elsewhere"):
+        (tmp_path / name).mkdir()
+        write_jsonl(tmp_path / name / "a.jsonl", RECORDS[:1])
+    (tmp_path / "in/dataset_info.json").write_text("{}")
+    (tmp_path / "in/more").symlink_to(tmp_path / "elsewhere")
+    assert values(tmp_path / "in") == RECORDS[:1] * 2
 
 
 def test_overwrite_takes_only_what_pack_wrote(pack, tmp_path):

@@ -76,6 +76,8 @@ def test_text_files_that_are_not_data(pack, books, tmp_path):
     pack(books)
     assert len(documents(tmp_path / "data")) == 1, "beside records, text files are notes"
     assert "name it .jsonl" in pack(write_jsonl(tmp_path / "a.txt", [{"text": "yes"}]), status=2)
+    (tmp_path / "a.txt").write_text("Prompt\tCompletion\nWho?\tAnn\n", "utf-16")
+    assert "name it .tsv" in pack(tmp_path / "a.txt", status=2)
     (tmp_path / "a.txt").write_bytes("café".encode("latin-1"))
     assert "Save it as UTF-8" in pack(tmp_path / "a.txt", status=2)
 
@@ -93,7 +95,11 @@ IDS, ONE = [20, 21, 22, 3], [([20, 21, 22, 3], [0, 0, 1, 1])]
         ({"input_ids": IDS}, [(IDS, [0, 1, 1, 1])]),
         ({"input_ids": IDS, "position_ids": [0, 1, 0, 1]}, [([20, 21], [0, 1]), ([22, 3], [0, 1])]),
         ({"input_ids": IDS, "seq_lengths": [2, 2]}, [([20, 21], [0, 1]), ([22, 3], [0, 1])]),
+        ({"input_ids": IDS, "cu_seqlens": [0, 2, 4]}, [([20, 21], [0, 1]), ([22, 3], [0, 1])]),
         ({"input_ids": [IDS, IDS], "mask": [[0, 0, 1, 1]] * 2}, ONE * 2),
+        ({"text": "yes or no", "input_ids": IDS, "labels": [-100, -100, 22, 3]}, ONE),
+        ({"input_ids": IDS, "response_mask": [0, 0, 1, 1]}, "--ignore response_mask"),
+        ({"text": "yes or no", "input_ids": IDS, "prompt_length": 2}, "--ignore prompt_length"),
         ({"input_ids": IDS, "labels": [21, 22, 3, -100]}, "shifted by one"),
         ({"input_ids": IDS, "labels": IDS[:3]}, "has 3 entries"),
         ({"input_ids": IDS, "loss_mask": [0, 2, 1, 1]}, "only 0 and 1"),

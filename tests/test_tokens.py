@@ -145,7 +145,7 @@ def test_plain_text_has_one_start_and_one_end():
         },
         {"system_prompt": "S", "context": "Q", "instruction": "I", "response": "A"},
         {"system": "S", "prompt": "Q\n\nI", "completion": "A"},
-        {"System": "S", "Instruction": "Q", "Input": "I", "Output": "A", "text": "a ready-made prompt"},
+        {"System": "S", "Instruction": "Q", "Input": "I", "Output": "A", "text": "Task: Q\nInput: I\nReply: A"},
         {
             "prompt": [{"role": "system", "content": "S"}, {"role": "user", "content": "Q\n\nI"}],
             "completion": [{"role": "assistant", "content": "A"}],

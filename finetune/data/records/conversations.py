@@ -1,25 +1,28 @@
 """A record in any of the usual forms -> one conversation, or a clear reason why not."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from finetune.data.records.accounting import account_for
 from finetune.data.records.fields import (
     CHATS,
     COMPLETIONS,
     PROMPTS,
     SYSTEMS,
     Fields,
-    account_for,
     is_empty,
     is_turn,
     listed,
     lowered,
+    normal_name,
     parsed,
 )
 from finetune.data.records.record import BadRecord
-from finetune.data.records.turns import as_text, read_tools, read_turns
+from finetune.data.records.turns import ROLES, as_text, read_tools, read_turns
 
 _TEMPLATE_OPTIONS = ("documents", "enable_thinking", "reasoning_effort")  # fields that a template may read
+_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,17 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_turn, value))
 
 
+def _ends_with_a_question(turns: list[Any]) -> bool:
+    last = lowered(turns[-1], "a turn") if turns and is_turn(turns[-1]) else {}
+    return ROLES.get(normal_name(last.get("role") or last.get("from"))) == "user"
+
+
 def _pair_turns(record: dict[str, Any], prompt: str, completion: str) -> tuple[list[Any], int]:
     """Take a prompt and its completion, as text or as turns. Also returns how many turns are only context."""
     asked, answer = record.pop(prompt), record.pop(completion)
+    if isinstance(asked, str) and _TURNS_AS_TEXT.fullmatch(asked):  # a table's cell
+        asked = parsed(asked, f"'{prompt}'")
+        answer = parsed(answer, f"'{completion}'") if _TURNS_AS_TEXT.fullmatch(str(answer)) else answer
     answers = (
         answer
         if _is_chat(answer)
@@ -63,8 +74,11 @@ def _pair_turns(record: dict[str, Any], prompt: str, completion: str) -> tuple[l
         if is_turn(answer)
         else [{"role": "assistant", "content": as_text(answer, f"'{completion}'")}]
     )
+    # Preference data often repeats the prompt at the start of each answer.
     if _is_chat(asked):
-        return asked + answers, len(asked)
+        return answers if answers[: len(asked)] == asked else asked + answers, len(asked)
+    if any(isinstance(turn, dict) and asked in turn.values() for turn in answers[:-1]):
+        return answers, 0
     asked = as_text(asked, f"'{prompt}'")
     if not is_empty(extra := record.pop("input", "")) and (extra := as_text(extra, "'input'")).strip() != asked.strip():
         asked = f"{asked}\n\n{extra}"  # Alpaca's form
@@ -92,6 +106,8 @@ def _find(record: dict[str, Any], fields: Fields, present: str) -> dict[str, str
     for kind in half_a_pair if found else usual:
         if name := next((name for name in usual[kind] if record.get(name, "") != ""), None):
             found.setdefault(kind, name)
+    if found.keys() == {"completion"} and not is_empty(record.get("input")):
+        found["prompt"] = "input"
     return found
 
 
@@ -130,14 +146,20 @@ def to_conversation(value: Any, fields: Fields) -> Conversation:
     used = set(found.values())
     set_apart = {name: record.pop(name) for name in fields.ignored - used - {"tools", "system"} if name in record}
     if name := found.get("messages"):
-        chat = _chat(record, listed(record.pop(name), f"'{name}'"), 0, fields.ignored)
+        record[name] = listed(record[name], f"'{name}'")
+        answer = next((key for key in COMPLETIONS if not is_empty(record.get(key))), None)
+        if answer and _ends_with_a_question(record[name]):
+            chat = _chat(record, *_pair_turns(record, name, answer), fields.ignored)
+        else:
+            chat = _chat(record, record.pop(name), 0, fields.ignored)
     elif "prompt" in found and "completion" in found:
         chat = _chat(record, *_pair_turns(record, found["prompt"], found["completion"]), fields.ignored)
     elif name := found.get("prompt") or found.get("completion"):
-        advice = ". To train on plain text, add --text_field text" if "text" in record else ""
-        raise BadRecord(
-            f"it has '{name}' but no {'completion' if 'prompt' in found else 'prompt'}. Its fields: {present}{advice}"
-        )
+        missing = "completion" if "prompt" in found else "prompt"
+        advice = f"Name yours with --{missing}_field"
+        if "text" in record:
+            advice += ". To train on plain text, add --text_field text"
+        raise BadRecord(f"it has '{name}' but no {missing}. Its fields: {present}. {advice}")
     elif name := found.get("text"):
         if not (text := as_text(record.pop(name), f"'{name}'")).strip():
             raise BadRecord(f"'{name}' is empty")

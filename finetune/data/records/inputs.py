@@ -4,6 +4,7 @@ import glob
 import importlib.util
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,20 +15,26 @@ from finetune.console import log
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import PROSE, Record
 from finetune.data.records.sources import KINDS, read_file, read_rows
-from finetune.data.records.splits import choose_split, find_splits
+from finetune.data.records.splits import choose_split, find_splits, of_one_split
 from finetune.data.shards.listing import HELD_OUT
 from finetune.errors import UserError, first_line
 from finetune.text import kind_of, open_text
 
 _NOTES = re.compile(r"(readme|licen[cs]e)\.", re.IGNORECASE)
+_METADATA = ("dataset_info.json", "dataset_infos.json")
+
+
+def _library(users: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(f"{users} need another package: pip install datasets") from None
+    return datasets
 
 
 def _load(name: str, split: str, saved: bool) -> Any:
     missing = "" if Path(name).exists() else f"There is no file '{name}'. "
-    try:
-        import datasets
-    except ImportError:
-        raise UserError(f"{missing}Hub datasets and saved ones need another package: pip install datasets") from None
+    datasets = _library(f"{missing}Hub datasets and saved ones")
     try:
         data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, split=split)
     except Exception as error:  # its errors share no base class
@@ -62,10 +69,12 @@ def _files_in(folder: Path) -> list[Path]:
         records = [path for path in (folder / HELD_OUT, folder.parent / HELD_OUT) if path.exists()]
         advice = f"Its held-out records are in {records[0]}" if records else "Give the chat file that they came from."
         raise UserError(f"{folder} holds packed shards, and this command reads records. {advice}")
-    visible = (f for f in sorted(folder.rglob("*")) if not any(p[0] == "." for p in f.relative_to(folder).parts))
+    visible = sorted(folder / name for name in glob.glob("**", root_dir=folder, recursive=True))  # follows links
     every = [file for file in visible if file.is_file()]
     # Text files beside records are notes on them. So are a README and a licence beside texts.
-    files = [file for file in every if kind_of(file) in KINDS and kind_of(file) not in PROSE]
+    files = [
+        file for file in every if kind_of(file) in KINDS and kind_of(file) not in PROSE and file.name not in _METADATA
+    ]
     files = files or [file for file in every if kind_of(file) in PROSE and not _NOTES.match(file.name)]
     if files and (others := sorted(set(every) - set(files))):
         log.warning(f"Not reading {len(others)} file(s) of other types in {folder}, such as {others[0].name}.")
@@ -81,6 +90,20 @@ def _declares_splits(folder: Path) -> bool:
     return bool(front_matter and re.search(r"^configs:.*data_files", front_matter[1], re.DOTALL | re.MULTILINE))
 
 
+def _declared_files(folder: Path, split: str) -> list[Path]:
+    """The card's files, for our own readers: `datasets` would guess types for cells, and reuse a stale cache."""
+    datasets = _library("Dataset cards that list their files")
+    try:
+        splits = datasets.load_dataset_builder(str(folder)).config.data_files
+    except Exception as error:  # its errors share no base class
+        raise UserError(
+            f"Cannot follow {folder / 'README.md'}: {first_line(error)}\nName the data files, or their own folder."
+        ) from None
+    if split not in splits:
+        raise UserError(f"{folder} has no split '{split}'. Give --split one of: {', '.join(map(str, splits))}.")
+    return list(map(Path, splits[split]))
+
+
 def _look_up(name: str, split: str | None) -> Sequence[Path | _Dataset]:
     path = Path(name).expanduser()
     if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
@@ -90,7 +113,7 @@ def _look_up(name: str, split: str | None) -> Sequence[Path | _Dataset]:
     if path.is_dir():
         files = _files_in(path)
         if _declares_splits(path) and (split or importlib.util.find_spec("datasets")):
-            return [_Dataset(str(path), split or "train", saved=False)]
+            return _declared_files(path, split or "train")
     else:
         files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]
         like_a_hub_name = kind_of(path) not in KINDS and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
@@ -122,7 +145,9 @@ class Inputs:
 
     def __init__(self, names: Sequence[str], split: str | None, fields: Fields) -> None:
         self.sources = [source for name in names for source in _look_up(name, split)]
-        if len(splits := find_splits(self.files) if self.files else {}) > 1:  # named one by one, or by the shell
+        declared = any(_declares_splits(Path(name).expanduser()) for name in names)  # whatever its files are called
+        splits = find_splits(self.files) if self.files and not declared else {}
+        if len(splits) > 1:  # named one by one, or by the shell
             if split:
                 self.sources = [s for s in self.sources if isinstance(s, _Dataset)] + [
                     *choose_split(self.files, split, "the input")
@@ -131,7 +156,12 @@ class Inputs:
                 log.warning(
                     f"The files' names mark the splits {' and '.join(splits)}, and all are read. --split takes one."
                 )
+        for stem, count in Counter(file.resolve().with_suffix("") for file in self.files).items():
+            if count > 1:
+                log.warning(f"{count} of the files are named {stem}.*. If they hold the same records, give only one.")
         self.readers = [read_file(s, fields) if isinstance(s, Path) else s.records() for s in self.sources]
+        if "split" not in fields.ignored:
+            self.readers = [of_one_split(reader, split) for reader in self.readers]
 
     @property
     def files(self) -> list[Path]:

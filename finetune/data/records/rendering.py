@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+from finetune.data.records.accounting import ignoring
 from finetune.data.records.conversations import Conversation
-from finetune.data.records.fields import ignoring
 from finetune.data.records.pieces import after_last_mark, mark, mark_pieces, mark_values, shown_marks, unmark
 from finetune.data.records.record import BadRecord
 from finetune.data.records.template import Message, Template, number_calls

@@ -150,6 +150,11 @@ def _prose(path: Path, fields: Fields) -> Iterator[Record]:
     problem = None if is_valid(text) and "\0" not in text else "it is not UTF-8 or UTF-16 text. Save it as UTF-8"
     if re.match(r'[\s[]*\{\s*"[^"\n]{1,60}"\s*:', text):
         problem = "it begins like JSON, and would be trained on as raw text. If it holds records, name it .jsonl"
+    header = [normal_name(cell) for cell in text.partition("\n")[0].split("\t")]
+    if len(header) > 1 and fields.heads() & set(header):
+        problem = "it begins like a table, and would be trained on as raw text. If it holds records, name it .tsv"
+    if not text.strip():
+        problem = "it is empty"
     yield Record(str(path), {fields.text or "text": text}, len(text), problem)
 
 

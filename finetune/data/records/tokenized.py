@@ -1,25 +1,36 @@
 """Records that are already tokens: `input_ids`, with `labels` or a mask, and perhaps padding or several documents."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from finetune.data.records.fields import CHATS, COMPLETIONS, PROMPTS, Fields, account_for, is_empty, lowered, parsed
+from finetune.data.records.accounting import account_for, ignoring
+from finetune.data.records.fields import CHATS, COMPLETIONS, PROMPTS, Fields, is_empty, lowered, parsed
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import ChatEncoder, Example
 
 _MASKS = ("mask", "loss_mask", "assistant_masks", "assistant_mask", "completion_mask")
 _NO_TARGET = -100
+_FROM_THE_TOKENIZER = ("token_type_ids", "special_tokens_mask", "word_ids")
+_PROMPT_LENGTH = re.compile(r"(prompt|source|context)_len(gth)?|(response|answer|completion)_start\w*")
 
 
 def is_tokenized(value: Any, fields: Fields) -> bool:
-    """A record that also has its text is read from that, which can be checked against the template."""
+    """A record that also has its chat is read from that. So is one with plain text, unless it marks its targets."""
     record = lowered(value, "a record") if isinstance(value, dict) and not fields.named() else {}
     present = {name for name, item in record.items() if not is_empty(item) and name not in fields.ignored}
-    return "input_ids" in present and not (
-        present & {*CHATS, "text"} or (present & {*PROMPTS} and present & {*COMPLETIONS})
-    )
+    if "input_ids" not in present or present & {*CHATS} or (present & {*PROMPTS} and present & {*COMPLETIONS}):
+        return False
+    return "text" not in present or any(_may_mark_targets(name, record[name]) for name in present)
+
+
+def _may_mark_targets(name: str, value: Any) -> bool:
+    if name in ("input_ids", "attention_mask", "position_ids", *_FROM_THE_TOKENIZER):
+        return False
+    is_list = isinstance(value, list) or str(value).startswith("[")
+    return bool(_PROMPT_LENGTH.fullmatch(name) or (is_list and re.search("mask|label|target", name)))
 
 
 def _numbers(record: dict[str, Any], name: str, count: int | None = None) -> np.ndarray:
@@ -54,10 +65,10 @@ def _labelled(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _starts(record: dict[str, Any], count: int) -> np.ndarray:
     """Which tokens begin a document, in a record that was packed."""
     starts = _numbers(record, "position_ids", count) == 0 if "position_ids" in record else np.zeros(count, bool)
-    if "seq_lengths" in record:
-        lengths = _numbers(record, "seq_lengths")
+    for name in (name for name in ("seq_lengths", "cu_seqlens") if name in record):
+        lengths = _numbers(record, name) if name == "seq_lengths" else np.diff(_numbers(record, name))
         if lengths.sum() != count or (lengths < 1).any():
-            raise BadRecord(f"'seq_lengths' should be positive, and add up to its {count:,} tokens")
+            raise BadRecord(f"'{name}' should give positive lengths that add up to its {count:,} tokens")
         starts[np.cumsum(lengths) - lengths] = True
     return starts
 
@@ -81,5 +92,10 @@ def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder) -> list[Exa
         examples.append(Example(own, targets, stops, inner))
     if not any(example.mask.any() for example in examples):
         raise BadRecord("it has no target token")
+    for name in (name for name, item in record.items() if _may_mark_targets(name, item)):
+        raise BadRecord(
+            f"its field '{name}' may say which tokens are targets. Give them as 'labels' or 'loss_mask', or go ahead "
+            f"without it: {ignoring(name)}"
+        )
     unused = account_for([("its", name, item) for name, item in record.items()], [], None, fields.ignored)
     return [replace(example, unused=unused) for example in examples]

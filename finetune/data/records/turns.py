@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.data.records.fields import WEIGHTS, as_number, ignoring, is_empty, listed, lowered, normal_name, parsed
+from finetune.data.records.accounting import WEIGHTS, ignoring
+from finetune.data.records.fields import as_number, is_empty, listed, lowered, normal_name, parsed
 from finetune.data.records.record import BadRecord
+from finetune.limits import text_size
 from finetune.text import is_valid
 
 ROLES = {
@@ -23,7 +25,8 @@ _CONTENTS, _CALLS = (
     ("content", "value", "text", "parts"),
     ("tool_calls", "function_call", "function_calls", "tool_call"),
 )
-_ARGUMENTS, _CALL_IDS = ("arguments", "parameters", "args", "input"), ("tool_call_id", "tool_use_id", "call_id")
+_ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs")
+_RESULTS, _CALL_IDS = (*_CONTENTS, "output", "response", "result"), ("tool_call_id", "tool_use_id", "call_id")
 
 
 @dataclass
@@ -53,6 +56,8 @@ def as_text(value: Any, what: str) -> str:
         value = "".join(map(str, texts))
     if type(value) is int:
         value = str(value)
+    if isinstance(value, bool | float):
+        raise BadRecord(f"{what} should be text, but is {type(value).__name__}. Put it in quotes, spelt as you want it")
     if not isinstance(value, str):
         raise BadRecord(f"{what} should be text, but is {'missing' if value is None else type(value).__name__}")
     if not is_valid(value):
@@ -81,7 +86,10 @@ def _call(value: Any, extras: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(arguments, dict) or not is_valid(json.dumps(arguments, ensure_ascii=False, default=str)):
         raise BadRecord("a tool call's arguments should be a JSON object of valid Unicode")
     name, call_id = as_text(_take(call, ("name", "function")), "a tool call's name"), _take(call, ("call_id", "id"))
-    extras |= {key: item for key, item in call.items() if key not in ("type", "index")}
+    others = {key: item for key, item in call.items() if key not in ("type", "index")}
+    if given is None and (stray := [key for key, item in others.items() if not is_empty(item)]):
+        raise BadRecord(f"a tool call has '{stray[0]}' and no 'arguments'. Rename it, or add \"arguments\": {{}}")
+    extras |= others
     result = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return result if is_empty(call_id) else result | {"id": str(call_id)}
 
@@ -104,14 +112,30 @@ def _sort_parts(content: Any, what: str) -> tuple[Any, list[str], list[Any], lis
             results.append({"role": "tool", **lowered(result, f"a result in {what}")})
         elif kind == "tool_result":
             results.append({**part, "role": "tool"})
+        elif calls and not is_empty(part.get("text") if part else given):
+            raise BadRecord(f"{what} has text after a tool call, and templates put it before. Move it to a later turn")
         else:
             texts.append(given)
     return texts, thoughts, calls, results
 
 
+def _fields_of_parts(content: Any, role: str) -> dict[str, Any]:
+    """What text parts hold beside their text, to be accounted for as the turn's. A question's weight says nothing."""
+    found: dict[str, Any] = {}
+    for part in content if isinstance(content, list) else ():
+        for name, value in lowered(part, "a part").items() if isinstance(part, dict) else ():
+            is_usual_weight = role != "assistant" or as_number(value) == 1
+            says_nothing = is_usual_weight if WEIGHTS.fullmatch(name) else value is False
+            if name not in ("type", "text", "value") and not says_nothing:
+                found[name] = value
+    return found
+
+
 def _is_trained(turn: dict[str, Any], role: str, what: str, ignored: frozenset[str]) -> bool:
     """Take the turn's weights. Only all and nothing can be honoured."""
     trained = True
+    if "masked" not in ignored and as_number(turn.get("masked")) in (0, 1):
+        trained = not as_number(turn.pop("masked"))
     for name in [name for name in turn if WEIGHTS.fullmatch(name) and name not in ignored and name != "mask"]:
         value = turn.pop(name)
         weight = 1 if is_empty(value) else as_number(value)
@@ -134,10 +158,12 @@ def _read_turn(value: Any, what: str, ignored: frozenset[str]) -> list[Turn]:
         raise BadRecord(f"{what} has the role {given!r}. Use system, user, assistant or tool")
     turn.pop("type", None)
     trained = _is_trained(turn, "assistant" if role == "call" else role, what, ignored)
-    content = _take(turn, (*_CONTENTS, "output", "response") if role == "tool" else _CONTENTS)
+    content = _take(turn, _RESULTS if role == "tool" else _CONTENTS)
     if role == "tool":
         message = {"role": role, "content": _result_text(content, f"the content of {what}")}
         links = {"tool_call_id": _take(turn, _CALL_IDS), "name": turn.pop("name", None)}
+        if content is None and (stray := [name for name, item in turn.items() if text_size(item)]):
+            raise BadRecord(f"{what} has '{stray[0]}' and no 'content'. Rename it, or add \"content\": \"\"")
         return [
             Turn(
                 message | {key: as_text(x, f"the {key} of {what}") for key, x in links.items() if not is_empty(x)},
@@ -156,6 +182,7 @@ def _read_turn(value: Any, what: str, ignored: frozenset[str]) -> list[Turn]:
         turn = {} if calls == [turn] else turn
     else:
         content, thoughts, calls, results = _sort_parts(content, what)
+        turn |= _fields_of_parts(content, role)
     if role == "assistant":
         calls += [] if is_empty(more := _take(turn, _CALLS)) else listed(more, f"the tool calls of {what}")
         thoughts += [] if is_empty(more := _take(turn, REASONINGS)) else [as_text(more, f"the reasoning of {what}")]
