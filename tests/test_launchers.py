@@ -103,6 +103,12 @@ def test_a_sweep_queues_on_ray_and_submits_only_what_is_missing(cli, settings, r
     assert "submitted" not in cli(*argv, status=1)
 
 
+def test_a_node_that_ends_on_our_own_signal_is_no_reason_to_retry(ray_address):
+    from finetune.cluster.ray_driver import _was_killed
+
+    assert [status for status in (None, 0, 1, -signal.SIGTERM, -signal.SIGKILL) if _was_killed(status)] == [-9]
+
+
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
 def test_open_mpi_with_a_signal_and_a_resume(settings, tmp_path, number):
     folder, mpiexec = tmp_path / "mpi", shutil.which("mpiexec.openmpi") or "mpiexec"

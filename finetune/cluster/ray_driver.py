@@ -68,6 +68,11 @@ def _watch(nodes: list[Any], stopped: threading.Event) -> list[int | None]:
     return statuses
 
 
+def _was_killed(status: int | None) -> bool:
+    """SIGTERM is our own request to stop. It kills a launcher that is already exiting, and has dropped its handlers."""
+    return status is not None and status < 0 and status != -signal.SIGTERM
+
+
 def _attempt(job: Path, stopped: threading.Event) -> bool:
     """Returns whether a node or its launcher was killed."""
     needs = read_json(job / NEEDS)
@@ -87,7 +92,7 @@ def _attempt(job: Path, stopped: threading.Event) -> bool:
         place = ray.get(nodes[0].meeting_place.remote())
         ray.get([node.start.remote(job, *place, number) for number, node in enumerate(nodes)])
         print(f"Started. The output is in {job / 'ray.out'}", flush=True)
-        return any(status is not None and status < 0 for status in _watch(nodes, stopped))
+        return any(map(_was_killed, _watch(nodes, stopped)))
     except RayError:
         return True
     finally:
