@@ -6,15 +6,15 @@ BIN := $(VENV)/bin
 # ARGS goes to pytest or to the demo.
 TIER := $(if $(SLOW),, and not slow)
 MARKS := not streaming and not launchers$(TIER)$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
+# The tests that depend most on the version of transformers.
+VERSION_BOUND := $(patsubst %,tests/test_%.py,streaming release export models families trainer tokens)
 
-.PHONY: install install-streaming install-benchmark demo lint benchmark docs
+.PHONY: install install-streaming demo lint benchmark docs
 .PHONY: test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel
 
 install: $(VENV)/.installed
 
 install-streaming: $(STREAMING_VENV)/.installed
-
-install-benchmark: $(VENV)/.benchmark
 
 $(VENV)/.installed: pyproject.toml constraints/main.txt
 	$(PYTHON) -m venv $(VENV)
@@ -36,9 +36,10 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2 -m '$(MARKS)' $(ARGS)
 
-# The real mosaicml-streaming, and the core of the suite again under transformers 4.57.
+# The real mosaicml-streaming, and those tests again under transformers 4.57. SLOW=1 runs the whole core of the suite.
 test-streaming: install install-streaming
-	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m '(streaming or core)$(TIER)' $(ARGS)
+	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m '(streaming or core)$(TIER)' \
+		$(if $(SLOW),,$(VERSION_BOUND)) $(ARGS)
 
 # A real Ray cluster on loopback, and Open MPI, which must be installed.
 test-launchers: install

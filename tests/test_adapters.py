@@ -41,7 +41,7 @@ def adapter_of(folder):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("activated", [False, True])
+@pytest.mark.parametrize("activated", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_every_family(tmp_path, activated):
     cases = []
     for seed, kind in enumerate(INSTALLED, activated):

@@ -57,6 +57,7 @@ def nodes(tmp_path):
             kill_tree(process)
 
 
+@pytest.mark.slow
 def test_two_nodes_with_hybrid_sharding(nodes, settings, tmp_path):
     settings |= {"fsdp": "hybrid_shard", "seq_parallel_size": 2}
     assert [node.wait(400) for node in nodes(settings, 2)] == [0, 0], (tmp_path / "node-0.txt").read_text()

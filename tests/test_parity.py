@@ -44,7 +44,7 @@ def models(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(("ranks", "sequence"), [core(1, 1), (2, 1), core(2, 2), (4, 2), slow(8, 8)])
+@pytest.mark.parametrize(("ranks", "sequence"), [core(1, 1), (2, 1), core(2, 2), slow(4, 2), slow(8, 8)])
 def test_layouts(tmp_path, models, ranks, sequence):
     books, awkward = book_rows(), awkward_rows(ranks + sequence)
     variants = [
@@ -68,7 +68,7 @@ def test_layouts(tmp_path, models, ranks, sequence):
     assert_parity(ranks, cases, small_tiles)
 
 
-@pytest.mark.parametrize(("ranks", "seeds"), [(1, range(16)), (2, range(100, 110)), (3, range(200, 204))])
+@pytest.mark.parametrize(("ranks", "seeds"), [(1, range(16)), slow(2, range(100, 110)), (3, range(200, 204))])
 def test_random_documents(tmp_path, models, ranks, seeds):
     cases = []
     for seed in seeds:
@@ -157,6 +157,7 @@ def _compiled(cases):
         assert 2 <= compilations <= 3, f"{stage}: {compilations}; forward and backward take one each"
 
 
+@pytest.mark.slow
 def test_torch_compile_over_20_steps_of_different_lengths(tmp_path, models):
     rows = [row for length in range(20, 220, 10) for row in book_rows(1, 1, length, seed=length)]
     options = {"global_batch_size": 1, "max_steps": 20, "learning_rate": 1e-4, "memory_level": "sparse"}

@@ -1,6 +1,7 @@
-"""How a command that runs on many ranks reports a failure."""
+"""How a command that runs on many ranks starts, and reports a failure."""
 
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -10,6 +11,17 @@ from collections.abc import Iterator
 from finetune.cli import report_error
 from finetune.errors import RunError, UserError
 from finetune.parallel.environment import detect_launch
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Keep the collector off what torch and transformers define. It lives for good, and walking it takes seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import os
 import signal
 
 from finetune.commands.flags import Parser, recipe_of
-from finetune.commands.ranks import ending_promptly, speaking_once
+from finetune.commands.ranks import ending_promptly, importing, speaking_once
 
 _USAGE = """torchrun [--nproc-per-node N] finetune.py [--recipe NAME_OR_PATH] [--key value ...]
        torchrun [--nproc-per-node N] -m finetune train ...   the same, outside the checkout
@@ -22,8 +22,9 @@ def make_parser() -> Parser:
 def _train(argv: list[str]) -> None:
     with speaking_once():
         recipe = recipe_of(make_parser().parse(argv))
-        from finetune.parallel.world import leave
-        from finetune.training.trainer import Trainer
+        with importing():
+            from finetune.parallel.world import leave
+            from finetune.training.trainer import Trainer
 
         trainer = Trainer(recipe)
         trainer.train() if recipe.do_train else trainer.evaluate()
