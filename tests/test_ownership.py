@@ -26,6 +26,8 @@ from transformers import AutoTokenizer, TrainerCallback
 from finetune import Trainer, UserError, load_recipe
 from finetune.errors import RunError
 from finetune.model.weights import SourceWeights, local
+from finetune.runs.folder import RunFolder
+from finetune.storage import read_json
 
 pytestmark = pytest.mark.core
 
@@ -113,6 +115,24 @@ def test_whole_checkpoints_outlive_the_metadata(cli, go, tmp_path, content):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     (tmp_path / "run/recipe.yaml").write_text("[")
     assert "unreadable" in cli("report", tmp_path, "--html", tmp_path / "a.html", "--csv", tmp_path / "a.csv")
+
+
+def test_metadata_that_comes_or_goes_while_it_is_read_is_no_fault(tmp_path, monkeypatch):
+    def read_while_it_is_away(path):
+        path.unlink()
+        try:
+            return read_json(path)
+        finally:
+            path.touch()
+
+    folder = RunFolder(tmp_path)
+    folder.metadata_file.mkdir()
+    with pytest.raises(UserError, match="Is a directory"):
+        folder.metadata()
+    folder.metadata_file.rmdir()
+    folder.metadata_file.touch()
+    monkeypatch.setattr("finetune.runs.folder.read_json", read_while_it_is_away)
+    assert folder.metadata() == {}
 
 
 def test_the_advice_after_a_nan_works_as_printed(cli, go, settings, tmp_path):

@@ -72,10 +72,13 @@ class RunFolder:
 
     def metadata(self) -> dict[str, Any]:
         """The content of `metadata.json`. Empty if that is missing, damaged or not ours."""
+        if not os.path.exists(self.metadata_file):
+            return {}
         try:
             stored = read_json(self.metadata_file)
         except UserError as error:
-            if isinstance(error.__cause__, OSError) and os.path.exists(self.metadata_file):  # perhaps a passing fault
+            cause = error.__cause__
+            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):  # perhaps a passing fault
                 raise
             return {}
         if stored.get("format") != FORMAT:
