@@ -161,6 +161,7 @@ def test_saved_and_hub_datasets(pack, tmp_path, monkeypatch):
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has more cells"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: unexpected end"),
         ("a.csv", b"x,y\n1,2\n", "has no header"),
+        ("a.csv", b"messages\n\"[{'role': 'user', 'content': 'a'}]\"\n", "line 2: 'messages' is in Python's spelling"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "is whole"),
         ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-4], "is whole"),
         ("a.parquet", b"PAR1", "as Parquet"),

@@ -1,5 +1,6 @@
 """The names that records use for their parts, and the forms that their values take."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +70,11 @@ def parsed(value: Any, what: str) -> Any:
     except PastLimit as error:
         raise BadRecord(f"{what} cannot be read: {error}") from None
     except ValueError as error:
+        if re.match(r"[\s[{]+'", value):
+            raise BadRecord(
+                f"{what} is in Python's spelling, as pandas' to_csv leaves a list, and that can lose parts of it. "
+                "Save the table with to_parquet, or with to_json(orient='records', lines=True)"
+            ) from None
         raise BadRecord(f"{what} is text that is not valid JSON ({error})") from None
     return value
 
