@@ -61,7 +61,9 @@ def counted(count: float, noun: str) -> str:
 
 
 def hours(count: float) -> str:
-    return "under 0.01" if count < 0.01 else f"{count:.3g}" if count < 100 else f"{count:,.0f}"
+    if count < 0.01:
+        return "under 0.01"
+    return f"{count:.3g}" if count < 100 else f"{count:,.0f}"
 
 
 def table(lines: Iterable[Sequence[object]], indent: str = "") -> str:

@@ -40,9 +40,9 @@ class _Forest:
             piece = waiting.pop()
             if len(piece) > 1 and self.tokens(piece) > budget:
                 waiting += reversed(self.branches(piece))
-            elif pieces and self.tokens(joined := range(pieces[-1].start, piece.stop)) <= max(
-                budget, self.tokens(pieces[-1])
-            ):
+                continue
+            joined = range(pieces[-1].start, piece.stop) if pieces else None
+            if joined and self.tokens(joined) <= max(budget, self.tokens(pieces[-1])):
                 pieces[-1] = joined
             else:
                 pieces.append(piece)

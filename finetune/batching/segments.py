@@ -30,8 +30,9 @@ def recurrence_waves(nodes: list[Node], places: np.ndarray, limit: int) -> list[
     depths: dict[int, int] = {}
     levels: dict[int, list[Segment]] = {}
     for node, low, high in zip(nodes, *(x.tolist() for x in node_runs(nodes, places)), strict=True):
+        last_of_parent = nodes[node.parent].end - 1 if node.parent >= 0 else ROOT
         for start, end in itertools.pairwise([*range(low, high, limit), high]):
-            before = start - 1 if start > node.start else nodes[node.parent].end - 1 if node.parent >= 0 else ROOT
+            before = start - 1 if start > node.start else last_of_parent
             depths[end - 1] = depths.get(before, -1) + 1
             levels.setdefault(depths[end - 1], []).append(Segment(start, end, before, end == high))
     waves = []

@@ -37,9 +37,8 @@ def _halo(nodes: list[Node], node: Node, low: int, size: int) -> list[tuple[int,
 
 def _runs(nodes: list[Node], queries: np.ndarray, window: int) -> list[_Run]:
     runs: list[_Run] = []
-    for number, (node, low, high) in enumerate(
-        zip(nodes, *(x.tolist() for x in node_runs(nodes, queries)), strict=True)
-    ):
+    lows, highs = (x.tolist() for x in node_runs(nodes, queries))
+    for number, (node, low, high) in enumerate(zip(nodes, lows, highs, strict=True)):
         if low == high:
             continue
         if runs and node.parent == number - 1 and runs[-1].high == low == node.start:

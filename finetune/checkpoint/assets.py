@@ -34,7 +34,9 @@ def as_json(value: Any) -> bytes:
 
 
 def as_ids(value: int | list[int] | None) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else list(value)
+    if value is None:
+        return []
+    return [value] if isinstance(value, int) else list(value)
 
 
 def end_of_turn(tokenizer: Any) -> list[int]:
@@ -90,9 +92,8 @@ def _adapter_files(job: Job, base: SourceWeights) -> dict[str, bytes]:
 
 def _extended_length(job: Job) -> int | None:
     """The context that the model is now made for, if the recipe has changed its rope or its positions."""
-    if not any(
-        "rope" in key or "position" in key for key in job.recipe.config_overrides | job.recipe.config_overrides_json
-    ):
+    overrides = job.recipe.config_overrides | job.recipe.config_overrides_json
+    if not any("rope" in key or "position" in key for key in overrides):
         return None
     positions, rope = job.spec.config().max_position_embeddings, job.spec.text.get("rope_scaling") or {}
     scaled = rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)

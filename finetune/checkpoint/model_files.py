@@ -148,7 +148,10 @@ def model_damage(folder: Path) -> str | None:
         if name.endswith(".json") and not _parses(folder / name):
             return f"{name} is cut short"
     try:
-        safe_open(folder / adapters.WEIGHTS, "pt") if adapters.CONFIG in names else SourceWeights(folder)
+        if adapters.CONFIG in names:
+            safe_open(folder / adapters.WEIGHTS, "pt")
+        else:
+            SourceWeights(folder)
     except (UserError, SafetensorError, OSError):
         return "its weights are missing or cut short"
     return None

@@ -31,8 +31,9 @@ class Container:
         # A teacher's losses lie beside the run.
         folders = {Path.cwd(), run.parent if recipe.teacher_name_or_path else run, *filter(Path.exists, given)}
         outermost = sorted(str(path) for path in folders if not folders & set(path.parents))
-        for path in (path for path in outermost if re.search("[,:]", path)):
-            raise UserError(f"{path} cannot be mounted in a container, for its comma or colon. Rename it.")
+        for path in outermost:
+            if re.search("[,:]", path):
+                raise UserError(f"{path} cannot be mounted in a container, for its comma or colon. Rename it.")
         pairs = [mount if ":" in mount else f"{mount}:{mount}" for mount in (*outermost, *self.mounts)]
         return ",".join(pairs)
 

@@ -56,7 +56,10 @@ def try_collective(world: World, name: str) -> str:
         result = data if name == "all-reduce" else torch.empty_like(data)
         world.gather(None)
         started = time.perf_counter()
-        dist.all_reduce(data) if name == "all-reduce" else dist.all_to_all_single(result, data)
+        if name == "all-reduce":
+            dist.all_reduce(data)
+        else:
+            dist.all_to_all_single(result, data)
         found = result[:: count // world.size].tolist()  # waits for the device
         seconds = time.perf_counter() - started
     if found != ([sum(range(world.size))] * world.size if name == "all-reduce" else list(range(world.size))):
@@ -69,7 +72,10 @@ def _stock_step(spec: ModelSpec, documents: list[tuple[np.ndarray, np.ndarray]])
     model, random = empty_model(spec), torch.Generator().manual_seed(0)
     allocate(model, torch.device("cpu"), torch.device("cpu"))
     for parameter in model.parameters():
-        local(parameter).normal_(0, 0.02, generator=random) if parameter.ndim > 1 else local(parameter).fill_(1)
+        if parameter.ndim > 1:
+            local(parameter).normal_(0, 0.02, generator=random)
+        else:
+            local(parameter).fill_(1)
     for ids, mask in documents:
         inputs, labels = (torch.from_numpy(x).long()[None] for x in (ids, np.where(mask, ids, -100)))
         (model(inputs, labels=labels).loss / len(documents)).backward()

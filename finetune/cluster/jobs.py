@@ -75,10 +75,8 @@ def live_job(run: RunFolder) -> tuple[Scheduler, str] | None:
     """The run's job, if its scheduler still has it queued, running or suspended."""
     if not (run.job / "ids").exists():
         return None
-    scheduler, ids = (
-        named_scheduler(*(run.job / "scheduler").read_text().split()),
-        (run.job / "ids").read_text().split(),
-    )
+    scheduler = named_scheduler(*(run.job / "scheduler").read_text().split())
+    ids = (run.job / "ids").read_text().split()
     return (scheduler, ids[-1]) if ids and scheduler.is_live(ids[-1]) else None
 
 

@@ -61,8 +61,9 @@ def load_sweep(name: str, flags: dict[str, Any]) -> Sweep:
     spec = read_yaml(path)
     if "grid" not in spec and (SHIPPED / "sweeps" / name).is_file():  # the user's recipe of the same name
         spec = read_yaml(path := SHIPPED / "sweeps" / name)
-    for key in spec.keys() - _KEYS:
-        raise UserError(f"{path} has the key '{key}'.{nearest(key, _KEYS)} A sweep has: {', '.join(_KEYS)}.")
+    for key in spec:
+        if key not in _KEYS:
+            raise UserError(f"{path} has the key '{key}'.{nearest(key, _KEYS)} A sweep has: {', '.join(_KEYS)}.")
     fixed, grid = ({known_key(k): v for k, v in _mapping(path, spec, part).items()} for part in ("overrides", "grid"))
     fixed |= flags
     folder, budget = fixed.pop("output_dir", spec.get("output_dir")), _budget(path, _mapping(path, spec, "budget"))

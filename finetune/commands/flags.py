@@ -73,9 +73,8 @@ class Parser(argparse.ArgumentParser):
         for word in argv:
             after_flag = bool(words) and words[-1] in self.flags
             single_dash = word.startswith("-") and not word.startswith("--") and word != "-h"
-            if after_flag and (
-                single_dash or words[-1] == "--directive"
-            ):  # a value that argparse would take for a flag
+            # A value that argparse would take for a flag.
+            if after_flag and (single_dash or words[-1] == "--directive"):
                 words[-1] += f"={word}"
             elif word.startswith("--") and word != "--":
                 flag, equals, value = word.partition("=")

@@ -197,4 +197,7 @@ def main(argv: list[str]) -> None:
             "The shards' tokenizer is not at hand, so the example shows token ids. Give --tokenizer to decode it."
         )
     found["example"] = _example(dataset, arguments.row, arguments.document, tokenizer)
-    print_json(found) if arguments.json else print(_describe(found))
+    if arguments.json:
+        print_json(found)
+    else:
+        print(_describe(found))

@@ -95,4 +95,7 @@ def main(argv: list[str]) -> None:
     else:
         job = prepare(recipe, layout)
     plan = forecast(job, arguments.gpus, gpu, arguments.utilisation)
-    print_json(plan) if arguments.json else print(describe(plan))
+    if arguments.json:
+        print_json(plan)
+    else:
+        print(describe(plan))

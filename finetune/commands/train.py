@@ -27,7 +27,10 @@ def _train(argv: list[str]) -> None:
             from finetune.training.trainer import Trainer
 
         trainer = Trainer(recipe)
-        trainer.train() if recipe.do_train else trainer.evaluate()
+        if recipe.do_train:
+            trainer.train()
+        else:
+            trainer.evaluate()
     leave()
 
 

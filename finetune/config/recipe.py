@@ -42,7 +42,9 @@ def parse_seconds(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return [] if value in (None, "") else [value] if isinstance(value, str) else value
+    if value in (None, ""):
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 def _as_mapping(value: Any) -> Any:
@@ -318,8 +320,9 @@ class Recipe(BaseModel):
             ("warmup_stable_decay", ("decay_ratio", "decay_steps"), self.lr_scheduler_type == "warmup_stable_decay"),
             ("shares, as in PATH@0.7", ("mixture_unit",), "@" in "".join(self.tokenized_mds_train)),
         ):
-            for key in (key for key in keys if not met and getattr(self, key) != Recipe.model_fields[key].default):
-                raise ValueError(f"{key} does nothing without {needs}")
+            for key in keys:
+                if not met and getattr(self, key) != Recipe.model_fields[key].default:
+                    raise ValueError(f"{key} does nothing without {needs}")
         if self.teacher_name_or_path and not self.token_scaled_loss:
             raise ValueError("with a teacher the loss is the mean over the kept targets, so set token_scaled_loss true")
         if self.init_from_checkpoint and self.branch_from_checkpoint:

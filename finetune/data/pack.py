@@ -209,12 +209,14 @@ def check_output(folder: Path, inputs: list[Path], overwrite: bool) -> None:
     """Refuse a folder whose replacement would take away anything but our own shards."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    for path in (path for path in inputs if folder.resolve() in path.resolve().parents):
-        raise UserError(f"The input {path} lies in {folder}, which would be replaced. Choose another --output_dir.")
-    for path in sorted(set(folder.rglob("*")) - _written_by_pack(folder)) if folder.is_dir() else [folder]:
+    for path in inputs:
+        if folder.resolve() in path.resolve().parents:
+            raise UserError(f"The input {path} lies in {folder}, which would be replaced. Choose another --output_dir.")
+    foreign = set(folder.rglob("*")) - _written_by_pack(folder) if folder.is_dir() else {folder}
+    if foreign:
         raise UserError(
-            f"{folder} holds a file that `finetune pack` did not write, or that has been changed since: {path.name}. "
-            "Move it away, or choose a new or empty folder."
+            f"{folder} holds a file that `finetune pack` did not write, or that has been changed since: "
+            f"{min(foreign).name}. Move it away, or choose a new or empty folder."
         )
     if not overwrite:
         raise UserError(f"{folder} already holds shards. Add --overwrite to replace them, or choose a new folder.")

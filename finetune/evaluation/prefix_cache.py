@@ -67,8 +67,9 @@ class PrefixCache:
         if not length:
             self._clear()
         elif length < len(self.cached):
-            for layer in (layer for number, layer in enumerate(self.cache.layers) if number not in self.recurrent):
-                layer.crop(length - len(self.cached))
+            for number, layer in enumerate(self.cache.layers):
+                if number not in self.recurrent:
+                    layer.crop(length - len(self.cached))
             self.cached = self.cached[:length]
 
     def _states(self, ids: np.ndarray, first: int) -> torch.Tensor:

@@ -25,8 +25,9 @@ def empty_model(spec: ModelSpec, frozen_dtype: torch.dtype = torch.float32) -> A
     model.tie_weights()  # moving them to the meta device has parted them
     if spec.adapter:
         add_adapter(model, layers_of(model), spec.adapter)
-        for parameter in (parameter for parameter in model.parameters() if not parameter.requires_grad):
-            parameter.data = parameter.data.to(frozen_dtype)
+        for parameter in model.parameters():
+            if not parameter.requires_grad:
+                parameter.data = parameter.data.to(frozen_dtype)
     return model
 
 

@@ -110,11 +110,10 @@ def source_folder(recipe: Recipe, name: str | None = None, weights: bool = False
 
 
 def load_spec(recipe: Recipe) -> ModelSpec:
-    folder, overrides = (
-        source_folder(recipe, recipe.config_name),
-        (recipe.config_overrides, recipe.config_overrides_json),
+    folder = source_folder(recipe, recipe.config_name)
+    spec = read_spec(
+        folder, recipe.config_overrides, recipe.config_overrides_json, untested=recipe.allow_untested_model
     )
-    spec = read_spec(folder, *overrides, untested=recipe.allow_untested_model)
     if recipe.model_family not in (None, family := spec.values["model_type"], spec.text["model_type"]):
         raise UserError(f"model_family is {recipe.model_family}, but the model is a {family}. Correct or remove it.")
     tokenizer = source_folder(recipe, recipe.tokenizer_name) if recipe.alora_invocation_string else None

@@ -43,20 +43,27 @@ def is_written_out(model_type: str) -> bool:
     return FAMILIES.get(model_type, Family()).written_out
 
 
+def _refuse_setting(key: str, value: Any, training: bool) -> None:
+    for word, reason in _ALWAYS.items():
+        if word in key:
+            raise UserError(f"The model is refused: {key} = {value} means {reason}. Choose another model.")
+    trains_with = training and not key.startswith(("classifier_", "summary_"))  # of heads that a decoder lacks
+    for word, (reason, off) in _ONLY_IN_TRAINING.items():
+        if word in key and trains_with:
+            raise UserError(f"The model is refused: {key} = {value} means {reason}. Add --config_overrides {key}={off}")
+
+
 def refuse_inexact(values: dict[str, Any], training: bool) -> None:
     kind = values.get("model_type", "")
     if kind == "gpt_oss":
         raise UserError(f"gpt_oss models are refused: they use {_ALWAYS['sink']}. Choose another model.")
-    for key, value in ((key, value) for key, value in values.items() if value):
-        for reason in (reason for word, reason in _ALWAYS.items() if word in key):
-            raise UserError(f"The model is refused: {key} = {value} means {reason}. Choose another model.")
-        trains_with = training and not key.startswith(("classifier_", "summary_"))  # of heads that a decoder lacks
-        for reason, off in (pair for word, pair in _ONLY_IN_TRAINING.items() if word in key and trains_with):
-            raise UserError(f"The model is refused: {key} = {value} means {reason}. Add --config_overrides {key}={off}")
+    for key, value in values.items():
+        if value:
+            _refuse_setting(key, value, training)
     if is_written_out(kind) and values.get("partial_rotary_factor") not in (None, 1):
         raise UserError(f"The model is refused: a {kind} model has no partial_rotary_factor. Choose another model.")
-    for layer_type in sorted(set(values.get("layer_types") or ()) - set(LAYER_TYPES)):
-        raise UserError(f"The model is refused: it has layers of the type '{layer_type}'. Choose another model.")
+    if unknown := set(values.get("layer_types") or ()) - set(LAYER_TYPES):
+        raise UserError(f"The model is refused: it has layers of the type '{min(unknown)}'. Choose another model.")
 
 
 def refuse_unknown(values: dict[str, Any], text_type: str, untested_allowed: bool) -> None:

@@ -117,11 +117,12 @@ class AdapterWeights:
             self.keys = {text_model_name(key): key for key in file.keys()}  # noqa: SIM118 (not a mapping)
             found = {name: file.get_slice(key).get_shape() for name, key in self.keys.items()}
         wanted = {peft_name(name): list(p.shape) for name, p in model.named_parameters() if p.requires_grad}
-        for name in (name for name in wanted | found if wanted.get(name) != found.get(name)):
-            raise UserError(
-                f"The adapter in {folder} does not fit the model: for {name} it has {found.get(name, 'nothing')}, and "
-                f"the model has room for {wanted.get(name, 'nothing')}. Give the model that it was trained on."
-            )
+        for name in wanted | found:
+            if wanted.get(name) != found.get(name):
+                raise UserError(
+                    f"The adapter in {folder} does not fit the model: for {name} it has {found.get(name, 'nothing')}, "
+                    f"and the model has room for {wanted.get(name, 'nothing')}. Give the model that it was trained on."
+                )
 
     def read(self, name: str) -> Tensor:
         with safe_open(self.path, "pt") as file:

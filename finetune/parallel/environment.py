@@ -69,5 +69,6 @@ def rendezvous(launch: Launch, env: Mapping[str, str] = os.environ) -> tuple[str
         )
     # The same on all ranks and unlike other jobs'. With no scheduler, one node's ranks share their parent.
     job = [env.get(name, "") for name in (*JOB_IDS.values(), "PALS_APID")]
-    own = env.get("SLURM_STEP_ID") if launch.launcher == "srun" else os.getppid() if one_node else ""
+    parent = os.getppid() if one_node else ""
+    own = env.get("SLURM_STEP_ID") if launch.launcher == "srun" else parent
     return address, int(env.get("MASTER_PORT") or 20000 + zlib.crc32(repr((job, own)).encode()) % 10000)

@@ -124,8 +124,9 @@ def _check_ring(shape: Shape, spec: ModelSpec, longest: int) -> None:
         "linear-attention layers": shape.recurrence,
         "an activated adapter": spec.marker,
     }
-    for feature in (feature for feature, present in unsupported.items() if present):
-        raise UserError(f"Ring attention cannot run {feature}. Set ring_size 1.")
+    for feature, present in unsupported.items():
+        if present:
+            raise UserError(f"Ring attention cannot run {feature}. Set ring_size 1.")
 
 
 def _teacher_job(recipe: Recipe, layout: Layout, student: Shape, train: list[Dataset]) -> Job:

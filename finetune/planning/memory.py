@@ -181,9 +181,8 @@ class MemoryModel:
         levels = [level for _, level in inner]
         kept = sum(count * of_layer(*pair) for pair, count in Counter(inner).items())
         on_their_way = min(levels.count("offload"), 2) * max((of_layer(x, "lean") for x, _ in set(inner)), default=0)
-        forgotten = (
-            max(0, levels.count("sparse") - 1) // 2 * self.shape.hidden * self._width
-        )  # one may be back, rebuilt
+        without_input = max(0, levels.count("sparse") - 1) // 2  # one more may have rebuilt its input by now
+        forgotten = without_input * self.shape.hidden * self._width
         rotation, ids_and_positions = self.shape.head_dim * FP32, 2 * INT64
         return kept + on_their_way - graded * forgotten + (graded + frozen) * (rotation + ids_and_positions)
 

@@ -209,7 +209,10 @@ class TrainerMethods(stock.StockTrainer):
 
     def _ensure_weights(self) -> None:
         if not self._engine.parameters:
-            endpoints.load_final(self._run) if self._finished else endpoints.load_start(self._run)
+            if self._finished:
+                endpoints.load_final(self._run)
+            else:
+                endpoints.load_start(self._run)
 
     def _fail_together(self, message: str) -> NoReturn:
         """Stop on every rank. All are healthy and here, so a save in flight can still be committed."""

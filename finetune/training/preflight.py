@@ -101,9 +101,10 @@ def _checked_source(checked: Checked) -> Source:
     job, adapter = checked.job, checked.job.spec.adapter
     source = Source.checked(source_folder(job.recipe, weights=True), job.spec, job.recipe.seed)
     checkpoints = checked.parent and checked.parent.path, checked.earlier.get("path")
-    for home in [path / ASSETS for path in checkpoints if path] + (
-        [Path(adapter.folder)] if adapter and adapter.folder else []
-    ):
+    homes = [path / ASSETS for path in checkpoints if path]
+    if adapter and adapter.folder:
+        homes.append(Path(adapter.folder))
+    for home in homes:
         check_base(home, source)
     return source
 
@@ -121,14 +122,10 @@ def _starting_weights(checked: Checked, source: Source | None) -> str:
         return source.fingerprint()
     if not parent:
         return str(checked.earlier["identity"]["starting weights"])
-    how = (
-        " as a branch"
-        if recipe.branch_from_checkpoint
-        else " with its optimizer"
-        if recipe.init_optimizer_state
-        else ""
-    )
-    return f"checkpoint {parent.manifest['checksum']}{how}"
+    name = f"checkpoint {parent.manifest['checksum']}"
+    if recipe.branch_from_checkpoint:
+        return f"{name} as a branch"
+    return f"{name} with its optimizer" if recipe.init_optimizer_state else name
 
 
 def check_start(checked: Checked) -> Start:

@@ -75,15 +75,17 @@ class Trainer(TrainerMethods):
 
     def _check_call(self, checkpoint: Any, unused: dict[str, Any]) -> None:
         stock.refuse_overrides(self)
-        for name in (name for name, value in unused.items() if value is not None):
-            raise UserError(f"train's {name} does not apply in long-finetune. Run a grid with `finetune sweep`.")
-        for name in (name for name, value in self._fixed_arguments.items() if getattr(self.args, name) != value):
-            raise UserError(f"trainer.args.{name} was changed, but the steps follow the recipe. Set it in load_recipe.")
+        for name, value in unused.items():
+            if value is not None:
+                raise UserError(f"train's {name} does not apply in long-finetune. Run a grid with `finetune sweep`.")
+        for name, value in self._fixed_arguments.items():
+            if getattr(self.args, name) != value:
+                raise UserError(
+                    f"trainer.args.{name} was changed, but the steps follow the recipe. Set it in load_recipe."
+                )
         if checkpoint and checkpoint is not True:
-            recipe, launch = (
-                self.recipe.model_copy(update={"resume_from_checkpoint": os.fspath(checkpoint)}),
-                self._world.launch,
-            )
+            recipe = self.recipe.model_copy(update={"resume_from_checkpoint": os.fspath(checkpoint)})
+            launch = self._world.launch
             checked = check_run(recipe, launch.ranks, launch.local_ranks)
             self._use(dataclasses.replace(self._run, job=checked.job, start=check_start(checked)))
 

@@ -93,8 +93,10 @@ def compare_with_stock(spec: ModelSpec, training: bool = True) -> None:
         raise UserError(
             f"{refused} a shrunken copy of it does not run here ({cause}). Choose another model."
         ) from error
-    for name in sorted(stock.state_dict().keys() & dict(stock.named_buffers())):
-        raise UserError(f"{refused} it stores {name}, which is no parameter and would be lost. Choose another model.")
+    if buffers := stock.state_dict().keys() & dict(stock.named_buffers()):
+        raise UserError(
+            f"{refused} it stores {min(buffers)}, which is no parameter and would be lost. Choose another model."
+        )
     errors, squares = {}, 0.0
     for (name, wanted), found in zip(stock.named_parameters(), ours.parameters(), strict=True):
         right, own = (torch.zeros_like(p) if p.grad is None else p.grad for p in (wanted, found))

@@ -41,14 +41,11 @@ class Conversation:
         return replace(self, messages=self.messages[: turn + 1], untrained=frozenset(range(turn)))
 
     def account_for(self, unused: list[tuple[str, str, Any]], long_matters: bool = True) -> frozenset[str]:
-        shown = (
-            [self.text]
-            if self.text
-            else [m[key] for m in self.messages for key in ("reasoning_content", "content") if m.get(key)]
-        )
-        asked = (
-            len(self.text) if self.text else sum(len(m["content"]) for m in self.messages if m["role"] != "assistant")
-        )
+        if self.text:
+            shown, asked = [self.text], len(self.text)
+        else:
+            shown = [m[key] for m in self.messages for key in ("reasoning_content", "content") if m.get(key)]
+            asked = sum(len(m["content"]) for m in self.messages if m["role"] != "assistant")
         return account_for(unused, shown, asked if long_matters else None, self.ignored)
 
 
@@ -61,19 +58,19 @@ def _ends_with_a_question(turns: list[Any]) -> bool:
     return ROLES.get(normal_name(last.get("role") or last.get("from"))) == "user"
 
 
+def _answer_turns(answer: Any, name: str) -> list[Any]:
+    if _is_chat(answer):
+        return list(answer)
+    return [answer if is_turn(answer) else {"role": "assistant", "content": as_text(answer, f"'{name}'")}]
+
+
 def _pair_turns(record: dict[str, Any], prompt: str, completion: str) -> tuple[list[Any], int]:
     """Take a prompt and its completion, as text or as turns. Also returns how many turns are only context."""
     asked, answer = record.pop(prompt), record.pop(completion)
     if isinstance(asked, str) and _TURNS_AS_TEXT.fullmatch(asked):  # a table's cell
         asked = parsed(asked, f"'{prompt}'")
         answer = parsed(answer, f"'{completion}'") if _TURNS_AS_TEXT.fullmatch(str(answer)) else answer
-    answers = (
-        answer
-        if _is_chat(answer)
-        else [answer]
-        if is_turn(answer)
-        else [{"role": "assistant", "content": as_text(answer, f"'{completion}'")}]
-    )
+    answers = _answer_turns(answer, completion)
     # Preference data often repeats the prompt at the start of each answer.
     if _is_chat(asked):
         return answers if answers[: len(asked)] == asked else asked + answers, len(asked)
@@ -118,10 +115,9 @@ def _chat(record: dict[str, Any], values: list[Any], context_turns: int, ignored
     system = next((name for name in SYSTEMS if not is_empty(record.get(name))), None)
     if system and not any(turn.message["role"] == "system" for turn in turns):
         text = record.pop(system)
-        turns[:0], context = (
-            read_turns([{**(text if isinstance(text, dict) else {"content": text}), "role": "system"}], ignored),
-            context + 1,
-        )
+        opening = text if isinstance(text, dict) else {"content": text}
+        turns[:0] = read_turns([{**opening, "role": "system"}], ignored)
+        context += 1
     untrained = frozenset(number for number, turn in enumerate(turns) if not turn.trained or number < context)
     if not any(turn.message["role"] == "assistant" and n not in untrained for n, turn in enumerate(turns)):
         advice = ". If 'chosen' holds the whole chat, add --messages_field chosen" if "chosen" in record else ""

@@ -55,9 +55,8 @@ def lowered(value: Any, what: str) -> dict[str, Any]:
         raise BadRecord(f"{what} should be an object, but is {type(value).__name__}")
     result: dict[str, Any] = {}
     for key, item in value.items():
-        if (
-            item is not None and item == item and result.setdefault(normal_name(key), item) != item
-        ):  # NaN is pandas' null
+        is_null = item is None or item != item  # NaN is pandas' null
+        if not is_null and result.setdefault(normal_name(key), item) != item:
             raise BadRecord(f"{what} has two fields named '{normal_name(key)}', but for their case. Rename one")
     return result
 

@@ -90,8 +90,9 @@ class Marked:
                     }
                     for call in message["tool_calls"]
                 ]
-        for name in (name for name, value in extras.items() if isinstance(value, str) and name in message):
-            message[name] = self._wrap(message[name], Piece(turn, name, False))
+        for name, value in extras.items():
+            if isinstance(value, str) and name in message:
+                message[name] = self._wrap(message[name], Piece(turn, name, False))
 
 
 def mark_pieces(messages: list[Message], extras: dict[int, dict[str, Any]], roles: tuple[str, ...]) -> Marked:

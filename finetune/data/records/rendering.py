@@ -173,7 +173,8 @@ class Rendering:
         earlier = bisect.bisect_left(self._all_places, first)
         # A piece that ends where this one starts leaves a second mark in that place.
         touching = self._all_places[earlier + 1 : earlier + 2] == [first]
-        opening = first if touching else self._all_places[earlier - 1] if earlier else 0
+        previous = self._all_places[earlier - 1] if earlier else 0
+        opening = first if touching else previous
         gap = key = self.text[opening:first]
         for call in self.chat.messages[turn].get("tool_calls", ())[:1]:
             key = gap.replace(call.get("id") or "\0", "\0")
@@ -202,11 +203,8 @@ class Rendering:
     def _tail(self, turn: int, last: int, *following: Message) -> str:
         """What follows the turn's last piece where the chat ends with this turn, or with `following`."""
         message = self._marked.messages[turn]
-        key = (
-            ""
-            if "tool_calls" in message or mark(last) not in message["content"]
-            else "." + after_last_mark(message["content"])
-        )
+        ends_with_text = "tool_calls" not in message and mark(last) in message["content"]
+        key = "." + after_last_mark(message["content"]) if ends_with_text else ""  # only those tails are used again
         if key not in self._tails or not key:
             alone = self.render(
                 [{"role": "user", "content": "?"}, message, *following], tools=self.chat.tools and self.chat.tools[:1]

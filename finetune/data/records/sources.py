@@ -131,9 +131,8 @@ def _parquet(path: Path) -> Iterator[Record]:
     try:
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            if group.total_byte_size > 4 * RECORD_CHARACTERS * max(
-                1, group.num_rows
-            ):  # a character takes 4 bytes at most
+            bytes_per_row = group.total_byte_size / max(1, group.num_rows)
+            if bytes_per_row > 4 * RECORD_CHARACTERS:  # a character takes 4 bytes at most
                 raise UserError(f"{path} has a row that is too large to read: {TOO_LARGE}. Remove that row.")
         batches = file.iter_batches(16, use_threads=False)
         yield from read_rows((row for batch in batches for row in batch.to_pylist()), str(path))

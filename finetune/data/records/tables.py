@@ -128,10 +128,9 @@ def _rows(path: Path, header: _Header, spaced: bool, quoted: bool) -> Iterator[t
 
 def read_table(path: Path, fields: Fields, tabs_first: bool) -> Iterator[Record]:
     csv.field_size_limit(RECORD_CHARACTERS)
+    usual = "\t,;|" if tabs_first else ",;\t|"
     try:
-        header = _find_header(
-            path, fields, fields.delimiter[0] if fields.delimiter else "\t,;|" if tabs_first else ",;\t|"
-        )
+        header = _find_header(path, fields, fields.delimiter[0] if fields.delimiter else usual)
         spaced = len(fields.delimiter) > 1 if fields.delimiter else _separator_has_a_space(path, header)
     except csv.Error as error:
         raise UserError(f"{path} is not a table: {error}. Save it as CSV in UTF-8.") from None

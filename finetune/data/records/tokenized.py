@@ -33,13 +33,15 @@ def _may_mark_targets(name: str, value: Any) -> bool:
     return bool(_PROMPT_LENGTH.fullmatch(name) or (is_list and re.search("mask|label|target", name)))
 
 
+def _is_int32(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 2**31 and value == int(value)
+
+
 def _numbers(record: dict[str, Any], name: str, count: int | None = None) -> np.ndarray:
     value = parsed(record.pop(name), f"'{name}'")
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # a batch of one
         value = value[0]
-    if not isinstance(value, list) or not all(
-        isinstance(x, int | float) and abs(x) < 2**31 and x == int(x) for x in value
-    ):
+    if not isinstance(value, list) or not all(map(_is_int32, value)):
         raise BadRecord(f"'{name}' should be a flat list of whole numbers")
     if count is not None and len(value) != count:
         raise BadRecord(f"'{name}' has {len(value):,} entries, and 'input_ids' has {count:,}")
@@ -79,11 +81,13 @@ def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder) -> list[Exa
     real = _flags(record, "attention_mask", len(ids)) if "attention_mask" in record else np.ones(len(ids), bool)
     if np.count_nonzero(np.diff(np.r_[False, real, False])) != 2:
         raise BadRecord("its 'attention_mask' should be one run of ones, with padding only at the ends")
-    for token in ids[real & ((ids < 0) | (ids >= size))][:1]:
-        raise BadRecord(f"it has the id {token}, and the tokenizer has {size:,} tokens. Give the one that made it")
+    unknown = ids[real & ((ids < 0) | (ids >= size))]
+    if len(unknown):
+        raise BadRecord(f"it has the id {unknown[0]}, and the tokenizer has {size:,} tokens. Give the one that made it")
     mask = _labelled(ids, _numbers(record, "labels", len(ids))) if "labels" in record else real.copy()
-    for name in (name for name in _MASKS if name in record):
-        mask &= _flags(record, name, len(ids))
+    for name in _MASKS:
+        if name in record:
+            mask &= _flags(record, name, len(ids))
     cuts, examples = np.flatnonzero(_starts(record, len(ids))[real][1:]) + 1, []
     for own, targets in zip(np.split(ids[real], cuts), np.split(mask[real], cuts), strict=True):
         targets[0] = False
@@ -92,10 +96,11 @@ def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder) -> list[Exa
         examples.append(Example(own, targets, stops, inner))
     if not any(example.mask.any() for example in examples):
         raise BadRecord("it has no target token")
-    for name in (name for name, item in record.items() if _may_mark_targets(name, item)):
-        raise BadRecord(
-            f"its field '{name}' may say which tokens are targets. Give them as 'labels' or 'loss_mask', or go ahead "
-            f"without it: {ignoring(name)}"
-        )
+    for name, item in record.items():
+        if _may_mark_targets(name, item):
+            raise BadRecord(
+                f"its field '{name}' may say which tokens are targets. Give them as 'labels' or 'loss_mask', or go "
+                f"ahead without it: {ignoring(name)}"
+            )
     unused = account_for([("its", name, item) for name, item in record.items()], [], None, fields.ignored)
     return [replace(example, unused=unused) for example in examples]

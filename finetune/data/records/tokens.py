@@ -165,10 +165,8 @@ class ChatEncoder:
     def prompt(self, chat: Conversation, turn: int) -> np.ndarray:
         """What a model is given before it writes a turn, with whatever training gave it, such as an empty thought."""
         rendering = Rendering(self.template(bool(chat.tools)), self._guarded(chat).up_to(turn))
-        asked, given = (
-            rendering.render(rendering.chat.messages[:turn], prompt=True),
-            rendering.text[: rendering.start(turn)],
-        )
+        asked = rendering.render(rendering.chat.messages[:turn], prompt=True)
+        given = rendering.text[: rendering.start(turn)]
         text = given if given.startswith(asked) and given[len(asked) :].strip() else asked
         return np.array(self._backend_for(text).encode(text, add_special_tokens=False).ids, np.int32)
 

@@ -21,10 +21,8 @@ ROLES = {
     **dict.fromkeys(("function_call_output", "environment"), "tool"),
 }
 REASONINGS = ("reasoning_content", "thinking", "reasoning", "thought")
-_CONTENTS, _CALLS = (
-    ("content", "value", "text", "parts"),
-    ("tool_calls", "function_call", "function_calls", "tool_call"),
-)
+_CONTENTS = ("content", "value", "text", "parts")
+_CALLS = ("tool_calls", "function_call", "function_calls", "tool_call")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs")
 _RESULTS, _CALL_IDS = (*_CONTENTS, "output", "response", "result"), ("tool_call_id", "tool_use_id", "call_id")
 
@@ -70,9 +68,8 @@ def _result_text(value: Any, what: str) -> str:
     is_parts = (
         isinstance(value, list) and value and all(isinstance(p, dict) and "type" in p and len(p) < 4 for p in value)
     )
-    if isinstance(value, str) or (
-        is_parts and any("text" in str(p["type"]) or "image" in str(p["type"]) for p in value)
-    ):
+    is_content = is_parts and any("text" in str(p["type"]) or "image" in str(p["type"]) for p in value)
+    if isinstance(value, str) or is_content:
         return as_text(value, what)
     return "" if value is None else as_text(json.dumps(value, ensure_ascii=False, default=str), what)
 
@@ -174,11 +171,8 @@ def _read_turn(value: Any, what: str, ignored: frozenset[str]) -> list[Turn]:
     thoughts: list[str] = []
     results: list[dict[str, Any]] = []
     if role == "call":
-        calls, role, content = (
-            listed(turn if content is None else content, f"the tool calls of {what}"),
-            "assistant",
-            "",
-        )
+        calls = listed(turn if content is None else content, f"the tool calls of {what}")
+        role, content = "assistant", ""
         turn = {} if calls == [turn] else turn
     else:
         content, thoughts, calls, results = _sort_parts(content, what)
