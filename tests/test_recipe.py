@@ -2,7 +2,8 @@ import pytest
 
 from finetune import Recipe, UserError, load_recipe
 from finetune.cluster.sweeps import load_sweep
-from finetune.commands.flags import recipe_of
+from finetune.commands.flags import Parser, recipe_of
+from finetune.commands.queueing import add_job_flags
 from finetune.commands.train import make_parser
 from finetune.config.files import SHIPPED, dump_recipe
 from finetune.config.layout import resolve_layout
@@ -48,6 +49,19 @@ def test_values_that_look_like_flags_and_lists_after_an_equals_sign():
         "--y",
         True,
     )
+
+
+def test_a_choice_may_be_typed_in_any_case(tmp_path):
+    typed = "lr_scheduler_type: Linear\nmemory_level: None\nexport_dtype: FP32\nlog_level: DEBUG\nreport_to: WandB\n"
+    typed += "fsdp: [FULL_SHARD, Offload]\nmax_runtime: 2H\n"
+    (tmp_path / "typed.yaml").write_text(f"{typed}run_name: Linear\n")
+    (tmp_path / "clean.yaml").write_text(f"{typed.lower()}run_name: Linear\n")
+    recipe = load_recipe(tmp_path / "typed.yaml")
+    assert recipe == load_recipe(tmp_path / "clean.yaml")
+    assert (recipe.memory_level, recipe.export_dtype, recipe.run_name) == ("none", "float32", "Linear")
+    parser = Parser("submit")
+    add_job_flags(parser, "")
+    assert parser.parse(["--scheduler", "Slurm"]).scheduler == "slurm"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -38,6 +38,8 @@ class Parser(argparse.ArgumentParser):
         self.flags.append(name)
         if options.get("default") not in (None, []):
             help += " (default: %(default)s)"
+        if "choices" in options:
+            options["type"] = str.lower
         self.add_argument(name, help=help, **options)
 
     def switch(self, name: str, help: str) -> None:

@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from finetune import limits
-from finetune.config.recipe import TRAINER_ARGS, Recipe
+from finetune.config.recipe import TRAINER_ARGS, Recipe, choices_of
 from finetune.errors import UserError, nearest
 from finetune.text import read_text
 
@@ -198,8 +198,7 @@ def describe_settings() -> dict[str, list[tuple[str, str, str]]]:
     """Section -> (key, default, description), for `--help` and the settings page."""
     sections: dict[str, list[tuple[str, str, str]]] = {}
     for key, field in Recipe.model_fields.items():
-        kinds = (field.annotation, *typing.get_args(field.annotation))
-        choices = [c for kind in kinds if typing.get_origin(kind) is typing.Literal for c in typing.get_args(kind)]
+        choices = choices_of(field.annotation)
         text = f"{field.description} One of: {', '.join(choices)}." if choices else str(field.description)
         default = "" if field.default in (None, "", [], {}) else str(field.default).lower()
         section = typing.cast(dict[str, str], field.json_schema_extra)["section"]

@@ -1,7 +1,7 @@
 """The one schema for recipes and flags. `--help` and the settings page are generated from it."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -34,7 +34,7 @@ def parse_seconds(value: Any) -> Any:
     """Read 90, 90s, 45m, 12h, 2d, HH:MM:SS or D-HH:MM:SS."""
     if not isinstance(value, str):
         return value
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value):
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value.lower()):
         return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):
         return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
@@ -69,6 +69,12 @@ Names = Annotated[list[str], BeforeValidator(_as_list)]
 Words = Annotated[Names, AfterValidator(lambda names: [w for name in names for w in re.findall(r"[^\s,]+", name)])]
 Mapping = Annotated[dict[str, Any], BeforeValidator(_as_mapping)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
+
+
+def choices_of(annotation: Any) -> list[str]:
+    """The words that a setting may be. Empty if it is not one of a few words."""
+    kinds = (annotation, *get_args(annotation))
+    return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
 
 
 def _key(section: str, default: Any, description: str, **limits: Any) -> Any:
@@ -258,10 +264,17 @@ class Recipe(BaseModel):
             raise ValueError("it needs a number")
         return value
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choice_in_any_case(cls, value: Any, info: Any) -> Any:
+        word = str(value).strip().lower()
+        is_choice = isinstance(value, str) and word in choices_of(cls.model_fields[info.field_name].annotation)
+        return word if is_choice else value
+
     @field_validator("fsdp", mode="before")
     @classmethod
     def _fsdp_words(cls, value: Any) -> str:
-        text = " ".join(map(str, value)) if isinstance(value, list) else str(value or "").lower()
+        text = (" ".join(map(str, value)) if isinstance(value, list) else str(value or "")).lower()
         words = {"true": "full_shard", "false": ""}.get(text, text).split()
         if unknown := [word for word in words if word not in FSDP_WORDS]:
             raise ValueError(f"'{unknown[0]}' is not one of {', '.join(FSDP_WORDS)}")
@@ -279,12 +292,12 @@ class Recipe(BaseModel):
     @field_validator("export_dtype", mode="before")
     @classmethod
     def _short_dtype(cls, value: Any) -> Any:
-        return DTYPES.get(str(value), value)
+        return DTYPES.get(str(value).lower(), value)
 
     @field_validator("report_to")
     @classmethod
     def _reporters(cls, names: list[str]) -> list[str]:
-        return [name for name in names if name != "none"]
+        return [name for name in map(str.lower, names) if name != "none"]
 
     @field_validator("trainer_args")
     @classmethod
