@@ -40,3 +40,20 @@ def test_a_sweep_is_judged_and_no_measure_replaces_another(cli, model_dir, tmp_p
     page, wrong = (tmp_path / "a.html").read_text(), read_lines(sweep / "slow/eval/chats/predictions.jsonl")[0]
     assert "<script" not in page and "8 wrong of 8" in page
     assert wrong["prompt_end"] in html.unescape(page) and "<script>" in wrong["prompt_end"]
+
+
+def test_two_files_of_one_name_keep_their_own_results(cli, settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(settings)
+    for name, books in {"books": 1, "traces": 2}.items():
+        (tmp_path / name).mkdir()
+        write_jsonl(f"{name}/validation.jsonl", book_chats(books, 2))
+
+    def judge(name, *more):
+        cli("eval", "run", "--data", f"{name}/validation.jsonl", "--max_new_tokens", 2, *more)
+        return sorted(len(read_lines(path)) for path in tmp_path.glob("run/eval/*/predictions.jsonl"))
+
+    assert (judge("books", "--group_by", "pair"), judge("traces"), judge("books")) == ([2], [2, 4], [2, 4])
+    assert len(read_lines(tmp_path / "run/eval/validation/predictions.jsonl")) == 2
+    shown = cli("report", "run")
+    assert "per pair on books/validation.jsonl" in shown and "per example on traces/validation.jsonl" in shown

@@ -140,6 +140,8 @@ def main(argv: list[str]) -> None:
             if not world:
                 world = join(launch, 1800, _PATIENCE)
                 world.share_cores()
+            if not arguments.output_dir:
+                world.first(task.make_way)
             dtype = arguments.dtype or ("float32" if world.device.type == "cpu" else "bfloat16")
             summaries[Path(name).name] = summary = task.run(world, getattr(torch, dtype))
             if world.rank == 0 and not arguments.json:

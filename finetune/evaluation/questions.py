@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from finetune.data.records.record import BadRecord, Record
 from finetune.data.records.tokenized import is_tokenized, read_tokenized
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.errors import UserError
+from finetune.storage import digest
 
 _SHORT = 500  # characters of a record's own field that a prediction repeats
 _PROMPT_END = 100  # tokens
@@ -39,6 +41,10 @@ class HeldOut:
         for record in self.records:
             if record.problem:
                 raise _refusal(record, record.problem)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([repr(record.value) for record in self.records])
 
 
 @dataclass(frozen=True)

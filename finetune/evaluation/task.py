@@ -1,5 +1,6 @@
 """One model, and perhaps a second for comparison, evaluated on one set of records into one folder."""
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import HeldOut, Question, read_questions
 from finetune.evaluation.score import TAGGED, Scorer
 from finetune.parallel.world import World
-from finetune.storage import digest, read_json, write_json, write_lines
+from finetune.storage import digest, read_json, write_json, write_lines, writing
 
 FORMAT_VERSION = 1
+_SUMMARY = "summary.json"
 _FILES = {"model": "predictions.jsonl", "base_model": "base_predictions.jsonl"}
 
 
@@ -37,6 +39,14 @@ def _check(candidate: Candidate, encoder: ChatEncoder, questions: list[Question]
             f"{len(lacking)} prompt(s), such as {lacking[0]}, lack the adapter's marker, so the base model would "
             f"answer them. It is {encoder.tokenizer.decode(marker)!r}. Use the chat template that it was trained with."
         )
+
+
+def _move_results(source: Path, target: Path) -> None:
+    with writing(target):
+        target.mkdir(exist_ok=True)
+        for name in (*_FILES.values(), _SUMMARY):
+            if (source / name).exists():
+                (source / name).replace(target / name)
 
 
 class Task:
@@ -63,7 +73,7 @@ class Task:
 
     def _measures(self, summary: dict[str, Any]) -> dict[str, float]:
         """Each accuracy that these predictions have been scored by, so that no grouping replaces another."""
-        found, path = summary["model"], self.folder / "summary.json"
+        found, path = summary["model"], self.folder / _SUMMARY
         earlier = read_json(path) if path.exists() else {}
         same = all(earlier.get(key) == summary[key] for key in ("predictions", "data_fingerprint", "answer_pattern"))
         if found["accuracy"] is None:
@@ -71,12 +81,26 @@ class Task:
         own = {summary["group_by"] or "example": found["accuracy"], "example": found["example_accuracy"]}
         return (earlier["accuracy_per"] if same else {}) | own
 
+    def make_way(self) -> None:
+        """`pack` gives all held-out files one name. Results on another such file move aside, and this one's return."""
+        folder, path = self.folder, self.folder / _SUMMARY
+        earlier = read_json(path) if path.exists() else {}
+        if earlier.get("data") in (None, self.data.name) or earlier.get("data_fingerprint") == self.data.fingerprint:
+            return
+        aside, own = (folder.with_name(f"{folder.name}-{digest(x)[:8]}") for x in (earlier["data"], self.data.name))
+        _move_results(folder, aside)
+        log.warning(f"The results on {earlier['data']} are now in {aside}.")
+        if (own / _SUMMARY).exists():
+            _move_results(own, folder)
+            with contextlib.suppress(OSError):  # the user has put something there
+                own.rmdir()
+
     def run(self, world: World, dtype: torch.dtype) -> dict[str, Any]:
         data, checkpoint = self.data, self.candidates["model"].saved.checkpoint
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "data": data.name,
-            "data_fingerprint": digest([repr(record.value) for record in data.records]),
+            "data_fingerprint": data.fingerprint,
             "answer_pattern": self.scorer.pattern,
             "group_by": self.scorer.group_by,
             "limit": data.limit,
@@ -95,5 +119,5 @@ class Task:
                 write_lines(self.folder / _FILES[role], lines)
         if world.rank == 0:
             summary["accuracy_per"] = self._measures(summary)
-            write_json(self.folder / "summary.json", summary)
+            write_json(self.folder / _SUMMARY, summary)
         return summary

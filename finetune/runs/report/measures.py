@@ -52,10 +52,13 @@ def read_evaluations(folder: RunFolder) -> list[Evaluation]:
 
 
 def data_labels(evaluations: list[Evaluation]) -> dict[tuple[str, str], str]:
-    """The file's name, numbered where several differ under it."""
-    distinct, labels = sorted({each.data for each in evaluations}), {}
-    counts, seen = Counter(name for name, _ in distinct), Counter[str]()
-    for name, rest in distinct:
-        seen[name] += 1
-        labels[name, rest] = name if counts[name] == 1 else f"{name} #{seen[name]}"
+    """The file's name. Where several differ under it, its path, and a number if that is the same too."""
+    paths = {each.data: str(each.summary.get("data") or each.folder.name) for each in evaluations}
+    names = Counter(name for name, _ in paths)
+    labels = {data: data[0] if names[data[0]] == 1 else path for data, path in sorted(paths.items())}
+    counts, seen = Counter(labels.values()), Counter[str]()
+    for data, label in labels.items():
+        seen[label] += 1
+        if counts[label] > 1:
+            labels[data] = f"{label} #{seen[label]}"
     return labels
