@@ -327,7 +327,7 @@ def test_the_best_checkpoint_survives_and_is_exported(cli, overfitting, tmp_path
         f"{tmp_path}/run/checkpoint-{step}",
     )
     assert trainer.evaluate()["eval_loss"] == loss
-    cli("export", trainer.state.best_model_checkpoint, "--output_dir", tmp_path / "best")
+    cli("export", tmp_path / "run", "--output_dir", tmp_path / "best")
     torch.testing.assert_close(weights_of(tmp_path / "run"), weights_of(tmp_path / "best"), rtol=0, atol=0)
 
 

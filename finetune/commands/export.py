@@ -8,6 +8,16 @@ from finetune.config.recipe import DTYPES, Recipe
 from finetune.errors import UserError
 
 
+def _final_checkpoint(name: str) -> Path:
+    """A finished run stands for the weights that it exported, which with load_best_model_at_end are not its newest."""
+    from finetune.runs.folder import RunFolder
+
+    run = RunFolder(name)
+    stored = run.metadata()
+    step = stored.get("exported_step")
+    return run.path if step in (None, stored.get("step")) else run.path / f"checkpoint-{step}"
+
+
 def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> None:
     import torch
 
@@ -28,7 +38,7 @@ def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> No
 
 def main(argv: list[str]) -> None:
     parser = Parser("export", "Runs on one CPU process. Only --merge needs the base model.")
-    parser.add_argument("checkpoint", help="a checkpoint-N folder, or a run folder for its newest")
+    parser.add_argument("checkpoint", help="a checkpoint-N folder, or a run for its final weights, or else its newest")
     parser.flag("--output_dir", "a new folder for the model", type=Path, required=True)
     parser.flag("--export_dtype", "the type of the weights (default: the run's)", choices=[*DTYPES.values(), *DTYPES])
     parser.flag(
@@ -40,7 +50,7 @@ def main(argv: list[str]) -> None:
     from finetune.checkpoint.format import named_checkpoint
     from finetune.storage import atomic_folder
 
-    checkpoint = None if arguments.merge else named_checkpoint(arguments.checkpoint)
+    checkpoint = None if arguments.merge else named_checkpoint(_final_checkpoint(arguments.checkpoint))
     folder, dtype = arguments.output_dir.expanduser(), DTYPES.get(arguments.export_dtype, arguments.export_dtype)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose a new one, so that nothing is overwritten.")
