@@ -5,7 +5,7 @@ import plain
 import pytest
 import torch
 from ranks import Ranks, _command, train
-from tiny import book_chats, chat, make_model, make_tokenizer, write_jsonl
+from tiny import TEMPLATES, book_chats, chat, make_model, make_tokenizer, write_jsonl
 
 from finetune.cli import main
 from finetune.data.records.fields import Fields
@@ -161,6 +161,16 @@ def test_decoding_needs_neither_a_plan_nor_a_matrix_of_scores(model_dir, monkeyp
     for claim in (book[:700], book[9:700]):
         cache.generate(np.r_[book, claim], set(), 3)
     assert max(lengths) == 2702
+
+
+def test_a_trace_may_end_in_a_call_and_be_grouped_by_a_nested_field():
+    call = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [{"name": "tide", "arguments": {"at": 6}}]}
+    record = {"messages": [{"role": "user", "content": "When?"}, call], "meta": {"Task": 7}}
+    encoder = ChatEncoder(make_tokenizer(), (TEMPLATES / "qwen3.jinja").read_text())
+    (question,), scorer = read_questions([Record("1", record, 0)], encoder, Fields()), Scorer(None, "meta.task")
+    scorer.check([question])
+    assert question.fields == {"meta.task": 7}
+    assert scorer.answer(question.reference) == '<call>{"name": "tide", "arguments": {"at": 6}}</call>'
 
 
 def test_a_model_that_always_says_true():

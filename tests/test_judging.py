@@ -29,7 +29,7 @@ def test_a_sweep_is_judged_and_no_measure_replaces_another(cli, model_dir, tmp_p
             return shown, list(csv.DictReader(file))
 
     shown, before = table()
-    cli(*argv)
+    assert "already judged" not in cli(*argv)  # by this measure
     assert table()[1] == before and before[0]["accuracy_of"] == "accuracy per pair on chats.jsonl"
     assert "Validation loss by step" in shown and "best (step)" in shown and before[0]["judged_step"] == "60"
     shown, rows = table("--rank_by", "accuracy_per_example")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.records.conversations import to_conversation
+from finetune.data.records.conversations import Conversation, to_conversation
 from finetune.data.records.fields import Fields, normal_name
 from finetune.data.records.record import BadRecord, Record
 from finetune.data.records.tokenized import is_tokenized, read_tokenized
@@ -61,18 +61,37 @@ def _refusal(record: Record, cause: str) -> UserError:
     return UserError(f"{record.place}: {cause}. Mend or remove the record.")
 
 
+def _short_fields(value: Any, prefix: str = "") -> dict[str, Any]:
+    """One that lies inside another is named as for `pack --group_by`: `meta.task`."""
+    found: dict[str, Any] = {}
+    for key, item in value.items() if isinstance(value, dict) else ():
+        name = prefix + normal_name(key)
+        if isinstance(item, str | int | float) and len(str(item)) <= _SHORT:
+            found[name] = item
+        found = _short_fields(item, f"{name}.") | found
+    return found
+
+
+def _reference(chat: Conversation, turn: int, encoder: ChatEncoder) -> str:
+    """The reply that is wanted. A tool call is spelt as the template has it, since that is what the model writes."""
+    if "tool_calls" not in chat.messages[turn]:
+        return str(chat.messages[turn]["content"])
+    example = encoder.encode(chat.up_to(turn))[-1]
+    targets = example.ids[example.mask].tolist()
+    return str(encoder.backend.decode(targets[:-1] if targets[-1] in example.stop_ids else targets, False))
+
+
 def _question(record: Record, encoder: ChatEncoder, fields: Fields, max_length: int) -> Question:
     chat = None if is_tokenized(record.value, fields) else to_conversation(record.value, fields)
     examples = encoder.encode(chat) if chat else read_tokenized(record.value, fields, encoder)
-    own = record.value.items() if isinstance(record.value, dict) else ()
-    short = {normal_name(k): v for k, v in own if isinstance(v, str | int | float) and len(str(v)) <= _SHORT}
+    short = _short_fields(record.value)
     if not chat or chat.text is not None:
         pieces = [piece for whole in examples for piece in (whole.pieces(max_length) if whole.is_plain else [whole])]
         return Question(record.place, examples[0].ids[:max_length], [x for x in pieces if x.mask.any()], None, short)
     last = max(turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant")
     prompt = encoder.prompt(chat, last)
     ending = encoder.backend.decode(prompt[-_PROMPT_END:].tolist(), False)
-    return Question(record.place, prompt, examples, chat.messages[last]["content"], short, ending)
+    return Question(record.place, prompt, examples, _reference(chat, last, encoder), short, ending)
 
 
 def read_questions(

@@ -30,7 +30,7 @@ class Scorer:
     def answer(self, text: str) -> str | None:
         """The pattern's last match, or its first group. Case and spacing do not count."""
         if not self.pattern:
-            text = re.sub(r"^\s*<think>.*?</think>", "", text, flags=re.DOTALL)
+            text = re.sub(r"^.*?</think>", "", text, flags=re.DOTALL)  # the prompt may have opened it
         else:
             matches = list(re.finditer(self.pattern, text, re.DOTALL | re.IGNORECASE))
             text = (matches[-1][1 if matches[-1].re.groups else 0] or "") if matches else ""

@@ -20,6 +20,7 @@ from finetune.storage import digest, read_json, write_json, write_lines, writing
 
 FORMAT_VERSION = 1
 _SUMMARY = "summary.json"
+_SAME_REPLIES = ("predictions", "data_fingerprint", "answer_pattern")  # keys of a summary
 _FILES = {"model": "predictions.jsonl", "base_model": "base_predictions.jsonl"}
 
 
@@ -69,13 +70,14 @@ class Task:
         tagged = references and all(map(Scorer(TAGGED, None).answer, references))
         self.scorer = Scorer(data.pattern or (TAGGED if tagged else None), data.group_by)
         self.scorer.check(self.asked["model"][1])
-        self.was_done = False  # whether `run` found every prediction on disk
+        self.was_done = False  # whether `run` found nothing that the folder did not already say
 
-    def _measures(self, summary: dict[str, Any]) -> dict[str, float]:
+    def _earlier(self) -> dict[str, Any]:
+        return read_json(self.folder / _SUMMARY) if (self.folder / _SUMMARY).exists() else {}
+
+    def _measures(self, summary: dict[str, Any], earlier: dict[str, Any]) -> dict[str, float]:
         """Each accuracy that these predictions have been scored by, so that no grouping replaces another."""
-        found, path = summary["model"], self.folder / _SUMMARY
-        earlier = read_json(path) if path.exists() else {}
-        same = all(earlier.get(key) == summary[key] for key in ("predictions", "data_fingerprint", "answer_pattern"))
+        found, same = summary["model"], all(earlier.get(key) == summary[key] for key in _SAME_REPLIES)
         if found["accuracy"] is None:
             return {}
         own = {summary["group_by"] or "example": found["accuracy"], "example": found["example_accuracy"]}
@@ -83,8 +85,7 @@ class Task:
 
     def make_way(self) -> None:
         """`pack` gives all held-out files one name. Results on another such file move aside, and this one's return."""
-        folder, path = self.folder, self.folder / _SUMMARY
-        earlier = read_json(path) if path.exists() else {}
+        folder, earlier = self.folder, self._earlier()
         if earlier.get("data") in (None, self.data.name) or earlier.get("data_fingerprint") == self.data.fingerprint:
             return
         aside, own = (folder.with_name(f"{folder.name}-{digest(x)[:8]}") for x in (earlier["data"], self.data.name))
@@ -112,12 +113,13 @@ class Task:
             predictor = Predictor(candidate, encoder, questions, data.max_new_tokens, dtype, self.parts[role])
             if role == "model":
                 summary["predictions"] = predictor.key
-                self.was_done = len(world.first(predictor.on_disk)) == len(questions)
             scores, lines = self.scorer.score(questions, predictor.predict(world))
             summary[role] = {"name": candidate.name, "weights": candidate.weights, **scores}
             if world.rank == 0:
                 write_lines(self.folder / _FILES[role], lines)
         if world.rank == 0:
-            summary["accuracy_per"] = self._measures(summary)
+            earlier = self._earlier()
+            self.was_done = all(earlier.get(key) == summary[key] for key in (*_SAME_REPLIES, "group_by", *self.asked))
+            summary["accuracy_per"] = self._measures(summary, earlier)
             write_json(self.folder / _SUMMARY, summary)
         return summary
