@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from ranks import ROOT, train
-from tiny import TEMPLATES, agent_trace, chat, flags, make_tokenizer, metadata_of, metrics_of, write_jsonl
+from tiny import TEMPLATES, agent_trace, book_chats, chat, flags, make_tokenizer, metadata_of, metrics_of, write_jsonl
 
 from finetune import load_recipe
 from finetune.data.records.conversations import to_conversation
@@ -37,6 +37,12 @@ def test_a_common_system_prompt_makes_no_group(pack, tmp_path):
     assert counts(tmp_path / "data")["prefix_groups"] == 6
     output = pack([agent_trace(task, turns=0) for task in range(40)], "--validation_fraction", 0.25)
     assert counts(tmp_path / "data/validation")["documents"] == 10 and "on both sides" in output
+
+
+def test_a_named_group_that_parts_a_book_is_pointed_out(pack):
+    records = [record | {"novel": record["pair"][0]} for record in book_chats(4, 8)]
+    assert "a wider field" in pack(records, "--validation_fraction", 0.25, "--group_by", "pair")
+    assert "a wider field" not in pack(records, "--validation_fraction", 0.25, "--group_by", "novel")
 
 
 @pytest.mark.parametrize("named", [False, True])

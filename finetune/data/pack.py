@@ -14,6 +14,7 @@ import xxhash
 import zstandard
 from tqdm import tqdm
 
+from finetune.console import log
 from finetune.data.groups import find_groups, unit_id
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
@@ -129,6 +130,17 @@ def _collect(
     return dict(counts)
 
 
+def _note_parted_books(spool: _Spool, held: np.ndarray) -> None:
+    """Warn if `--group_by` names something narrower than a book, which then lies on both sides of the split."""
+    by_text, _ = find_groups(spool.ids, np.array(spool.first_targets), np.zeros(len(held), np.int64))
+    if count := np.count_nonzero(np.isin(by_text[held], by_text[~held])):
+        log.warning(
+            f"{count:,} of the {np.count_nonzero(held):,} held-out documents share their prompt, or most of their "
+            "opening, with a training document of another group. To keep those together, give --group_by a wider "
+            "field, or leave it out."
+        )
+
+
 def pack(
     outcomes: Iterable[tuple[Record, Outcome]], folder: Path, settings: Settings, about: dict[str, Any]
 ) -> dict[str, Any]:
@@ -143,6 +155,8 @@ def pack(
         held = np.zeros(len(lengths), bool)
         if settings.validation_fraction:
             held = hold_out(groups, settings.validation_fraction, settings.seed)
+            if (units % 2).any():
+                _note_parted_books(spool, held)
         units[np.array(spool.pieces, bool)] = 0
         stop_ids = spool.stop_ids - spool.inner_ids or spool.stop_ids
         head = {"format": FORMAT, "format_version": FORMAT_VERSION, **about, "stop_ids": sorted(stop_ids)}
