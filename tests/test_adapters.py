@@ -222,3 +222,16 @@ def test_refused_by_name(cli, settings, model_dir, tmp_path, changes, stored, me
         config = tmp_path / "adapter/adapter_config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | stored))
     assert message in cli("train", *flags(settings | changes), status=2)
+
+
+def test_going_on_from_an_adapter_loses_nothing_unnoticed(cli, settings, tmp_path):
+    rope, run = {"config_overrides": "rope_theta=5"}, tmp_path / "run"
+    train(settings | rope | {"lora_r": 4})
+    later = settings | {"output_dir": tmp_path / "later"}
+    for change in ({"lora_alpha": 64}, {"lora_target_modules": "q_proj"}, {"lora_r": 8}):
+        stage = later | {"init_from_checkpoint": run, "lora_r": 4} | change
+        assert "an adapter with other settings" in cli("train", *flags(stage), status=2)
+    assert "rope_theta was 5" in cli("plan", *flags(later | {"init_from_adapter": run}))
+    assert "another config" not in cli("plan", *flags(later | rope | {"init_from_adapter": run}))
+    cli("export", run, "--merge", "--output_dir", tmp_path / "merged")
+    assert 'config overrides: {"rope_theta": 5}' in (tmp_path / "merged/README.md").read_text()

@@ -1,5 +1,6 @@
 """Changing course from a checkpoint."""
 
+import json
 import shutil
 
 import pytest
@@ -33,6 +34,28 @@ def test_four_steps_and_a_branch_equal_eight(cli, settings, tmp_path):
         found, wanted = tmp_path / name, tmp_path / f"unbroken-{name}"
         torch.testing.assert_close(weights_of(found), weights_of(wanted), rtol=0, atol=0)
         assert metrics_of(found) == metrics_of(wanted)[4:]
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_a_branch_from_a_run_folder_resumes_after_that_run_has_moved_on(cli, settings, tmp_path, limit):
+    settings |= {"lr_scheduler_type": "constant", "warmup_ratio": 0, "save_steps": 2, "max_steps": 6}
+    parent = settings | ({"save_total_limit": limit} if limit else {})
+    own = settings | {"branch_from_checkpoint": tmp_path / "run", "output_dir": tmp_path / "branch"}
+    train_with(parent, KillAt(3), ok=False)
+    assert json.loads(cli("plan", *flags(own), "--json"))["steps"] == 4
+    assert "will dip" in cli("submit", *flags(own | {"warmup_steps": 4}), "--scheduler", "slurm", "--dry_run")
+    train_with(own, KillAt(5), ok=False)
+    train(parent)
+    train(own)
+    torch.testing.assert_close(weights_of(tmp_path / "branch"), weights_of(tmp_path / "run"), rtol=0, atol=0)
+
+
+def test_a_new_start_replaces_that_of_a_run_s_own_recipe(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("init_from_checkpoint: a\ninit_optimizer_state: true\nresume_from_checkpoint: b\n")
+    assert load_recipe(path, branch_from_checkpoint="c") == load_recipe(branch_from_checkpoint="c")
+    path.write_text("branch_from_checkpoint: a\n")
+    assert load_recipe(path, init_from_checkpoint="c") == load_recipe(init_from_checkpoint="c")
 
 
 def test_warmup_stable_decay_is_that_of_transformers():

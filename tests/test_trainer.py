@@ -340,3 +340,33 @@ def test_early_stopping(overfitting, tmp_path):
 def test_early_stopping_without_a_best_model(settings):
     changes = {"max_steps": 9, "learning_rate": 0, "eval_steps": 1, "trainer_args": {"metric_for_best_model": "loss"}}
     assert Trainer(recipe(settings, **changes), [transformers.EarlyStoppingCallback(2)]).train().global_step == 3
+
+
+def test_a_callback_s_evaluations_leave_the_run_s_own_alone(overfitting, shards_dir, tmp_path):
+    class Curious(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step % 2:
+                trainer.evaluate()
+            trainer.evaluate(shards_dir, metric_key_prefix="other")
+            with pytest.raises(UserError, match="another metric_key_prefix"):
+                trainer.evaluate(shards_dir)
+
+    trainer = Trainer(recipe(overfitting), [Curious()])
+    trainer.train()
+    losses = [line["eval_loss"] for line in metrics_of(tmp_path / "run") if "eval_loss" in line]
+    assert len(losses) == 16 > metadata_of(tmp_path / "run")["exported_step"] == losses.index(min(losses)) + 1
+
+
+def test_the_best_is_not_sought_across_two_validation_sets(overfitting, shards_dir, tmp_path):
+    Trainer(recipe(overfitting, max_steps=8), [StopAt(5)]).train()
+    Trainer(recipe(overfitting, max_steps=8, tokenized_mds_validation=str(shards_dir))).train()
+    losses = [(line["eval_loss"], line["step"]) for line in metrics_of(tmp_path / "run") if "eval_loss" in line]
+    assert min(losses)[1] <= 5 and metadata_of(tmp_path / "run")["exported_step"] == min(losses[5:])[1]
+
+
+def test_metrics_may_be_saved_first_and_no_model_into_another_run(settings, tmp_path):
+    trainer = Trainer(recipe(settings))
+    trainer.save_metrics("before", trainer.evaluate())
+    assert trainer.train().global_step == 3 and (tmp_path / "run/before_results.json").exists()
+    with pytest.raises(UserError, match="holds another run"):
+        Trainer(recipe(settings, output_dir=tmp_path / "other")).save_model(tmp_path / "run")

@@ -24,7 +24,7 @@ from finetune.storage import read_json
 
 FORM = "stored_as.json"  # the stored tensors of each parameter that has another name or shape in the files
 UNTOUCHED = "model-untouched.safetensors"  # the source's tensors that do not train, such as a vision tower's
-BASE, BASE_CONFIG = "base_model.json", "base_config.json"  # beside an adapter, which a config.json would hide
+BASE = "base_model.json"  # beside an adapter: which weights it needs
 VERSION = 1  # of the first and the third
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
@@ -126,5 +126,5 @@ def build_assets(job: Job, tokenizer: Any, source: SourceWeights | Path) -> dict
         )
     files["generation_config.json"] = as_json(generation)
     if job.spec.adapter and isinstance(source, SourceWeights):
-        return files | _adapter_files(job, source) | {BASE_CONFIG: as_json(config | {"dtype": job.spec.dtype})}
+        return files | _adapter_files(job, source) | {adapters.BASE_CONFIG: as_json(config | {"dtype": job.spec.dtype})}
     return files | stored_files(source) | {"config.json": as_json(config)}

@@ -94,6 +94,20 @@ def check_branch(parent: Checkpoint, new: dict[str, Any]) -> None:
             f"{parent.path} is at step {parent.step}, and the branch would end at step {new['steps']}. "
             "max_steps and num_train_epochs count from the start of the first run, so raise them."
         )
+    if parent.manifest["identity"]["warm-up steps"] <= parent.step < new["warm-up steps"]:
+        log.warning(
+            f"{parent.path} is past its warm-up, but the branch's lasts until step {new['warm-up steps']}, so the rate "
+            "will dip. Set warmup_steps to the parent's to avoid that."
+        )
+
+
+def check_same_adapter(stage: Checkpoint, new: dict[str, Any]) -> None:
+    """With other modules or another scale, an adapter would silently lose what it has learnt."""
+    if changes := _changes(stage.manifest["identity"], new, "adapter "):
+        raise UserError(
+            f"{stage.path} holds an adapter with other settings:\n{changes}"
+            "Give the same ones. Or export it, and give that as init_from_adapter, which takes them from there."
+        )
 
 
 def note_new_config(stage: Checkpoint, new: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.checkpoint.assets import BASE, BASE_CONFIG, VERSION
+from finetune.checkpoint.assets import BASE, VERSION
 from finetune.checkpoint.export import read_weight, weight_shapes
 from finetune.checkpoint.format import ASSETS, Checkpoint
 from finetune.data.tokenizer import has_tokenizer
@@ -75,7 +75,7 @@ def open_saved(where: Path | Checkpoint, adapter_base: str | None = None) -> Sav
         )
     else:
         adapter = adapters.read_adapter(folder, training=False)
-    config = folder / BASE_CONFIG if (folder / BASE_CONFIG).exists() else base
+    config = folder / adapters.BASE_CONFIG if (folder / adapters.BASE_CONFIG).exists() else base
     spec = replace(read_spec(config, training=False), adapter=adapter)
     check_base(folder, source := Source.checked(base, spec))
     return SavedModel(folder if has_tokenizer(folder) else base, spec, source, checkpoint)

@@ -2,20 +2,28 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from finetune.commands.flags import Parser
 from finetune.config.recipe import DTYPES, Recipe
 from finetune.errors import UserError
 
+if TYPE_CHECKING:
+    from finetune.checkpoint.format import Checkpoint
 
-def _final_checkpoint(name: str) -> Path:
-    """A finished run stands for the weights that it exported, which with load_best_model_at_end are not its newest."""
+
+def _exported_checkpoint(run: Path) -> Path | None:
+    """Where a finished run's final weights were saved. With load_best_model_at_end, that may not be its newest."""
     from finetune.runs.folder import RunFolder
 
-    run = RunFolder(name)
-    stored = run.metadata()
-    step = stored.get("exported_step")
-    return run.path if step in (None, stored.get("step")) else run.path / f"checkpoint-{step}"
+    step = RunFolder(run).metadata().get("exported_step")
+    return None if step is None else run / f"checkpoint-{step}"
+
+
+def _chosen_checkpoint(path: Path) -> "Checkpoint":
+    from finetune.checkpoint.format import named_checkpoint
+
+    return named_checkpoint(_exported_checkpoint(path) or path)
 
 
 def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> None:
@@ -28,11 +36,16 @@ def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> No
     from finetune.model.adapters import CONFIG
 
     path = Path(arguments.checkpoint).expanduser()
-    saved = open_saved(path if (path / CONFIG).exists() else named_checkpoint(path), arguments.adapter_base)
+    saved = open_saved(path if (path / CONFIG).exists() else _chosen_checkpoint(path), arguments.adapter_base)
     rounding = Rounding(
         getattr(torch, dtype or saved.spec.dtype), arguments.export_rounding != "nearest", Recipe().seed
     )
-    about = saved.checkpoint.manifest if saved.checkpoint else {"summary": {"merged adapter": path.absolute().name}}
+    if saved.checkpoint:
+        about = saved.checkpoint.manifest
+    elif (exported := _exported_checkpoint(path)) and exported.is_dir():
+        about = named_checkpoint(exported).manifest
+    else:
+        about = {"summary": {"merged adapter": path.absolute().name}}
     export_merged(saved, folder, rounding, about)
 
 
@@ -47,10 +60,9 @@ def main(argv: list[str]) -> None:
     parser.switch("--merge", "fold a LoRA adapter into its base model; also takes an adapter's folder")
     parser.flag("--adapter_base", "where that base model is, if it has moved", metavar="MODEL")
     arguments = parser.parse(argv)
-    from finetune.checkpoint.format import named_checkpoint
     from finetune.storage import atomic_folder
 
-    checkpoint = None if arguments.merge else named_checkpoint(_final_checkpoint(arguments.checkpoint))
+    checkpoint = None if arguments.merge else _chosen_checkpoint(Path(arguments.checkpoint).expanduser())
     folder, dtype = arguments.output_dir.expanduser(), DTYPES.get(arguments.export_dtype, arguments.export_dtype)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Choose a new one, so that nothing is overwritten.")

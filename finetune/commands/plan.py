@@ -83,6 +83,7 @@ def main(argv: list[str]) -> None:
     # The user's files are read before the slow imports, so that a mistake in them is refused at once.
     recipe, books = recipe_of(arguments), arguments.books and read_books(arguments.books)
     layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
+    from finetune.checkpoint.format import named_checkpoint
     from finetune.model.config import load_spec
     from finetune.planning.forecast import forecast
     from finetune.planning.job import build_job, prepare
@@ -94,6 +95,8 @@ def main(argv: list[str]) -> None:
         job = build_job(recipe, layout, spec, [synthetic_books(books, spec.marker)], [])
     else:
         job = prepare(recipe, layout)
+    if recipe.branch_from_checkpoint and Path(recipe.branch_from_checkpoint).expanduser().exists():
+        job = job.after(named_checkpoint(recipe.branch_from_checkpoint).step)
     plan = forecast(job, arguments.gpus, gpu, arguments.utilisation)
     if arguments.json:
         print_json(plan)

@@ -17,6 +17,10 @@ from finetune.text import read_text
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 ALIASES = {"model_name": "model_name_or_path"}  # ProLong's scripts rely on argparse completing this one
+_REPLACED_STARTS = {
+    "branch_from_checkpoint": ("init_from_checkpoint", "init_optimizer_state", "resume_from_checkpoint"),
+    "init_from_checkpoint": ("branch_from_checkpoint",),
+}
 # Keys of ProLong, the stock Trainer and sweep files. The nearest key of ours would be bad advice for them.
 _FOREIGN = {
     key: advice
@@ -162,7 +166,10 @@ def known_key(key: str) -> str:
 def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Recipe:
     """Read a recipe file, or a shipped recipe by name, and apply `overrides` on top. Either alone is enough."""
     layers = (read_yaml(find_file(recipe)) if recipe else {}, overrides)
-    values = {known_key(key): value for layer in layers for key, value in layer.items()}
+    stored, given = ({known_key(key): value for key, value in layer.items()} for layer in layers)
+    # A run's own recipe.yaml says where that run started. A new start takes its place.
+    replaced = {old for key, olds in _REPLACED_STARTS.items() if given.get(key) for old in olds}
+    values = {key: value for key, value in stored.items() if key not in replaced} | given
     try:
         return Recipe(**{key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()})
     except ValidationError as error:

@@ -16,6 +16,7 @@ from finetune.hub import fetch
 from finetune.storage import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_CONFIG = "base_config.json"  # with the run's overrides. Named config.json, it would hide the adapter
 # The settings that decide what an adapter computes. They are part of a run's identity.
 _DECISIVE = (
     "r", "lora_alpha", "use_rslora", "target_modules", "exclude_modules", "modules_to_save", "layers_to_transform",
@@ -64,7 +65,9 @@ def read_settings(folder: Path, training: bool) -> dict[str, Any]:
     """The decisive settings in a folder's config. Any other that would change the result is refused."""
     _need_peft()
     if not (folder / CONFIG).is_file():
-        raise UserError(f"{folder} has no {CONFIG}. Give the folder of a PEFT adapter.")
+        raise UserError(
+            f"{folder} has no {CONFIG}. Give the folder of a PEFT adapter, or a checkpoint as init_from_checkpoint."
+        )
     stored = read_json(folder / CONFIG)
     if stored.get("peft_type") != "LORA" or stored.get("task_type") not in (None, "CAUSAL_LM"):
         kind = f"{stored.get('peft_type')} for {stored.get('task_type')}"

@@ -1,7 +1,7 @@
 """A recipe resolved against its model, its data and its ranks. No weights are read and no process group is joined."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,14 @@ class Job:
 
     def per_epoch(self, unit: str) -> np.ndarray:
         return np.array([dataset.per_row(unit) for dataset in self.train]) * self.order.counts
+
+    @property
+    def validation_fingerprint(self) -> list[Any]:
+        return [[dataset.index.fingerprint for dataset in self.validation], self.recipe.max_eval_rows]
+
+    def after(self, step: int) -> "Job":
+        """For estimates of a branch: a job with only as many steps as come after that one."""
+        return replace(self, schedule=replace(self.schedule, steps=max(1, self.schedule.steps - step), warmup=0))
 
     @property
     def export_dtype(self) -> str:

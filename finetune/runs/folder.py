@@ -35,8 +35,12 @@ FORMAT_VERSION = 1
 JOB_VARIABLE = "FINETUNE_JOB"
 HEARTBEAT_SECONDS = 10
 STALE_SECONDS = 90
-# What may be there before a run's first attempt: a submitted job, and output that the shell redirected.
-_EXPECTED = ("job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found")
+# What may be there before a run's first attempt: a submitted job, output that the shell redirected, and what a
+# script's `save_metrics` and `save_state` wrote.
+_EXPECTED = (
+    "job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found", "*_results.json",
+    "trainer_state.json",
+)  # fmt: skip
 _ESSENTIAL = {"state", "heartbeatAt", "startedAt", "identity", "host", "pid", "wandb"}
 
 

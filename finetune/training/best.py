@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.checkpoint.format import Checkpoint
+from finetune.console import log
 
 
 @dataclass
@@ -12,9 +13,11 @@ class Best:
     metric: str | None
     greater_is_better: bool
     run: Path
+    data: str  # names the validation data, since values on other data cannot be compared
     value: float | None = None
     step: int | None = None
     elsewhere: str | None = None  # the folder of its run, if this one was resumed from another's checkpoint
+    first_step: int = 0  # earlier ones were validated on other data
 
     @property
     def path(self) -> Path | None:
@@ -22,7 +25,7 @@ class Best:
 
     def consider(self, step: int, metrics: dict[str, Any]) -> bool:
         """Take note of a validation. Returns whether it is the best so far."""
-        if self.metric not in metrics:
+        if self.metric not in metrics or step < self.first_step:
             return False
         value = metrics[self.metric]
         if self.value is not None and (value <= self.value if self.greater_is_better else value >= self.value):
@@ -31,10 +34,15 @@ class Best:
         return True
 
     def describe(self) -> dict[str, Any]:
-        return {"best_metric": self.value, "best_step": self.step, "best_elsewhere": self.elsewhere}
+        found = {"best_metric": self.value, "best_step": self.step, "best_elsewhere": self.elsewhere}
+        return found | {"best_data": self.data}
 
     def restore(self, checkpoint: Checkpoint, history: list[dict[str, Any]]) -> None:
         stored, home = checkpoint.manifest["trainer"], checkpoint.path.resolve().parent
+        if stored["best_step"] is not None and stored.get("best_data", self.data) != self.data:
+            log.warning(f"The validation data has changed, so the best {self.metric} is sought among the later steps.")
+            self.first_step = checkpoint.step + 1
+            return
         if stored["best_step"] is not None or not self.metric:  # otherwise no checkpoint has that value
             self.value, self.step = stored["best_metric"], stored["best_step"]
         self.elsewhere = stored["best_elsewhere"] or (None if home == self.run.resolve() else str(home))

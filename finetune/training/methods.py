@@ -21,6 +21,8 @@ from finetune.objectives.selective import Selective
 from finetune.objectives.sft import Objective
 from finetune.planning.flops import recognise
 from finetune.planning.job import open_validation
+from finetune.runs.folder import RunFolder
+from finetune.storage import digest
 from finetune.training import arguments, endpoints, stock
 from finetune.training.assembly import Run, assemble_run
 from finetune.training.best import Best
@@ -79,7 +81,8 @@ class TrainerMethods(stock.StockTrainer):
         self._peak_flops = gpu.flops * run.world.size if gpu else None
         stop_file = run.folder.stop_file if run.folder.in_job else None
         self._stopper = Stopper(recipe.max_runtime, stop_file, run.job.checkpoint_bytes(), started)
-        self._best = Best(recipe.best_metric, bool(self.args.greater_is_better), run.folder.path)
+        validation = digest(run.job.validation_fingerprint)
+        self._best = Best(recipe.best_metric, bool(self.args.greater_is_better), run.folder.path, validation)
         self._saver: Saver | None = None
         self._tracker: Tracker | None = None
         self._finished = False  # found so by `train`, so that the weights to load are the final ones
@@ -158,6 +161,8 @@ class TrainerMethods(stock.StockTrainer):
             raise UserError("evaluate's ignore_keys does not apply: validation gathers only the loss.")
         if eval_dataset is None or eval_dataset is self.eval_dataset:
             datasets = self._job.validation
+        elif self.is_in_train and metric_key_prefix == "eval":
+            raise UserError("In a run, eval_loss is that of its own validation data. Give another metric_key_prefix.")
         else:
             datasets = open_validation(self._job, eval_dataset)
         if not datasets:
@@ -168,7 +173,9 @@ class TrainerMethods(stock.StockTrainer):
         if not math.isfinite(metrics[f"{metric_key_prefix}_loss"]):
             self._fail_together(f"The validation loss at step {self.state.global_step} is not finite.")
         self.log(dict(metrics))
+        due = self.control.should_evaluate  # a callback's call must not cancel the run's own validation
         self._event("on_evaluate", metrics)
+        self.control.should_evaluate = due
         return metrics
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
@@ -184,7 +191,10 @@ class TrainerMethods(stock.StockTrainer):
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, **_: Any) -> None:
         """Write the present weights as a Hugging Face model, by default into the run. All ranks call it together."""
         folder = Path(output_dir).expanduser() if output_dir else self._folder.path
-        if folder.resolve() == self._folder.path.resolve() and not self.is_in_train:
+        is_own = folder.resolve() == self._folder.path.resolve()
+        if not is_own and self._world.first(RunFolder(folder).is_run):
+            raise UserError(f"{folder} holds another run, whose model would be replaced. Choose another folder.")
+        if is_own and not self.is_in_train:
             if self._world.first(self._folder.state) == "finished":
                 self._world.first(lambda: endpoints.mend_export(self._run))
                 return

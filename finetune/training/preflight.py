@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from finetune.checkpoint import resume
-from finetune.checkpoint.format import ASSETS, Checkpoint, list_checkpoints, named_checkpoint
+from finetune.checkpoint.format import ASSETS, Checkpoint, list_checkpoints, named_checkpoint, readable
 from finetune.checkpoint.model_files import model_damage
 from finetune.checkpoint.saved import SavedModel, check_base
+from finetune.config.files import read_yaml
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.console import size
@@ -57,7 +58,7 @@ def check_run(recipe: Recipe, ranks: int, ranks_per_node: int) -> Checked:
     folder = RunFolder(recipe.output_dir)
     folder.check_ours()
     earlier = resume.earlier(recipe, folder)
-    parent = _parent(recipe, resuming=bool(earlier))
+    parent = _parent(recipe, folder, earlier)
     continued = earlier or (parent.manifest if parent and recipe.branch_from_checkpoint else {})
     layout = resolve_layout(recipe, ranks, ranks_per_node, resume.resumed_batch(recipe, continued))
     job = prepare(recipe, layout, first_rule := resume.uses_first_rule(continued))
@@ -74,26 +75,36 @@ def check_run(recipe: Recipe, ranks: int, ranks_per_node: int) -> Checked:
         fix = "Export it, and give that as model_name_or_path" if job.spec.adapter else "Give the same lora settings"
         holds = "a whole model, and this run trains an adapter" if job.spec.adapter else "only an adapter"
         raise UserError(f"{parent.path} holds {holds}. {fix}.")
+    if parent and recipe.init_from_checkpoint and not earlier:
+        resume.check_same_adapter(parent, resume.identity(job, "", first_rule, None))
     return checked
 
 
-def _parent(recipe: Recipe, resuming: bool) -> Checkpoint | None:
+def _parent(recipe: Recipe, folder: RunFolder, earlier: dict[str, Any]) -> Checkpoint | None:
     """The checkpoint that a stage or a branch starts from. Once the run has its own, that one may be gone."""
+    if not (name := recipe.parent_checkpoint):
+        return None
     try:
-        parent = named_checkpoint(recipe.parent_checkpoint) if recipe.parent_checkpoint else None
+        parent = named_checkpoint(name)
     except UserError:
-        if not resuming:
+        if not earlier:
             raise
         return None
-    if (
-        parent
-        and recipe.branch_from_checkpoint
-        and parent.path.parent.resolve() == RunFolder(recipe.output_dir).path.resolve()
-    ):
+    if recipe.branch_from_checkpoint and parent.path.parent.resolve() == folder.path.resolve():
         raise UserError(
             f"A branch needs a folder of its own, and {recipe.output_dir} is its parent's. Change output_dir."
         )
+    if earlier and parent.path != Path(name).expanduser() and _began_with(folder, name):
+        # The name is a run's, which stood for its newest checkpoint then. It may have trained on since.
+        began = earlier["identity"]["starting weights"]
+        saved = readable(list_checkpoints(parent.path.parent))
+        return next((each for each in saved if each.manifest["checksum"] in began), None)
     return parent
+
+
+def _began_with(folder: RunFolder, parent: str) -> bool:
+    stored = read_yaml(folder.path / "recipe.yaml") if (folder.path / "recipe.yaml").exists() else {}
+    return parent in (stored.get("init_from_checkpoint"), stored.get("branch_from_checkpoint"))
 
 
 def _checked_source(checked: Checked) -> Source:

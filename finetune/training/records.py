@@ -49,7 +49,7 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
             "kernel": run.engine.mixing.description,
             "memory_levels": list(run.engine.decoder.memory.levels),
             "data_fingerprint": [dataset.index.fingerprint for dataset in job.train],
-            "validation_fingerprint": [[d.index.fingerprint for d in job.validation], recipe.max_eval_rows],
+            "validation_fingerprint": job.validation_fingerprint,
             "identity": run.start.identity,
             "batch_flags": batch_flags(recipe),
             "resumed_from_step": first_step,

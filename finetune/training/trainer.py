@@ -318,11 +318,11 @@ class Trainer(TrainerMethods):
 
     def _validate(self) -> None:
         """Evaluate, unless this step has been, and save if the result is the best so far."""
-        step, history = self.state.global_step, self.state.log_history
-        if not self._job.validation or any(line["step"] == step and "eval_loss" in line for line in history):
+        step, self.control.should_evaluate = self.state.global_step, False
+        if not self._job.validation:
             return
-        metrics = self.evaluate()
-        if self._best.consider(step, metrics):
+        done = [line for line in self.state.log_history if line["step"] == step and "eval_loss" in line]
+        if self._best.consider(step, done[-1] if done else self.evaluate()):
             self._show_best()
             self.control.should_save = self.control.should_save or bool(self.recipe.save_steps and step)
 
