@@ -4,6 +4,8 @@ import numpy as np
 import plain
 import pytest
 import torch
+import transformers
+from families import make_family
 from ranks import Ranks, _command, train
 from tiny import TEMPLATES, book_chats, chat, make_model, make_tokenizer, write_jsonl
 
@@ -188,3 +190,24 @@ def test_a_model_that_always_says_true():
         "'true' 100.0% of 4", "8 x 'true'", "Chance is 25.0% per pair and 50.0% per example",
     ):  # fmt: skip
         assert figure in text
+
+
+def test_eval_of_an_untested_family_equals_the_stock_model(cli, tmp_path):
+    model, records = make_family(tmp_path / "model", "cohere"), book_chats(1, 3)
+    cli("eval", model, "--data", write_jsonl(tmp_path / "a.jsonl", records), "--output_dir", tmp_path / "eval")
+    stock, asked = plain.stock_model(model), questions(records)
+    wanted = torch.cat([plain.log_probabilities(stock, e.ids, e.mask) for q in asked for e in q.examples]).mean()
+    summary = json.loads((tmp_path / "eval/summary.json").read_text())
+    assert summary["model"]["loss"] == pytest.approx(-wanted.item(), rel=1e-5)
+
+
+# Mamba takes no key/value cache. transformers 5 lets it ignore one, and 4 raises.
+NO_CACHE = "a shrunken copy of it does not run" if transformers.__version__.startswith("4.") else "read through a cache"
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("phi", "its head has a bias"), ("mamba", NO_CACHE)])
+def test_eval_refuses_an_untested_family_whose_losses_would_be_wrong(cli, tmp_path, kind, cause):
+    model, data = make_family(tmp_path / "model", kind), write_jsonl(tmp_path / "a.jsonl", book_chats(1, 2))
+    message = cli("eval", model, "--data", data, "--output_dir", tmp_path / "eval", status=2)
+    assert f"'{kind}' is refused: {cause}" in message
+    assert not (tmp_path / "eval/summary.json").exists()

@@ -8,7 +8,6 @@ import numpy as np
 import plain
 import pytest
 import torch
-import transformers
 from families import INSTALLED, TABLE, WINDOW, make_family
 from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import train, train_with
@@ -16,26 +15,20 @@ from stand_ins import use_cuda_wrappers, use_flash_attn
 from tiny import (
     assert_same_run,
     awkward_rows,
-    book_chats,
     book_rows,
     flags,
-    make_tokenizer,
     trace_rows,
     tree_rows,
     weights_of,
-    write_jsonl,
 )
 from transformers import TrainerCallback
 
 from finetune import UserError, load_recipe
 from finetune.cluster.doctor import check_recipe
 from finetune.config.layout import Layout
-from finetune.data.records.fields import Fields
-from finetune.data.records.record import Record
-from finetune.data.records.tokens import ChatEncoder, Example
+from finetune.data.records.tokens import Example
 from finetune.evaluation.models import find_candidate
 from finetune.evaluation.prefix_cache import PrefixCache
-from finetune.evaluation.questions import read_questions
 from finetune.model.config import read_spec
 from finetune.model.families import FAMILIES
 from finetune.model.shape import shape_of
@@ -201,25 +194,3 @@ def test_an_untested_family_that_would_be_wrong_is_refused(cli, settings, tmp_pa
     (tmp_path / "b.json").rename(config / "config.json")
     message = cli("train", *flags(settings | {"model_name_or_path": config, "allow_untested_model": True}), status=2)
     assert "'bloom' is refused: a shrunken copy of it does not run" in message
-
-
-def test_eval_of_an_untested_family_equals_the_stock_model(cli, tmp_path):
-    model, records = make_family(tmp_path / "model", "cohere"), book_chats(1, 3)
-    cli("eval", model, "--data", write_jsonl(tmp_path / "a.jsonl", records), "--output_dir", tmp_path / "eval")
-    encoder, stock = ChatEncoder(make_tokenizer()), plain.stock_model(model)
-    asked = read_questions([Record(str(n), record, 0) for n, record in enumerate(records)], encoder, Fields())
-    wanted = torch.cat([plain.log_probabilities(stock, e.ids, e.mask) for q in asked for e in q.examples]).mean()
-    summary = json.loads((tmp_path / "eval/summary.json").read_text())
-    assert summary["model"]["loss"] == pytest.approx(-wanted.item(), rel=1e-5)
-
-
-# Mamba takes no key/value cache. transformers 5 lets it ignore one, and 4 raises.
-NO_CACHE = "a shrunken copy of it does not run" if transformers.__version__.startswith("4.") else "read through a cache"
-
-
-@pytest.mark.parametrize(("kind", "cause"), [("phi", "its head has a bias"), ("mamba", NO_CACHE)])
-def test_eval_refuses_an_untested_family_whose_losses_would_be_wrong(cli, tmp_path, kind, cause):
-    model, data = make_family(tmp_path / "model", kind), write_jsonl(tmp_path / "a.jsonl", book_chats(1, 2))
-    message = cli("eval", model, "--data", data, "--output_dir", tmp_path / "eval", status=2)
-    assert f"'{kind}' is refused: {cause}" in message
-    assert not (tmp_path / "eval/summary.json").exists()

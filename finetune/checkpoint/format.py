@@ -84,6 +84,10 @@ def _checksum(manifest: dict[str, Any]) -> str:
     return digest({key: value for key, value in manifest.items() if key != "checksum"})
 
 
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / f"checkpoint-{step}"
+
+
 def list_checkpoints(run: Path) -> list[Path]:
     """A run's checkpoint folders, newest first."""
     found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
@@ -137,7 +141,7 @@ def commit(run: Path, manifest: dict[str, Any]) -> None:
     with writing(folder):
         sync_folder(folder / ASSETS)
         sync_folder(folder)
-        folder.rename(run / f"checkpoint-{manifest['step']}")
+        folder.rename(checkpoint_path(run, manifest["step"]))
         sync_folder(run)
 
 

@@ -84,7 +84,7 @@ class Saver:
             self.world.first(lambda: shutil.rmtree(checkpoints.staging(self.run, self.step), ignore_errors=True))
             raise
         self.at = time.time()
-        log.info(f"Saved {self.run / f'checkpoint-{self.step}'}")
+        log.info(f"Saved {checkpoints.checkpoint_path(self.run, self.step)}")
 
     def _commit(self, pending: _Pending, shares: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
         files = {name: entry for written, _ in shares for name, entry in written.items()}

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 def _exported_checkpoint(run: Path) -> Path | None:
     """Where a finished run's final weights were saved. With load_best_model_at_end, that may not be its newest."""
+    from finetune.checkpoint.format import checkpoint_path
     from finetune.runs.folder import RunFolder
 
     step = RunFolder(run).metadata().get("exported_step")
-    return None if step is None else run / f"checkpoint-{step}"
+    return None if step is None else checkpoint_path(run, step)
 
 
 def _chosen_checkpoint(path: Path) -> "Checkpoint":

@@ -33,6 +33,11 @@ def unit_id(name: str, named: bool) -> int:
     return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 3 << 2 | 2 | named
 
 
+def is_named(units: np.ndarray) -> np.ndarray:
+    """For each id, whether its unit comes from `--group_by`."""
+    return units % 2 == 1
+
+
 def prefix_marks(ids: np.ndarray) -> list[int]:
     first = max(0, bisect.bisect_right(_LADDER, len(ids) // 2) - 1)
     data = ids.astype("<i4").data
@@ -81,7 +86,7 @@ def find_groups(
 
     def marks(number: int) -> list[int]:
         unit, prompt = int(units[number]), int(first_targets[number])
-        if unit % 2:
+        if is_named(units[number]):
             return [unit]
         ids = read(number)
         skipped = len(opening) if np.array_equal(ids[: len(opening)], opening) else 0

@@ -15,7 +15,7 @@ import zstandard
 from tqdm import tqdm
 
 from finetune.console import log
-from finetune.data.groups import find_groups, unit_id
+from finetune.data.groups import find_groups, is_named, unit_id
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
 from finetune.data.records.record import Record
@@ -155,7 +155,7 @@ def pack(
         held = np.zeros(len(lengths), bool)
         if settings.validation_fraction:
             held = hold_out(groups, settings.validation_fraction, settings.seed)
-            if (units % 2).any():
+            if is_named(units).any():
                 _note_parted_books(spool, held)
         units[np.array(spool.pieces, bool)] = 0
         stop_ids = spool.stop_ids - spool.inner_ids or spool.stop_ids

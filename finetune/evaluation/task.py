@@ -16,7 +16,6 @@ from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import HeldOut, Question, read_questions
 from finetune.evaluation.score import TAGGED, Scorer
 from finetune.evaluation.untested import compare_cache_with_stock
-from finetune.model.families import FAMILIES
 from finetune.parallel.world import World
 from finetune.storage import digest, read_json, write_json, write_lines, writing
 
@@ -31,7 +30,7 @@ def _positions(candidate: Candidate) -> float:
 
 
 def _check(candidate: Candidate, encoder: ChatEncoder, questions: list[Question]) -> None:
-    if candidate.saved.spec.text["model_type"] not in FAMILIES:
+    if not candidate.saved.spec.is_tested:
         compare_cache_with_stock(candidate.saved.spec)
     context, marker = _positions(candidate), candidate.saved.spec.marker
     if beyond := [question.place for question in questions if len(question.prompt) > context]:

@@ -9,7 +9,7 @@ from finetune.config.recipe import Recipe
 from finetune.errors import UserError, first_line, nearest
 from finetune.hub import fetch
 from finetune.model.adapters import Adapter, recipe_adapter
-from finetune.model.families import refuse_inexact, refuse_unknown
+from finetune.model.families import FAMILIES, refuse_inexact, refuse_unknown
 from finetune.model.rope import plain_rope, with_overrides
 from finetune.storage import read_json
 
@@ -25,6 +25,11 @@ class ModelSpec:
     @property
     def is_multimodal(self) -> bool:
         return "text_config" in self.values
+
+    @property
+    def is_tested(self) -> bool:
+        """If not, a shrunken copy is compared with the stock model before any use."""
+        return self.text["model_type"] in FAMILIES
 
     @property
     def marker(self) -> tuple[int, ...]:

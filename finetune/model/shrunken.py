@@ -46,6 +46,7 @@ def _copies(spec: ModelSpec) -> tuple[Any, Any]:
         raise refusal(spec, "its head has a bias, which the chunked loss does not add")
     for parameter in stock.parameters():  # ones and zeros would hide mistakes
         parameter.data += 0.05 * torch.randn_like(parameter)
+    # With a config of its own, since a model keeps its choice of attention there.
     ours = AutoModelForCausalLM.from_config(_shrunken(spec), dtype=torch.float32)
     ours.load_state_dict(stock.state_dict())
     return stock, ours

@@ -28,7 +28,7 @@ def _idle_ranks(job: Job) -> list[str]:
     ]
 
 
-def _adapter_s_config(job: Job) -> list[str]:
+def _lost_overrides(job: Job) -> list[str]:
     """`init_from_adapter` does not bring the overrides, such as a longer rope, that the adapter was trained with."""
     folder = job.spec.adapter and job.spec.adapter.folder
     if not folder or not (Path(folder) / BASE_CONFIG).exists():
@@ -45,7 +45,7 @@ def _positions(job: Job) -> float:
 
 
 def concerns(job: Job, on_cpu: bool) -> list[str]:
-    found, longest = _idle_ranks(job) + _adapter_s_config(job), job.longest_document
+    found, longest = _idle_ranks(job) + _lost_overrides(job), job.longest_document
     if job.schedule.steps == 1 and job.schedule.warmup:
         found.append(
             "The run has one step, and warm-up gives it a learning rate of 0, so no weight will change. "

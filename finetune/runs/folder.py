@@ -61,6 +61,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.metadata_file, self.metrics_file = self.path / "metadata.json", self.path / "metrics.jsonl"
+        self.recipe_file = self.path / "recipe.yaml"
         self.logs, self.job = self.path / "logs", self.path / "job"
         self.failure_file = self.logs / "failure.json"
         # A job script creates the first to ask for a stop, and submits itself again if the run left the second.
@@ -92,7 +93,7 @@ class RunFolder:
 
     def is_run(self) -> bool:
         """Whether a run has begun here, even if its metadata has since been lost."""
-        traces = (self.logs / "rank-0.log").exists() and (self.path / "recipe.yaml").exists()
+        traces = (self.logs / "rank-0.log").exists() and self.recipe_file.exists()
         saved = any(self.path.glob("checkpoint-*/random-00000.json"))
         return bool(self.metadata()) or traces or saved
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.checkpoint.format import Checkpoint
+from finetune.checkpoint.format import Checkpoint, checkpoint_path
 from finetune.console import log
 
 
@@ -21,7 +21,7 @@ class Best:
 
     @property
     def path(self) -> Path | None:
-        return None if self.step is None else Path(self.elsewhere or self.run) / f"checkpoint-{self.step}"
+        return None if self.step is None else checkpoint_path(Path(self.elsewhere or self.run), self.step)
 
     def consider(self, step: int, metrics: dict[str, Any]) -> bool:
         """Take note of a validation. Returns whether it is the best so far."""

@@ -8,7 +8,7 @@ import torch
 
 from finetune.checkpoint import resume
 from finetune.checkpoint.export import export_checkpoint, export_live, rounding_of, surviving_update
-from finetune.checkpoint.format import Checkpoint, named_checkpoint
+from finetune.checkpoint.format import Checkpoint, checkpoint_path, named_checkpoint
 from finetune.checkpoint.model_files import model_damage
 from finetune.checkpoint.saved import open_saved
 from finetune.checkpoint.state import TrainState
@@ -73,7 +73,7 @@ def load_start(run: Run, optimizer: Any = None) -> None:
 def _exported_checkpoint(run: Run) -> Checkpoint | None:
     """The checkpoint of a finished run's exported weights, if it is still there."""
     stored = run.folder.metadata()
-    path = run.folder.path / f"checkpoint-{stored.get('exported_step', stored['step'])}"
+    path = checkpoint_path(run.folder.path, stored.get("exported_step", stored["step"]))
     return named_checkpoint(path) if path.is_dir() else None
 
 
@@ -128,7 +128,7 @@ def finish_run(run: Run, step: int, exported_step: int) -> None:
     if rounding.dtype != torch.float32 and all(world.gather(start_exists)) and start:
         left = surviving_update(run.engine.own_parameters, partial(_starting_value, start), rounding, world)
     if left and not rounding.stochastic and left["error"] > 0.25:
-        checkpoint = folder.path / f"checkpoint-{exported_step}"
+        checkpoint = checkpoint_path(folder.path, exported_step)
         again = command(
             "export", checkpoint, "--export_rounding", "stochastic", "--output_dir", folder.path / "stochastic"
         )

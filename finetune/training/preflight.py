@@ -20,7 +20,6 @@ from finetune.console import size
 from finetune.errors import UserError
 from finetune.model import adapters
 from finetune.model.config import source_folder
-from finetune.model.families import FAMILIES
 from finetune.model.source import Source
 from finetune.model.weights import SourceWeights
 from finetune.planning.job import Job, checked_tokenizer, prepare
@@ -103,7 +102,7 @@ def _parent(recipe: Recipe, folder: RunFolder, earlier: dict[str, Any]) -> Check
 
 
 def _began_with(folder: RunFolder, parent: str) -> bool:
-    stored = read_yaml(folder.path / "recipe.yaml") if (folder.path / "recipe.yaml").exists() else {}
+    stored = read_yaml(folder.recipe_file) if folder.recipe_file.exists() else {}
     return parent in (stored.get("init_from_checkpoint"), stored.get("branch_from_checkpoint"))
 
 
@@ -145,7 +144,7 @@ def check_start(checked: Checked) -> Start:
 
     job, recipe, earlier = checked.job, checked.job.recipe, checked.earlier
     check_reporters(recipe.report_to)
-    if job.spec.text["model_type"] not in FAMILIES:
+    if not job.spec.is_tested:
         compare_with_stock(job.spec)
     source = _checked_source(checked) if job.spec.adapter or not recipe.parent_checkpoint else None
     teacher = open_teacher(job) if job.teacher else None

@@ -64,7 +64,7 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
         "per_device_train_batch_size": None,
         "gradient_accumulation_steps": None,
     }
-    write_text(folder.path / "recipe.yaml", dump_recipe(redact(recipe.model_dump() | batch)))
+    write_text(folder.recipe_file, dump_recipe(redact(recipe.model_dump() | batch)))
 
 
 def describe_weights(run: Run, step: int) -> dict[str, Any]:

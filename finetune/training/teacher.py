@@ -19,7 +19,6 @@ from finetune.data.shards.mixture import Dataset
 from finetune.errors import RunError
 from finetune.hub import fetch
 from finetune.model.build import empty_model
-from finetune.model.families import FAMILIES
 from finetune.model.weights import local
 from finetune.parallel.apply import compute_dtype, parallelize
 from finetune.parallel.mesh import Mesh
@@ -37,7 +36,7 @@ ROWS_PER_FILE = 64
 
 def open_teacher(job: Job) -> SavedModel:
     saved = open_saved(fetch(job.recipe.teacher_name_or_path or "", weights=True))
-    if saved.spec.text["model_type"] not in FAMILIES:
+    if not saved.spec.is_tested:
         compare_with_stock(saved.spec, training=False)
     return saved
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from finetune.batching.order import members
 from finetune.batching.trees import common_length, sort_documents
-from finetune.data.groups import find_groups, first_rule_groups
+from finetune.data.groups import find_groups, first_rule_groups, is_named
 from finetune.data.shards.reader import Shards
 from finetune.errors import UserError
 from finetune.storage import atomic_file, cache_entry
@@ -47,7 +47,7 @@ class Index:
     def row_units(self, named_only: bool) -> np.ndarray:
         """Rows with the same label hold parts of one unit. `pack` puts parts of at most one such unit in a row."""
         labels = np.arange(len(self.row_length))
-        bound = np.flatnonzero(self.unit % 2 if named_only else self.unit)
+        bound = np.flatnonzero(is_named(self.unit) if named_only else self.unit)
         for rows in (self.row[bound[indices]] for indices in members(self.unit[bound])):
             labels[rows] = labels[rows].min()
         return labels

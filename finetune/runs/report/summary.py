@@ -54,7 +54,7 @@ def _state(folder: RunFolder, is_queued: IsQueued) -> str:
 
 def _read(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
     state = _state(folder, is_queued)
-    recipe = next((path for path in (folder.path / "recipe.yaml", folder.job / "recipe.yaml") if path.exists()), None)
+    recipe = next((path for path in (folder.recipe_file, folder.job / "recipe.yaml") if path.exists()), None)
     diagnosis = diagnose(folder) if state in ("failed", "dead") else None
     return Run(
         name,
