@@ -1,8 +1,8 @@
-"""long-finetune, TRL's SFTTrainer and the stock Trainer, side by side in one run.
+"""long-finetune, TRL's SFTTrainer, its tree packer and the stock Trainer, side by side in one run.
 
 All get the same weights, data, threads, precision and fused AdamW, and all recompute every layer. Each peer tries every
 attention that runs here and several micro-batch sizes, and keeps its fastest. The losses must agree before a ratio is
-printed.
+printed. A peer that runs out of memory is recorded as that.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import importlib.util
 import itertools
 import statistics
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ from common import (
     rollouts,
     trace,
 )
+from packaging.version import Version
 from tokenizers import Tokenizer, models
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -49,7 +51,9 @@ from finetune.planning.flops import needed_flops, recognise, stock_flops
 
 OURS = {"ours": "light", "ours, lean": "lean", "ours, sparse": "sparse", "ours, auto": "auto"}
 HAS_TRL = bool(importlib.util.find_spec("trl"))
+HAS_TREE = HAS_TRL and Version(importlib.metadata.version("trl")) >= Version("1.20")
 PEERS = ("TRL", "Trainer") if HAS_TRL else ("Trainer",)
+TREE = "TreeRow"  # it is timed on the dense kind, where documents share prefixes
 _RENAMED = hasattr(transformers.TrainingArguments, "activation_checkpointing")
 CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
 _PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
@@ -87,6 +91,18 @@ def _shape(model: Path) -> Shape:
     return shape_of(replace(read_spec(model), adapter=adapter and read_adapter(adapter)))
 
 
+def _load(model: Path, attention: str = "sdpa") -> Any:
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation=attention
+    )
+    if adapter := adapter_of(model):
+        from peft import PeftModel
+
+        # Frozen weights in the compute type, as users load them for LoRA.
+        return PeftModel.from_pretrained(loaded.bfloat16() if ON_GPU else loaded, adapter, is_trainable=True)
+    return loaded
+
+
 def _peer(setup: Setup, folder: Path, model: Path, rows: list[list[Document]], steps: int, callback: Any) -> Any:
     # Sorted by length and read in order, so that a padded micro-batch wastes as little as it can.
     documents = sorted((document for row in rows for document in row), key=lambda document: len(document[0]))
@@ -100,14 +116,7 @@ def _peer(setup: Setup, folder: Path, model: Path, rows: list[list[Document]], s
         "train_sampling_strategy": "sequential", "log_level": "error", "torch_compile": setup.compiled,
     }  # fmt: skip
     attention = setup.attention.partition(",")[0]
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation=attention
-    )
-    if adapter := adapter_of(model):
-        from peft import PeftModel
-
-        # Frozen weights in the compute type, as users load them for LoRA.
-        loaded = PeftModel.from_pretrained(loaded.bfloat16() if ON_GPU else loaded, adapter, is_trainable=True)
+    loaded = _load(model, attention)
     if setup.name == "TRL":
         import datasets
         import trl
@@ -131,6 +140,14 @@ def _peer(setup: Setup, folder: Path, model: Path, rows: list[list[Document]], s
 
 
 def train(setup: Setup, model: Path, rows: list[list[Document]], steps: int, callback: Any) -> Any:
+    gc.collect()  # an earlier trainer, or what its failure left
+    torch.cuda.empty_cache()
+    torch.set_num_threads(host.cores())
+    if setup.name == TREE:
+        from tree_peer import train_on_tree
+
+        train_on_tree(_load(model), [document for row in rows for document in row], steps, callback)
+        return callback
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         if setup.name in OURS:
             settings = {"max_steps": steps, "memory_level": OURS[setup.name], "torch_compile": setup.compiled}
@@ -142,13 +159,13 @@ def train(setup: Setup, model: Path, rows: list[list[Document]], steps: int, cal
             stack.enter_context(sdpa_kernel([backend, SDPBackend.EFFICIENT_ATTENTION], set_priority=True))
         torch.set_num_threads(host.cores())
         trainer.train()
-    del trainer
-    gc.collect()
     return callback
 
 
 def fastest(peer: Setup, model: Path, rows: list[list[Document]], sizes: tuple[int, ...]) -> Setup:
     """Try each attention and micro-batch size that makes a difference, on no more rows than it takes to tell."""
+    if peer.name == TREE:
+        return peer
     count = sum(map(len, rows))
     tried = itertools.product(ATTENTIONS, (size for size in sizes if count % size == 0))
     setups = [replace(peer, attention=attention, micro_batch=size) for attention, size in tried]
@@ -172,41 +189,59 @@ def count_work(model: Path, rows: list[list[Document]]) -> Work:
     )
 
 
+def _figures(setup: Setup, meters: list[Meter], shape: Shape, work: Work) -> dict[str, Any]:
+    # Each is credited with the FLOPs that its own way needs, recomputation aside.
+    flops = (needed_flops if setup.name in (*OURS, TREE) else stock_flops)(shape, work)
+    seconds, gpu = (
+        statistics.median(meter.seconds for meter in meters),
+        ON_GPU and recognise(torch.cuda.get_device_name()),
+    )
+    figures = {"seconds": seconds, "tokens per second": work.tokens / seconds}
+    figures |= {"mfu": flops / seconds / gpu.flops} if gpu else {}
+    return figures | ({"attention": setup.attention, "micro-batch": setup.micro_batch} if setup.name in PEERS else {})
+
+
 def speed(
     model: Path, rows: list[list[Document]], sizes: tuple[int, ...], steps: int, arguments: Any
-) -> dict[str, Any]:
-    ours = [name for name, level in OURS.items() if level in arguments.levels]
-    setups = [Setup(name, arguments.compile) for name in ours]
-    setups += [fastest(Setup(peer, arguments.compile), model, rows, sizes) for peer in arguments.peers]
+) -> Iterator[dict[str, Any]]:
+    """Yields the figures so far after each run, so that a later failure loses none."""
+    shape, work, ours = _shape(model), count_work(model, rows), [x for x in OURS if OURS[x] in arguments.levels]
+    suits_tree = work.computed_tokens < work.tokens and arguments.kind == "llama" and not arguments.adapter
+    peers = [peer for peer in arguments.peers if peer != TREE or suits_tree]
     steps = max(steps, 2) if ON_GPU or arguments.compile else steps  # the first builds plans and kernels
-    rounds = [{s.name: train(s, model, rows, steps, Meter()) for s in setups} for _ in range(arguments.repeats)]
-    for meters in rounds:
-        for name, meter in meters.items():
-            wanted, tolerance = meters[arguments.peers[-1]].losses, 1e-2 if ON_GPU else 1e-4
+    setups = {name: Setup(name, arguments.compile) for name in ours}
+    meters: dict[str, list[Meter]] = {name: [] for name in (*ours, *peers)}
+    trainers: dict[str, Any] = {}
+    for name in [*meters] * arguments.repeats:
+        if name not in meters:
+            continue
+        setups[name] = setups.get(name) or fastest(Setup(name, arguments.compile), model, rows, sizes)
+        try:
+            meters[name].append(meter := train(setups[name], model, rows, steps, Meter()))
+        except torch.OutOfMemoryError:
+            if name in ours:
+                raise
+            trainers[name] = "out of memory"
+            del meters[name]
+        else:
+            wanted, tolerance = meters[ours[0]][0].losses, 1e-2 if ON_GPU else 1e-4
             np.testing.assert_allclose(meter.losses, wanted, rtol=tolerance, err_msg=f"{name} has other losses")
-    seconds = {s.name: statistics.median(meters[s.name].seconds for meters in rounds) for s in setups}
-    shape, work = _shape(model), count_work(model, rows)
-    gpu, trainers = recognise(torch.cuda.get_device_name()) if ON_GPU else None, {}
-    for setup in setups:
-        # Each is credited with the FLOPs that its own way needs, recomputation aside.
-        time, flops = seconds[setup.name], (needed_flops if setup.name in OURS else stock_flops)(shape, work)
-        figures = {"seconds": time, "tokens per second": work.tokens / time, "mfu": gpu and flops / time / gpu.flops}
-        how = {} if setup.name in OURS else {"attention": setup.attention, "micro-batch": setup.micro_batch}
-        trainers[setup.name] = figures | how
-        print(
-            f"  {setup.name}: {time:.2f} s a step, {work.tokens / time:,.0f} tokens/s"
-            + (f", MFU {figures['mfu']:.0%}" if gpu else "")
+            trainers[name] = _figures(setups[name], meters[name], shape, work)
+        yield {"trainers": trainers}
+
+    for name, figures in trainers.items():
+        found = (
+            "{seconds:.2f} s a step, {tokens per second:,.0f} tokens/s".format(**figures) if name in meters else figures
         )
-    faster = min(arguments.peers, key=seconds.__getitem__)
-    ratios = {name: sorted(meters[faster].seconds / meters[name].seconds for meters in rounds) for name in ours}
-    for name, values in ratios.items():
-        print(
-            f"  {name}: {seconds[faster] / seconds[name]:.2f}x {faster} ({values[0]:.2f} to {values[-1]:.2f})",
-            flush=True,
-        )
+        print(f"  {name}: {found}" + (f", MFU {figures['mfu']:.0%}" if "mfu" in figures else ""))
+    ratios = {}
+    for name, peer in itertools.product(ours, [peer for peer in peers if peer in meters]):
+        each = sorted(a.seconds / b.seconds for a, b in zip(meters[peer], meters[name], strict=True))
+        ratios[f"{name} against {peer}"], of_medians = each, trainers[peer]["seconds"] / trainers[name]["seconds"]
+        print(f"  {name}: {of_medians:.2f}x {peer} ({each[0]:.2f} to {each[-1]:.2f})")
     flop_ratio = stock_flops(shape, work) / needed_flops(shape, work)
-    print(f"  The peers need {flop_ratio:.2f}x the FLOPs", flush=True)
-    return {"trainers": trainers, "faster peer": faster, "ratios": ratios, "ratio of FLOPs": flop_ratio}
+    print(f"  Whole documents need {flop_ratio:.2f}x the FLOPs", flush=True)
+    yield {"trainers": trainers, "ratios": ratios, "ratio of FLOPs": flop_ratio}
 
 
 def memory(model: Path, book: int) -> dict[str, Any]:
@@ -232,14 +267,15 @@ def memory(model: Path, book: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="1b" if ON_GPU else "cpu")
+    parser.add_argument("--shape", choices=SHAPES, default="gpu" if ON_GPU else "cpu")
     parser.add_argument("--kind", choices=KINDS, default="llama")
     parser.add_argument("--adapter", choices=["lora", "alora"], help="all trainers start from the same one")
     parser.add_argument("--book", type=int, default=32768 if ON_GPU else 4096, help="tokens in a book")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=["one", "sixteen", "chats", "trace", "rollouts", "memory"])
     parser.add_argument("--levels", nargs="+", choices=OURS.values(), default=[*OURS.values()], help="ours, to time")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="the others, to time")
+    others = (*PEERS, TREE) if HAS_TREE else PEERS
+    parser.add_argument("--peers", nargs="+", choices=others, default=others, help="the others, to time")
     parser.add_argument("--compile", action="store_true", help="give every trainer its torch_compile")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
@@ -258,11 +294,12 @@ def main() -> None:
             "chats": ("Rows of short chats", lambda: speed(model, chats(2, book // 256), short, 4, arguments)),
             "trace": ("A trace of 30 turns", lambda: speed(model, trace(book // 2), (1,), 1, arguments)),
             "rollouts": ("8 rollouts of one task", lambda: speed(model, rollouts(book // 2), (1,), 1, arguments)),
-            "memory": ("Activation memory", lambda: memory(model, book)),
+            "memory": ("Activation memory", lambda: [memory(model, book)]),
         }
         for title, measure in (cases[name] for name in arguments.only):
             print(title, flush=True)
-            results.add(**{title: measure()})
+            for figures in measure():
+                results.add(**{title: figures})
 
 
 if __name__ == "__main__":

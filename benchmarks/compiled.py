@@ -6,17 +6,18 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from common import ON_GPU, SHAPES, Meter, chats, claims, hardware, make_model
+from common import ON_GPU, SHAPES, Meter, Results, chats, claims, make_model
 from compare import Setup, train
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="1b" if ON_GPU else "cpu")
+    parser.add_argument("--shape", choices=SHAPES, default="gpu" if ON_GPU else "cpu")
     parser.add_argument("--book", type=int, default=32768 if ON_GPU else 4096, help="tokens in a book")
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
-    print(hardware())
+    results = Results(arguments.json, shape=arguments.shape, book=arguments.book)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
         model = make_model(Path(scratch), arguments.shape)
@@ -29,6 +30,7 @@ def main() -> None:
             eager, compiled = (statistics.median(meter.seconds for meter in side) for side in zip(*pairs, strict=True))
             ratios = ", ".join(f"{plain.seconds / fast.seconds:.2f}x" for plain, fast in pairs)
             start, end = pairs[0][1].ends[:2]
+            results.add(**{title: {"seconds": eager, "compiled": compiled, "first compiled step": end - start}})
             print(f"{title}: {eager:.2f} s, compiled {compiled:.2f} s ({ratios}); first step {end - start:.0f} s")
 
 

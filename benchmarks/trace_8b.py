@@ -105,7 +105,7 @@ def trace(ranks: int, tokens: int, **settings: Any) -> None:
     memory = model.choose(job.largest_micro_batch, CAPACITY)
     dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
     fake = world.World(Launch("torchrun", ranks - 1, ranks, ranks - 1, ranks), torch.device("cpu"), 60, 60)
-    resize, park = torch.UntypedStorage.resize_, offload._Parked.__init__
+    resize, take = torch.UntypedStorage.resize_, offload.HostPages.take
     random = np.random.default_rng(0)
     rows = [[(random.integers(3, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)] for _ in range(2)]
     for ((ids, _),) in rows:
@@ -117,10 +117,11 @@ def trace(ranks: int, tokens: int, **settings: Any) -> None:
     with (
         mock.patch.object(apply, "choose_kernel", lambda *_: Choice(Flash2(Operators()), 0.0)),
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (resize(s, n), meter.count(s))[0]),
-        mock.patch.object(offload._Parked, "__init__", lambda s, *a: (park(s, *a), meter.move_to_host(s.host))[0]),
+        mock.patch.object(offload.HostPages, "take", lambda s: (page := take(s), meter.move_to_host(page))[0]),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
-        engine = Engine(*apply.parallelize(_faked(empty), job.shape, job.recipe, mesh, memory), mesh, 0)
+        mixing = apply.checked_mixing(mesh, job.shape, job.recipe)
+        engine = Engine(apply.parallelize(_faked(empty), job.recipe, mesh, memory), mixing, mesh, 0)
         parameters = list(engine.model.parameters())
         for parameter in parameters if job.recipe.offloads else ():
             meter.move_to_host(parameter)

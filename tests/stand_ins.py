@@ -158,7 +158,8 @@ class StrictCudnn(StrictFlash):
         self.flash, self.lse_tail, self.plans = StrictFlash(wide, decodes=True), lse_tail, set()
 
     def _dense(self, q, k, v, causal):
-        assert q.ndim == 4 and len(q) == 1 and q.shape[3] % 8 == 0 and q.shape[3] <= 128 and k.shape[2] > 1
+        assert q.ndim == 4 and len(q) == 1 and q.shape[3] % 8 == 0 and q.shape[3] <= 256
+        assert q.shape[2] % 128 == k.shape[2] % 128 == 0, "cuDNN has faults at other lengths"
         assert all(x.stride(3) == 1 and x.data_ptr() % 16 == 0 for x in (q, k, v))
         assert not causal or q.shape[2] == k.shape[2], "cuDNN aligns the causal mask top left"
         assert not torch.are_deterministic_algorithms_enabled(), "cuDNN's attention is not deterministic"
@@ -269,8 +270,9 @@ def use_flash_attn(index_limit=2**31):
     library = load_library()
     real = library.zigzag_ring_flash_attn_varlen_backward
 
-    def widened(group, grad, q, k, v, out, *rest):
+    def widened(group, grad, q, k, v, out, *rest, deterministic):
+        assert deterministic == torch.are_deterministic_algorithms_enabled()
         tensors = [x.double() if x.dtype == torch.float32 else x for x in (grad, q, k, v, out)]
-        return [x.to(q.dtype) for x in real(group, *tensors, *rest)]
+        return [x.to(q.dtype) for x in real(group, *tensors, *rest, deterministic=deterministic)]
 
     library.zigzag_ring_flash_attn_varlen_backward = widened

@@ -1,15 +1,17 @@
 import json
 import logging
 import shutil
+import types
 
 import plain
 import pytest
 import torch
 from ranks import train
 from tiny import TEMPLATES, book_chats, make_model, weights_of, write_jsonl
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
-from finetune.checkpoint.export import export_checkpoint, rounding_of
+from finetune.checkpoint.export import export_checkpoint, rounding_of, surviving_update
 from finetune.checkpoint.format import named_checkpoint
 from finetune.checkpoint.rounding import Rounding
 from finetune.cli import main
@@ -138,3 +140,23 @@ def test_the_tokenizer_loads_without_the_mistral_advice(run, tmp_path, caplog, m
     (copy / "config.json").write_text(json.dumps(config | {"model_type": "mistral"}))
     AutoTokenizer.from_pretrained(copy)
     assert "fix_mistral_regex" in caplog.text, "this test would not see the advice"
+
+
+def test_the_update_is_measured_in_pieces():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and not function.is_view:
+                self.size = max(self.size, result.numel())
+            return result
+
+    start = torch.randn(5000, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
+    trained, rounding = start.float() + 1e-4, Rounding(torch.bfloat16, True, 0)
+    with Largest() as largest:
+        alone = types.SimpleNamespace(gather=lambda value: [value])
+        found = surviving_update({"w": trained}, lambda name, whole, rows: start[rows], rounding, alone)
+    changed = (rounding.apply("w", trained) != start).double().mean()
+    assert largest.size <= 2**20 and found["changed"] == pytest.approx(float(changed))
+    assert found["along"] == pytest.approx(1, abs=0.02)

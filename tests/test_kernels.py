@@ -19,10 +19,11 @@ from finetune.attention.blocks import Blocks
 from finetune.attention.choice import KERNELS, choose_kernel
 from finetune.attention.kernels.base import DETERMINISTIC, Need
 from finetune.attention.kernels.cpu import CpuFlash
-from finetune.attention.kernels.cudnn import Cudnn
+from finetune.attention.kernels.cudnn import Cudnn, padded_length
+from finetune.attention.kernels.delta import TorchDelta
 from finetune.attention.kernels.flash import Flash2, Flash3, safe_cuts
 from finetune.attention.kernels.portable import Portable
-from finetune.attention.selfcheck import kernel_error
+from finetune.attention.selfcheck import delta_error, kernel_error
 from finetune.attention.softmax import BlockAttention
 from finetune.attention.vetting import Verdict
 from finetune.batching.blocks import attention_passes
@@ -110,7 +111,8 @@ def test_a_kernel_that_fails_on_one_rank_is_used_on_none():
     [
         (9, True, {}, "flash3"),
         (9, False, {}, "cudnn"),
-        (9, False, {"head_dim": 256}, "flash2"),
+        (9, False, {"head_dim": 256}, "cudnn"),
+        (10, False, {"head_dim": 256}, "flash2"),
         (9, False, {"features": frozenset({DETERMINISTIC})}, "flash2"),
         (8, True, {}, "flash2"),
         (7, True, {}, "portable"),
@@ -154,6 +156,7 @@ def test_the_longest_rows_make_no_call_that_overflows():
 
 
 def _ring_in_several_calls():
+    torch.use_deterministic_algorithms(True)  # the stand-in checks that the library is told
     use_flash_attn(index_limit=20_000)  # in one call, the last of the check's three documents would start at 35,328
     assert check_ring(dist.group.WORLD, SMALL, index_limit=20_000) < 2e-2
 
@@ -170,7 +173,38 @@ def test_cudnn_builds_plans_only_for_large_blocks(lse_tail):
     passes = attention_passes(lay_out([90, 400, 410, 420, 70], [0, 0, 300, 300, 0]))[1]
     q, k, v = torch.randn(3, 790, 1, 8).bfloat16()
     BlockAttention(Cudnn(operators, large=300 * 300 * 4), CPU, passes).forward(q, k, v, 0.1)
-    assert operators.plans == {(300, 300, True), (330, 300, False)}, "the book, and its claims on it"
+    assert operators.plans == {(384, 384, True)}, "the book"
+
+
+def test_cudnn_meets_few_lengths_and_pads_them_little():
+    lengths = range(16_384, 2**22, 97)
+    assert all(n <= padded_length(n) <= n + max(1023, n / 64) for n in lengths)
+    assert (
+        len({padded_length(n) for n in lengths if n <= 131_072}) == 113 and len(set(map(padded_length, lengths))) < 450
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "wanted"), [(91002, "flash2"), (91500, "flash2"), (91900, "cudnn"), (None, "flash2")]
+)
+def test_a_cudnn_that_is_old_or_does_not_load_is_passed_over(monkeypatch, version, wanted):
+    def loaded():
+        if version is None:
+            raise RuntimeError("cuDNN version incompatibility")
+        return version
+
+    monkeypatch.setattr(choice, "vet", lambda kind, need: Verdict())
+    monkeypatch.setattr(Flash2, "missing", classmethod(lambda cls: None))
+    monkeypatch.setattr(Flash3, "missing", classmethod(lambda cls: "absent"))
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
+    monkeypatch.setattr(torch.backends.cudnn, "version", loaded)
+    need = Need(torch.device("cuda"), torch.bfloat16, 4, 1, 128, generation=9)
+    assert choose_kernel("auto", need, alone).kernel.name == wanted
+
+
+@pytest.mark.parametrize("heads", [(6, 2, 16), (2, 2, 64)])
+def test_the_delta_rule_in_chunks_equals_its_definition(heads):
+    assert delta_error(TorchDelta(), Need(CPU, torch.float32, *heads)) < 1e-5
 
 
 @pytest.mark.parametrize("kernel", [Flash2(), Cudnn(large=0)], ids=type)

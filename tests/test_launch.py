@@ -217,3 +217,10 @@ def test_doctor_works_when_torch_does_not(tmp_path):
     checks = {check["name"]: check for check in json.loads(output)["checks"]}
     assert "undefined symbol" in checks["import torch"]["detail"] and "module purge" in checks["import torch"]["remedy"]
     assert checks["import long-finetune"]["status"] == "ok"
+
+
+def test_cray_pals_needs_the_number_of_ranks():
+    pals = {"PALS_RANKID": "9", "PALS_LOCAL_RANKID": "1", "PALS_LOCAL_SIZE": "8"}
+    assert detect_launch(pals | {"PMI_SIZE": "16"}) == Launch("mpiexec", 9, 16, 1, 8)
+    with pytest.raises(UserError, match="--env PMI_SIZE"):
+        detect_launch(pals)

@@ -9,7 +9,7 @@ from tiny import flags, make_model
 from finetune import UserError
 from finetune.model.build import allocate, empty_model
 from finetune.model.config import read_spec
-from finetune.model.layers.llama import rotation
+from finetune.model.layers.pointwise import rotation
 
 pytestmark = pytest.mark.core
 
@@ -29,7 +29,8 @@ FAR_OUT = torch.arange(99_990, 100_010)
 
 def phases(model):
     """As training computes them, in the stock module's layout."""
-    return [torch.cat([wave, wave], -1).transpose(0, 1) for wave in rotation(model.model.rotary_emb, FAR_OUT)]
+    cos, sin = rotation(model.model.rotary_emb, FAR_OUT)
+    return [cos.transpose(0, 1), torch.cat([sin.chunk(2, -1)[1]] * 2, -1).transpose(0, 1)]
 
 
 def ours(folder, overrides):

@@ -1,17 +1,22 @@
+import importlib.metadata
 import json
+import types
 
 import numpy as np
 import pytest
 import torch
+from families import make_family
 from ranks import Ranks, train
 from test_engine import Operations
 from tiny import book_rows, flags, metrics_of, write_rows
 
 from finetune import Recipe, Trainer, load_recipe
+from finetune.attention.kernels.delta import FlaDelta
 from finetune.batching.step import Work
 from finetune.config.layout import Layout
-from finetune.model.config import ModelSpec
+from finetune.model.config import ModelSpec, read_spec
 from finetune.model.shape import shape_of
+from finetune.parallel.apply import likely_kernels
 from finetune.planning.flops import executed_flops, needed_flops, recognise
 from finetune.planning.memory import MemoryModel
 
@@ -37,7 +42,7 @@ def test_the_main_job(plan):
     assert found["host_memory"]["total"] > 16 * 8.0e9 and found["disk_bytes"] == pytest.approx(3 * 96.4e9, rel=0.01)
     parts = found["hours_by_part"]
     assert parts["arithmetic"] + parts["recomputation"] == pytest.approx(found["flops"] / (8 * 312e12 * 0.4) / 3600)
-    assert found["hours"] == pytest.approx(sum(parts.values())) and min(parts.values()) > 0
+    assert found["hours"] == pytest.approx(sum(parts.values())) and min(parts["communication"], parts["offload"]) > 0
     assert (
         json.loads(plan("--max_length", 131072, "--rows", 15600, "--json", "--fsdp", "auto_wrap"))["hours"]
         < found["hours"]
@@ -188,3 +193,37 @@ def test_a_gpu_that_is_not_listed(plan):
     listed, own = (json.loads(plan(*argv, *more)) for more in ([], ["--gpu_memory", "40G", "--gpu_tflops", 156]))
     assert own["gpu_memory_usable"] == int(0.85 * 40 * 2**30)
     assert own["hours_by_part"]["arithmetic"] == pytest.approx(2 * listed["hours_by_part"]["arithmetic"])
+
+
+def test_the_longest_row_is_one_that_fits_and_says_how(plan):
+    shallow = "--config_overrides", "num_hidden_layers=2", "--gpus", 1, "--gpu", "RTX-4090", "--rows", 4, "--json"
+    found = json.loads(plan("--max_length", 11000, *shallow))
+    assert found["fits"] and found["longest_row"] >= found["micro_batch_tokens"]
+    free, bound = (json.loads(plan("--max_length", 131072, "--json", *x)) for x in ([], ["--host_memory", "300G"]))
+    assert "offload" in free["longest_row_memory_level"] and free["longest_row_host_memory"] > 2**40
+    assert 131072 < bound["longest_row"] < free["longest_row"] and bound["longest_row_host_memory"] <= 300 * 2**30
+    assert "of 100.0 GiB: DOES NOT FIT" in plan("--max_length", 131072, "--host_memory", "100G")
+
+
+def test_offloaded_activations_take_time(plan):
+    argv = "--max_length", 131072, "--rows", 2, "--json", "--memory_level"
+    lean, parked = (json.loads(plan(*argv, level))["hours_by_part"] for level in ("lean", "offload"))
+    each_way = 2 * 131072 / 8 * 31 * (2 * 4096 * 2 + 32 * 4)  # a layer's input, attention output and log-sum-exp
+    assert not lean["offloaded activations"]
+    assert parked["offloaded activations"] == pytest.approx(2 * each_way / 12e9 / 3600)
+
+
+@pytest.mark.parametrize(
+    ("generation", "triton", "wanted"), [(9, "3.6.0", "torch"), (9, "3.7.1", "fla"), (8, "3.6.0", "fla")]
+)
+def test_the_plan_follows_the_kernel_that_will_run(monkeypatch, tmp_path, generation, triton, wanted):
+    spec = read_spec(make_family(tmp_path, "qwen3_5_text"))
+    monkeypatch.setattr(FlaDelta, "missing", classmethod(lambda cls: None))
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda **_: [types.SimpleNamespace(version=triton)])
+    shape, recipe = shape_of(spec), Recipe(bf16=True)
+    assert likely_kernels(shape, recipe, 1, generation)[1] == wanted
+    models = [MemoryModel(shape, recipe, Layout(1, 1, 1, 1, 1), False, 0.01, 1, (name,)) for name in ("torch", "fla")]
+    plain, fast = (model.parked(("offload",) * 3, 2**14, 0) for model in models)
+    assert plain - fast == 2**14 * (6 * 8 * 6 * 4 // 512), (
+        "the first layer keeps a state every 512 tokens, and not 16,384"
+    )

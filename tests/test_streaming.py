@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -177,3 +178,15 @@ def test_an_export_of_transformers_5_reads_the_same_under_4(settings, tmp_path, 
     )
     assert (old[0], new[0]) == ("4", "5") and old[1:3] == new[1:3]
     assert old[3] == pytest.approx(new[3], abs=1e-4)
+
+
+@pytest.mark.streaming
+def test_a_missing_file_is_known_by_its_status_and_not_by_its_words():
+    from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
+    from google.api_core.exceptions import Forbidden, NotFound
+
+    from finetune.data.shards.remote import _is_missing
+
+    answer = types.SimpleNamespace(status_code=404, reason="The specified blob does not exist.", text=lambda: "")
+    assert _is_missing(NotFound("No such object")) and _is_missing(ResourceNotFoundError(response=answer))
+    assert not any(map(_is_missing, (Forbidden("key not found"), HttpResponseError("host not found"))))

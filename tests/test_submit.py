@@ -53,7 +53,6 @@ DIRECTIVES = {
         "--nodes=2",
         "--gpus-per-slot=8",
         "--time-limit=108000s",
-        "--signal=USR1@900s",
         "--queue=long",
         "--bank=lab",
     ],

@@ -31,6 +31,12 @@ def _objection(kind: type[Declared], need: Need, named: bool) -> str | None:
     return kind.objection(need)
 
 
+def likely_kernel(name: str, need: Need, kinds: Mapping[str, type[Declared]] = KERNELS) -> str:
+    """What `choose_kernel` will take if no self-check fails. For planning, where the device is not at hand."""
+    suited = (kind.name for kind in kinds.values() if not _objection(kind, need, named=False))
+    return next(suited, "") if name == "auto" else name
+
+
 def choose_kernel(
     name: str, need: Need, gather: Callable[[Verdict], list[Verdict]], kinds: Mapping[str, type[Declared]] = KERNELS
 ) -> Choice:

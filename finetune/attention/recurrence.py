@@ -38,7 +38,13 @@ class Recurrence:
 
 
 class Wave:
-    """Segments that run in one kernel call. Their line is the tokens of each in turn, after the inputs before it."""
+    """Segments that run in one kernel call.
+
+    The convolution runs once along a line that has, for each segment, the last inputs before it and then its own:
+
+        line     . . . a a a a a . . . b b      with 4 taps, and segments a and b
+        outputs        ^ ^ ^ ^ ^       ^ ^      each from that input and the three before it
+    """
 
     def __init__(self, segments: list[Segment], places: np.ndarray, taps: int, device: torch.device) -> None:
         self.segments, sizes, past = segments, np.array([len(segment) for segment in segments]), taps - 1
@@ -68,12 +74,10 @@ class DeltaMixer:
     ) -> tuple[Tensor, Tensor, Tensor]:
         sizes = self.sizes
         line = torch.cat([lasts.flatten(0, 1), x]).index_select(0, wave.order)
-        count = len(line) - sizes.taps + 1
-        summed = line[:count] * filters[0]  # in fp32, as the filters are
-        for tap in range(1, sizes.taps):
-            summed = torch.addcmul(summed, line[tap : tap + count], filters[tap])
-        q, k, v = torch.nn.functional.silu(summed.index_select(0, wave.outputs)).to(x.dtype).split(sizes.channels, -1)
-        q, k = (y.repeat_interleave(sizes.group, dim=1) for y in (q, k))
+        # Each channel by itself: (1, channels, line), under filters of (channels, 1, taps).
+        channels, taps = line.flatten(1).T.contiguous()[None], filters.flatten(1).T[:, None].to(x.dtype)
+        summed = torch.nn.functional.conv1d(channels, taps, groups=len(taps))[0].T.index_select(0, wave.outputs)
+        q, k, v = torch.nn.functional.silu(summed).view(x.shape).split(sizes.channels, -1)
         decay, beta = (y.flatten(1) for y in gates.chunk(2, -1))
         inputs = [q, k, v.reshape(len(x), -1, sizes.value_dim), decay, beta.to(x.dtype)]
         out, states = self.kernel.run(inputs, states, wave.bounds)

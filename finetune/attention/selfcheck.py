@@ -69,6 +69,7 @@ def delta_by_token(
     """The gated delta rule, one token at a time."""
     q, k, v, decay, beta = (x.float() for x in inputs)
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
     outputs, finals = [], []
     for state, span in zip(states, itertools.pairwise(bounds.bounds), strict=True):
         for t in range(*span):
@@ -82,8 +83,10 @@ def delta_by_token(
 
 def delta_error(kernel: DeltaKernel, need: Need) -> float:
     """The largest relative error of the output, the final states and every gradient."""
-    random, cuts, heads, dim = torch.Generator().manual_seed(0), [0, 70, 71, 90], min(need.heads, 2), need.head_dim
-    q, k, v, grad = torch.randn(4, cuts[-1], heads, dim, generator=random).to(need.dtype)
+    random, cuts, shared, dim = torch.Generator().manual_seed(0), [0, 70, 71, 90], min(need.kv_heads, 2), need.head_dim
+    heads = shared * need.heads // need.kv_heads
+    q, k = torch.randn(2, cuts[-1], shared, dim, generator=random).to(need.dtype)
+    v, grad = torch.randn(2, cuts[-1], heads, dim, generator=random).to(need.dtype)
     decay, beta = torch.rand(2, cuts[-1], heads, generator=random)
     states, states_grad = torch.randn(2, len(cuts) - 1, heads, dim, dim, generator=random)
     results = []

@@ -14,12 +14,14 @@ from finetune.checkpoint.assets import FORM, VERSION
 from finetune.checkpoint.format import ASSETS, Checkpoint
 from finetune.checkpoint.model_files import FILE_BYTES, Shapes, plan_files, write_model
 from finetune.checkpoint.rounding import Rounding
-from finetune.checkpoint.storage import load_tensors
+from finetune.checkpoint.storage import read_rows
 from finetune.errors import UserError
 from finetune.model.weights import local, local_span
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
 from finetune.storage import check_version
+
+_MEASURED_AT_ONCE = 2**20  # values
 
 
 def rounding_of(about: dict[str, Any], dtype: str | None = None, method: str | None = None) -> Rounding:
@@ -33,10 +35,8 @@ def weight_shapes(checkpoint: Checkpoint) -> dict[str, list[int]]:
     return {name.removeprefix("weight/"): entry["shape"] for name, entry in entries if name.startswith("weight/")}
 
 
-def read_weight(checkpoint: Checkpoint, name: str) -> torch.Tensor:
-    whole = torch.empty(checkpoint.manifest["tensors"][f"weight/{name}"]["shape"])
-    load_tensors(checkpoint, {f"weight/{name}": whole})
-    return whole
+def read_weight(checkpoint: Checkpoint, name: str, span: slice = slice(None)) -> torch.Tensor:
+    return read_rows(checkpoint, f"weight/{name}", span)
 
 
 class Stored:
@@ -110,7 +110,7 @@ def export_live(
 
 def surviving_update(
     parameters: dict[str, torch.nn.Parameter],
-    starting_value: Callable[[str, torch.Tensor], torch.Tensor],
+    starting_value: Callable[[str, torch.Tensor, slice], torch.Tensor],
     rounding: Rounding,
     world: World,
 ) -> dict[str, float]:
@@ -121,10 +121,12 @@ def surviving_update(
     """
     sums = torch.zeros(5, dtype=torch.float64)
     for name, parameter in parameters.items():
-        trained, start = local(parameter).cpu(), starting_value(name, parameter).float()
-        true = (trained - start).flatten()
-        left = (rounding.apply(name, trained, local_span(parameter).start).float() - start).flatten()
-        parts = true.count_nonzero(), left.count_nonzero(), true.dot(true), left.dot(true), (left - true).square().sum()
-        sums += torch.tensor([float(part) for part in parts], dtype=torch.float64)
+        span, rows = local_span(parameter), max(1, _MEASURED_AT_ONCE // parameter.shape[1:].numel())
+        for first in range(span.start, span.stop, rows):
+            trained = local(parameter)[first - span.start :][:rows].cpu()
+            start = starting_value(name, parameter, slice(first, first + len(trained))).float()
+            true, left = ((x - start).flatten() for x in (trained, rounding.apply(name, trained, first).float()))
+            parts = true.count_nonzero(), left.count_nonzero(), true.dot(true), left.dot(true), left.dist(true) ** 2
+            sums += torch.tensor([float(part) for part in parts], dtype=torch.float64)
     moved, changed, length, along, error = map(sum, zip(*world.gather(sums.tolist()), strict=True))
     return {"changed": changed / moved, "along": along / length, "error": math.sqrt(error / length)} if length else {}

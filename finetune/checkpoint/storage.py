@@ -152,3 +152,16 @@ def load_tensors(checkpoint: Checkpoint, state: dict[str, torch.Tensor]) -> None
             )
     with _quietly():
         dcp.load(state, storage_reader=_Reader(checkpoint), no_dist=True)
+
+
+def read_rows(checkpoint: Checkpoint, name: str, span: slice) -> torch.Tensor:
+    """Some of a tensor's first axis, on the host."""
+    entry = checkpoint.manifest["tensors"][name]
+    start, stop, _ = span.indices(entry["shape"][0])
+    result = torch.empty(stop - start, *entry["shape"][1:])
+    for piece in entry["pieces"]:
+        low, high = max(start, piece["row"]), min(stop, piece["row"] + piece["rows"])
+        if low < high:
+            with safe_open(checkpoint.path / piece["file"], "pt") as file:
+                result[low - start : high - start] = file.get_slice(name)[low - piece["row"] : high - piece["row"]]
+    return result

@@ -17,7 +17,7 @@ from finetune.model.build import allocate, empty_model
 from finetune.model.config import ModelSpec
 from finetune.model.weights import local, local_span
 from finetune.objectives.sft import Objective
-from finetune.parallel.apply import kernel_need, model_needs, parallelize
+from finetune.parallel.apply import checked_mixing, kernel_need, model_needs, parallelize
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
 from finetune.planning.job import Job, build_job
@@ -103,9 +103,11 @@ def try_training(world: World) -> str:
     layout, spec = resolve_layout(recipe, world.size, world.launch.local_ranks), ModelSpec(_TINY, "float32")
     job = build_job(recipe, layout, spec, [synthetic_books([(256, 2)])], [])
     documents = [(np.r_[0:256, start : start + 32].astype(np.int32), np.arange(288) >= 260) for start in (7, 99)]
-    stock, (memory, peak) = _stock_step(spec, documents), choose_memory(job, world)
+    stock = _stock_step(spec, documents)
     mesh = Mesh(world, layout)
-    engine = Engine(*parallelize(empty_model(spec), job.shape, recipe, mesh, memory), mesh, peak)
+    mixing = checked_mixing(mesh, job.shape, recipe)
+    memory, peak = choose_memory(job, world, mixing.kernel_names)
+    engine = Engine(parallelize(empty_model(spec), recipe, mesh, memory), mixing, mesh, peak)
     engine.allocate(offload=False)
     for name, parameter in engine.parameters.items():
         local(parameter).copy_(local(stock[name])[local_span(parameter)])

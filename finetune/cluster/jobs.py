@@ -93,7 +93,7 @@ def freeze_recipe(recipe: Recipe) -> Path:
 
 def submit(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> str:
     run, script = RunFolder(recipe.output_dir), job_script(recipe, scheduler, resources)
-    if scheduler.name in ("pbs", "flux"):  # the first sends no warning, and that of the second has not been tried
+    if scheduler.name in ("pbs", "flux"):  # neither can warn of the time limit
         recipe = recipe.model_copy(
             update={"max_runtime": min(recipe.max_runtime or resources.seconds, resources.seconds - resources.warning)}
         )

@@ -85,7 +85,7 @@ def _pbs(name: str, r: Resources) -> list[str | None]:
 
 
 def _flux(name: str, r: Resources) -> list[str | None]:
-    """Flux's options. It does not schedule memory."""
+    """Flux does not schedule memory. Its `--signal` is of no use: it ends the brokers of every node but the first."""
     return [
         f"--job-name={name}",
         f"--nodes={r.nodes}",
@@ -94,7 +94,6 @@ def _flux(name: str, r: Resources) -> list[str | None]:
         f"--gpus-per-slot={r.gpus}" if r.gpus else None,
         r.gpu_type and f"--requires={_quoted(r.gpu_type)}",
         f"--time-limit={r.seconds}s",
-        f"--signal=USR1@{r.warning}s",
         r.partition and f"--queue={_quoted(r.partition)}",
         r.account and f"--bank={_quoted(r.account)}",
     ]

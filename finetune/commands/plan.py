@@ -1,10 +1,11 @@
 """finetune plan"""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
-from finetune.commands.flags import Parser, add_gpu_flags, count, number, print_json, recipe_of
+from finetune.commands.flags import Parser, add_gpu_flags, count, mebibytes, number, print_json, recipe_of
 from finetune.console import describe_mixture, hours, size, table
 from finetune.limits import PLANNED_EXAMPLES
 
@@ -28,16 +29,15 @@ def describe(plan: dict[str, Any]) -> str:
         *describe_mixture(plan["mixture"]),
         ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
     ]
+    for title, kind, where in (("GPU", "gpu_memory", f" usable on {plan['gpu']}"), ("host", "host_memory", "")):
+        total, usable = plan[kind]["total"], plan[f"{kind}_usable"]
+        verdict = f" of {size(usable)}{where}: {'fits' if total <= usable else 'DOES NOT FIT'}" if usable else ""
+        if usable or title == "host":
+            lines += [(f"Memory per {title}", size(total) + verdict), *parts(plan[kind])]
     if plan["gpu"]:
-        verdict = "fits" if plan["fits"] else "DOES NOT FIT"
-        usable = f"{size(plan['gpu_memory_usable'])} usable on {plan['gpu']}"
-        lines += [
-            ("Memory per GPU", f"{size(plan['gpu_memory']['total'])} of {usable}: {verdict}"),
-            *parts(plan["gpu_memory"]),
-        ]
-    lines += [("Memory per host", size(plan["host_memory"]["total"])), *parts(plan["host_memory"])]
-    if plan["gpu"]:
-        lines.append(("Longest row that fits", f"{plan['longest_row']:,} tokens, given enough host memory"))
+        needs = f"{plan['longest_row_memory_level']} and {size(plan['longest_row_host_memory'])} per host"
+        longest = f"{plan['longest_row']:,} tokens in this layout, with the memory level {needs}"
+        lines.append(("Longest row that fits", longest if plan["longest_row"] else "none, in this layout"))
     lines += [
         ("Disk", size(plan["disk_bytes"])),
         (
@@ -69,6 +69,7 @@ def main(argv: list[str]) -> None:
     parser.flag("--gpus", "GPUs per node", type=count, default=8)
     parser.flag("--gpu", f"their type (default: {DEFAULT_GPU})")
     add_gpu_flags(parser)
+    parser.flag("--host_memory", "each node's memory, as 500G (default: enough)", type=mebibytes)
     parser.flag("--nodes", "nodes", type=count, default=1)
     parser.flag("--utilisation", "the share of peak FLOPs to assume", type=number(float, 0.001, 1.001), default=0.4)
     parser.flag("--max_length", "with no shards: plan for unrelated rows of this length", type=number(int, 151, 10**8))
@@ -97,7 +98,7 @@ def main(argv: list[str]) -> None:
         job = prepare(recipe, layout)
     if recipe.branch_from_checkpoint and Path(recipe.branch_from_checkpoint).expanduser().exists():
         job = job.after(named_checkpoint(recipe.branch_from_checkpoint).step)
-    plan = forecast(job, arguments.gpus, gpu, arguments.utilisation)
+    plan = forecast(job, arguments.gpus, gpu, arguments.utilisation, (arguments.host_memory or math.inf) * 2**20)
     if arguments.json:
         print_json(plan)
     else:

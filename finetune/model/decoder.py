@@ -10,13 +10,13 @@ from finetune.attention.mixer import Mixer
 from finetune.batching.microbatch import MicroBatch
 from finetune.devices import to_device
 from finetune.model.build import final_norm
-from finetune.model.families import is_written_out
+from finetune.model.families import family_of
 from finetune.model.head import Head
 from finetune.model.layers.driver import Context, FrozenPart, Layer
 from finetune.model.layers.llama import LlamaStack
 from finetune.model.layers.split import LayerSplit, Stack
 from finetune.model.layers.stock import StockStack
-from finetune.model.offload import ActivationOffload
+from finetune.model.offload import ActivationOffload, HostPages
 from finetune.model.recompute import MemoryPlan
 
 
@@ -55,8 +55,9 @@ class Inputs:
 class Decoder:
     def __init__(self, model: Any, memory: MemoryPlan, compiled: bool) -> None:
         self.model, self.memory = model, memory
-        self.stack: Stack = LlamaStack(model) if is_written_out(model.config.model_type) else StockStack(model)
+        self.stack: Stack = LlamaStack(model) if family_of(model.config.model_type).written_out else StockStack(model)
         splits = self.stack.splits
+        self._host: HostPages | None = None
         # The last layer works on few tokens, in shapes of its own, so compiling it would not pay.
         self.layers = [
             Layer(split, level, memory.tile, compiled and split is not splits[-1])
@@ -68,8 +69,10 @@ class Decoder:
         with torch.no_grad():
             frozen = [FrozenPart(*self.stack.embed(*part)) for part in inputs.frozen]
         (hidden, constants), rebuild = self.stack.embed(inputs.ids, inputs.positions), None
-        offloads = "offload" in self.memory.levels and torch.is_grad_enabled()
-        offload = ActivationOffload(hidden.device) if offloads else None
+        offload = None
+        if "offload" in self.memory.levels and torch.is_grad_enabled():
+            self._host = self._host or HostPages(hidden.device)
+            offload = ActivationOffload(self._host)
         for layer, own in zip(self.layers, constants, strict=True):
             is_last = layer is self.layers[-1]
             context = Context(inputs.mixers.for_layer(layer.split, is_last), own, frozen)

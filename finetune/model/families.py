@@ -9,14 +9,15 @@ from finetune.errors import UserError
 @dataclass(frozen=True)
 class Family:
     written_out: bool = False  # `layers/llama.py` serves it, which is a little faster than driving the stock layer
+    plain_output: bool = True  # its attention ends in `o_proj` alone, with no gate that needs the projections again
     since: str = "4.57"  # the transformers that has it
 
 
 # By `model_type`. A multimodal checkpoint goes by that of its text tower.
 FAMILIES = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Family(written_out=True)),
-    **dict.fromkeys(("gemma3_text", "olmo2", "olmo3", "smollm3", "phi3", "granite", "qwen3_moe", "mixtral"), Family()),
-    "qwen3_5_text": Family(since="5.2"),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral"), Family(written_out=True)),
+    **dict.fromkeys(("gemma3_text", "olmo2", "olmo3", "smollm3", "phi3", "granite"), Family()),
+    "qwen3_5_text": Family(plain_output=False, since="5.2"),
 }
 LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 
@@ -39,8 +40,9 @@ _ALWAYS = {
 }
 
 
-def is_written_out(model_type: str) -> bool:
-    return FAMILIES.get(model_type, Family()).written_out
+def family_of(model_type: str) -> Family:
+    """Of a family with no tests, nothing is assumed."""
+    return FAMILIES.get(model_type, Family(plain_output=False))
 
 
 def _refuse_setting(key: str, value: Any, training: bool) -> None:
@@ -60,7 +62,7 @@ def refuse_inexact(values: dict[str, Any], training: bool) -> None:
     for key, value in values.items():
         if value:
             _refuse_setting(key, value, training)
-    if is_written_out(kind) and values.get("partial_rotary_factor") not in (None, 1):
+    if family_of(kind).written_out and values.get("partial_rotary_factor") not in (None, 1):
         raise UserError(f"The model is refused: a {kind} model has no partial_rotary_factor. Choose another model.")
     if unknown := set(values.get("layer_types") or ()) - set(LAYER_TYPES):
         raise UserError(f"The model is refused: it has layers of the type '{min(unknown)}'. Choose another model.")

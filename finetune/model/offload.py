@@ -1,5 +1,6 @@
 """The `offload` memory level: activations wait for backward in host memory."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,27 +8,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
+PAGE_BYTES = 2**24
+
+
+class HostPages:
+    """Pinned host memory in pages of one size, which every micro-batch uses again, and the stream that copies.
+
+    torch rounds each pinned tensor up to a power of two, and keeps it for tensors of that size alone. With rows of
+    mixed lengths, it would hold up to four times what the longest needs.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.streams = device, torch.get_device_module(device)
+        self.side = self.streams.Stream()  # all copies queue on it, so none overwrites a page that is still being read
+        self.free: list[Tensor] = []
+
+    def take(self) -> Tensor:
+        if self.free:
+            return self.free.pop()
+        return torch.empty(PAGE_BYTES, dtype=torch.uint8, pin_memory=self.device.type != "cpu")
+
 
 class _Parked:
-    def __init__(self, layer: int, host: Tensor, on_device: Tensor) -> None:
-        self.layer, self.host = layer, host
+    def __init__(self, layer: int, on_device: Tensor, pieces: list[Tensor]) -> None:
+        self.layer, self.shape, self.dtype, self.pieces = layer, on_device.shape, on_device.dtype, pieces
         self.on_device: Tensor | None = on_device
         self.uses = 0
 
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each piece on the host, with the same bytes on the device."""
+        assert self.on_device is not None
+        stretches = self.on_device.view(-1).view(torch.uint8).split([len(piece) for piece in self.pieces])
+        return list(zip(self.pieces, stretches, strict=True))
+
 
 class ActivationOffload:
-    """Parks what a layer saves for backward in pinned host memory, on a side stream.
+    """Parks what a micro-batch's layers save for backward in host memory.
 
     A layer's copies out overlap the next layer's forward, and its copies back overlap the next layer's backward. Device
     memory is only ever allocated on the main stream, and held until that stream has waited for the copy.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.streams = device, torch.get_device_module(device)
-        self.side = self.streams.Stream()
+    def __init__(self, host: HostPages) -> None:
+        self.host, self.streams, self.side = host, host.streams, host.side
         self.layers: list[list[_Parked]] = []
         self.copies: dict[int, Any] = {}  # layer -> the event that ends its copies in flight
         self.fetched: set[int] = set()
+        self.pages: list[Tensor] = []
+        self.unused = torch.empty(0, dtype=torch.uint8)  # what is left of the newest page
+        weakref.finalize(self, host.free.extend, self.pages)  # autograd holds this object until backward ends
+
+    def _room(self, size: int) -> list[Tensor]:
+        pieces: list[Tensor] = []
+        while size or not pieces:
+            if not len(self.unused):
+                self.pages.append(self.host.take())
+                self.unused = self.pages[-1]
+            pieces.append(self.unused[:size])
+            self.unused, size = self.unused[size:], size - len(pieces[-1])
+        return pieces
 
     def _copy(self, layer: int, pairs: list[tuple[Tensor, Tensor]]) -> None:
         self.side.wait_stream(self.streams.current_stream())
@@ -52,8 +91,8 @@ class ActivationOffload:
             self.fetched.add(layer)
             pairs = []
             for parked in self.layers[layer]:
-                parked.on_device = torch.empty_like(parked.host, device=self.device)
-                pairs.append((parked.on_device, parked.host))
+                parked.on_device = torch.empty(parked.shape, dtype=parked.dtype, device=self.host.device)
+                pairs += [(on_device, on_host) for on_host, on_device in parked.pairs()]
             self._copy(layer, pairs)
 
     def _unpack(self, parked: _Parked) -> Tensor:
@@ -74,8 +113,7 @@ class ActivationOffload:
 
         def pack(tensor: Tensor) -> _Parked:
             if id(tensor) not in saved:
-                host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.device.type != "cpu")
-                saved[id(tensor)] = tensor, _Parked(number, host, tensor.detach())
+                saved[id(tensor)] = tensor, _Parked(number, tensor.detach().contiguous(), self._room(tensor.nbytes))
             saved[id(tensor)][1].uses += 1
             return saved[id(tensor)][1]
 
@@ -83,5 +121,5 @@ class ActivationOffload:
             yield
         self.release()
         self.layers.append([parked for _, parked in saved.values()])
-        self._copy(number, [(parked.host, tensor.detach()) for tensor, parked in saved.values()])
+        self._copy(number, [pair for parked in self.layers[-1] for pair in parked.pairs()])
         saved.clear()

@@ -22,13 +22,22 @@ class MemoryPlan:
         return self.levels[0] if len(counts) == 1 else " + ".join(f"{n} layers {level}" for level, n in counts.items())
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def no_values(like: Tensor, *shape: int) -> Tensor:
+    """In place of a result that nothing reads. It takes no memory."""
+    return like.new_zeros(()).expand(shape)
+
+
 class _GradientOnly(torch.autograd.Function):
     """A linear layer whose forward product is skipped."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return x.new_zeros(()).expand(x.shape[0], weight.shape[0])
+        return no_values(x, x.shape[0], weight.shape[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -38,7 +47,7 @@ class _GradientOnly(torch.autograd.Function):
 
 def last_linear(module: Any, x: Tensor, values_needed: bool) -> Tensor:
     """Apply a module whose result reaches a stage's output by linear steps only. Backward needs no value from it."""
-    if values_needed or module._forward_hooks or module._forward_pre_hooks:
+    if values_needed or has_hooks(module):
         return module(x)
     if "lora_A" in module._modules:  # PEFT's, of which `model/lora.py` admits only the plain kind
         narrow = module.lora_A[ADAPTER](x) * module.scaling[ADAPTER]

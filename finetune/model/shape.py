@@ -13,7 +13,7 @@ from finetune.errors import UserError
 from finetune.model.adapters import Adapter
 from finetune.model.build import empty_model, layers_of
 from finetune.model.config import ModelSpec
-from finetune.model.families import is_written_out
+from finetune.model.families import Family, family_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class LayerShape:
     projections: int  # of the products, those that give the mixer's inputs
     mlp: int  # the MLP's width for one token
     experts: int  # chosen for each token
+    sparsity: int  # how many experts there are for each one chosen, or 1
     norms: int  # over the hidden state
     head_norms: bool
 
@@ -40,7 +41,7 @@ class Shape:
     head_dim: int
     vocabulary: int
     tied: bool
-    written_out: bool
+    family: Family
     trained_sizes: tuple[int, ...]  # the values in each tensor that trains
     frozen_sizes: tuple[int, ...]
     head_trains: bool
@@ -116,6 +117,7 @@ def _layer_shape(layer: nn.Module, config: Any, window: int | None, attention_in
         projections=hidden * (recurrence.heads * sum(recurrence.channels) if recurrence else attention_inputs),
         mlp=in_experts * chosen // offered // (3 * hidden) or dense_width,
         experts=chosen,
+        sparsity=offered // chosen if chosen else 1,
         norms=sum("attn." not in name for name in norms),
         head_norms=any("attn." in name for name in norms),
     )
@@ -138,7 +140,7 @@ def _measured(described: str) -> Shape:
         head_dim=head_dim,
         vocabulary=config.vocab_size,
         tied=bool(config.tie_word_embeddings),
-        written_out=is_written_out(config.model_type),
+        family=family_of(config.model_type),
         trained_sizes=tuple(p.numel() for p in model.parameters() if p.requires_grad),
         frozen_sizes=tuple(p.numel() for p in model.parameters() if not p.requires_grad),
         head_trains=model.get_output_embeddings().weight.requires_grad,

@@ -24,9 +24,9 @@ class Source:
         stored = spec.adapter and spec.adapter.folder
         return Source(base, AdapterWeights(Path(stored), empty_model(spec)) if stored else None, seed)
 
-    def read(self, name: str, parameter: Tensor) -> Tensor:
-        """The part of a parameter that this rank holds."""
-        span = local_span(parameter)
+    def read(self, name: str, parameter: Tensor, span: slice | None = None) -> Tensor:
+        """Some rows of a parameter: by default, those that this rank holds."""
+        span = span or local_span(parameter)
         if self.adapter and is_adapter_weight(name):
             return self.adapter.read(name)[span]
         if ".lora_" in name:

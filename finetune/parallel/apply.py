@@ -1,10 +1,11 @@
 """Parallelism applied to a plain model from outside, in order: kernels, exchange, recomputation, sharding."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from finetune.attention.choice import DELTA_KERNELS, choose_kernel
+from finetune.attention.choice import DELTA_KERNELS, choose_kernel, likely_kernel
 from finetune.attention.kernels.base import DETERMINISTIC, WINDOWS, Need
 from finetune.config.layout import local_heads
 from finetune.config.recipe import Recipe
@@ -31,10 +32,18 @@ def model_needs(device: torch.device, shape: Shape, recipe: Recipe, ulysses: int
     dtype, exact, sizes = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else [], shape.recurrence
     local = local_heads(shape.heads, shape.kv_heads, ulysses)
     need = kernel_need(device, dtype, *local, shape.head_dim, *exact, *([WINDOWS] if shape.window else []))
-    return need, kernel_need(device, dtype, sizes.heads, sizes.heads, sizes.key_dim, *exact) if sizes else None
+    return need, sizes and kernel_need(device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact)
 
 
-def _checked_mixing(mesh: Mesh, shape: Shape, recipe: Recipe) -> Mixing:
+def likely_kernels(shape: Shape, recipe: Recipe, ulysses: int, generation: int) -> tuple[str, ...]:
+    """The names of the kernels that a GPU of this generation would run."""
+    needs = model_needs(torch.device("cpu"), shape, recipe, ulysses)
+    need, *others = (replace(x, device=torch.device("cuda"), generation=generation) for x in needs if x)
+    return likely_kernel(recipe.attention_kernel, need), *(likely_kernel("auto", x, DELTA_KERNELS) for x in others)
+
+
+def checked_mixing(mesh: Mesh, shape: Shape, recipe: Recipe) -> Mixing:
+    """The kernels and the exchange. They come first, since the memory plan depends on which kernels pass."""
     world, layout, dtype, device = mesh.world, mesh.layout, compute_dtype(recipe), mesh.world.device
     need, delta_need = model_needs(device, shape, recipe, layout.ulysses)
     group = mesh.ring if layout.ring > 1 else None
@@ -48,13 +57,12 @@ def _checked_mixing(mesh: Mesh, shape: Shape, recipe: Recipe) -> Mixing:
     if delta_need:
         choice = choose_kernel("auto", delta_need, world.gather, DELTA_KERNELS)
         delta_kernel, title, error = choice.kernel, f"{title}, with {choice.kernel.title},", max(error, choice.error)
-        delta_heads = Heads(mesh.ulysses, delta_need.heads, delta_need.heads, device) if heads else None
+        delta_heads = Heads(mesh.ulysses, delta_need.kv_heads, delta_need.kv_heads, device) if heads else None
     description = f"{title} in {str(dtype).removeprefix('torch.')}; self-check passed (error {error:.0e})"
     return Mixing(device, kernel, delta_kernel, heads, delta_heads, group, description)
 
 
-def parallelize(model: Any, shape: Shape, recipe: Recipe, mesh: Mesh, memory: MemoryPlan) -> tuple[Decoder, Mixing]:
-    mixing = _checked_mixing(mesh, shape, recipe)
+def parallelize(model: Any, recipe: Recipe, mesh: Mesh, memory: MemoryPlan) -> Decoder:
     decoder = Decoder(model, memory, recipe.torch_compile)
     fsdp.shard(decoder, mesh, compute_dtype(recipe), recipe.offloads, keep_gathered="shard_grad_op" in recipe.fsdp)
-    return decoder, mixing
+    return decoder

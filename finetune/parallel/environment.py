@@ -39,6 +39,11 @@ def detect_launch(env: Mapping[str, str] = os.environ) -> Launch:
             total = int(env[ranks])
             on_node = int(env.get(local_ranks) or -(-total // int(env.get(nodes) or 1)))
             return Launch(name, int(env[rank]), total, int(env[local_rank]), on_node)
+    if "PALS_RANKID" in env:  # each task would otherwise train alone, into the same folder
+        raise UserError(
+            "Cray PALS started this task, and does not say how many there are. Give mpiexec the number twice, as in: "
+            "mpiexec -n 16 --env PMI_SIZE=16 finetune train ..."
+        )
     return Launch()
 
 

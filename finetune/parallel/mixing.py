@@ -33,6 +33,10 @@ class Mixing:
     ring: Any = None  # its process group
     description: str = ""
 
+    @property
+    def kernel_names(self) -> tuple[str, ...]:
+        return tuple(kernel.name for kernel in (self.kernel, self.delta_kernel) if kernel)
+
 
 def _exchange(heads: Heads | None, part: Part, query_counts: tuple[int, ...] | None = None) -> Exchange:
     tokens = len(part.ids)

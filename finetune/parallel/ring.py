@@ -29,7 +29,10 @@ TITLE = "zigzag ring attention"
 @functools.cache
 def load_library() -> Any:
     """Import the library's zigzag module without its `__init__`, whose adapter fails on transformers 5."""
-    advice = "Install flash-attn on a CUDA machine and run `pip install '.[ring]'` in the checkout, or set ring_size 1."
+    advice = (
+        "flash-attn must be built from source, with the CUDA toolkit: `pip install flash-attn --no-build-isolation`. "
+        "Then run `pip install '.[ring]'` in the checkout. Or set ring_size 1."
+    )
     spec = importlib.util.find_spec("ring_flash_attn")
     if spec is None:
         raise UserError(f"ring_size above 1 needs ring-flash-attn, flash-attn and CUDA. {advice}")
@@ -72,11 +75,11 @@ class RingAttention:
         return out, lse.contiguous()
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float) -> Grads:
-        parts = []
+        parts, exact = [], torch.are_deterministic_algorithms_enabled()
         for tokens, _, part in self.blocks.split(safe_cuts(self.blocks, q.shape[1], q.shape[2], self.index_limit)):
             tensors = [x[tokens].contiguous() for x in (grad, q, k, v, out)] + [lse[:, tokens].contiguous()]
             arguments = self.group, *tensors, *self._layout(part), scale
-            parts.append(self.library.zigzag_ring_flash_attn_varlen_backward(*arguments))
+            parts.append(self.library.zigzag_ring_flash_attn_varlen_backward(*arguments, deterministic=exact))
         return join_gradients(parts)
 
 

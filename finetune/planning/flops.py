@@ -12,15 +12,16 @@ class Gpu:
     name: str
     memory: int  # bytes that a process can address, which is a little under the name's figure
     flops: float  # dense bf16, from the maker's data sheet
+    generation: int = 0  # NVIDIA's major compute capability, if it is known
 
 
 GPUS = [
-    Gpu(name, int(gibibytes * 2**30), teraflops * 1e12)
-    for name, gibibytes, teraflops in [
-        ("A100-80GB", 79.1, 312), ("A100-40GB", 39.4, 312), ("H100-80GB", 79.1, 989), ("H100-PCIe", 79.1, 756),
-        ("H100-NVL", 93.0, 835), ("H200", 139.7, 989), ("H200-NVL", 139.7, 835), ("GH200", 94.5, 989),
-        ("B200", 178.0, 2250), ("L40S", 44.3, 362), ("A40", 44.3, 150), ("RTX-A6000", 47.4, 155),
-        ("RTX-4090", 23.5, 165), ("MI300X", 191.0, 1307),
+    Gpu(name, int(gibibytes * 2**30), teraflops * 1e12, generation)
+    for name, gibibytes, teraflops, generation in [
+        ("A100-80GB", 79.1, 312, 8), ("A100-40GB", 39.4, 312, 8), ("H100-80GB", 79.1, 989, 9),
+        ("H100-PCIe", 79.1, 756, 9), ("H100-NVL", 93.0, 835, 9), ("H200", 139.7, 989, 9), ("H200-NVL", 139.7, 835, 9),
+        ("GH200", 94.5, 989, 9), ("B200", 178.0, 2250, 10), ("L40S", 44.3, 362, 8), ("A40", 44.3, 150, 8),
+        ("RTX-A6000", 47.4, 155, 8), ("RTX-4090", 23.5, 165, 8), ("MI300X", 191.0, 1307, 0),
     ]
 ]  # fmt: skip
 
@@ -40,9 +41,8 @@ def find_gpu(name: str, mebibytes: int | None = None, teraflops: float | None = 
     if mebibytes and teraflops:
         return Gpu(name, mebibytes * 2**20, teraflops * 1e12)
     if gpu := recognise(name) or recognise(f"{name} 80GB"):
-        return Gpu(
-            gpu.name, mebibytes * 2**20 if mebibytes else gpu.memory, teraflops * 1e12 if teraflops else gpu.flops
-        )
+        memory, flops = mebibytes * 2**20 if mebibytes else gpu.memory, teraflops * 1e12 if teraflops else gpu.flops
+        return Gpu(gpu.name, memory, flops, gpu.generation)
     names = [gpu.name for gpu in GPUS]
     raise UserError(
         f"The GPU '{name}' is not known.{nearest(name.upper(), names)} Choose from: {', '.join(names)}. "
@@ -106,8 +106,8 @@ def needed_flops(shape: Shape, work: Work) -> float:
 
 
 def _finishing(shape: Shape, layer: LayerShape) -> int:
-    """The products of `finish`. A stock layer starts from its beginning, and so projects again."""
-    return layer.products - (layer.projections if shape.written_out or layer.recurrence else 0)
+    """The products of `finish`. A stock layer with gated attention starts from its beginning, and projects again."""
+    return layer.products - (layer.projections if shape.family.plain_output or layer.recurrence else 0)
 
 
 def _repeated(shape: Shape, layer: LayerShape, level: str) -> int:
@@ -116,8 +116,8 @@ def _repeated(shape: Shape, layer: LayerShape, level: str) -> int:
     if level == "none":
         return once - layer.products
     again = once
-    if shape.written_out:  # backward needs no values from the last linear maps of each half
-        values = shape.kv_parameters // 2 if layer.head_norms else layer.projections
+    if shape.family.written_out or layer.recurrence:  # backward needs no values from each half's last linear maps
+        values = shape.kv_parameters // 2 if layer.head_norms and not layer.recurrence else layer.projections
         again -= values + shape.hidden * layer.mlp
     return once - layer.products + again + (0 if level == "light" else layer.projections)
 
@@ -126,7 +126,8 @@ def recomputed_flops(shape: Shape, work: Work, levels: tuple[str, ...]) -> float
     """What the memory levels repeat. A recurrence always runs again in backward."""
     inner = list(zip(shape.layers[:-1], levels, strict=False))
     products = sum(_repeated(shape, layer, level) for layer, level in inner)
-    products += sum(_finishing(shape, layer) for layer in [x for x, level in inner if level == "sparse"][:-1:2])
+    sparse = [layer for layer, level in zip(shape.layers, levels, strict=False) if level == "sparse"]
+    products += sum(_finishing(shape, layer) for layer in sparse[:-1:2])
     per_token = 2.0 * products + sum(map(_per_recurrent_token, shape.layers))
     return per_token * (work.computed_tokens - work.frozen_tokens)
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from finetune.config.layout import resolve_layout
 from finetune.console import size
+from finetune.model.recompute import MemoryPlan
+from finetune.parallel.apply import likely_kernels
 from finetune.planning.concerns import concerns
 from finetune.planning.flops import Gpu, executed_flops, plain_flops
 from finetune.planning.job import Job
-from finetune.planning.memory import USABLE_SHARE, MemoryModel
+from finetune.planning.memory import FP32, USABLE_SHARE, Footprint, MemoryModel
 from finetune.planning.timing import run_flops, run_hours
 from finetune.planning.work import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
 
@@ -23,16 +25,30 @@ def _fits(model: MemoryModel, tokens: int, capacity: float) -> bool:
     return model.footprint(model.choose(tokens, capacity), tokens).peak <= capacity
 
 
-def _longest_row(model: MemoryModel, tokens: int, capacity: float) -> int:
+def _host_memory(job: Job, footprint: Footprint, per_node: int, on_cpu: bool) -> dict[str, int]:
+    """By part, for one node."""
+    each = {**footprint.host, "processes": PROCESS_BYTES, **({"tensors": footprint.peak} if on_cpu else {})}
+    # The export holds its largest tensor as it is rounded, padded and gathered.
+    export = 3 * max(job.shape.trained_sizes, default=0) * (FP32 if job.export_dtype == "float32" else 2)
+    parts = {part: per_node * count for part, count in each.items()} | {"export": export}
+    return parts | {"total": sum(parts.values())}
+
+
+def _longest_row(job: Job, model: MemoryModel, per_node: int, capacity: float, host: float) -> dict[str, Any]:
     """With as many targets and adapted tokens as now, however long the row, unless they are most of it."""
+    tokens = job.largest_micro_batch
 
-    def is_too_long(length: int) -> bool:
+    def at(length: int) -> tuple[MemoryPlan, int, bool]:
         shares = model.target_share, model.graded_share
-        targets, graded = (1.0 if share > 0.5 else min(1.0, share * tokens / length) for share in shares)
+        targets, graded = (share if share > 0.5 or length < tokens else share * tokens / length for share in shares)
         longer = dataclasses.replace(model, target_share=targets, graded_share=graded)
-        return longer.footprint(longer.candidates()[-1], length).peak > capacity
+        footprint = longer.footprint(memory := longer.choose(length, capacity), length)
+        on_host = _host_memory(job, footprint, per_node, on_cpu=False)["total"]
+        return memory, on_host, footprint.peak <= capacity and on_host <= host
 
-    return bisect.bisect_left(range(1, 2**27), True, key=is_too_long)
+    longest = bisect.bisect_left(range(1, 2**27), True, key=lambda length: not at(length)[2])
+    memory, on_host, _ = at(max(1, longest))
+    return {"longest_row": longest, "longest_row_memory_level": str(memory), "longest_row_host_memory": on_host}
 
 
 def _savings(job: Job, levels: tuple[str, ...]) -> list[dict[str, Any]]:
@@ -105,31 +121,38 @@ def _suggestions(
     return found
 
 
-def _without_offload(job: Job, per_node: int, capacity: float, speed: float, hours: float) -> list[str]:
+def _without_offload(
+    job: Job, model: MemoryModel, per_node: int, capacity: float, speed: float, hours: float
+) -> list[str]:
     """State on the GPUs takes room from activations, so dropping offload is advised only where it still saves time."""
     recipe = job.recipe.model_copy(update={"fsdp": job.recipe.fsdp.replace("offload", "").strip() or "full_shard"})
     other, tokens = dataclasses.replace(job, recipe=recipe), job.largest_micro_batch
-    if not _fits(model := other.memory_model(on_cpu=False), tokens, capacity):
+    if not _fits(model := dataclasses.replace(model, recipe=recipe), tokens, capacity):
         return []
     saved = 1 - sum(run_hours(other, model.choose(tokens, capacity).levels, per_node, speed).values()) / hours
     advice = f"The state fits on the GPUs, and offload costs {saved:.0%} of the time. Drop it: --fsdp "
     return [advice + shlex.quote(recipe.fsdp)] if saved >= 0.005 else []
 
 
-def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTILISATION) -> dict[str, Any]:
-    """With no `gpu`, for CPU ranks, whose memory and speed are not known."""
-    recipe, model, tokens = job.recipe, job.memory_model(on_cpu=gpu is None), job.largest_micro_batch
+def forecast(
+    job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTILISATION, host: float = math.inf
+) -> dict[str, Any]:
+    """With no `gpu`, for CPU ranks, whose memory and speed are not known. `host` is each node's memory."""
+    kernels = likely_kernels(job.shape, job.recipe, job.layout.ulysses, gpu.generation) if gpu else ()
+    recipe, model, tokens = job.recipe, job.memory_model(gpu is None, kernels), job.largest_micro_batch
     capacity = gpu.memory * USABLE_SHARE if gpu else math.inf
     memory = model.choose(tokens, capacity)
     footprint = model.footprint(memory, tokens)
-    on_host = {**footprint.host, "processes": PROCESS_BYTES, **({} if gpu else {"tensors": footprint.peak})}
+    on_host = _host_memory(job, footprint, per_node, on_cpu=gpu is None)
     work = estimate_work(job.train, job.order, job.planner, job.schedule.steps)
     flops, savings = run_flops(job, memory.levels), _savings(job, memory.levels)
     speed = gpu.flops * utilisation if gpu else None
     hours = run_hours(job, memory.levels, per_node, speed) if speed else {}
     suggestions = _suggestions(job, model, per_node, capacity, savings)
     if speed and recipe.offloads:
-        suggestions[:0] = _without_offload(job, per_node, capacity, speed, sum(hours.values()))
+        suggestions[:0] = _without_offload(job, model, per_node, capacity, speed, sum(hours.values()))
+    if on_host["total"] > host:
+        suggestions.insert(0, "The host's memory is too small. Offload less, drop async_save, or use more nodes.")
     return {
         "gpu": gpu and gpu.name,
         "layout": str(job.layout),
@@ -141,12 +164,10 @@ def forecast(job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTIL
         "memory_level": str(memory),
         "gpu_memory": {**footprint.device, "total": footprint.peak},
         "gpu_memory_usable": int(capacity) if gpu else None,
-        "host_memory": {
-            **{part: per_node * n for part, n in on_host.items()},
-            "total": per_node * sum(on_host.values()),
-        },
-        "fits": footprint.peak <= capacity,
-        "longest_row": _longest_row(model, tokens, capacity) if gpu else None,
+        "host_memory": on_host,
+        "host_memory_usable": host if host < math.inf else None,
+        "fits": footprint.peak <= capacity and on_host["total"] <= host,
+        **(_longest_row(job, model, per_node, capacity, host) if gpu else {"longest_row": None}),
         "disk_bytes": job.disk_bytes(),
         "tokens": work.tokens,
         "computed_tokens": work.computed_tokens,

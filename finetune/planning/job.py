@@ -23,7 +23,7 @@ from finetune.planning.flops import pair_cost
 from finetune.planning.invocation import with_marker
 from finetune.planning.memory import CHECKPOINT_BYTES, MemoryModel
 from finetune.planning.schedule import Schedule, make_schedule
-from finetune.planning.work import default_max_tokens, make_order
+from finetune.planning.work import default_max_tokens, make_order, sample_steps, sampled_steps
 from finetune.storage import cache_root
 
 
@@ -93,12 +93,23 @@ class Job:
         in_a_step = self._most_in_a_step([dataset.index.length for dataset in self.train])
         return max(self.longest_document, min(self.planner.max_tokens, in_a_step))
 
-    def memory_model(self, on_cpu: bool) -> MemoryModel:
+    def _most_graded(self) -> int:
+        """A bound on a micro-batch's tokens from an activated adapter's marker on. For a short run it is exact."""
+        steps = self.schedule.steps
+        if self.teacher or len(sampled_steps(self.train, self.order, steps)) < steps:  # the first plans steps again
+            return self._most_in_a_step([dataset.adapted for dataset in self.train])
+        rounds = (
+            shares for step in sample_steps(self.train, self.order, self.planner, steps) for shares in step.shares
+        )
+        return max((work.computed_tokens - work.frozen_tokens for shares in rounds for work in shares), default=0)
+
+    def memory_model(self, on_cpu: bool, kernels: tuple[str, ...] = ()) -> MemoryModel:
         tokens = self.largest_micro_batch
         targets = self._most_in_a_step([dataset.targets for dataset in self.train])
-        graded = self._most_in_a_step([dataset.adapted for dataset in self.train]) if self.spec.marker else tokens
+        graded = self._most_graded() if self.spec.marker else tokens
+        targets = min(targets, graded)
         shares = min(1.0, targets / tokens), min(1.0, graded / tokens)
-        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, *shares)
+        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, *shares, kernels)
 
     def checkpoint_bytes(self) -> int:
         return CHECKPOINT_BYTES * self.shape.trained_parameters

@@ -4,10 +4,12 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
+from finetune.attention.kernels.cudnn import Cudnn
 from finetune.attention.kernels.delta import FlaDelta, TorchDelta
 from finetune.batching.microbatch import FROZEN_PARTS
 from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
+from finetune.model.offload import PAGE_BYTES
 from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import LayerShape, Shape
 
@@ -17,6 +19,7 @@ FP32, INT64 = 4, 8  # bytes
 ADAM_MOMENTS = 2
 CHECKPOINT_BYTES = (1 + ADAM_MOMENTS) * FP32  # per parameter
 _RECURRENCE_COPIES = 40  # of its output in fp32, that backward holds for a run; measured with the torch code
+_WIDEST_FOR_EXPERTS = 4  # times the usual tile
 _MULTIPROCESSORS = 132  # of an H100, which has the most of the common cards
 
 
@@ -80,11 +83,14 @@ class MemoryModel:
     on_cpu: bool
     target_share: float  # of a micro-batch's computed tokens, at most
     graded_share: float = 1.0  # of them, those that need a gradient: with an activated adapter, few
+    kernels: tuple[str, ...] = ()  # the names of those that run
 
     def plan(self, levels: tuple[str, ...]) -> MemoryPlan:
         # A CPU is fastest on tiles that stay in its cache, and a GPU on large ones.
         tile, logits = (1024, 2**22) if self.on_cpu else (8192, 2**28)
-        return MemoryPlan(levels, tile, max(256, min(tile, logits // self.shape.vocabulary)))
+        # Each tile goes through every expert, and adds up all of their gradients, so few tokens for each cost dearly.
+        wider = min(_WIDEST_FOR_EXPERTS, max(layer.sparsity for layer in self.shape.layers))
+        return MemoryPlan(levels, wider * tile, max(256, min(tile, logits // self.shape.vocabulary)))
 
     @property
     def _width(self) -> int:
@@ -93,7 +99,7 @@ class MemoryModel:
 
     @property
     def _recurrent_run(self) -> int:
-        return TorchDelta.tokens if self.on_cpu or FlaDelta.missing() else FlaDelta.tokens
+        return FlaDelta.tokens if FlaDelta.name in self.kernels else TorchDelta.tokens
 
     def _token(self, layer: LayerShape) -> _Token:
         s, run = self.shape, self._recurrent_run if layer.recurrence else 0
@@ -105,7 +111,8 @@ class MemoryModel:
         lean = t.hidden + t.mixed + t.essentials
         light = lean + t.inputs + (t.output if self.layout.ulysses > 1 and not layer.recurrence else 0)
         mlp = 4 * t.mlp + t.routed  # gate, its activation, up, and their product
-        none = light - t.hidden + layer.norms * t.norm + mlp + t.inner_norms
+        norm = t.norm if layer.trained == layer.parameters else t.norm - t.hidden  # frozen, it needs no middle value
+        none = light - t.hidden + layer.norms * norm + mlp + t.inner_norms
         return {"none": none, "light": light, "lean": lean, "sparse": lean, "offload": 0}[level]
 
     def _kernel_work_space(self, layer: LayerShape, tokens: float) -> float:
@@ -120,7 +127,8 @@ class MemoryModel:
         heads, _ = local_heads(self.shape.heads, self.shape.kv_heads, self.layout.ulysses)
         # To be deterministic, flash attention sums the queries' gradient apart for each multiprocessor of a head.
         copies = -(-_MULTIPROCESSORS // heads) if self.recipe.deterministic else 1
-        return tokens * (per_query_head + (copies * t.output + t.keys_and_values) * FP32 / self._width)
+        padded = 2 * t.output + t.inputs if Cudnn.name in self.kernels and not layer.window else 0  # cuDNN's copies
+        return tokens * (padded + per_query_head + (copies * t.output + t.keys_and_values) * FP32 / self._width)
 
     def _working(self, layer: LayerShape, level: str, tokens: float, tile: int) -> float:
         """The most that one layer's backward holds beyond what was kept."""
@@ -183,15 +191,21 @@ class MemoryModel:
         on_their_way = min(levels.count("offload"), 2) * max((of_layer(x, "lean") for x, _ in set(inner)), default=0)
         without_input = max(0, levels.count("sparse") - 1) // 2  # one more may have rebuilt its input by now
         forgotten = without_input * self.shape.hidden * self._width
-        rotation, ids_and_positions = self.shape.head_dim * FP32, 2 * INT64
+        rotation, ids_and_positions = 2 * self.shape.head_dim * FP32, 2 * INT64
         return kept + on_their_way - graded * forgotten + (graded + frozen) * (rotation + ids_and_positions)
 
-    def _on_host(self, inner: list[tuple[LayerShape, str]], graded: int, frozen: int) -> dict[str, int]:
+    def parked(self, levels: tuple[str, ...], graded: float, frozen: float) -> float:
+        """The bytes that wait for backward on the host, for so many of a rank's tokens."""
+        offloaded = [layer for layer, level in zip(self.shape.layers[:-1], levels, strict=False) if level == "offload"]
+        return sum(
+            graded * self._kept(x, "lean") + (frozen and (graded + frozen) * self._token(x).keys_and_values)
+            for x in offloaded
+        )
+
+    def _on_host(self, levels: tuple[str, ...], graded: int, frozen: int) -> dict[str, int]:
         host = {}
-        if parked := [self._token(layer) for layer, level in inner if level == "offload"]:
-            sizes = [graded * size for t in parked for size in (t.hidden, t.mixed, t.essentials)]
-            sizes += [(graded + frozen) * t.keys_and_values // 2 for t in parked if frozen] * 2
-            host["offloaded activations"] = sum(map(self._pinned, sizes))
+        if parked := int(self.parked(levels, graded, frozen)):
+            host["offloaded activations"] = parked + -parked % PAGE_BYTES
         if self.recipe.async_save:
             host["checkpoint copy"] = CHECKPOINT_BYTES * self.shape.trained_parameters // self.layout.ranks
         return host
@@ -221,12 +235,13 @@ class MemoryModel:
         moments = [  # (gathered weights, kept activations, working memory)
             (gathered, kept + kept_by_last, in_the_loss),
             (gathered, kept + kept_by_last, in_the_last_layer),
-            (gathered, kept, max(in_an_inner_layer, in_the_frozen_stream)),
+            (gathered, kept, in_an_inner_layer),
+            (gathered, kept - graded * self._kept(*latest[-1]), in_the_frozen_stream),  # which goes first
             (0, 0, reducing_the_rest),
         ]
         weights, activations, working = map(int, max(moments, key=sum))
         device = {"gathered weights": weights, "kept activations": activations, "working memory": working}
-        state, host = self._state, self._on_host(inner, graded, frozen)
+        state, host = self._state, self._on_host(plan.levels, graded, frozen)
         return Footprint(device, state | host) if self.recipe.offloads else Footprint(state | device, host)
 
     def candidates(self) -> list[MemoryPlan]:
@@ -243,4 +258,5 @@ class MemoryModel:
     def choose(self, tokens: int, capacity: float) -> MemoryPlan:
         """The fastest plan that fits, or else the smallest."""
         plans = self.candidates()
-        return next((plan for plan in plans if self.footprint(plan, tokens).peak <= capacity), plans[-1])
+        fitting = next((plan for plan in plans if self.footprint(plan, tokens).peak <= capacity), None)
+        return fitting or min(reversed(plans), key=lambda plan: self.footprint(plan, tokens).peak)

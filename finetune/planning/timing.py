@@ -10,7 +10,7 @@ from finetune.batching.step import Step, Work
 from finetune.config.layout import local_heads
 from finetune.planning.flops import forward_flops, needed_flops, recomputed_flops
 from finetune.planning.job import Job
-from finetune.planning.memory import FP32
+from finetune.planning.memory import FP32, MemoryModel
 from finetune.planning.work import estimate_work, sample_steps
 
 # Bytes per second.
@@ -59,23 +59,50 @@ class Clock:
         busy = shape.heads / local_heads(shape.heads, shape.kv_heads, layout.ulysses)[0] * layout.ring
         return flops / (self.flops * busy)
 
-    def _exchanging(self, work: Work) -> float:
-        """Queries, keys, values and outputs between a sequence group's ranks, and their gradients. Nothing hides it."""
-        shape, layout = self.job.shape, self.job.layout
+    def exchanged(self, work: Work) -> float:
+        """The bytes that a rank sends to the others of its Ulysses group: a mixer's inputs, output and gradients."""
+        shape, layout, total = self.job.shape, self.job.layout, 0.0
+        graded, last = work.computed_tokens - work.frozen_tokens, len(shape.layers) - 1
         heads, kv_heads = local_heads(shape.heads, shape.kv_heads, layout.ulysses)
-        passes = sum(2 if level in ("none", "light") else 3 for level in self.levels)
-        sent = work.computed_tokens / layout.ring * 2 * (heads + kv_heads) * shape.head_dim * self._width * passes
-        link = WITHIN_NODE if layout.ulysses <= self.per_node else BETWEEN_NODES / self.per_node
-        return sent * (1 - 1 / layout.ulysses) / link
+        for number, (layer, level) in enumerate(zip(shape.layers, self.levels, strict=True)):
+            inputs, output = (heads + 2 * kv_heads) * shape.head_dim * self._width, heads * shape.head_dim * self._width
+            if sizes := layer.recurrence:
+                own = -(-sizes.heads // layout.ulysses)
+                inputs = own * (sum(sizes.channels) * self._width + 2 * sizes.group * FP32)
+                output = own * sizes.channels[2] * self._width
+            elif number == last:  # only the targets have queries and outputs there
+                total += (work.computed_tokens + graded) * (inputs - output) + 4 * work.computed_targets * output
+                continue
+            again = 0 if level in ("none", "light") else inputs + (0 if sizes else output)
+            total += (work.computed_tokens + graded) * (inputs + output) + graded * again
+        return total / layout.ring * (1 - 1 / layout.ulysses)
+
+    def _exchanging(self, work: Work) -> float:
+        """Nothing hides it."""
+        within = self.job.layout.ulysses <= self.per_node
+        return self.exchanged(work) / (WITHIN_NODE if within else BETWEEN_NODES / self.per_node)
+
+    def sharded(self) -> tuple[float, float]:
+        """The bytes that a rank sends for one micro-batch, within its shard group and to the other replicas.
+
+        The weights are gathered for forward, and again for backward, and the gradients are reduced.
+        """
+        shape, layout = self.job.shape, self.job.layout
+        resharded = 0 if "shard_grad_op" in self.job.recipe.fsdp else sum(x.parameters for x in shape.layers[:-1])
+        gathered, reduced = self._width * (shape.parameters + resharded), FP32 * shape.trained_parameters
+        return (gathered + reduced) * (1 - 1 / layout.shards), 2 * reduced * (1 - layout.shards / layout.ranks)
 
     def _sharding(self) -> float:
-        """Gathering the weights twice and reducing the gradients, for one micro-batch. Computing hides it."""
-        shape, layout = self.job.shape, self.job.layout
-        gathered, reduced = 2 * self._width * shape.parameters, FP32 * shape.trained_parameters
-        within = (gathered + reduced) * (1 - 1 / layout.shards)
-        among_replicas = 2 * reduced * (1 - layout.shards / layout.ranks)
+        """Computing hides it."""
+        layout = self.job.layout
         links = [WITHIN_NODE if ranks <= self.per_node else BETWEEN_NODES for ranks in (layout.shards, layout.ranks)]
-        return within / links[0] + among_replicas / links[1]
+        return sum(sent / link for sent, link in zip(self.sharded(), links, strict=True))
+
+    def _parking(self, work: Work) -> float:
+        """Offloaded activations go to the host and back. They overlap with computing, but that is not counted on."""
+        model = MemoryModel(self.job.shape, self.job.recipe, self.job.layout, False, 0.0)
+        parked = model.parked(self.levels, work.computed_tokens - work.frozen_tokens, work.frozen_tokens)
+        return 2 * parked / self.job.layout.sequence / TO_HOST
 
     def _offloading(self, rounds: int) -> float:
         """A rank's weights go to its GPU twice for each micro-batch, and its gradients come back."""
@@ -92,6 +119,7 @@ class Clock:
             seconds["arithmetic"] += needed
             seconds["recomputation"] += again
             seconds["communication"] += self._exchanging(slowest) + max(0.0, self._sharding() - needed - again)
+            seconds["offloaded activations"] += self._parking(slowest) if "offload" in self.levels else 0.0
         seconds["offload"] = self._offloading(len(step.shares)) if self.job.recipe.offloads else 0.0
         return seconds
 
@@ -108,7 +136,7 @@ def run_hours(job: Job, levels: tuple[str, ...], per_node: int, flops: float) ->
     each = [
         clock.training(step) for step in sample_steps(job.train, job.order, job.planner, steps, kept_documents(job))
     ]
-    terms = ("arithmetic", "recomputation", "communication", "offload")
+    terms = ("arithmetic", "recomputation", "communication", "offload", "offloaded activations")
     seconds = {term: sum(step[term] for step in each) * steps / len(each) for term in terms}
     if job.teacher:
         seconds["scoring"] = clock.scoring(steps)

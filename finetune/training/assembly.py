@@ -12,7 +12,7 @@ from finetune.config.recipe import Recipe
 from finetune.console import set_console
 from finetune.model.build import empty_model
 from finetune.model.recompute import MemoryPlan
-from finetune.parallel.apply import compute_dtype, parallelize
+from finetune.parallel.apply import checked_mixing, compute_dtype, parallelize
 from finetune.parallel.environment import detect_launch
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.ring import load_library
@@ -48,23 +48,24 @@ def assemble_run(recipe: Recipe) -> Run:
     if job.layout.ring > 1:
         load_library()
 
-    # The ranks meet, and agree on how much to recompute.
+    # The ranks meet, and agree on the kernels and on how much to recompute.
     world = join(launch, recipe.ddp_timeout, recipe.save_timeout, recipe.trainer_args.get("use_cpu", False))
-    memory, expected_peak = choose_memory(job, world)
-
-    # The stock model, still without weights, gets its kernel and is sharded.
     mesh = Mesh(world, job.layout)
-    decoder, mixing = parallelize(empty_model(job.spec, compute_dtype(recipe)), job.shape, recipe, mesh, memory)
+    mixing = checked_mixing(mesh, job.shape, recipe)
+    memory, expected_peak = choose_memory(job, world, mixing.kernel_names)
+
+    # The stock model, still without weights, is split into its halves and sharded.
+    decoder = parallelize(empty_model(job.spec, compute_dtype(recipe)), recipe, mesh, memory)
     return Run(job, checked.folder, checked.tokenizer, start, world, Engine(decoder, mixing, mesh, expected_peak))
 
 
-def choose_memory(job: Job, world: World) -> tuple[MemoryPlan, int]:
+def choose_memory(job: Job, world: World, kernels: tuple[str, ...]) -> tuple[MemoryPlan, int]:
     """The fastest plan that fits, and its estimated peak. Levels differ in their collectives, so all ranks agree."""
     on_cpu = world.device.type == "cpu"
     if on_cpu:
         capacity = host.memory() / world.launch.local_ranks / 2
     else:
         capacity = torch.get_device_module(world.device).get_device_properties(world.device).total_memory * USABLE_SHARE
-    model, tokens = job.memory_model(on_cpu), job.largest_micro_batch
+    model, tokens = job.memory_model(on_cpu, kernels), job.largest_micro_batch
     memory = model.choose(tokens, min(world.gather(capacity)))
     return memory, model.footprint(memory, tokens).peak

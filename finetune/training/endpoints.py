@@ -7,16 +7,14 @@ from typing import Any
 import torch
 
 from finetune.checkpoint import resume
-from finetune.checkpoint.export import export_checkpoint, export_live, rounding_of, surviving_update
+from finetune.checkpoint.export import export_checkpoint, export_live, read_weight, rounding_of, surviving_update
 from finetune.checkpoint.format import Checkpoint, checkpoint_path, named_checkpoint
 from finetune.checkpoint.model_files import model_damage
 from finetune.checkpoint.saved import open_saved
 from finetune.checkpoint.state import TrainState
-from finetune.checkpoint.storage import load_tensors
 from finetune.console import command, log
 from finetune.errors import UserError
 from finetune.model.source import Source
-from finetune.model.weights import local
 from finetune.training.assembly import Run
 from finetune.training.records import describe_weights
 
@@ -109,13 +107,9 @@ def export_model(run: Run, folder: Path, step: int) -> None:
     export_live(run.engine.own_parameters, run.engine.mesh, folder, run.assets, describe_weights(run, step))
 
 
-def _starting_value(start: Source | Checkpoint, name: str, parameter: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a weight at step 0."""
-    if isinstance(start, Source):
-        return start.read(name, parameter)
-    value = torch.empty_like(parameter.detach())
-    load_tensors(start, {f"weight/{name}": value})
-    return local(value).cpu()
+def _starting_value(start: Source | Checkpoint, name: str, parameter: torch.Tensor, span: slice) -> torch.Tensor:
+    """Some rows of a weight at step 0."""
+    return start.read(name, parameter, span) if isinstance(start, Source) else read_weight(start, name, span)
 
 
 def finish_run(run: Run, step: int, exported_step: int) -> None:

@@ -20,7 +20,7 @@ from finetune.errors import RunError
 from finetune.hub import fetch
 from finetune.model.build import empty_model
 from finetune.model.weights import local
-from finetune.parallel.apply import compute_dtype, parallelize
+from finetune.parallel.apply import checked_mixing, compute_dtype, parallelize
 from finetune.parallel.mesh import Mesh
 from finetune.planning.job import Job
 from finetune.secrets import redact
@@ -117,7 +117,8 @@ class TeacherLosses:
         for parameter in model.parameters():
             parameter.data = parameter.data.to(compute_dtype(recipe))
         memory = job.memory_model(self.mesh.world.device.type == "cpu").plan(("lean",) * len(job.shape.layers))
-        engine = Engine(*parallelize(model, job.shape, recipe, self.mesh, memory), self.mesh, 0)
+        mixing = checked_mixing(self.mesh, job.shape, recipe)
+        engine = Engine(parallelize(model, recipe, self.mesh, memory), mixing, self.mesh, 0)
         engine.allocate(recipe.offloads)
         self.mesh.world.each(lambda: source and source.load_into(engine.parameters))
         return Scorer(engine, job.planner, self.poll)

@@ -23,12 +23,25 @@ def _calls(blocks: Blocks, dtype: torch.dtype) -> Iterator[tuple[slice, slice, d
         yield queries, keys, {"attn_mask": band[queries.start - queries.stop :, keys.start - keys.stop :]}
 
 
+def _unmasked(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """With no mask, the heads that share keys are just more queries, and the kernel is faster on many."""
+    tokens, groups = len(q), k.shape[1]
+    stacked = q.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2)  # (kv heads, tokens x group, dim)
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        stacked[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None], scale=scale
+    )
+    out, lse = out[0].unflatten(1, (tokens, -1)), lse[0].unflatten(1, (tokens, -1))
+    return out.transpose(0, 1).flatten(1, 2), lse.mT.flatten(0, 1)
+
+
 class CpuFlash(Kernel):
     """Takes no offsets, so it runs block by block. Key heads are broadcast, which lets backward use every core."""
 
     name, title, devices = "cpu", "CPU flash attention", ("cpu",)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
+        if not blocks.causal:
+            return join_outputs([_unmasked(q[queries], k[keys], v[keys], scale) for queries, keys in blocks])
         q, k, v = grouped(k.shape[1], q.shape[1], q, k, v)
         parts = []
         for queries, keys, mask in _calls(blocks, q.dtype):

@@ -18,7 +18,10 @@ def is_remote(location: str) -> bool:
 
 
 def _is_missing(error: Exception) -> bool:
-    return isinstance(error, FileNotFoundError) or "not found" in str(error).lower()
+    """Google's client calls the HTTP status `code`, Azure's `status_code` and Oracle's `status`."""
+    holders = error, getattr(error, "response", None)
+    statuses = [getattr(holder, name, None) for holder in holders for name in ("code", "status_code", "status")]
+    return isinstance(error, FileNotFoundError) or 404 in statuses
 
 
 def _download(downloader: Any, url: str, path: Path, size: int | None = None, optional: bool = False) -> None:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from finetune.attention.recurrence import Recurrence
+from finetune.model.layers.pointwise import feed_forward
 from finetune.model.layers.wrapping import with_a_token
+from finetune.model.recompute import last_linear
 
 
 class DeltaSplit:
@@ -25,7 +27,7 @@ class DeltaSplit:
         own, normed = self.module.linear_attn, self.module.input_layernorm(hidden)
         decay = -own.A_log.float().exp() * torch.nn.functional.softplus(own.in_proj_a(normed).float() + own.dt_bias)
         gates = [x.unflatten(1, (self.mixes.heads, -1)) for x in (decay, own.in_proj_b(normed).sigmoid().float())]
-        return self._by_head(own.in_proj_qkv(normed)), torch.cat(gates, dim=2)
+        return self._by_head(last_linear(own.in_proj_qkv, normed, values_needed)), torch.cat(gates, dim=2)
 
     def mixer_weights(self) -> tuple[Tensor, ...]:
         return (self._by_head(self.module.linear_attn.conv1d.weight[:, 0].T),)
@@ -35,4 +37,5 @@ class DeltaSplit:
         hidden, gate = with_a_token(hidden), own.in_proj_z(layer.input_layernorm(with_a_token(hidden)))
         gated = own.norm(with_a_token(mixed).reshape(-1, width), gate.reshape(-1, width))
         hidden = hidden + own.out_proj(gated.view(len(hidden), -1))
-        return ((hidden + layer.mlp(layer.post_attention_layernorm(hidden)[None])[0])[:count].clone(),)
+        fed = feed_forward(layer.mlp, layer.post_attention_layernorm(hidden), values_needed)
+        return (hidden[:count] + fed[:count],)

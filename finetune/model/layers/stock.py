@@ -1,8 +1,8 @@
 """Any family's own layer, cut where it calls transformers' `AttentionInterface`.
 
 To project, the layer runs until that call, which stops it and hands over the queries, keys and values. To finish, it
-runs again, and the call returns the mixer's output. What the model does before its layers, such as scaling embeddings
-and building rope tables, is found by running its own forward over stand-ins for them.
+runs again from the mixer's output on. What the model does before its layers, such as scaling embeddings and building
+rope tables, is found by running its own forward over stand-ins for them.
 """
 
 import copy
@@ -16,6 +16,7 @@ from transformers.masking_utils import sdpa_mask
 
 from finetune.attention.mixer import Softmax
 from finetune.model.build import body_of, layers_of
+from finetune.model.families import family_of
 from finetune.model.layers.delta import DeltaSplit
 from finetune.model.layers.split import Constants
 from finetune.model.layers.wrapping import idle_gradients, with_a_token
@@ -60,17 +61,43 @@ class _Call:
         return tree_unflatten(leaves, self.structure)
 
 
+def _with_child(module: Any, old: nn.Module, new: nn.Module) -> Any:
+    """A twin of a module that shares all of its parts but one."""
+    twin = copy.copy(module)
+    vars(twin)["_modules"] = {name: new if child is old else child for name, child in module._modules.items()}
+    return twin
+
+
+class _Proxy(nn.Module):
+    """Has the attributes of another module, and a forward of its own."""
+
+    def __init__(self, real: nn.Module) -> None:
+        super().__init__()
+        vars(self)["real"] = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["real"], name)
+
+
+class _OutputOnly(_Proxy):
+    """An attention module from the mixer's output on, so that `finish` does not project again."""
+
+    def forward(self, *_: Any, cut: tuple[Tensor], **__: Any) -> tuple[Tensor, None]:
+        return self.o_proj(cut[0].flatten(1))[None], None
+
+
 class StockSplit:
     call: _Call  # set by the stack, once it has seen the model call the layer
 
-    def __init__(self, module: Any, window: int | None, head_dim: int) -> None:
+    def __init__(self, module: Any, window: int | None, head_dim: int, plain_output: bool) -> None:
         scales = [m.scaling for m in module.modules() if isinstance(getattr(m, "scaling", None), int | float)]
         self.module, self.mixes = module, Softmax(float(scales[0]) if scales else head_dim**-0.5, window)
+        self.finisher = _with_child(module, module.self_attn, _OutputOnly(module.self_attn)) if plain_output else module
 
     def _run(self, hidden: Tensor, constants: Constants, cut: tuple[Tensor, ...]) -> Tensor:
         positional, named = self.call.arguments(tuple(map(with_a_token, constants)))
         # Not through `__call__`, whose FSDP hooks already surround both halves.
-        output = self.module.forward(
+        output = (self.finisher if cut else self.module).forward(
             with_a_token(hidden)[None], *positional, **named, cut=tuple(map(with_a_token, cut))
         )
         return (output[0] if isinstance(output, tuple) else output)[0, : len(hidden)].clone()  # FSDP warns of a view
@@ -92,15 +119,12 @@ class StockSplit:
         return (idle_gradients(self.module, self._run(hidden, constants, (mixed,))),)
 
 
-class _StandIn(nn.Module):
+class _StandIn(_Proxy):
     """Records how the model calls a layer. The last one ends the forward."""
 
     def __init__(self, layer: nn.Module, calls: list[Any], count: int) -> None:
-        super().__init__()
-        vars(self).update(layer=layer, calls=calls, count=count)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["layer"], name)
+        super().__init__(layer)
+        vars(self).update(calls=calls, count=count)
 
     def forward(self, hidden_states: Tensor, *positional: Any, **named: Any) -> Tensor:
         self.calls.append((hidden_states, (positional, named)))
@@ -120,18 +144,17 @@ class StockStack:
             config._experts_implementation = "grouped_mm"
         self.unmasked = copy.deepcopy(config)
         self.unmasked._attn_implementation = _UNMASKED
-        head_dim = head_dim_of(model)
+        alike = head_dim_of(model), family_of(config.model_type).plain_output
         self.splits = [
-            DeltaSplit(layer, sizes) if (sizes := recurrence_of(layer, config)) else StockSplit(layer, window, head_dim)
+            DeltaSplit(layer, sizes) if (sizes := recurrence_of(layer, config)) else StockSplit(layer, window, *alike)
             for layer, window in zip(self.layers, layer_windows(config), strict=False)
         ]
 
     def _calls(self, ids: Tensor, positions: Tensor) -> list[Any]:
         calls: list[Any] = []
         stand_ins = nn.ModuleList(_StandIn(layer, calls, len(self.layers)) for layer in self.layers)
-        twin = copy.copy(self.body)  # shares the embedding and the rope with the real one
-        modules = {name: stand_ins if child is self.layers else child for name, child in self.body._modules.items()}
-        vars(twin).update(_modules=modules, config=self.unmasked)
+        twin = _with_child(self.body, self.layers, stand_ins)  # shares the embedding and the rope with the real one
+        vars(twin)["config"] = self.unmasked
         try:
             twin.forward(input_ids=ids[None], position_ids=positions[None], use_cache=False)
         except _Stop:
