@@ -1,4 +1,4 @@
-"""How much of a fine-tune survives a bf16 export under each rounding, with real bf16 weights and real text."""
+"""What rounding to bf16 does to a fine-tune, in its export and while it trains, with real weights and real text."""
 
 import argparse
 import json
@@ -30,20 +30,20 @@ def main() -> None:
             "lr_scheduler_type": "constant", "adam_beta2": 0.95, "weight_decay": 0.1, "log_level": "error",
         }  # fmt: skip
 
-        def trainer(model: str | Path, run: str) -> Trainer:
-            return Trainer(load_recipe(model_name_or_path=model, output_dir=folder / run, **settings))
+        def trainer(model: str | Path, run: str, **own: object) -> Trainer:
+            return Trainer(load_recipe(model_name_or_path=model, output_dir=folder / run, **settings, **own))
 
-        first = trainer(arguments.model, "run")
-        print(f"Held-out loss before: {first.evaluate()['eval_loss']:.4f}")
-        first.train()
-        print(f"After {arguments.steps} steps, in fp32: {first.evaluate()['eval_loss']:.4f}")
-        for rounding in ("nearest", "stochastic"):
-            options = ["--export_dtype", "bfloat16", "--export_rounding", rounding]
-            cli.main(["export", f"{folder}/run", "--output_dir", f"{folder}/{rounding}", *options])
-            print(
-                f"Rounded, {rounding}: {trainer(folder / rounding, 'unused').evaluate()['eval_loss']:.4f}", flush=True
-            )
-        print("The run's own export:", json.loads((folder / "run/metadata.json").read_text())["exported_update"])
+        print(f"Held-out loss before: {trainer(arguments.model, 'unused').evaluate()['eval_loss']:.4f}")
+        for run, bf16 in (("fp32", False), ("bf16", True)):
+            trained = trainer(arguments.model, run, bf16=bf16)
+            trained.train()
+            print(f"Computing in {run}, its own validation: {trained.state.log_history[-1]['eval_loss']:.4f}")
+            for dtype, rounding in (("float32", "nearest"), ("bfloat16", "stochastic"), ("bfloat16", "nearest")):
+                exported = folder / f"{run}-{dtype}-{rounding}"
+                options = ["--export_dtype", dtype, "--export_rounding", rounding, "--output_dir", str(exported)]
+                cli.main(["export", f"{folder}/{run}", *options])
+                print(f"  {dtype}, {rounding}: {trainer(exported, 'unused').evaluate()['eval_loss']:.4f}", flush=True)
+            print("  Its own export:", json.loads((folder / run / "metadata.json").read_text())["exported_update"])
 
 
 if __name__ == "__main__":

@@ -20,8 +20,15 @@ class _Console(logging.Handler):
         stream.flush()
 
 
+def _spell_out(record: logging.LogRecord) -> bool:
+    """Also for the log files, which reach a terminal in the end."""
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
 _console = _Console(logging.INFO)
 log.addHandler(_console)
+log.addFilter(_spell_out)
 log.setLevel(logging.DEBUG)
 log.propagate = False
 
@@ -34,6 +41,11 @@ def set_console(level: str, rank: int = 0) -> None:
 def printable(text: str) -> str:
     """Users' text with its control characters spelt out, so that it cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(text: str) -> None:
+    """Print what may hold a file's name, or other text of the user's."""
+    print(printable(text), flush=True)
 
 
 def command(*words: object) -> str:

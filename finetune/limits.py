@@ -12,6 +12,7 @@ TEXT_CHARACTERS = 2**22  # of a chat template, or a list of book lengths
 JSON_BYTES = 2**27  # of an index, a manifest or a config
 SWEEP_POINTS = 10_000
 ROWS_PER_EPOCH = 10**8
+STEPS, RANKS, ADAPTER_RANK = 10**8, 2**14, 2**12
 PLANNED_EXAMPLES = 2 * 10**6
 
 

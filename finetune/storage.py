@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -153,8 +153,8 @@ def hash_file(path: Path, hasher: Any) -> str:
 
 
 def leftovers(folder: Path, name: str = "*") -> list[Path]:
-    """What `atomic_file` and `atomic_folder` leave in a folder when they are killed."""
-    return [path for end in ("partial", "old") for path in folder.glob(f".{name}.{'[0-9a-f]' * 8}.{end}")]
+    """What `atomic_file` and `staged_folder` leave in a folder when they are killed."""
+    return list(folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"))
 
 
 @contextlib.contextmanager
@@ -172,27 +172,56 @@ def _held(folder: Path) -> Iterator[bool]:
         os.close(descriptor)
 
 
+def contents(folder: Path) -> set[Path]:
+    """All that lies in a folder, but for our own work in progress and a mount point's `lost+found`."""
+    if not folder.is_dir():
+        return {folder} if folder.exists() else set()
+    with writing(folder):
+        entries = set(folder.iterdir()) - {*leftovers(folder), folder / "lost+found"}
+    return entries | {path for entry in entries if not entry.is_symlink() for path in entry.rglob("*")}
+
+
+def _move_in(partial: Path, path: Path, ours: set[Path], mark: str) -> None:
+    """Folders that are there stay, with their modes. The mark goes first and comes last."""
+    for old in sorted(ours, key=lambda old: not old.name.endswith(mark)):
+        if not old.is_dir() or old.is_symlink():
+            old.unlink()
+    for new in sorted(partial.rglob("*"), key=lambda new: (not new.is_dir(), new.name.endswith(mark), -len(new.parts))):
+        if new.is_dir():
+            (path / new.relative_to(partial)).mkdir(parents=True, exist_ok=True)
+        else:
+            new.rename(path / new.relative_to(partial))
+    for old in sorted(ours, reverse=True):
+        if old.is_dir() and not any(old.iterdir()):
+            old.rmdir()
+    sync_folder(path)
+
+
 @contextlib.contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that replaces `path` once the block ends well. The caller vets what is there."""
-    path = path.expanduser().resolve()
-    partial, old = (path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("partial", "old"))
-    for stale in leftovers(path.parent, glob.escape(path.name)):
+def staged_folder(path: Path, replaceable: Callable[[], set[Path]], mark: str) -> Iterator[Path]:
+    """Yield an empty folder, whose content moves to `path` once the block ends well.
+
+    `replaceable` is asked just before that. It returns what may be deleted there, and refuses if there is more. A
+    folder that exists is kept, since it may be private or a mount point. A name that ends in `mark` says it is whole.
+    """
+    real = path.expanduser().resolve()
+    partial = (real if real.is_dir() else real.parent) / f".{real.name}.{uuid.uuid4().hex[:8]}.partial"
+    for stale in (stale for place in (real, real.parent) for stale in leftovers(place, glob.escape(real.name))):
         with contextlib.suppress(OSError), _held(stale) as abandoned:
             if abandoned:
                 shutil.rmtree(stale)
                 log.warning(f"Removed {stale}, which an earlier attempt left when it was killed.")
     try:
-        with writing(path):
+        with writing(real):
             partial.mkdir(parents=True)
             with _held(partial):
                 yield partial
                 sync_folder(partial)
-                if path.exists():
-                    path.rename(old)
-                partial.rename(path)
-            sync_folder(path.parent)
-        shutil.rmtree(old, ignore_errors=True)
+                ours = replaceable()
+                if real.exists():
+                    _move_in(partial, real, ours, mark)
+                else:
+                    sync_folder(partial.rename(real).parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

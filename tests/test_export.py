@@ -11,8 +11,9 @@ from tiny import TEMPLATES, book_chats, make_model, weights_of, write_jsonl
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
-from finetune.checkpoint.export import export_checkpoint, rounding_of, surviving_update
+from finetune.checkpoint.export import stored_checkpoint, surviving_update
 from finetune.checkpoint.format import named_checkpoint
+from finetune.checkpoint.model_files import write_model
 from finetune.checkpoint.rounding import Rounding
 from finetune.cli import main
 
@@ -84,7 +85,8 @@ def test_exporting_a_checkpoint(cli, run, tmp_path):
 
 def test_a_large_model_is_split_over_files(run, tmp_path):
     checkpoint = named_checkpoint(run)
-    export_checkpoint(checkpoint, tmp_path, rounding_of(checkpoint.manifest), limit=20_000)
+    stored = stored_checkpoint(checkpoint)
+    write_model(tmp_path, stored.tensors(limit=20_000), stored.assets, checkpoint.manifest, {})
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     torch.testing.assert_close(
         plain.stock_model(tmp_path).state_dict(), plain.stock_model(run).state_dict(), rtol=0, atol=0

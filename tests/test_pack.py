@@ -18,7 +18,7 @@ from finetune.data.records import record, sources
 from finetune.data.records.fields import Fields
 from finetune.data.records.inputs import Inputs
 from finetune.data.shards.reader import Shards
-from finetune.storage import atomic_folder
+from finetune.storage import staged_folder
 
 PAIRS = [('Is it "so"; or not?\nSay, é', "yes"), ("x" * 200_000, "no"), ("1,5", "007")]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -427,10 +427,10 @@ def test_overwrite_takes_only_what_pack_wrote(pack, tmp_path):
 
 def test_a_rerun_removes_what_a_killed_pack_left(pack, tmp_path):
     source, out = write_jsonl(tmp_path / "a.jsonl", RECORDS[:1]), tmp_path / "out"
-    killed = "import os, sys; from finetune.storage import *\nwith atomic_folder(Path(sys.argv[1])): os._exit(9)"
+    killed = "import os, sys; from finetune.storage import *\nwith staged_folder(Path(sys.argv[1])): os._exit(9)"
     run(sys.executable, "-c", killed, out, status=9)
     (tmp_path / ".out.mine.partial").mkdir()
     assert len(list(tmp_path.glob(".out.*"))) == 2 and "Removed" in pack(source)
-    with atomic_folder(out) as live:
+    with staged_folder(out, set, "index.json") as live:
         pack(source, "--overwrite")
         assert set(tmp_path.glob(".out.*")) == {live, tmp_path / ".out.mine.partial"}

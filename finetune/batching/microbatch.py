@@ -20,6 +20,7 @@ class Document:
     weight: float  # of each target in the step's loss
     number: int = -1  # its place among the step's documents, the same on any layout
     frozen: int = 0  # its tokens before an activated adapter's marker, which need no gradient
+    first_target: int = 0  # how many targets the documents before it in `Step.documents` have
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Targets:
     document: np.ndarray
     position: np.ndarray  # within that document
     weight: np.ndarray
+    entry: np.ndarray  # its place among all the targets of `Step.documents`
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,7 @@ def build_micro_batch(documents: Sequence[Document], shared: Sequence[int], layo
         document=np.repeat([document.number for document in documents], counts)[owned],
         position=np.concatenate([document.targets for document in documents])[owned],
         weight=np.repeat([document.weight for document in documents], counts)[owned],
+        entry=np.concatenate([d.first_target + np.arange(len(d.targets)) for d in documents])[owned],
     )
     return MicroBatch(
         nodes=nodes,

@@ -43,6 +43,7 @@ class Step:
     documents: list[Document]  # those that have targets, on all ranks, in the order of their rows
     shares: list[list[Work]]  # if it was planned for no rank: for each round of micro-batches, each data group's
     rows: Sequence[tuple[int, int]] = ()  # (dataset, row)
+    planned: tuple[Document, ...] = ()  # what the micro-batches hold, even if a caller has changed `documents`
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,11 @@ class Planner:
 
     def arrange(self, documents: list[Document], every: Sequence[int], rank: int | None) -> Step:
         """Plan the documents that have targets. `every` has the lengths of all of the step's documents."""
-        if self.marker:
-            documents = [replace(d, frozen=marker_start(d.ids, self.marker)) for d in documents]
+        firsts = itertools.accumulate((len(document.targets) for document in documents), initial=0)
+        documents = [
+            replace(d, first_target=first, frozen=marker_start(d.ids, self.marker) if self.marker else d.frozen)
+            for d, first in zip(documents, firsts, strict=False)
+        ]
         order, shared = find_shared([flagged(d.ids, d.frozen) if self.marker else d.ids for d in documents])
         given, documents = documents, [documents[i] for i in order]
         rounds, shared = self._rounds([len(document.ids) for document in documents], shared)
@@ -90,7 +94,7 @@ class Planner:
         if rank is None:
             return Step([], work, given, [[_count_work([], *chosen(x), self.window) for x in each] for each in rounds])
         mine = (chosen(each[rank // self.layout.sequence]) for each in rounds)
-        return Step([build_micro_batch(*own, self.layout, rank) for own in mine], work, given, [])
+        return Step([build_micro_batch(*own, self.layout, rank) for own in mine], work, given, [], planned=tuple(given))
 
 
 def _pairs(lengths: np.ndarray, window: int | None) -> int:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +14,26 @@ from finetune.console import log
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import ChatEncoder
-from finetune.data.tokenizer import tokenizer_files
+from finetune.data.tokenizer import TEMPLATE, tokenizer_files
+from finetune.errors import UserError
+from finetune.limits import TEXT_CHARACTERS
 from finetune.model import adapters
 from finetune.model.build import empty_model, layers_of
-from finetune.model.config import source_folder
-from finetune.model.lora import all_linear, peft_name
+from finetune.model.config import ModelSpec, read_config, read_spec, source_folder
+from finetune.model.lora import ADAPTER, lora_modules, peft_name, target_modules
+from finetune.model.rope import plain_rope
 from finetune.model.weights import SourceWeights
 from finetune.planning.job import Job
 from finetune.secrets import redact
-from finetune.storage import read_json
+from finetune.storage import check_version, read_json
+from finetune.text import read_text
 
 FORM = "stored_as.json"  # the stored tensors of each parameter that has another name or shape in the files
 UNTOUCHED = "model-untouched.safetensors"  # the source's tensors that do not train, such as a vision tower's
 BASE = "base_model.json"  # beside an adapter: which weights it needs
-VERSION = 1  # of the first and the third
-_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+VERSION = 2  # of the first and the third
+GENERATION = "generation_config.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 def as_json(value: Any) -> bytes:
@@ -48,83 +55,144 @@ def end_of_turn(tokenizer: Any) -> list[int]:
     return []
 
 
-def _form_file(pieces: dict[str, Any]) -> dict[str, bytes]:
-    return {FORM: as_json({"format_version": VERSION, "pieces": pieces})} if pieces else {}
+def generation_of(folder: Path) -> dict[str, Any]:
+    return read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
+
+
+def stop_ids(spec: ModelSpec, generation: dict[str, Any]) -> list[int]:
+    return [token for values in (generation, spec.values, spec.text) for token in as_ids(values.get("eos_token_id"))]
+
+
+def _form_file(pieces: dict[str, Any], in_float32: list[str]) -> dict[str, bytes]:
+    form = {"format_version": VERSION, "pieces": pieces, "float32": in_float32}
+    return {FORM: as_json(form)} if pieces or in_float32 else {}
+
+
+def read_form(assets: dict[str, bytes]) -> dict[str, Any]:
+    form = {"pieces": {}, "float32": [], **json.loads(assets.get(FORM, "{}"))}
+    check_version(Path(FORM), form, VERSION)
+    return form
 
 
 def stored_files(source: SourceWeights | Path) -> dict[str, bytes]:
     """What it takes to store weights as the source does. A path is the assets folder of an earlier checkpoint."""
     folder = source if isinstance(source, Path) else source.folder
-    names = [*_PROCESSOR_FILES, *((FORM, UNTOUCHED) if isinstance(source, Path) else ())]
+    names = [*PROCESSOR_FILES, *((FORM, UNTOUCHED) if isinstance(source, Path) else ())]
     files = {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
     if isinstance(source, SourceWeights):
-        files |= _form_file({name: pieces for name, pieces in source.form.items() if pieces[0][0] != name})
+        renamed = {name: pieces for name, pieces in source.form.items() if pieces[0][0] != name}
+        files |= _form_file(renamed, source.kept_in_float32)
         if source.passengers:
             files[UNTOUCHED] = save({key: source.stored(key) for key in source.passengers}, {"format": "pt"})
     return files
 
 
-def _adapter_files(job: Job, base: SourceWeights) -> dict[str, bytes]:
-    """PEFT's names are those of the model that `AutoModelForCausalLM` gives, which for some has a vision tower."""
+def config_differs(spec: ModelSpec, base: Path) -> bool:
+    """Whether loaders, which take an adapter's config from its base model, would compute something else."""
+
+    def computing(of: ModelSpec) -> dict[str, Any]:
+        config = of.config().to_dict()
+        return {
+            key: x for key, x in config.items() if not re.search("token_id|pdrop|dropout|jitter|router_logits", key)
+        }
+
+    if not (base / "config.json").exists():
+        return True
+    try:
+        return computing(spec) != computing(read_spec(base, training=False))
+    except UserError:  # the overrides are what made it usable
+        return True
+
+
+def stops_differ(generation: dict[str, Any], base: Path) -> bool:
+    """Whether loaders, which take the stop ids from the base model too, would miss one."""
+    own = generation_of(base) or (read_json(base / "config.json") if (base / "config.json").exists() else {})
+    return not set(as_ids(generation.get("eos_token_id"))) <= set(as_ids(own.get("eos_token_id")))
+
+
+def _peft_settings(job: Job, model: Any, placed: Callable[[str], str]) -> dict[str, Any]:
     assert job.spec.adapter
-    recipe, model, adapter = job.recipe, empty_model(job.spec), job.spec.adapter
-    has_tower = job.spec.is_multimodal and job.spec.class_name.endswith("ForConditionalGeneration")
+    settings, modules = job.spec.adapter.resolved, lora_modules(model)
+    settings["target_modules"] = target_modules(job.spec.adapter, layers_of(model))
+    if job.spec.is_multimodal:  # a pattern, so that it matches neither the vision tower nor a class that has none
+        tails = "|".join(re.escape(name.removeprefix("model.")) for name in settings["target_modules"])
+        settings["target_modules"] = rf"model\.language_model\.(.*\.)?({tails})"
+        settings |= {
+            key: {placed(k): x for k, x in settings[key].items()} for key in adapters.PATTERNS if key in settings
+        }
+    if settings.pop("use_rslora", False):  # some servers ignore the flag, so it is folded into alpha
+        settings["lora_alpha"] = settings.get("lora_alpha", 8) * math.sqrt(settings.get("r", 8))
+        if settings.keys() & adapters.PATTERNS:
+            settings["alpha_pattern"] = {placed(k): x.scaling[ADAPTER] * x.r[ADAPTER] for k, x in modules.items()}
+    return settings
+
+
+def _adapter_files(job: Job, base: SourceWeights, generation: dict[str, Any]) -> dict[str, bytes]:
+    """PEFT's names are those of the checkpoint's own class, which is the one that servers build."""
+    recipe, model = job.recipe, empty_model(job.spec)
 
     def placed(name: str) -> str:
-        return re.sub(r"^model\.", "model.language_model.", name) if has_tower else name
+        return re.sub(r"^model\.", "model.language_model.", name) if job.spec.is_multimodal else name
 
-    settings = adapter.resolved
-    settings["target_modules"] = list(map(placed, settings.get("target_modules") or all_linear(layers_of(model))))
-    if has_tower:
-        settings["exclude_modules"] = r"(?!model\.language_model\.|lm_head).*"
     place = Path(recipe.model_name_or_path).expanduser()
-    settings |= {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+    where = {
         "base_model_name_or_path": redact(str(place.absolute()) if place.exists() else recipe.model_name_or_path, True),
         "revision": None if place.exists() else base.folder.name,
     }
+    settings = _peft_settings(job, model, placed) | where | {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
     trained = ((name, list(p.shape)) for name, p in model.named_parameters() if p.requires_grad)
     pieces = {name: [(f"base_model.model.{placed(peft_name(name))}", shape)] for name, shape in trained}
-    needs = {"format_version": VERSION, "fingerprint": base.fingerprint()}
-    return {adapters.CONFIG: as_json(settings), BASE: as_json(needs), **_form_file(pieces)}
+    is_enough = not (config_differs(job.spec, base.folder) or stops_differ(generation, base.folder))
+    needs = {"format_version": VERSION, "fingerprint": base.fingerprint(), "base_is_enough": is_enough, **where}
+    return {adapters.CONFIG: as_json(settings), BASE: as_json(needs), **_form_file(pieces, [])}
 
 
 def _extended_length(job: Job) -> int | None:
-    """The context that the model is now made for, if the recipe has changed its rope or its positions."""
-    overrides = job.recipe.config_overrides | job.recipe.config_overrides_json
-    if not any("rope" in key or "position" in key for key in overrides):
+    """The context that the model is now made for, if its rope or its positions are not the source's."""
+    source = read_config(source_folder(job.recipe, job.recipe.config_name))
+    old, new = plain_rope(source.get("text_config") or source), job.spec.text
+    if all(old.get(key) == new.get(key) for key in old | new if "rope" in key or "position" in key):
         return None
-    positions, rope = job.spec.config().max_position_embeddings, job.spec.text.get("rope_scaling") or {}
-    scaled = rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)
-    return int(max(positions, scaled, job.longest_document))
+    return int(max(job.spec.config().max_position_embeddings, job.longest_document))
 
 
-def build_assets(job: Job, tokenizer: Any, source: SourceWeights | Path) -> dict[str, bytes]:
-    manifests = [manifest for dataset in job.train for manifest in dataset.shards.manifests()]
-    templates = list(dict.fromkeys(m["chat_template"]["text"] for m in manifests if m["chat_template"]))
-    if len(templates) > 1:
-        log.warning("The datasets were packed with different chat templates. The export gets the first one's.")
-    if tokenizer is None:
-        log.warning("The model comes with no tokenizer, so the export has none. Set tokenizer_name to add one.")
+def _manifests(job: Job) -> list[dict[str, Any]]:
+    return [manifest for dataset in job.train for manifest in dataset.shards.manifests()]
 
-    path = source_folder(job.recipe) / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
+
+def served_generation(job: Job, tokenizer: Any, inherited: Path | None) -> dict[str, Any]:
+    """The source's generation settings, with every stop id that this run or an earlier stage has trained."""
+    generation, manifests = generation_of(source_folder(job.recipe)), _manifests(job)
     generation.pop("_from_model_config", None)
-    config = job.spec.tied(job.shape.tied)
-    stops = [token for x in (generation, config, job.spec.text) for token in as_ids(x.get("eos_token_id"))]
+    stops = stop_ids(job.spec, generation) + as_ids(generation_of(inherited).get("eos_token_id") if inherited else None)
     stops += [token for manifest in manifests for token in manifest["stop_ids"]]
     if tokenizer is not None and not manifests:
         stops += end_of_turn(tokenizer)
-    if stops:
-        generation["eos_token_id"] = list(dict.fromkeys(stops))
+    return generation | ({"eos_token_id": list(dict.fromkeys(stops))} if stops else {})
 
-    files = {} if tokenizer is None else tokenizer_files(tokenizer, templates[0] if templates else None)
+
+def _served_template(job: Job, inherited: Path | None) -> str | None:
+    """That of the data, or else an earlier stage's. With None, the tokenizer keeps its own."""
+    templates = list(dict.fromkeys(m["chat_template"]["text"] for m in _manifests(job) if m["chat_template"]))
+    if len(templates) > 1:
+        log.warning("The datasets were packed with different chat templates. The export gets the first one's.")
+    if not templates and inherited and not job.recipe.tokenizer_name and (inherited / TEMPLATE).exists():
+        return read_text(inherited / TEMPLATE, TEXT_CHARACTERS)
+    return next(iter(templates), None)
+
+
+def build_assets(job: Job, tokenizer: Any, source: SourceWeights | Path, inherited: Path | None) -> dict[str, bytes]:
+    """`inherited` holds the template and the stop ids of the stage or the adapter that the run began with."""
+    if tokenizer is None:
+        log.warning("The model comes with no tokenizer, so the export has none. Set tokenizer_name to add one.")
+    files = {} if tokenizer is None else tokenizer_files(tokenizer, _served_template(job, inherited))
     if files and (length := _extended_length(job)):
         files["tokenizer_config.json"] = as_json(
             json.loads(files["tokenizer_config.json"]) | {"model_max_length": length}
         )
-    files["generation_config.json"] = as_json(generation)
+    generation, config = served_generation(job, tokenizer, inherited), job.spec.tied(job.shape.tied)
+    files[GENERATION] = as_json(generation)
     if job.spec.adapter and isinstance(source, SourceWeights):
-        return files | _adapter_files(job, source) | {adapters.BASE_CONFIG: as_json(config | {"dtype": job.spec.dtype})}
+        base_config = as_json(config | {"dtype": job.spec.dtype})
+        return files | _adapter_files(job, source, generation) | {adapters.BASE_CONFIG: base_config}
     return files | stored_files(source) | {"config.json": as_json(config)}

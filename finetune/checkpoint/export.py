@@ -1,56 +1,55 @@
 """The final model, from a checkpoint or from the ranks' memory. Both ways give the same bytes."""
 
 import functools
-import json
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from finetune.checkpoint.assets import FORM, VERSION
+from finetune.checkpoint.assets import read_form
 from finetune.checkpoint.format import ASSETS, Checkpoint
-from finetune.checkpoint.model_files import FILE_BYTES, Shapes, plan_files, write_model
+from finetune.checkpoint.model_files import FILE_BYTES, Shapes, Tensors, plan_files
 from finetune.checkpoint.rounding import Rounding
-from finetune.checkpoint.storage import read_rows
+from finetune.checkpoint.storage import read_weight
 from finetune.errors import UserError
 from finetune.model.weights import local, local_span
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
-from finetune.storage import check_version
 
 _MEASURED_AT_ONCE = 2**20  # values
 
 
-def rounding_of(about: dict[str, Any], dtype: str | None = None, method: str | None = None) -> Rounding:
+def rounding_of(
+    about: dict[str, Any], assets: dict[str, bytes], dtype: str | None = None, method: str | None = None
+) -> Rounding:
     """The rounding that a checkpoint's manifest asks for, unless `dtype` or `method` says otherwise."""
-    stochastic = (method or about["export_rounding"]) == "stochastic"
-    return Rounding(getattr(torch, dtype or about["export_dtype"]), stochastic, about["identity"]["seed"])
+    stochastic, kept = (method or about["export_rounding"]) == "stochastic", frozenset(read_form(assets)["float32"])
+    return Rounding(getattr(torch, dtype or about["export_dtype"]), stochastic, about["identity"]["seed"], kept)
 
 
-def weight_shapes(checkpoint: Checkpoint) -> dict[str, list[int]]:
-    entries = checkpoint.manifest["tensors"].items()
-    return {name.removeprefix("weight/"): entry["shape"] for name, entry in entries if name.startswith("weight/")}
-
-
-def read_weight(checkpoint: Checkpoint, name: str, span: slice = slice(None)) -> torch.Tensor:
-    return read_rows(checkpoint, f"weight/{name}", span)
+def assets_of(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Also checks that the checkpoint is whole."""
+    if problem := checkpoint.damage():
+        raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
+    names = [name for name in checkpoint.manifest["files"] if name.startswith(f"{ASSETS}/")]
+    return {name.removeprefix(f"{ASSETS}/"): (checkpoint.path / name).read_bytes() for name in names}
 
 
 class Stored:
     """Parameters as the files hold them. `whole` gives one, already rounded, and is asked once for each in turn."""
 
-    def __init__(self, shapes: Shapes, assets: dict[str, bytes], whole: Callable[[str], torch.Tensor]) -> None:
-        form = json.loads(assets.get(FORM, "{}"))
-        check_version(Path(FORM), form, VERSION)
-        self.assets, self._whole = assets, functools.lru_cache(1)(whole)
+    def __init__(
+        self, shapes: Shapes, assets: dict[str, bytes], rounding: Rounding, whole: Callable[[str], torch.Tensor]
+    ) -> None:
+        form = read_form(assets)
+        self.assets, self.rounding, self._whole = assets, rounding, functools.lru_cache(1)(whole)
         self.shapes: Shapes = {}
         self._places: dict[str, tuple[str, int]] = {}  # a stored tensor's parameter, and its first value there
         for name, shape in shapes.items():
             start = 0
-            for key, piece in form.get("pieces", {}).get(name, [(name, shape)]):
+            for key, piece in form["pieces"].get(name, [(name, shape)]):
                 self.shapes[key], self._places[key] = piece, (name, start)
                 start += math.prod(piece)
 
@@ -61,49 +60,45 @@ class Stored:
         (_, start), shape = self._places[key], self.shapes[key]
         return self.parameter_of(key).flatten()[start : start + math.prod(shape)].view(shape)
 
-    def files(self, dtype: torch.dtype, limit: int = FILE_BYTES) -> dict[str, Shapes]:
-        return plan_files(self.shapes, dtype, self.assets, limit)
-
-    def write(self, folder: Path, dtype: torch.dtype, about: dict[str, Any], limit: int = FILE_BYTES) -> None:
-        write_model(folder, self.files(dtype, limit), self.tensor, dtype, self.assets, about)
-
-
-def check_whole(checkpoint: Checkpoint) -> None:
-    if problem := checkpoint.damage():
-        raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
+    def tensors(self, limit: int = FILE_BYTES) -> Tensors:
+        dtype = self.rounding.dtype
+        files = plan_files(self.shapes, dtype, self.assets, limit)
+        return Tensors(files, self.tensor, dtype, lambda key: self.rounding.dtype_of(self._places[key][0]))
 
 
-def export_checkpoint(checkpoint: Checkpoint, folder: Path, rounding: Rounding, limit: int = FILE_BYTES) -> None:
-    """Export on one CPU process."""
-    check_whole(checkpoint)
-    names = [name for name in checkpoint.manifest["files"] if name.startswith(f"{ASSETS}/")]
-    assets = {name.removeprefix(f"{ASSETS}/"): (checkpoint.path / name).read_bytes() for name in names}
-    stored = Stored(weight_shapes(checkpoint), assets, lambda name: rounding.apply(name, read_weight(checkpoint, name)))
-    stored.write(folder, rounding.dtype, checkpoint.manifest, limit)
+def stored_checkpoint(checkpoint: Checkpoint, dtype: str | None = None, method: str | None = None) -> Stored:
+    """For an export on one CPU process."""
+    assets = assets_of(checkpoint)
+    rounding = rounding_of(checkpoint.manifest, assets, dtype, method)
+    return Stored(
+        checkpoint.weight_shapes, assets, rounding, lambda name: rounding.apply(name, read_weight(checkpoint, name))
+    )
 
 
 def export_live(
-    parameters: dict[str, torch.nn.Parameter], mesh: Mesh, folder: Path, assets: dict[str, bytes], about: dict[str, Any]
+    parameters: dict[str, torch.nn.Parameter],
+    mesh: Mesh,
+    assets: dict[str, bytes],
+    rounding: Rounding,
+    write: Callable[[Stored], None],
 ) -> None:
     """Export on all ranks. Those that hold the first copy of the weights send each tensor to rank 0 as it asks."""
-    rank, shards, group, rounding = mesh.world.rank, mesh.layout.shards, mesh.shards_on_host, rounding_of(about)
+    rank, shards, group = mesh.world.rank, mesh.layout.shards, mesh.shards_on_host
 
     def gather(name: str) -> torch.Tensor:
         whole = parameters[name]
         mine = rounding.apply(name, local(whole), local_span(whole).start)
-        piece = torch.zeros(-(-len(whole) // shards), *whole.shape[1:], dtype=rounding.dtype)
+        piece = mine.new_zeros(-(-len(whole) // shards), *whole.shape[1:])
         piece[: len(mine)] = mine
-        pieces = torch.empty(shards if rank == 0 else 0, *piece.shape, dtype=rounding.dtype)
+        pieces = mine.new_empty(shards if rank == 0 else 0, *piece.shape)
         dist.gather(piece, list(pieces) if rank == 0 else None, dst=0, group=group)
         return pieces.flatten(0, 1)[: len(whole)]
 
-    # The other ranks need to know only how rank 0 will go through the tensors.
-    outline = mesh.world.first(lambda: {name: data if name == FORM else b"" for name, data in assets.items()})
-    stored = Stored({name: list(p.shape) for name, p in parameters.items()}, assets or outline, gather)
+    stored = Stored({name: list(p.shape) for name, p in parameters.items()}, assets, rounding, gather)
     if rank == 0:
-        stored.write(folder, rounding.dtype, about)
+        write(stored)
     elif rank < shards:
-        for key in (key for held in stored.files(rounding.dtype).values() for key in held):
+        for key in (key for held in stored.tensors().files.values() for key in held):
             stored.parameter_of(key)
     mesh.world.gather(None)
 

@@ -34,6 +34,11 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.manifest["step"])
 
+    @property
+    def weight_shapes(self) -> dict[str, list[int]]:
+        entries = self.manifest["tensors"].items()
+        return {name.removeprefix("weight/"): entry["shape"] for name, entry in entries if name.startswith("weight/")}
+
     def damage(self, part: int = 0, parts: int = 1) -> str | None:
         """What is wrong with every `parts`-th file, if anything. Ranks split the reading."""
         for name, listed in sorted(self.manifest["files"].items())[part::parts]:

@@ -1,12 +1,14 @@
 """A LoRA adapter folded into its base model's weights, one tensor at a time."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from finetune.checkpoint.assets import as_json, stored_files
-from finetune.checkpoint.export import Stored, check_whole
+from finetune.checkpoint.assets import GENERATION, as_json, stored_files
+from finetune.checkpoint.export import Stored, assets_of
+from finetune.checkpoint.model_files import write_model
 from finetune.checkpoint.rounding import Rounding
 from finetune.checkpoint.saved import SavedModel
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
@@ -24,8 +26,9 @@ def export_merged(saved: SavedModel, folder: Path, rounding: Rounding, about: di
             "Leave out --merge, and serve it with PEFT or llama.cpp."
         )
     if saved.checkpoint:
-        check_whole(saved.checkpoint)
+        assets_of(saved.checkpoint)
     model, base = empty_model(saved.spec), saved.source.base
+    rounding = replace(rounding, in_float32=frozenset(base.kept_in_float32))
     parameters, adapted = dict(model.named_parameters()), lora_modules(model)
     replaced = {base_name(name): name for name in parameters if is_adapter_weight(name) and ".lora_" not in name}
     head = next(f"{name}.weight" for name, module in model.named_modules() if module is model.get_output_embeddings())
@@ -43,8 +46,7 @@ def export_merged(saved: SavedModel, folder: Path, rounding: Rounding, about: di
         return rounding.apply(name, weight)
 
     assets = tokenizer_files(load_tokenizer(saved.files), None) if has_tokenizer(saved.files) else {}
-    if (generation := saved.files / "generation_config.json").exists():
-        assets[generation.name] = generation.read_bytes()
+    assets |= {GENERATION: as_json(saved.generation)} if saved.generation else {}
     assets |= stored_files(base) | {"config.json": as_json(saved.spec.tied(tied))}
     shapes = {name: base.shape(name) for name in (*base.form, *([] if tied else [head]))}
-    Stored(shapes, assets, merged).write(folder, rounding.dtype, about)
+    write_model(folder, Stored(shapes, assets, rounding, merged).tensors(), assets, about, {})

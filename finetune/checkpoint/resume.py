@@ -26,6 +26,8 @@ from finetune.storage import digest, set_aside
 if TYPE_CHECKING:
     from finetune.parallel.world import World
 
+VERSION_KEY = "identity version"
+SCRIPT = "script "  # begins the keys for what a Python script decides. They are known only once `train` is called
 _DECISIVE = (
     "seed", "prefix_group_size", "token_scaled_loss", "learning_rate", "lr_scheduler_type", "min_lr_ratio",
     "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm",
@@ -33,11 +35,11 @@ _DECISIVE = (
 # What a branch may change. The rest decides the order of the data, or what the weights mean.
 _FREE_IN_A_BRANCH = (
     *_DECISIVE[2:], "starting weights", "steps", "warm-up steps", "decay steps", "teacher", "selection_scheme",
-    "selection_ratio",
+    "selection_ratio", "script optimizer", "script methods",
 )  # fmt: skip
 
 
-def identity(job: Job, weights: str, first_rule: bool, teacher: str | None) -> dict[str, Any]:
+def identity(job: Job, weights: str, first_rule: bool, first_identity: bool, teacher: str | None) -> dict[str, Any]:
     """Everything that decides the steps. Data and weights are named by content, so they may move."""
     described = {
         "data": [f"{d.index.fingerprint} ({len(d.shards)} rows)" for d in job.train],
@@ -50,6 +52,8 @@ def identity(job: Job, weights: str, first_rule: bool, teacher: str | None) -> d
         "warm-up steps": job.schedule.warmup,
         **{key: getattr(job.recipe, key) for key in _DECISIVE},
     }
+    if not first_identity:
+        described[VERSION_KEY] = 2
     if job.schedule.decay:
         described["decay steps"] = job.schedule.decay
     if job.teacher:
@@ -63,14 +67,15 @@ def identity(job: Job, weights: str, first_rule: bool, teacher: str | None) -> d
     return dict(json.loads(json.dumps(described)))
 
 
-def uses_first_rule(record: dict[str, Any]) -> bool:
-    """Whether a run began when groups were found by the rule of format version 1, under which it must go on."""
-    return bool(record) and record["identity"]["prefix_group_size"] > 1 and "groups of rows" not in record["identity"]
+def config_in(identity: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix("config "): value for key, value in identity.items() if key.startswith("config ")}
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> str:
-    keys = [key for key in old | new if key.startswith(prefix) and old.get(key) != new.get(key)]
-    return "".join(f"  {key}: was {old.get(key)}, is now {new.get(key)}\n" for key in keys)
+    keys = [key for key in old | new if key.startswith(prefix) and key.startswith(SCRIPT) == (prefix == SCRIPT)]
+    return "".join(
+        f"  {key}: was {old.get(key)}, is now {new.get(key)}\n" for key in keys if old.get(key) != new.get(key)
+    )
 
 
 def refuse_changes(where: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -79,6 +84,15 @@ def refuse_changes(where: Path, old: dict[str, Any], new: dict[str, Any]) -> Non
             f"{where} was trained with other settings:\n{changes}Restore them to resume. "
             "Or take a new output_dir, with branch_from_checkpoint to go on under another rate or length, or with "
             "init_from_checkpoint to start a new stage from its weights."
+        )
+
+
+def refuse_another_script(where: Path, old: dict[str, Any], new: dict[str, Any], is_branch: bool = False) -> None:
+    was, now = ({k: v for k, v in x.items() if not (is_branch and k in _FREE_IN_A_BRANCH)} for x in (old, new))
+    if changes := _changes(was, now, SCRIPT):
+        raise UserError(
+            f"{where} was trained under other choices of a Python script, which a recipe does not hold:\n{changes}"
+            "Go on in the way that began it, or start a new stage from its weights with init_from_checkpoint."
         )
 
 
@@ -111,12 +125,8 @@ def check_same_adapter(stage: Checkpoint, new: dict[str, Any]) -> None:
 
 
 def note_new_config(stage: Checkpoint, new: dict[str, Any]) -> None:
-    """Warn where a new stage's config differs. It may mean to, or it may have lost the earlier overrides."""
     if changes := _changes(stage.manifest["identity"], new, "config "):
-        log.warning(
-            f"{stage.path} was trained with another config:\n{changes}"
-            "If that is not meant, give this stage the same config_overrides, and a new output_dir."
-        )
+        log.info(f"This stage changes the config:\n{changes.rstrip()}")
 
 
 def origin(recipe: Recipe) -> str | None:

@@ -23,6 +23,10 @@ class Rounding:
     dtype: torch.dtype
     stochastic: bool
     seed: int
+    in_float32: frozenset[str] = frozenset()  # the parameters that stay so, since the source model keeps them so
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if name in self.in_float32 else self.dtype
 
     def _uniform(self, name: str, first: int, count: int) -> Tensor:
         """One draw from [0, 1) for each of a tensor's elements from `first` on."""
@@ -33,8 +37,8 @@ class Rounding:
 
     def apply(self, name: str, values: Tensor, start: int = 0) -> Tensor:
         """Round the part of an fp32 tensor that begins at `start` on its first axis. The result is on the host."""
-        if not self.stochastic or self.dtype == torch.float32:
-            return values.to("cpu", self.dtype)
+        if not self.stochastic or self.dtype_of(name) == torch.float32:
+            return values.to("cpu", self.dtype_of(name))
         flat, first = values.reshape(-1), start * math.prod(values.shape[1:])
         result = torch.empty(flat.shape, dtype=self.dtype)
         for at in range(0, len(flat), _PIECE):
@@ -45,3 +49,10 @@ class Rounding:
             odds = miss / (far.float() - near.float())  # 0 for a value that 16 bits hold exactly
             result[at : at + _PIECE] = torch.where(self._uniform(name, first + at, len(exact)) < odds, far, near)
         return result.view(values.shape)
+
+
+def for_computing(name: str, values: Tensor, dtype: torch.dtype, start: int = 0) -> Tensor:
+    """Exported values in the type that validation or `eval` computes in, without losing their update a second time."""
+    if dtype in (values.dtype, torch.float32) or ".lora_" in name:  # an adapter's matrices are all update
+        return values
+    return Rounding(dtype, True, 0).apply(name, values.float(), start)

@@ -6,21 +6,23 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.checkpoint.assets import BASE, VERSION
-from finetune.checkpoint.export import read_weight, weight_shapes
+from finetune.checkpoint.assets import BASE, FORM, VERSION, generation_of, stop_ids
 from finetune.checkpoint.format import ASSETS, Checkpoint
-from finetune.data.tokenizer import has_tokenizer
+from finetune.checkpoint.storage import read_weight
+from finetune.data.tokenizer import has_tokenizer, load_tokenizer, rules_fingerprint
 from finetune.errors import UserError
 from finetune.hub import fetch
 from finetune.model import adapters
 from finetune.model.config import ModelSpec, read_spec
 from finetune.model.source import Source
-from finetune.storage import check_version, read_json
+from finetune.model.weights import SourceWeights
+from finetune.storage import check_version, digest, read_json
 
 
 @dataclass(frozen=True)
 class SavedModel:
-    files: Path  # its tokenizer and generation settings
+    files: Path  # its tokenizer
+    generation: dict[str, Any]
     spec: ModelSpec
     source: Source | None  # None where the checkpoint has every weight
     checkpoint: Checkpoint | None
@@ -34,48 +36,68 @@ class SavedModel:
         assert self.source
         return self.source.read(name, parameter)
 
-    def fingerprint(self) -> list[Any]:
-        own = self.checkpoint.manifest["checksum"] if self.checkpoint else self.source and self.source.fingerprint()
-        return [own, self.spec.values, *([self.spec.adapter.settings] if self.spec.adapter else [])]
+    @property
+    def stop_ids(self) -> set[int]:
+        return set(stop_ids(self.spec, self.generation))
+
+    def fingerprint(self) -> str:
+        """What the model is: every byte of its weights, its config, its tokenizer, its template and its stop ids."""
+        weights = self.checkpoint and self.checkpoint.manifest["checksum"], self.source and self.source.fingerprint()
+        tokenizer = load_tokenizer(self.files) if has_tokenizer(self.files) else None
+        words = None if tokenizer is None else (rules_fingerprint(tokenizer), tokenizer.chat_template)
+        return digest(
+            [weights, self.spec.values, self.spec.adapter and self.spec.adapter.settings, words, sorted(self.stop_ids)]
+        )
 
 
-def check_base(adapter_folder: Path, source: Source) -> None:
-    """Refuse another base model than the one that an adapter of ours was trained on."""
+def check_base(needs: dict[str, Any], base: SourceWeights, adapter: str = "The adapter") -> None:
+    """Refuse another base model than the one that an adapter of ours was trained on. `needs` is its record of that."""
+    check_version(Path(BASE), needs, VERSION)
+    if needs.get("fingerprint") != base.fingerprint(sampled=needs.get("format_version") == 1):
+        name = f", which was {needs['base_model_name_or_path']}" if "base_model_name_or_path" in needs else ""
+        raise UserError(
+            f"{adapter} was trained on other weights than those in {base.folder}. Give its own base model{name}."
+        )
+
+
+def check_base_of(adapter_folder: Path, base: SourceWeights) -> None:
     if (adapter_folder / BASE).exists():
-        check_version(adapter_folder / BASE, needs := read_json(adapter_folder / BASE), VERSION)
-        if needs.get("fingerprint") != source.base.fingerprint():
-            name = read_json(adapter_folder / adapters.CONFIG).get("base_model_name_or_path")
-            raise UserError(
-                f"The adapter in {adapter_folder} was trained on other weights than those in {source.base.folder}. "
-                f"Give its own base model, which was {name}."
-            )
+        check_base(read_json(adapter_folder / BASE), base, f"The adapter in {adapter_folder}")
 
 
-def _base_folder(folder: Path, given: str | None) -> Path:
-    stored = read_json(folder / adapters.CONFIG)
+def base_folder(settings: dict[str, Any], given: str | None) -> Path:
     try:
         return fetch(
-            given or str(stored.get("base_model_name_or_path")), None if given else stored.get("revision"), True
+            given or str(settings.get("base_model_name_or_path")), None if given else settings.get("revision"), True
         )
     except UserError as error:
-        raise UserError(
-            f"The adapter in {folder} needs its base model; name it with --adapter_base. {error}"
-        ) from error
+        raise UserError(f"The adapter needs its base model; name it with --adapter_base. {error}") from error
 
 
-def open_saved(where: Path | Checkpoint, adapter_base: str | None = None) -> SavedModel:
+def open_saved(where: Path | Checkpoint, adapter_base: str | None = None, cache_dir: str | None = None) -> SavedModel:
+    """As transformers would load the folder."""
     folder, checkpoint = (where, None) if isinstance(where, Path) else (where.path / ASSETS, where)
+    has_weights = (folder / "config.json").exists()
+    if not has_weights:
+        folder = adapters.adapter_folder(folder) or folder
     if not (folder / adapters.CONFIG).exists():
         spec = read_spec(folder, training=False)
-        return SavedModel(folder, spec, None if checkpoint else Source.checked(folder, spec), checkpoint)
-    base = _base_folder(folder, adapter_base)
+        source = None if checkpoint else Source.checked(folder, spec, cache_dir=cache_dir)
+        return SavedModel(folder, generation_of(folder), spec, source, checkpoint)
+
+    named = read_json(folder / adapters.CONFIG) | (read_json(folder / BASE) if (folder / BASE).exists() else {})
+    base = folder if has_weights and not adapter_base else base_folder(named, adapter_base)
     if checkpoint:
-        adapter = adapters.Adapter(
-            adapters.read_settings(folder, False), None, adapters.adapted(weight_shapes(checkpoint))
-        )
+        adapter = adapters.adapter_of(adapters.read_settings(folder, False), None, _stored_names(checkpoint))
     else:
         adapter = adapters.read_adapter(folder, training=False)
     config = folder / adapters.BASE_CONFIG if (folder / adapters.BASE_CONFIG).exists() else base
     spec = replace(read_spec(config, training=False), adapter=adapter)
-    check_base(folder, source := Source.checked(base, spec))
-    return SavedModel(folder if has_tokenizer(folder) else base, spec, source, checkpoint)
+    source = Source.checked(base, spec, cache_dir=cache_dir)
+    check_base_of(folder, source.base)
+    generation = generation_of(folder) or generation_of(base)
+    return SavedModel(folder if has_tokenizer(folder) else base, generation, spec, source, checkpoint)
+
+
+def _stored_names(checkpoint: Checkpoint) -> list[str]:
+    return [pieces[0][0] for pieces in read_json(checkpoint.path / ASSETS / FORM)["pieces"].values()]

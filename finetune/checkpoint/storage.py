@@ -33,14 +33,14 @@ _CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 def write_safetensors(
-    path: Path, shapes: dict[str, list[int]], dtype: torch.dtype, tensor: Callable[[str], torch.Tensor]
+    path: Path, shapes: dict[str, list[int]], dtype: Callable[[str], torch.dtype], tensor: Callable[[str], torch.Tensor]
 ) -> dict[str, Any]:
     """Holds one tensor at a time, where the library wants them all at once. Returns the file's size and checksum."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+        start, end = end, end + math.prod(shape) * dtype(name).itemsize
+        header[name] = {"dtype": _CODES[dtype(name)], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     head = struct.pack("<Q", len(text)) + text
@@ -48,7 +48,7 @@ def write_safetensors(
     with atomic_file(path) as file:
         file.write(head)
         for name in shapes:
-            data = tensor(name).to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data
+            data = tensor(name).to("cpu", dtype(name)).contiguous().view(-1).view(torch.uint8).numpy().data
             file.write(data)
             checksum.update(data)
     return {"size": len(head) + end, "xxh3_64": checksum.hexdigest()}
@@ -99,7 +99,7 @@ class Share(_Passive, dcp.StorageWriter):  # type: ignore[misc]
         files = {}
         for file in sorted({piece["file"] for piece in self.pieces.values()}):
             shapes = {name: list(x.shape) for name, x in self.tensors.items() if self.pieces[name]["file"] == file}
-            files[file] = write_safetensors(folder / file, shapes, torch.float32, self.tensors.pop)
+            files[file] = write_safetensors(folder / file, shapes, lambda _: torch.float32, self.tensors.pop)
         return files
 
 
@@ -154,8 +154,9 @@ def load_tensors(checkpoint: Checkpoint, state: dict[str, torch.Tensor]) -> None
         dcp.load(state, storage_reader=_Reader(checkpoint), no_dist=True)
 
 
-def read_rows(checkpoint: Checkpoint, name: str, span: slice) -> torch.Tensor:
-    """Some of a tensor's first axis, on the host."""
+def read_weight(checkpoint: Checkpoint, parameter: str, span: slice = slice(None)) -> torch.Tensor:
+    """Some of a weight's first axis, on the host."""
+    name = f"weight/{parameter}"
     entry = checkpoint.manifest["tensors"][name]
     start, stop, _ = span.indices(entry["shape"][0])
     result = torch.empty(stop - start, *entry["shape"][1:])

@@ -9,6 +9,7 @@ from typing import Any
 
 from finetune import cli
 from finetune.commands.flags import Parser, count
+from finetune.console import say
 from finetune.errors import RunError, UserError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,7 +34,7 @@ def _bf16_is_fast() -> bool:
 
 def _command(*words: Any) -> None:
     argv = [str(word) for word in words]
-    print(f"\n$ finetune {shlex.join(argv)}", flush=True)
+    say(f"\n$ finetune {shlex.join(argv)}")
     if cli.main(argv):
         raise RunError(f"The demo stopped at `finetune {argv[0]}`. `finetune doctor` checks the installation.")
 
@@ -57,7 +58,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{folder} holds other files. Give --output_dir a new folder.")
     total = arguments.steps + HELD_OUT_STORIES
     write_lines(stories, make_stories(total))
-    print(f"Wrote {total} stories with {CLAIMS} claims each to {stories}")
+    say(f"Wrote {total} stories with {CLAIMS} claims each to {stories}")
     _command(
         "pack", stories, "--tokenizer", arguments.model, "--max_length", 256, "--output_dir", shards,
         "--validation_fraction", round(HELD_OUT_STORIES / total, 3), "--overwrite",
@@ -72,7 +73,7 @@ def main(argv: list[str]) -> None:
         "fsdp": "shard_grad_op", "bf16": bf16, "save_steps": 0,
     }  # fmt: skip
     write_text(recipe, dump_recipe(settings))
-    print(f"\n$ torchrun --nproc-per-node {ranks} -m finetune train --recipe {recipe}", flush=True)
+    say(f"\n$ torchrun --nproc-per-node {ranks} -m finetune train --recipe {recipe}")
     if subprocess.run(train_command(recipe, ranks), env={"OMP_NUM_THREADS": "1", **os.environ}).returncode:
         raise RunError("The demo stopped in training. `finetune doctor` checks the installation.")
 
@@ -82,13 +83,13 @@ def main(argv: list[str]) -> None:
 
     results = run / "eval" / "validation"
     summary, sample = read_json(results / "summary.json"), read_lines(shards / "validation.jsonl")[1]["messages"]
-    print(f"\nA held-out example:\n{sample[0]['content']}\n")
+    say(f"\nA held-out example:\n{sample[0]['content']}\n")
     for when, name in (("Before", "base_predictions"), ("After", "predictions")):
-        print(f"{when + ':':<8}{read_lines(results / f'{name}.jsonl')[1]['reply']!r}")
+        say(f"{when + ':':<8}{read_lines(results / f'{name}.jsonl')[1]['reply']!r}")
     before, after = summary["base_model"], summary["model"]
-    print(f"\nHeld-out loss:     {before['loss']:.2f} before, {after['loss']:.2f} after")
-    print(
+    say(f"\nHeld-out loss:     {before['loss']:.2f} before, {after['loss']:.2f} after")
+    say(
         f"Held-out accuracy: {before['accuracy']:.0%} before, {after['accuracy']:.0%} after, on "
         f"{after['examples']} claims"
     )
-    print(f"That took {time.time() - started:.0f} s. The report is {folder / 'report.html'}")
+    say(f"That took {time.time() - started:.0f} s. The report is {folder / 'report.html'}")

@@ -3,12 +3,13 @@
 import argparse
 import itertools
 import re
+from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from finetune.commands.flags import Parser, add_record_flags, count, number, print_json, record_fields
 from finetune.commands.ranks import ending_promptly, speaking_once
-from finetune.console import command, log, set_console
+from finetune.console import command, log, say, set_console
 from finetune.errors import UserError
 from finetune.parallel.environment import detect_launch
 
@@ -54,6 +55,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def _output_folder(arguments: argparse.Namespace, name: str, run: Path | None, is_sweep: bool) -> Path:
     data, model = Path(arguments.data).name.partition(".")[0], Path(name).absolute().name
     label = re.sub(r"[^\w.-]+", "_", data if run and run.absolute().name == model else f"{model}-{data}")
+    label += "-" + re.sub(r"[^\w.-]+", "_", arguments.split) if arguments.split else ""
     label += f"-first-{arguments.limit}" if arguments.limit else ""
     given = arguments.output_dir and arguments.output_dir / (model if is_sweep else "")
     folder: Path = given or (run or Path()) / "eval" / label
@@ -79,15 +81,12 @@ def _models(name: str) -> tuple[list[str], bool]:
     return [str(run) for run, state in states.items() if state == "finished"], True
 
 
-def _packed_length(data: Path) -> int | None:
-    """The --max_length of the `pack` that held these records out, if one did."""
+def _manifest(data: Path) -> dict[str, Any]:
+    """That of the `pack` that held these records out, if one did."""
     from finetune.data.shards.listing import HELD_OUT, MANIFEST
     from finetune.storage import read_json
 
-    manifest = (
-        read_json(data.with_name(MANIFEST)) if data.name == HELD_OUT and data.with_name(MANIFEST).exists() else {}
-    )
-    return manifest.get("settings", {}).get("max_length")  # type: ignore[no-any-return]
+    return read_json(data.with_name(MANIFEST)) if data.name == HELD_OUT and data.with_name(MANIFEST).exists() else {}
 
 
 def _held_out(arguments: argparse.Namespace) -> "HeldOut":
@@ -98,20 +97,27 @@ def _held_out(arguments: argparse.Namespace) -> "HeldOut":
     from finetune.limits import TEXT_CHARACTERS
     from finetune.text import read_text
 
-    fields = record_fields(arguments)
+    # Flags come first. What they leave open is read as `pack` read it.
+    manifest = _manifest(Path(arguments.data).expanduser().absolute())
+    packed, template = manifest.get("settings", {}), manifest.get("chat_template") or {}
+    fields = record_fields(arguments).beside(packed.get("fields", {}))
     return HeldOut(
         name=arguments.data,
         records=list(itertools.islice(Inputs([arguments.data], arguments.split, fields), arguments.limit)),
         fields=fields,
         template=arguments.chat_template and read_text(arguments.chat_template, TEXT_CHARACTERS),
-        today=arguments.template_date or TEMPLATE_DATE,
-        last_turn_only=arguments.last_turn_only,
-        special_tokens=arguments.special_tokens,
-        max_length=arguments.max_length or _packed_length(Path(arguments.data).expanduser().absolute()),
+        today=arguments.template_date or (date.fromisoformat(template["date"]) if template else TEMPLATE_DATE),
+        last_turn_only=arguments.last_turn_only or packed.get("last_turn_only", False),
+        special_tokens=arguments.special_tokens or packed.get("special_tokens", "refuse"),
+        max_length=arguments.max_length or packed.get("max_length"),
         limit=arguments.limit,
         pattern=arguments.answer_pattern,
         group_by=arguments.group_by and normal_name(arguments.group_by),
         max_new_tokens=arguments.max_new_tokens,
+        split=arguments.split,
+        packed_template=(manifest["tokenizer"]["fingerprint"], template["text"])
+        if template and packed.get("own_template")
+        else None,
     )
 
 
@@ -146,9 +152,9 @@ def main(argv: list[str]) -> None:
             summaries[Path(name).name] = summary = task.run(world, getattr(torch, dtype))
             if world.rank == 0 and not arguments.json:
                 whole = f"{describe(summary)}\nPredictions are in {folder}" + ("\n" if is_sweep else "")
-                print(f"{Path(name).name}: already judged" if is_sweep and task.was_done else whole, flush=True)
+                say(f"{Path(name).name}: already judged" if is_sweep and task.was_done else whole)
         if launch.rank == 0 and arguments.json:
             print_json(summaries if is_sweep else summary)
         elif launch.rank == 0 and is_sweep:
-            print(f"Compare them with: {command('report', arguments.model)}")
+            say(f"Compare them with: {command('report', arguments.model)}")
     leave()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from finetune.commands.flags import Parser
 from finetune.config.recipe import DTYPES, Recipe
+from finetune.console import say
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,10 +35,10 @@ def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> No
     from finetune.checkpoint.merge import export_merged
     from finetune.checkpoint.rounding import Rounding
     from finetune.checkpoint.saved import open_saved
-    from finetune.model.adapters import CONFIG
+    from finetune.model.adapters import adapter_folder
 
     path = Path(arguments.checkpoint).expanduser()
-    saved = open_saved(path if (path / CONFIG).exists() else _chosen_checkpoint(path), arguments.adapter_base)
+    saved = open_saved(adapter_folder(path) or _chosen_checkpoint(path), arguments.adapter_base)
     rounding = Rounding(
         getattr(torch, dtype or saved.spec.dtype), arguments.export_rounding != "nearest", Recipe().seed
     )
@@ -51,7 +52,7 @@ def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> No
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("export", "Runs on one CPU process. Only --merge needs the base model.")
+    parser = Parser("export", "Runs on one CPU process. Only an adapter may need its base model.")
     parser.add_argument("checkpoint", help="a checkpoint-N folder, or a run for its final weights, or else its newest")
     parser.flag("--output_dir", "a new folder for the model", type=Path, required=True)
     parser.flag("--export_dtype", "the type of the weights (default: the run's)", choices=[*DTYPES.values(), *DTYPES])
@@ -59,19 +60,27 @@ def main(argv: list[str]) -> None:
         "--export_rounding", "how they are rounded to 16 bits (default: the run's)", choices=["stochastic", "nearest"]
     )
     parser.switch("--merge", "fold a LoRA adapter into its base model; also takes an adapter's folder")
-    parser.flag("--adapter_base", "where that base model is, if it has moved", metavar="MODEL")
+    parser.flag("--adapter_base", "where an adapter's base model is, if it has moved", metavar="MODEL")
     arguments = parser.parse(argv)
-    from finetune.storage import atomic_folder
+    from finetune.storage import contents, staged_folder
 
     checkpoint = None if arguments.merge else _chosen_checkpoint(Path(arguments.checkpoint).expanduser())
     folder, dtype = arguments.output_dir.expanduser(), DTYPES.get(arguments.export_dtype, arguments.export_dtype)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not an empty folder. Choose a new one, so that nothing is overwritten.")
-    from finetune.checkpoint.export import export_checkpoint, rounding_of
 
-    with atomic_folder(folder) as staging:
+    def nothing() -> set[Path]:
+        if contents(folder):
+            raise UserError(f"{folder} is not an empty folder. Choose a new one, so that nothing is overwritten.")
+        return set()
+
+    nothing()
+
+    from finetune.checkpoint.export import stored_checkpoint
+    from finetune.checkpoint.serving import write_export
+
+    with staged_folder(folder, nothing, "config.json") as staging:
         if checkpoint:
-            export_checkpoint(checkpoint, staging, rounding_of(checkpoint.manifest, dtype, arguments.export_rounding))
+            stored = stored_checkpoint(checkpoint, dtype, arguments.export_rounding)
+            write_export(stored, staging, checkpoint.manifest, folder, arguments.adapter_base)
         else:
             _merge(arguments, staging, dtype)
-    print(f"Exported step {checkpoint.step} to {folder}" if checkpoint else f"Merged the adapter into {folder}")
+    say(f"Exported step {checkpoint.step} to {folder}" if checkpoint else f"Merged the adapter into {folder}")

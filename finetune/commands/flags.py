@@ -145,9 +145,8 @@ def add_record_flags(parser: Parser) -> None:
     )
     parser.flag(
         "--special_tokens",
-        "what becomes of a turn token that a message spells",
+        "what becomes of a turn token that a message spells (default: refuse)",
         choices=["refuse", "text", "token"],
-        default="refuse",
     )
     parser.flag(
         "--delimiter",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.commands.flags import Parser, add_record_flags, count, number, record_fields
-from finetune.console import command, counted, log, printable
+from finetune.console import command, counted, log, say
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -44,13 +44,13 @@ def _report_sharing(folder: Path, cache_dir: str | None) -> None:
 
     dataset = open_dataset(str(folder), cache_root(cache_dir))  # training will find this index in the cache
     if dataset.index.shared.any():
-        print(f"Tokens saved: {describe_savings(savings_by_group_size(dataset))}")
+        say(f"Tokens saved: {describe_savings(savings_by_group_size(dataset))}")
 
 
 def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
     for name, counts in ((folder, manifest["counts"]), (folder / "validation", manifest["validation"])):
         if counts:
-            print(
+            say(
                 f"{name}: {counted(counts['documents'], 'document')} in {counted(counts['rows'], 'row')}, "
                 f"{counts['tokens']:,} tokens "
                 f"({counts['tokens'] / counts['rows'] / max_length:.0%} full), "
@@ -59,20 +59,20 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
             )
     seen = manifest["input"]
     if manifest["validation"]:
-        print(f"The held-out records, for `finetune eval`, are in {folder / 'validation.jsonl'}")
+        say(f"The held-out records, for `finetune eval`, are in {folder / 'validation.jsonl'}")
     if unused := manifest["unused_fields"]:
-        print(printable(f"Fields that are not trained on: {', '.join(unused)}."))
+        say(f"Fields that are not trained on: {', '.join(unused)}.")
     if manifest["common_opening"] >= 256 and manifest["validation"] and not manifest["settings"]["group_by"]:
-        print(
+        say(
             f"Nearly all examples open with the same {manifest['common_opening']:,} tokens, which are on both sides "
             "of the split."
         )
     if seen["cut"]:
-        print(f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records.")
+        say(f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records.")
     if seen["split"]:
-        print(f"Split {seen['split']:,} of {seen['records']:,} records into consecutive documents.")
+        say(f"Split {seen['split']:,} of {seen['records']:,} records into consecutive documents.")
     if seen["bad"] or seen["too_long"]:
-        print(
+        say(
             f"Left out {seen['bad']:,} bad and {seen['too_long']:,} too long, of {seen['records']:,} records: "
             f"see {folder / 'rejects.jsonl'}"
         )
@@ -80,11 +80,12 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
         log.warning(
             f"A batch counts rows, so {counted(rows, 'row')} will give few steps. For more, lower --max_length."
         )
-    print(f"Check the targets with: {command('inspect', folder)}")
+    say(f"Check the targets with: {command('inspect', folder)}")
 
 
 def main(argv: list[str]) -> None:
     arguments = _parse(argv)
+    arguments.special_tokens = arguments.special_tokens or "refuse"
     from tqdm import tqdm
 
     from finetune import host
@@ -94,10 +95,10 @@ def main(argv: list[str]) -> None:
     from finetune.data.records.inputs import Inputs
     from finetune.data.records.template import TEMPLATE_DATE, template_text
     from finetune.data.records.tokens import ChatEncoder
-    from finetune.data.tokenizer import load_tokenizer, tokenizer_fingerprint
+    from finetune.data.tokenizer import load_tokenizer, rules_fingerprint, vocabulary_fingerprint
     from finetune.hub import fetch
     from finetune.limits import TEXT_CHARACTERS
-    from finetune.storage import atomic_folder, digest
+    from finetune.storage import digest, staged_folder
     from finetune.text import read_text
 
     folder, fields = arguments.output_dir.expanduser(), record_fields(arguments)
@@ -118,11 +119,13 @@ def main(argv: list[str]) -> None:
     about = {
         "tokenizer": {
             "name": str(local.resolve()) if local.exists() else arguments.tokenizer,
-            "fingerprint": tokenizer_fingerprint(tokenizer),
+            "fingerprint": vocabulary_fingerprint(tokenizer),
+            "rules": rules_fingerprint(tokenizer),
         },
         "chat_template": template and {"fingerprint": digest(template), "date": today.isoformat(), "text": template},
         "settings": {
             **dataclasses.asdict(settings),
+            "own_template": bool(given),
             "last_turn_only": arguments.last_turn_only,
             "split_turns": arguments.split_turns,
             "special_tokens": arguments.special_tokens,
@@ -140,11 +143,10 @@ def main(argv: list[str]) -> None:
     outcomes = encode_all(records, encoder, arguments.workers or host.cores())
     total = records.count() if sys.stderr.isatty() else None
     with (
-        atomic_folder(folder) as staging,
+        staged_folder(folder, lambda: check_output(folder, inputs, arguments.overwrite), "index.json") as staging,
         contextlib.closing(outcomes),
         tqdm(outcomes, "Tokenizing", total, unit=" records", disable=None) as shown,
     ):
         manifest = pack(shown, staging, settings, about)
-        check_output(folder, inputs, arguments.overwrite)  # packing takes long enough for that to have changed
     _report(manifest, folder, settings.max_length)
     _report_sharing(folder, arguments.cache_dir)

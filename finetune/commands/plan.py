@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.commands.flags import Parser, add_gpu_flags, count, mebibytes, number, print_json, recipe_of
-from finetune.console import describe_mixture, hours, size, table
+from finetune.console import describe_mixture, hours, say, size, table
 from finetune.limits import PLANNED_EXAMPLES
 
 DEFAULT_GPU = "A100-80GB"
@@ -85,21 +85,24 @@ def main(argv: list[str]) -> None:
     recipe, books = recipe_of(arguments), arguments.books and read_books(arguments.books)
     layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
     from finetune.checkpoint.format import named_checkpoint
+    from finetune.checkpoint.resume import config_in
     from finetune.model.config import load_spec
     from finetune.planning.forecast import forecast
     from finetune.planning.job import build_job, prepare
 
-    gpu = described_gpu(arguments)
+    gpu, start = described_gpu(arguments), recipe.parent_checkpoint
+    parent = named_checkpoint(start) if start and Path(start).expanduser().exists() else None
+    inherited = config_in(parent.manifest["identity"]) if parent else None
     if arguments.books or arguments.max_length:
         books = books or [(arguments.max_length - TAIL, 1)] * arguments.rows
-        spec = load_spec(recipe)
+        spec = load_spec(recipe, inherited)
         job = build_job(recipe, layout, spec, [synthetic_books(books, spec.marker)], [])
     else:
-        job = prepare(recipe, layout)
-    if recipe.branch_from_checkpoint and Path(recipe.branch_from_checkpoint).expanduser().exists():
-        job = job.after(named_checkpoint(recipe.branch_from_checkpoint).step)
+        job = prepare(recipe, layout, of_parent=inherited)
+    if parent and recipe.branch_from_checkpoint:
+        job = job.after(parent.step)
     plan = forecast(job, arguments.gpus, gpu, arguments.utilisation, (arguments.host_memory or math.inf) * 2**20)
     if arguments.json:
         print_json(plan)
     else:
-        print(describe(plan))
+        say(describe(plan))

@@ -131,7 +131,8 @@ def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpu
 
     checked = check_run(recipe, arguments.nodes * per_node, per_node)
     known = (name for name in (arguments.gpu_type, f"{arguments.gpu_type} 80GB") if name and recognise(name))
-    job = checked.job.after(checked.parent.step) if checked.parent and recipe.branch_from_checkpoint else checked.job
+    parent = checked.origin.parent
+    job = checked.job.after(parent.step) if parent and recipe.branch_from_checkpoint else checked.job
     plan = forecast(job, per_node, described_gpu(arguments, next(known, None)) if on_gpus else None)
     if not plan["fits"] and not arguments.force:
         raise UserError(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.commands.flags import Parser
-from finetune.console import log, printable, table
+from finetune.console import log, printable, say, table
 
 if TYPE_CHECKING:
     from finetune.runs.report.ranking import Ranking
@@ -75,9 +75,9 @@ def main(argv: list[str]) -> None:
 
     runs = read_runs([path.expanduser() for path in arguments.runs], live_job)
     ranking = Ranking.of(runs, arguments.rank_by)
-    print(_describe(ranking))
-    if len({str(run.metadata.get("validation_fingerprint")) for run in runs if run.last("eval_loss") is not None}) > 1:
-        log.warning("These runs were validated on different data, so their validation losses do not compare.")
+    say(_describe(ranking))
+    if len({run.validation for run in runs if run.eval_loss is not None}) > 1:
+        log.warning("These runs were validated on different data. Only those with the most usual rank by that loss.")
     if arguments.html:
         from finetune.runs.report.page import render_page
 
@@ -85,4 +85,4 @@ def main(argv: list[str]) -> None:
     if arguments.csv:
         write_text(arguments.csv, ranking.as_csv())
     for path in filter(None, (arguments.html, arguments.csv)):
-        print(f"Wrote {path}")
+        say(f"Wrote {path}")

@@ -5,7 +5,7 @@ import sys
 from finetune.commands import queueing
 from finetune.commands.flags import Parser, recipe_of
 from finetune.commands.plan import describe
-from finetune.console import command
+from finetune.console import command, printable, say
 from finetune.errors import UserError
 
 
@@ -22,18 +22,20 @@ def main(argv: list[str]) -> None:
     resources, run = queueing.resources(arguments, checked.plan), RunFolder(recipe.output_dir)
     script = job_script(recipe, scheduler, resources)
     chosen = "" if arguments.scheduler == scheduler.name else f"Scheduler: {scheduler.name}, the one found here.\n\n"
-    print(f"{chosen}{describe(checked.plan)}\n", file=sys.stderr)  # so that a dry run's output is the script alone
+    print(
+        printable(f"{chosen}{describe(checked.plan)}\n"), file=sys.stderr
+    )  # so that a dry run's output is the script alone
     if arguments.dry_run:
         queueing.note_missing_weights(recipe)
         print(script, end="")
     elif run.state() == "finished":
-        print(f"The run in {run.path} is already finished. Nothing was submitted.")
+        say(f"The run in {run.path} is already finished. Nothing was submitted.")
     elif (live := live_job(run)) or run.state() == "running":
         how = f"Job {live[1]} is already queued or running" if live else "A process is already training"
         raise UserError(f"{how} in {run.path}. Cancel it first, or choose another output_dir.")
     else:
         job_id = submit(queueing.pinned(checked), scheduler, resources)
-        print(
+        say(
             f"Submitted {run.job / 'job.sh'} to {scheduler.name} as job {job_id}. "
             f"Follow it with: {command('report', run.path)}"
         )

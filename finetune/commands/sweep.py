@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from finetune.commands import queueing
 from finetune.commands.flags import Parser, count
-from finetune.console import command, hours, log, size, table
+from finetune.console import command, hours, log, say, size, table
 from finetune.errors import UserError
 
 if TYPE_CHECKING:
@@ -67,20 +67,26 @@ def _cancel(runs: list["RunFolder"]) -> None:
     for run in runs:
         if live := live_job(run):
             live[0].stop(live[1])
-            print(f"{run.path.name}: cancelled job {live[1]}")
+            say(f"{run.path.name}: cancelled job {live[1]}")
         elif run.state() == "running" and run.metadata()["host"] == socket.gethostname():
             os.kill(run.metadata()["pid"], signal.SIGTERM)
-            print(f"{run.path.name}: asked to save and stop")
+            say(f"{run.path.name}: asked to save and stop")
         elif run.state() == "running":
-            print(f"{run.path.name}: runs on {run.metadata()['host']}; cancel it from there")
+            say(f"{run.path.name}: runs on {run.metadata()['host']}; cancel it from there")
 
 
 def _tidy(run: "RunFolder") -> None:
     from finetune.checkpoint.format import saved_by
+    from finetune.checkpoint.model_files import model_damage
 
-    for path in saved_by(run.path, run.metadata()["identity"]) if run.state() == "finished" else ():
+    saved = saved_by(run.path, run.metadata()["identity"]) if run.state() == "finished" else []
+    if saved and (problem := model_damage(run.path, thorough=True)):
+        again = command("export", run.path, "--output_dir", f"{run.path}-again")
+        log.warning(f"{run.path} keeps its checkpoints, since its model is damaged: {problem}. Run: {again}")
+        return
+    for path in saved:
         shutil.rmtree(path)
-        print(f"Deleted {path}")
+        say(f"Deleted {path}")
 
 
 def _preview(points: list[queueing.Planned], states: list[str]) -> None:
@@ -91,9 +97,9 @@ def _preview(points: list[queueing.Planned], states: list[str]) -> None:
     lines = [line(str(p.job.recipe.run_name), state, *f) for p, state, f in zip(points, states, figures, strict=True)]
     steps, times, disk = zip(*figures, strict=True)
     total = line("all", "", sum(steps), None if None in times else sum(times), sum(disk))
-    print(table([("point", "state", "steps", "hours", "disk"), *lines, total]))
+    say(table([("point", "state", "steps", "hours", "disk"), *lines, total]))
     if plan := points[0].plan["gpu"] and points[0].plan:
-        print(
+        say(
             f"Hours are estimates for {plan['layout'].partition(' =')[0]} on {plan['gpu']} at "
             f"{plan['utilisation']:.0%} of peak."
         )
@@ -137,24 +143,22 @@ def main(argv: list[str]) -> int:
         point, recipe, run = points[number], recipes[number], runs[number]
         state, name = point_state(run), run.path.name  # again, since hours may have passed
         if not recipe or state not in wanted:
-            print(f"{name}: failed; add --retry_failed to run it again" if state == "failed" else f"{name}: {state}")
+            say(f"{name}: failed; add --retry_failed to run it again" if state == "failed" else f"{name}: {state}")
             failed += [name] if state == "failed" else []
         elif not scheduler:
-            print(f"{name}: {'starting' if state == 'new' else 'resuming'}", flush=True)
+            say(f"{name}: {'starting' if state == 'new' else 'resuming'}")
             failed += [] if run_here(recipe, point.job.layout.ranks) else [name]
         elif room <= 0:
-            print(f"{name}: waits for room under --max_queued; run the sweep again later")
+            say(f"{name}: waits for room under --max_queued; run the sweep again later")
         else:
             try:
-                print(
-                    f"{name}: submitted as job {submit(recipe, scheduler, queueing.resources(arguments, point.plan))}"
-                )
+                say(f"{name}: submitted as job {submit(recipe, scheduler, queueing.resources(arguments, point.plan))}")
                 room -= 1
             except UserError as error:
-                print(f"{name}: {error}")
+                say(f"{name}: {error}")
                 failed.append(name)
         if arguments.delete_checkpoints:
             _tidy(run)
     outcome = f"{len(failed)} of {len(runs)} points failed. " if failed else ""
-    print(f"{outcome}Compare them with: {command('report', sweep.folder)}")
+    say(f"{outcome}Compare them with: {command('report', sweep.folder)}")
     return int(bool(failed))

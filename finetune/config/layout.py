@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError
+from finetune.limits import RANKS
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ def batch_flags(recipe: Recipe) -> int:
 
 def resolve_layout(recipe: Recipe, ranks: int, ranks_per_node: int, resumed_batch: int | None = None) -> Layout:
     """Divide the ranks as the recipe asks. The batch of a run being resumed outranks what the flags give here."""
+    if ranks > RANKS:
+        raise UserError(f"The job would have {ranks:,} ranks, and the limit is {RANKS:,}. Check --nodes and --gpus.")
     sequence, batch = recipe.seq_parallel_size, recipe.global_batch_size or resumed_batch
     if batch and ranks < sequence:
         sequence = ranks

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from finetune.limits import parse_json
+from finetune.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
 _LORA_KEYS = (
@@ -105,7 +105,9 @@ class Recipe(BaseModel):
     config_overrides_json: Mapping = _key(MODEL, {}, "The same as JSON text, applied after `config_overrides`.")
     bf16: bool = _key(MODEL, False, "Compute in bfloat16. Weights, optimizer state and reductions stay fp32.")
 
-    lora_r: int | None = _key(ADAPTER, None, "Train a LoRA adapter of this rank. Unset: train all weights.", ge=1)
+    lora_r: int | None = _key(
+        ADAPTER, None, "Train a LoRA adapter of this rank. Unset: train all weights.", ge=1, le=ADAPTER_RANK
+    )
     lora_alpha: float | None = _key(
         ADAPTER, None, "The adapter is scaled by this over its rank. Unset: twice the rank.", gt=0
     )
@@ -136,7 +138,7 @@ class Recipe(BaseModel):
     cache_dir: str | None = _key(
         DATA, None, "Holds row indexes, unpacked shards and downloaded shards. Unset: `$HF_HOME/long-finetune`."
     )
-    dataloader_num_workers: int = _key(DATA, 1, "Processes per rank that plan steps ahead of the model.", ge=0)
+    dataloader_num_workers: int = _key(DATA, 1, "Processes per rank that plan steps ahead of the model.", ge=0, le=64)
 
     teacher_name_or_path: str | None = _key(
         SELECTION, None, "Train only where the loss most exceeds this model's. It needs the same tokenizer."
@@ -147,10 +149,18 @@ class Recipe(BaseModel):
     selection_ratio: float = _key(SELECTION, 0.6, "The share that is kept, rounded up.", gt=0, le=1)
 
     global_batch_size: int | None = _key(
-        BATCH, None, "Rows per step. Unset: the next two multiplied, times ranks / `seq_parallel_size`.", ge=1
+        BATCH,
+        None,
+        "Rows per step. Unset: the next two multiplied, times ranks / `seq_parallel_size`.",
+        ge=1,
+        le=ROWS_PER_EPOCH,
     )
-    per_device_train_batch_size: int | None = _key(BATCH, None, "A factor of the batch; 1 if unset.", ge=1)
-    gradient_accumulation_steps: int | None = _key(BATCH, None, "A factor of the batch; 1 if unset.", ge=1)
+    per_device_train_batch_size: int | None = _key(
+        BATCH, None, "A factor of the batch; 1 if unset.", ge=1, le=ROWS_PER_EPOCH
+    )
+    gradient_accumulation_steps: int | None = _key(
+        BATCH, None, "A factor of the batch; 1 if unset.", ge=1, le=ROWS_PER_EPOCH
+    )
     prefix_group_size: int = _key(
         BATCH,
         1,
@@ -158,15 +168,17 @@ class Recipe(BaseModel):
         "conversation whole. Changes which rows meet.",
         ge=1,
     )
-    num_train_epochs: float = _key(BATCH, 1.0, "Passes over the data.", gt=0)
-    max_steps: int = _key(BATCH, -1, "If positive, the number of steps, in place of `num_train_epochs`.")
+    num_train_epochs: float = _key(BATCH, 1.0, "Passes over the data.", gt=0, le=STEPS)
+    max_steps: int = _key(BATCH, -1, "If positive, the number of steps, in place of `num_train_epochs`.", le=STEPS)
 
     learning_rate: float = _key(OPTIMIZER, 5e-5, "The peak learning rate.", ge=0)
     lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = _key(
         OPTIMIZER, "cosine", "The shape after warm-up. The two constant names mean the same, and both warm up."
     )
     warmup_ratio: float = _key(OPTIMIZER, 0.0, "The share of steps that warm up, rounded up.", ge=0, le=1)
-    warmup_steps: int = _key(OPTIMIZER, 0, "If positive, the warm-up steps, in place of `warmup_ratio`.", ge=0)
+    warmup_steps: int = _key(
+        OPTIMIZER, 0, "If positive, the warm-up steps, in place of `warmup_ratio`.", ge=0, le=STEPS
+    )
     decay_ratio: float = _key(
         OPTIMIZER, 0.1, "With `warmup_stable_decay`, the last share of the steps, which falls as a cosine.", ge=0, le=1
     )
@@ -179,7 +191,7 @@ class Recipe(BaseModel):
     weight_decay: float = _key(OPTIMIZER, 0.0, "Not applied to norm weights or biases.", ge=0)
     max_grad_norm: float = _key(OPTIMIZER, 1.0, "Clip the gradient to this norm; 0 turns clipping off.", ge=0)
 
-    seq_parallel_size: int = _key(LAYOUT, 1, "Ranks that share each row.", ge=1)
+    seq_parallel_size: int = _key(LAYOUT, 1, "Ranks that share each row.", ge=1, le=RANKS)
     ring_size: int = _key(LAYOUT, 1, "Split `seq_parallel_size` into Ulysses times a ring of this size.", ge=1)
     fsdp: str = _key(
         LAYOUT,

@@ -23,7 +23,7 @@ from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION, read_in
 from finetune.data.shards.mds import write_shards
 from finetune.data.shards.reader import FORMAT, FORMAT_VERSION
 from finetune.errors import UserError
-from finetune.storage import atomic_file, hash_file, read_json, write_json
+from finetune.storage import atomic_file, contents, hash_file, read_json, write_json
 
 REJECTS = "rejects.jsonl"
 
@@ -219,18 +219,18 @@ def _written_by_pack(folder: Path) -> set[Path]:
     )
 
 
-def check_output(folder: Path, inputs: list[Path], overwrite: bool) -> None:
-    """Refuse a folder whose replacement would take away anything but our own shards."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
+def check_output(folder: Path, inputs: list[Path], overwrite: bool) -> set[Path]:
+    """Refuse a folder that holds anything but our own shards. Returns those."""
+    if not (present := contents(folder)):
+        return set()
     for path in inputs:
         if folder.resolve() in path.resolve().parents:
             raise UserError(f"The input {path} lies in {folder}, which would be replaced. Choose another --output_dir.")
-    foreign = set(folder.rglob("*")) - _written_by_pack(folder) if folder.is_dir() else {folder}
-    if foreign:
+    if foreign := present - _written_by_pack(folder):
         raise UserError(
             f"{folder} holds a file that `finetune pack` did not write, or that has been changed since: "
             f"{min(foreign).name}. Move it away, or choose a new or empty folder."
         )
     if not overwrite:
         raise UserError(f"{folder} already holds shards. Add --overwrite to replace them, or choose a new folder.")
+    return present

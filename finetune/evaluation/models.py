@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 
-from finetune.checkpoint.assets import as_ids
-from finetune.checkpoint.export import check_whole, rounding_of
+from finetune.checkpoint.export import assets_of, rounding_of
 from finetune.checkpoint.format import MANIFEST, list_checkpoints, named_checkpoint
+from finetune.checkpoint.model_files import holds_model
+from finetune.checkpoint.rounding import for_computing
 from finetune.checkpoint.saved import SavedModel, open_saved
 from finetune.console import log
 from finetune.data.tokenizer import load_tokenizer
 from finetune.errors import UserError
 from finetune.hub import fetch
-from finetune.model import adapters
 from finetune.model.build import allocate, empty_model
 from finetune.runs.folder import RunFolder
-from finetune.storage import read_json
 
 
 @dataclass(frozen=True)
@@ -35,32 +34,25 @@ class Candidate:
     def tokenizer(self) -> Any:
         return load_tokenizer(self.saved.files)
 
-    def stop_ids(self) -> set[int]:
-        spec, path = self.saved.spec, self.saved.files / "generation_config.json"
-        settings = spec.values, spec.text, read_json(path) if path.exists() else {}
-        return {token for values in settings for token in as_ids(values.get("eos_token_id"))}
-
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         saved, model = self.saved, empty_model(self.saved.spec)
         for name, parameter in model.named_parameters():  # buffers, such as rope's, stay as they are, and so does LoRA
             parameter.data = parameter.data if ".lora_" in name else parameter.data.to(dtype)
         allocate(model, device, device)
-        if saved.checkpoint:
-            check_whole(saved.checkpoint)
+        exported = saved.checkpoint and rounding_of(saved.checkpoint.manifest, assets_of(saved.checkpoint))
         for name, parameter in model.named_parameters():
             value = saved.read(name, parameter)
-            if saved.checkpoint and saved.is_in_checkpoint(name):  # rounded as its export would be
-                value = rounding_of(saved.checkpoint.manifest, str(parameter.dtype).removeprefix("torch.")).apply(
-                    name, value
-                )
-            parameter.detach().copy_(value)
+            if exported and saved.is_in_checkpoint(name):
+                value = exported.apply(name, value)
+            # An adapter's base is rounded to the nearest, as it was in training.
+            parameter.detach().copy_(for_computing(name, value, dtype) if parameter.requires_grad else value)
         return model.eval()
 
 
 def find_candidate(name: str, adapter_base: str | None = None) -> Candidate:
     path = Path(name).expanduser()
     state = RunFolder(path).state()
-    is_model = (path / "config.json").exists() or (path / adapters.CONFIG).exists()
+    is_model = holds_model(path)
     if state is None and list_checkpoints(path) and not is_model:
         state = "without its metadata"
     if state not in (None, "finished"):

@@ -64,7 +64,8 @@ class Predictor:
         content = xxhash.xxh3_64()
         for question in self.questions:
             for array in (question.prompt, *(part for e in question.examples for part in (e.ids, e.mask))):
-                content.update(array.tobytes())
+                content.update(len(array).to_bytes(8, "little") + array.tobytes())
+            content.update(b"text" if question.reference is None else b"chat")
         return digest([self.candidate.saved.fingerprint(), content.hexdigest(), self.limit, str(self.dtype)])
 
     def on_disk(self) -> dict[int, dict[str, Any]]:
@@ -73,7 +74,7 @@ class Predictor:
     def _work(self, mine: list[int], world: World) -> list[dict[str, Any]]:
         if not mine:
             return []
-        part, stops = self.folder / f"{self.key}-{world.rank}.jsonl", self.candidate.stop_ids()
+        part, stops = self.folder / f"{self.key}-{world.rank}.jsonl", self.candidate.saved.stop_ids
         cache = PrefixCache(self.candidate.load(world.device, self.dtype), self.candidate.saved.spec.marker)
         write_lines(part, lines := read_lines(part))  # without any line that a kill has torn
         for number in tqdm(mine, "Evaluating", unit="example", disable=True if world.rank else None):

@@ -36,11 +36,19 @@ class HeldOut:
     pattern: str | None
     group_by: str | None
     max_new_tokens: int
+    split: str | None = None
+    packed_template: tuple[str, str] | None = None  # one that `pack` was given, after the vocabulary that it was for
 
     def __post_init__(self) -> None:
         for record in self.records:
             if record.problem:
                 raise _refusal(record, record.problem)
+
+    @property
+    def reading(self) -> str:
+        """Names all else that decides a figure, so that a report compares like with like."""
+        fields = self.fields.named(), sorted(self.fields.ignored)
+        return digest([fields, self.last_turn_only, self.special_tokens, self.template, self.max_new_tokens])
 
     @cached_property
     def fingerprint(self) -> str:

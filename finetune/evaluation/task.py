@@ -10,6 +10,7 @@ import torch
 from finetune.batching.markers import marker_start
 from finetune.console import log
 from finetune.data.records.tokens import ChatEncoder
+from finetune.data.tokenizer import vocabulary_fingerprint
 from finetune.errors import UserError
 from finetune.evaluation.models import Candidate
 from finetune.evaluation.predict import Predictor
@@ -65,7 +66,9 @@ class Task:
         for role, candidate in candidates.items():
             tokenizer = candidate.tokenizer()
             # A base model with no template is asked in the same words as the model.
-            template = data.template or tokenizer.chat_template or template
+            vocabulary, packed = data.packed_template or (None, None)
+            packed = packed if vocabulary == vocabulary_fingerprint(tokenizer) else None
+            template = data.template or packed or tokenizer.chat_template or template
             encoder = ChatEncoder(tokenizer, template, data.today, data.last_turn_only, True, data.special_tokens)
             self.asked[role] = encoder, read_questions(data.records, encoder, data.fields, self.max_length)
             _check(candidate, *self.asked[role])
@@ -86,14 +89,24 @@ class Task:
         own = {summary["group_by"] or "example": found["accuracy"], "example": found["example_accuracy"]}
         return (earlier["accuracy_per"] if same else {}) | own
 
+    @property
+    def _subject(self) -> dict[str, Any]:
+        """What the results are of, beyond what their folder's name shows."""
+        model = self.candidates["model"]
+        place = Path(model.name).expanduser()
+        path = None if model.run else str(place.resolve()) if place.exists() else model.name
+        return {"data": self.data.name, "reading": self.data.reading, "model_path": path}
+
     def make_way(self) -> None:
-        """`pack` gives all held-out files one name. Results on another such file move aside, and this one's return."""
-        folder, earlier = self.folder, self._earlier()
-        if earlier.get("data") in (None, self.data.name) or earlier.get("data_fingerprint") == self.data.fingerprint:
+        """Many files, and many models, have one name. Results on another such move aside, and this one's return."""
+        folder, earlier, subject = self.folder, self._earlier(), self._subject
+        was = {key: earlier.get(key, value) for key, value in subject.items()}
+        same_records = earlier.get("data_fingerprint") == self.data.fingerprint
+        if was | ({"data": subject["data"]} if same_records else {}) == subject:
             return
-        aside, own = (folder.with_name(f"{folder.name}-{digest(x)[:8]}") for x in (earlier["data"], self.data.name))
+        aside, own = (folder.with_name(f"{folder.name}-{digest(x)[:8]}") for x in (was, subject))
         _move_results(folder, aside)
-        log.warning(f"The results on {earlier['data']} are now in {aside}.")
+        log.warning(f"The earlier results on {earlier['data']} are now in {aside}.")
         if (own / _SUMMARY).exists():
             _move_results(own, folder)
             with contextlib.suppress(OSError):  # the user has put something there
@@ -103,7 +116,8 @@ class Task:
         data, checkpoint = self.data, self.candidates["model"].saved.checkpoint
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
-            "data": data.name,
+            **self._subject,
+            "split": data.split,
             "data_fingerprint": data.fingerprint,
             "answer_pattern": self.scorer.pattern,
             "group_by": self.scorer.group_by,
@@ -117,7 +131,8 @@ class Task:
             if role == "model":
                 summary["predictions"] = predictor.key
             scores, lines = self.scorer.score(questions, predictor.predict(world))
-            summary[role] = {"name": candidate.name, "weights": candidate.weights, **scores}
+            names = {"name": candidate.name, "weights": candidate.weights}
+            summary[role] = names | {"vocabulary": vocabulary_fingerprint(encoder.tokenizer)} | scores
             if world.rank == 0:
                 write_lines(self.folder / _FILES[role], lines)
         if world.rank == 0:

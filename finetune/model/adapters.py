@@ -17,6 +17,8 @@ from finetune.storage import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # with the run's overrides. Named config.json, it would hide the adapter
+SUBFOLDER = "adapter"  # where an export keeps an adapter that is wrong on its base model's own config
+ALL_LINEAR, PATTERNS = "all-linear", ("rank_pattern", "alpha_pattern")
 # The settings that decide what an adapter computes. They are part of a run's identity.
 _DECISIVE = (
     "r", "lora_alpha", "use_rslora", "target_modules", "exclude_modules", "modules_to_save", "layers_to_transform",
@@ -46,6 +48,11 @@ class Adapter:
     @property
     def marker(self) -> tuple[int, ...]:
         return tuple(self.settings.get("alora_invocation_tokens") or ())
+
+
+def adapter_folder(folder: Path) -> Path | None:
+    """Where the folder's adapter lies, if it has one."""
+    return next((place for place in (folder, folder / SUBFOLDER) if (place / CONFIG).is_file()), None)
 
 
 def _need_peft() -> None:
@@ -83,31 +90,46 @@ def read_settings(folder: Path, training: bool) -> dict[str, Any]:
     return {key: stored[key] for key in _DECISIVE if stored.get(key) not in (None, False, [], {})}
 
 
-def adapted(weights: Iterable[str]) -> list[str]:
-    """The modules that an adapter with these weights adapts."""
-    return sorted(name.partition(".lora_A.")[0] for name in weights if ".lora_A." in name)
+def _by_text_names(pattern: dict[str, Any], modules: list[str]) -> dict[str, Any]:
+    """PEFT matches a pattern's keys with the names that modules have in the whole model, vision tower and all."""
+    from peft.utils.other import get_pattern_key
+
+    keys = {text_model_name(name): get_pattern_key(list(pattern), name) for name in modules}
+    return {name: pattern[key] for name, key in keys.items() if key in pattern}
+
+
+def adapter_of(settings: dict[str, Any], folder: str | None, tensors: Iterable[str]) -> Adapter:
+    """`tensors` are the names under which PEFT stores its weights."""
+    stored = sorted(
+        name.removeprefix("base_model.model.").partition(".lora_A.")[0] for name in tensors if ".lora_A." in name
+    )
+    if (modules := sorted(map(text_model_name, stored))) != stored:
+        settings = settings | {key: _by_text_names(x, stored) for key, x in settings.items() if key in PATTERNS}
+    return Adapter(settings, folder, modules)
 
 
 def read_adapter(folder: Path, training: bool = True) -> Adapter:
+    folder = adapter_folder(folder) or folder
     settings = read_settings(folder, training)
     try:
         with safe_open(folder / WEIGHTS, "pt") as file:
-            names = list(map(text_model_name, file.keys()))
+            return adapter_of(settings, str(folder), list(file.keys()))
     except (SafetensorError, OSError) as error:
         raise UserError(
             f"Cannot read {folder / WEIGHTS}: {error}. Download it again. If there is only a .bin file, which is a "
             "pickle and can run code, convert it to safetensors first."
         ) from error
-    return Adapter(settings, str(folder), adapted(names))
 
 
-def recipe_adapter(recipe: Recipe, tokenizer: Path | None) -> Adapter | None:
+def recipe_adapter(recipe: Recipe, tokenizer: Path | None, first_rules: bool = False) -> Adapter | None:
     if recipe.init_from_adapter:
         return read_adapter(fetch(recipe.init_from_adapter, weights=True))
     if not recipe.lora_r:
         return None
     _need_peft()
-    targets = [name for name in recipe.lora_target_modules if name != "all-linear"]
+    targets = [name for name in recipe.lora_target_modules if name != ALL_LINEAR]
+    if targets and ALL_LINEAR in recipe.lora_target_modules and not first_rules:
+        targets.append(ALL_LINEAR)
     marker = tokenizer and load_tokenizer(tokenizer).encode(recipe.alora_invocation_string, add_special_tokens=False)
     settings = {
         "r": recipe.lora_r,

@@ -1,6 +1,7 @@
 """A model's config after overrides, checked against everything that would break the promise."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from finetune.config.recipe import Recipe
 from finetune.errors import UserError, first_line, nearest
 from finetune.hub import fetch
-from finetune.model.adapters import Adapter, recipe_adapter
+from finetune.model.adapters import BASE_CONFIG, CONFIG, Adapter, adapter_folder, recipe_adapter
 from finetune.model.families import FAMILIES, refuse_inexact, refuse_unknown
-from finetune.model.rope import plain_rope, with_overrides
+from finetune.model.rope import plain_rope, with_lengths, with_overrides
 from finetune.storage import read_json
 
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "auto_map", "use_cache")
@@ -57,8 +58,10 @@ class ModelSpec:
         from transformers import AutoConfig
 
         ignored = {"final_logit_softcapping": None} if self.values["model_type"] == "gemma3" else {}  # by its own class
+        mixes_layers = self.values["model_type"] == "mistral" and "layer_types" in self.values
+        read_as = {"model_type": "ministral"} if mixes_layers else {}  # as transformers reads such a file
         try:
-            return AutoConfig.for_model(**copy.deepcopy(self.text | ignored))
+            return AutoConfig.for_model(**copy.deepcopy(self.text | ignored | read_as))
         except Exception as error:  # transformers 5 validates with error classes of its own
             detail = " ".join(str(error).split())[:400] or first_line(error)
             raise UserError(f"The model's config is not valid: {detail}. Check config_overrides.") from error
@@ -73,17 +76,32 @@ def _architectures(values: dict[str, Any], text_type: str) -> list[str]:
     return list(own or [CLASSES.get(values["model_type"], CLASSES[text_type])])
 
 
-def read_spec(config: Path, *overrides: dict[str, Any], training: bool = True, untested: bool = False) -> ModelSpec:
-    """Read and check a config file, or a folder's. Overrides apply to the text tower of a multimodal model."""
+def read_config(config: Path) -> dict[str, Any]:
+    """A config file, or a folder's."""
     path = config if config.is_file() else config / "config.json"
     if not path.exists():
-        if (config / "adapter_config.json").exists():
+        if adapter_folder(config):
             raise UserError(f"{config} holds an adapter. Give it as init_from_adapter, and its base model here.")
         raise UserError(f"{config} has no config.json. Give the folder of a Hugging Face model, or set config_name.")
-    source = read_json(path)
+    return read_json(path)
+
+
+def read_spec(config: Path, *overrides: dict[str, Any], training: bool = True, untested: bool = False) -> ModelSpec:
+    return make_spec(read_config(config), overrides, training, untested)
+
+
+def make_spec(
+    source: dict[str, Any], overrides: Iterable[dict[str, Any]], training: bool, untested: bool, lengths: bool = True
+) -> ModelSpec:
+    """Check a config. Overrides apply to the text tower of a multimodal model. `lengths` is for `with_lengths`."""
     is_multimodal = isinstance(source.get("text_config"), dict)
     own = {"model_type": f"{source.get('model_type')}_text", **source["text_config"]} if is_multimodal else source
     changes = {key: value for layer in overrides for key, value in plain_rope(layer).items()}
+    if lengths and changes.get("rope_scaling"):
+        refuse_unknown(source, own.get("model_type", ""), untested or not training)
+        defaults = ModelSpec({"model_type": own["model_type"]}, "").config()
+        positions = own.get("max_position_embeddings") or getattr(defaults, "max_position_embeddings", 0)
+        changes = with_lengths(plain_rope(own), changes, positions)
     text = with_overrides(plain_rope(own), changes)
     derived_from = {"use_sliding_window", "max_window_layers", "num_hidden_layers"}
     if derived_from & set(changes) and "layer_types" not in changes:
@@ -114,12 +132,36 @@ def source_folder(recipe: Recipe, name: str | None = None, weights: bool = False
     return fetch(recipe.model_name_or_path, recipe.model_revision, weights)
 
 
-def load_spec(recipe: Recipe) -> ModelSpec:
-    folder = source_folder(recipe, recipe.config_name)
-    spec = read_spec(
-        folder, recipe.config_overrides, recipe.config_overrides_json, untested=recipe.allow_untested_model
+def _inherited_config(recipe: Recipe, of_parent: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The config that the starting weights were trained with, where that is not the source's own."""
+    if recipe.config_name:
+        return None
+    if not of_parent and recipe.init_from_adapter and (folder := adapter_folder(fetch(recipe.init_from_adapter))):
+        return read_json(folder / BASE_CONFIG) if (folder / BASE_CONFIG).exists() else None
+    return of_parent
+
+
+def load_spec(recipe: Recipe, of_parent: dict[str, Any] | None = None, first_rules: bool = False) -> ModelSpec:
+    """`of_parent` is the config of the checkpoint that the run starts from.
+
+    A run that began before identity version 2 goes on under the `first_rules`: a scaled rope implies no lengths, and
+    `all-linear` gives way to any name beside it.
+    """
+    folder, overrides = (
+        source_folder(recipe, recipe.config_name),
+        (recipe.config_overrides, recipe.config_overrides_json),
     )
+    source = read_config(folder)
+    if (source_folder(recipe) / CONFIG).exists() and not (recipe.init_from_adapter or first_rules):
+        raise UserError(
+            f"{source_folder(recipe)} holds an adapter beside its weights, and transformers loads the two together. "
+            "To go on with that adapter, also give the folder as init_from_adapter. Otherwise move its files away."
+        )
+    if inherited := _inherited_config(recipe, of_parent):
+        dtypes = (x.get(key) for x in (source, source.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
+        source = inherited | {"dtype": next(filter(None, dtypes), None)}
+    spec = make_spec(source, overrides, True, recipe.allow_untested_model, lengths=not first_rules)
     if recipe.model_family not in (None, family := spec.values["model_type"], spec.text["model_type"]):
         raise UserError(f"model_family is {recipe.model_family}, but the model is a {family}. Correct or remove it.")
     tokenizer = source_folder(recipe, recipe.tokenizer_name) if recipe.alora_invocation_string else None
-    return replace(spec, adapter=recipe_adapter(recipe, tokenizer))
+    return replace(spec, adapter=recipe_adapter(recipe, tokenizer, first_rules))

@@ -42,7 +42,7 @@ _ALWAYS = {
 
 def family_of(model_type: str) -> Family:
     """Of a family with no tests, nothing is assumed."""
-    return FAMILIES.get(model_type, Family(plain_output=False))
+    return FAMILIES.get("mistral" if model_type == "ministral" else model_type, Family(plain_output=False))
 
 
 def _refuse_setting(key: str, value: Any, training: bool) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finetune.model.shape import own_setting
+
 
 @dataclass(frozen=True)
 class Head:
@@ -19,9 +21,9 @@ class Head:
 
     @staticmethod
     def of(model: Any, chunk: int) -> "Head":
-        config = model.config
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        cap = getattr(config, "final_logit_softcapping", None)
+        keys = "logit_scale", "logits_scaling", "final_logit_softcapping"
+        factor, divisor, cap = (own_setting(model.config, key) for key in keys)
+        scale = (factor or 1.0) / (divisor or 1.0)
         return Head(model.get_output_embeddings().weight, chunk, scale, cap)
 
     def logits(self, hidden: Tensor) -> Tensor:

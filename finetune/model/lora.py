@@ -17,7 +17,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from finetune.errors import UserError, first_line, nearest
-from finetune.model.adapters import WEIGHTS, Adapter, text_model_name
+from finetune.model.adapters import ALL_LINEAR, WEIGHTS, Adapter, text_model_name
 
 ADAPTER = "default"  # PEFT's name for a model's only adapter
 
@@ -48,6 +48,11 @@ def all_linear(layers: nn.ModuleList) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names if not (has_experts and re.search("mlp|moe", name))})
 
 
+def target_modules(adapter: Adapter, layers: nn.ModuleList) -> list[str]:
+    given = adapter.resolved.get("target_modules") or [ALL_LINEAR]
+    return sorted({*given, *all_linear(layers)} - {ALL_LINEAR}) if ALL_LINEAR in given else list(given)
+
+
 def _check_names(model: Any, key: str, wanted: Any) -> None:
     """PEFT passes over a name that matches nothing, as long as another matches."""
     names = [name for name, _ in model.named_modules()]
@@ -63,7 +68,7 @@ def add_adapter(model: Any, layers: nn.ModuleList, adapter: Adapter) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     settings = {key: value for key, value in adapter.resolved.items() if key != "alora_invocation_tokens"}
-    settings["target_modules"] = settings.get("target_modules") or all_linear(layers)
+    settings["target_modules"] = target_modules(adapter, layers)
     for key in ("target_modules", "modules_to_save"):
         _check_names(model, key, settings.get(key))
     if adapter.marker and settings.get("modules_to_save"):
@@ -119,9 +124,11 @@ class AdapterWeights:
         wanted = {peft_name(name): list(p.shape) for name, p in model.named_parameters() if p.requires_grad}
         for name in wanted | found:
             if wanted.get(name) != found.get(name):
+                is_table = re.search("embed|lm_head", name) and name in found
+                fix = "Give the model that it was trained on" + (", with the same added tokens" if is_table else "")
                 raise UserError(
                     f"The adapter in {folder} does not fit the model: for {name} it has {found.get(name, 'nothing')}, "
-                    f"and the model has room for {wanted.get(name, 'nothing')}. Give the model that it was trained on."
+                    f"and the model has room for {wanted.get(name, 'nothing')}. {fix}."
                 )
 
     def read(self, name: str) -> Tensor:

@@ -16,6 +16,10 @@ _ROPE: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     ),
 }  # fmt: skip
 _MULTIMODAL = ("mrope_section", "mrope_interleaved")  # how pictures use the table, which no override should lose
+_BY_LENGTH = {
+    "dynamic": "Set rope_scaling to yarn in config_overrides, or to null, which is the same within the model's length.",
+    "longrope": "The weights were trained with it, so no other rope can stand in. Choose another model.",
+}
 _GLOBAL = "full_attention"
 
 
@@ -47,10 +51,10 @@ def _check(values: dict[str, Any], overridden: bool) -> None:
     if rope is None:
         return
     kind = rope.get("rope_type") if isinstance(rope, dict) else None
-    if kind in ("dynamic", "longrope"):
+    if kind in _BY_LENGTH:
         raise UserError(
-            f"'{kind}' rope scaling is refused: it makes a token's position depend on the length of its neighbours. "
-            "Set rope_scaling to yarn or llama3, or to null, in config_overrides."
+            f"'{kind}' rope scaling is refused: it makes a token's position depend on the length of its document, so "
+            f"no prefix could be shared. {_BY_LENGTH[kind]}"
         )
     if kind not in _ROPE:
         raise UserError(f"rope_scaling needs a rope_type out of {', '.join(_ROPE)}, but is {rope!r}.")
@@ -59,6 +63,22 @@ def _check(values: dict[str, Any], overridden: bool) -> None:
         raise UserError(f"rope_scaling of type {kind} also needs {', '.join(missing)}.")
     if overridden and (idle := sorted(set(rope) - {"rope_type", *required, *optional, *_MULTIMODAL})):
         raise UserError(f"'{idle[0]}' does nothing in {kind} rope scaling.{nearest(idle[0], required + optional)}")
+
+
+def with_lengths(source: dict[str, Any], changes: dict[str, Any], positions: int) -> dict[str, Any]:
+    """Overrides that scale the rope, with the two lengths that they imply. `positions` is the source's length.
+
+    Left unsaid, transformers takes the new length for the original one, and servers keep to the old one.
+    """
+    rope, key = changes.get("rope_scaling"), "original_max_position_embeddings"
+    if not isinstance(rope, dict) or rope.get("rope_type") not in ("yarn", "llama3"):
+        return changes
+    if not isinstance(factor := rope.get("factor"), int | float):
+        return changes  # `_check` says what it lacks
+    earlier = _tables(source).get(_GLOBAL) or source.get("rope_scaling") or {}
+    original = earlier.get(key, positions) if earlier.get("rope_type") == "yarn" else positions
+    rope = {key: original, **rope} if rope["rope_type"] == "yarn" else rope
+    return {"max_position_embeddings": max(positions, int(factor * rope.get(key, 0))), **changes, "rope_scaling": rope}
 
 
 def with_overrides(source: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -75,9 +75,14 @@ class Shape:
         return next((layer.recurrence for layer in self.layers if layer.recurrence), None)
 
 
-def _own_setting(config: Any, key: str) -> Any:
+@functools.cache
+def _defaults(kind: Any) -> Any:
+    return kind()
+
+
+def own_setting(config: Any, key: str) -> Any:
     """A family that has no such setting ignores a stray one, and so do we."""
-    return getattr(config, key, None) if hasattr(type(config)(), key) else None
+    return getattr(config, key, None) if hasattr(_defaults(config.__class__), key) else None
 
 
 def head_dim_of(model: Any) -> int:
@@ -86,8 +91,8 @@ def head_dim_of(model: Any) -> int:
 
 
 def layer_windows(config: Any) -> list[int | None]:
-    window = _own_setting(config, "sliding_window")
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    window = own_setting(config, "sliding_window")
+    kinds = own_setting(config, "layer_types") or ["sliding_attention"] * config.num_hidden_layers
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
@@ -128,7 +133,7 @@ def _measured(described: str) -> Shape:
     values, adapter = json.loads(described)
     model = empty_model(ModelSpec(values, "", adapter and Adapter(**adapter)))
     config, heads = model.config, model.config.num_attention_heads
-    kv_heads, head_dim = _own_setting(config, "num_key_value_heads") or heads, head_dim_of(model)
+    kv_heads, head_dim = own_setting(config, "num_key_value_heads") or heads, head_dim_of(model)
     layers = zip(layers_of(model), layer_windows(config), strict=False)
     return Shape(
         layers=tuple(

@@ -19,8 +19,8 @@ class Source:
     seed: int = 0  # of a new adapter
 
     @staticmethod
-    def checked(folder: Path, spec: ModelSpec, seed: int = 0) -> "Source":
-        base = SourceWeights(folder).check(empty_model(replace(spec, adapter=None)), spec.is_multimodal)
+    def checked(folder: Path, spec: ModelSpec, seed: int = 0, cache_dir: str | None = None) -> "Source":
+        base = SourceWeights(folder, cache_dir).check(empty_model(replace(spec, adapter=None)), spec.is_multimodal)
         stored = spec.adapter and spec.adapter.folder
         return Source(base, AdapterWeights(Path(stored), empty_model(spec)) if stored else None, seed)
 
@@ -38,5 +38,7 @@ class Source:
         for name, parameter in parameters.items():
             local(parameter).copy_(self.read(name, parameter))
 
-    def fingerprint(self) -> str:
-        return self.base.fingerprint() + (f" with the adapter {self.adapter.fingerprint()}" if self.adapter else "")
+    def fingerprint(self, sampled: bool = False) -> str:
+        return self.base.fingerprint(sampled) + (
+            f" with the adapter {self.adapter.fingerprint()}" if self.adapter else ""
+        )

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch.distributed.tensor import DTensor
 
 from finetune.errors import UserError
+from finetune.hashes import files_hash
 from finetune.model.stored import Pieces, is_passenger, stored_form
 from finetune.storage import read_json
 
@@ -35,12 +36,13 @@ def local_span(tensor: torch.Tensor) -> slice:
 class SourceWeights:
     """The safetensors files of a model's folder. `check` matches them with a model, and must come before `read`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, cache_dir: str | None = None) -> None:
+        self.folder, self.cache_dir = folder, cache_dir
         sharded = (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists()  # transformers' order of preference
         names = set(read_json(folder / INDEX).get("weight_map", {}).values()) if sharded else {SINGLE_FILE}
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, list[int]] = {}
+        self._in_float32: set[str] = set()
         for path in (folder / name for name in sorted(names)):
             if not path.exists():
                 raise UserError(
@@ -51,6 +53,7 @@ class SourceWeights:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a mapping)
                         self.files[key], self.shapes[key] = path, file.get_slice(key).get_shape()
+                        self._in_float32 |= {key} if file.get_slice(key).get_dtype() == "F32" else set()
             except (SafetensorError, OSError) as error:
                 raise UserError(f"Cannot read {path}: {error}. Download the model again.") from error
         self.form: dict[str, Pieces] = {}  # parameter -> the stored tensors that hold it
@@ -74,9 +77,15 @@ class SourceWeights:
             for key in [key for key in spare if f".{key}".endswith(f".{head}")]:
                 if embedding not in self.files:
                     self._aliases[embedding] = key
-                if embedding not in self.files or torch.equal(*(self.stored(k, slice(0, 1)) for k in (key, embedding))):
-                    spare.remove(key)
+                elif not self._are_equal(key, embedding):
+                    raise UserError(
+                        f"The config ties the head to the embedding, but {self.folder} holds {key} with other values. "
+                        "To use that head, set tie_word_embeddings to false in config_overrides or in config.json."
+                    )
+                spare.remove(key)
         advice = "Check config_name and config_overrides."
+        if head in self.form and self.form[head][0][0] not in self.files:
+            advice = "If the embedding is the head, set tie_word_embeddings to true in config_overrides or config.json."
         for key, shape in (piece for pieces in self.form.values() for piece in pieces):
             if (has := self.shapes.get(key if key in self.files else self._aliases.get(key, ""))) != shape:
                 found = f"has the shape {has}" if has else "is missing"
@@ -87,6 +96,18 @@ class SourceWeights:
                 raise UserError(f"{self.folder} holds {key}, for which the config has no place. {advice}")
         self.passengers = sorted(spare)
         return self
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        pieces = (slice(start, start + 4096) for start in range(0, self.shapes[first][0], 4096))
+        return self.shapes[first] == self.shapes[second] and all(
+            torch.equal(self.stored(first, rows).float(), self.stored(second, rows).float()) for rows in pieces
+        )
+
+    @property
+    def kept_in_float32(self) -> list[str]:
+        """The parameters that a 16-bit model stores in fp32, because rounding would harm them."""
+        found = [name for name, ((key, _), *_) in self.form.items() if self._aliases.get(key, key) in self._in_float32]
+        return [] if self.embedding in found else found
 
     def shape(self, name: str) -> list[int]:
         return self._shapes[name if name in self.form else self._aliases[name]]
@@ -103,8 +124,10 @@ class SourceWeights:
             at += math.prod(shape)
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, *rest) if parts else torch.empty(0, *rest)
 
-    def fingerprint(self) -> str:
-        """A hash of both ends of every tensor, so that it is quick and is the same wherever the model is moved."""
+    def fingerprint(self, sampled: bool = False) -> str:
+        """A hash of every byte. Records before identity version 2 have a `sampled` one, of each tensor's two ends."""
+        if not sampled:
+            return files_hash(self.files.values(), self.cache_dir)
         hasher = xxhash.xxh3_64()
         for key in sorted(key for key in self.files if self.shapes[key]):
             count = self.shapes[key][0]

@@ -32,7 +32,9 @@ def model_needs(device: torch.device, shape: Shape, recipe: Recipe, ulysses: int
     dtype, exact, sizes = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else [], shape.recurrence
     local = local_heads(shape.heads, shape.kv_heads, ulysses)
     need = kernel_need(device, dtype, *local, shape.head_dim, *exact, *([WINDOWS] if shape.window else []))
-    return need, sizes and kernel_need(device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact)
+    return need, kernel_need(
+        device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact
+    ) if sizes else None
 
 
 def likely_kernels(shape: Shape, recipe: Recipe, ulysses: int, generation: int) -> tuple[str, ...]:

@@ -51,6 +51,17 @@ def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep_
         module.set_modules_to_forward_prefetch([following])
 
 
+def settle_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None:
+    """Let FSDP set itself up while all of these train.
+
+    It fixes each group's gradient type once, from the weights that train then, and could not unfreeze any other.
+    """
+    frozen = [parameter.requires_grad_(True) for parameter in parameters if not parameter.requires_grad]
+    decoder.model._get_fsdp_state()._lazy_init()
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+
+
 def reshard(decoder: Decoder) -> None:
     """Drop the gathered weights that a forward with no backward leaves. After an update they would be stale."""
     for module in (decoder.model, *(layer.split.module for layer in decoder.layers)):

@@ -1,10 +1,7 @@
 """Warnings about settings that are allowed, but seldom meant. `plan`, `submit` and `train` all give them."""
 
 import math
-from pathlib import Path
 
-from finetune.model.adapters import BASE_CONFIG
-from finetune.model.config import read_spec
 from finetune.planning.job import Job
 from finetune.planning.work import sample_steps
 
@@ -28,24 +25,12 @@ def _idle_ranks(job: Job) -> list[str]:
     ]
 
 
-def _lost_overrides(job: Job) -> list[str]:
-    """`init_from_adapter` does not bring the overrides, such as a longer rope, that the adapter was trained with."""
-    folder = job.spec.adapter and job.spec.adapter.folder
-    if not folder or not (Path(folder) / BASE_CONFIG).exists():
-        return []
-    old, new = read_spec(Path(folder) / BASE_CONFIG, training=False).text, job.spec.text
-    keys = [key for key in old | new if old.get(key) != new.get(key) and key != "tie_word_embeddings"]
-    changes = "; ".join(f"{key} was {old.get(key)}, is now {new.get(key)}" for key in keys)
-    advice = "If that is not meant, give this run the same config_overrides."
-    return [f"The adapter in {folder} was trained with another config: {changes}. {advice}"] if keys else []
-
-
 def _positions(job: Job) -> float:
     return getattr(job.spec.config(), "max_position_embeddings", math.inf)
 
 
 def concerns(job: Job, on_cpu: bool) -> list[str]:
-    found, longest = _idle_ranks(job) + _lost_overrides(job), job.longest_document
+    found, longest = _idle_ranks(job), job.longest_document
     if job.schedule.steps == 1 and job.schedule.warmup:
         found.append(
             "The run has one step, and warm-up gives it a learning rate of 0, so no weight will change. "

@@ -28,6 +28,8 @@ def _fits(model: MemoryModel, tokens: int, capacity: float) -> bool:
 def _host_memory(job: Job, footprint: Footprint, per_node: int, on_cpu: bool) -> dict[str, int]:
     """By part, for one node."""
     each = {**footprint.host, "processes": PROCESS_BYTES, **({"tensors": footprint.peak} if on_cpu else {})}
+    if job.validation and (job.recipe.bf16 or job.export_dtype != "float32"):  # it rounds the weights for a while
+        each["copy during validation"] = FP32 * job.shape.trained_parameters // job.layout.shards
     # The export holds its largest tensor as it is rounded, padded and gathered.
     export = 3 * max(job.shape.trained_sizes, default=0) * (FP32 if job.export_dtype == "float32" else 2)
     parts = {part: per_node * count for part, count in each.items()} | {"export": export}

@@ -1,5 +1,6 @@
 """The check, before step 1, that an activated adapter's marker comes before the targets of every document."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +20,18 @@ _SHOWN = 24  # tokens
 def _scan(dataset: Dataset, marker: tuple[int, ...]) -> np.ndarray:
     """For each document, where the adapter starts and where the first target is."""
     path = dataset.shards.cache / "markers" / f"{digest([dataset.index.fingerprint, dataset.use_mask, marker])}.npy"
+    was_there = path.exists()
+    with contextlib.suppress(OSError, ValueError, EOFError):  # one that is damaged is made again
+        if (found := np.load(path, allow_pickle=False)).shape == (2, len(dataset.index.row)):
+            return found
     with cache_entry(path) as missing:
-        if missing:
-            rows = tqdm(range(len(dataset.shards)), "Finding markers", unit="row", delay=2, disable=None)
-            found = [(marker_start(ids, marker), mask.argmax()) for row in rows for ids, mask in dataset.documents(row)]
-            with atomic_file(path) as file:
-                np.save(file, np.array(found, np.int64).T)
-    return np.load(path, allow_pickle=False)
+        if not missing and not was_there:  # another rank has just made it
+            return np.load(path, allow_pickle=False)
+        rows = tqdm(range(len(dataset.shards)), "Finding markers", unit="row", delay=2, disable=None)
+        pairs = [(marker_start(ids, marker), mask.argmax()) for row in rows for ids, mask in dataset.documents(row)]
+        with atomic_file(path) as file:
+            np.save(file, found := np.array(pairs, np.int64).T)
+    return found
 
 
 def with_marker(dataset: Dataset, marker: tuple[int, ...], tokenizer_folder: Path) -> Dataset:

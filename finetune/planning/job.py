@@ -12,7 +12,14 @@ from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
 from finetune.console import counted
 from finetune.data.shards.mixture import Dataset, open_dataset
-from finetune.data.tokenizer import has_tokenizer, load_tokenizer, stored_vocabulary, tokenizer_fingerprint
+from finetune.data.tokenizer import (
+    family_tokenizer,
+    has_tokenizer,
+    load_tokenizer,
+    rules_fingerprint,
+    stored_vocabulary,
+    vocabulary_fingerprint,
+)
 from finetune.errors import UserError
 from finetune.hub import fetch
 from finetune.model import adapters
@@ -126,6 +133,8 @@ class Job:
             limit = max(recipe.save_total_limit, 2 if recipe.best_metric else 1)
             at_end, most = min(most, limit), min(most, max(present, limit) + 1)
         export = self.shape.trained_parameters * (4 if self.export_dtype == "float32" else 2)
+        if self.spec.adapter and (recipe.config_overrides or recipe.config_overrides_json):  # it is also merged
+            export += self.shape.parameters * (4 if self.spec.dtype == "float32" else 2)
         size = self.checkpoint_bytes()
         return max(most * size, at_end * size + export) - present * size
 
@@ -190,11 +199,17 @@ def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Datas
     return Job(recipe, layout, spec, shape, train, validation, order, planner, schedule, teacher)
 
 
-def prepare(recipe: Recipe, layout: Layout, first_rule: bool = False) -> Job:
+def prepare(
+    recipe: Recipe,
+    layout: Layout,
+    first_rule: bool = False,
+    of_parent: dict[str, Any] | None = None,
+    first_identity: bool = False,
+) -> Job:
     """Open the model's config and the data. A first run often lacks both, so one message covers both."""
     problems = []
     try:
-        spec = load_spec(recipe)
+        spec = load_spec(recipe, of_parent, first_identity)
     except UserError as error:
         problems.append(str(error))
     try:
@@ -233,9 +248,15 @@ def checked_tokenizer(job: Job) -> Any:
     if not packed and not has_tokenizer(folder):
         return None
     tokenizer = load_tokenizer(folder)
-    fingerprint = tokenizer_fingerprint(tokenizer)
+    rules, vocabulary = rules_fingerprint(tokenizer), vocabulary_fingerprint(tokenizer)
     for location, used in packed:
-        if used["fingerprint"] != fingerprint:
+        if "rules" in used:
+            same = used["rules"] == rules
+        else:  # older shards name only a vocabulary, which the family's class may have added to
+            same = used["fingerprint"] == vocabulary or used["fingerprint"] == vocabulary_fingerprint(
+                family_tokenizer(folder)
+            )
+        if not same:
             raise UserError(
                 f"{location} was packed with the tokenizer of '{used['name']}', and that of "
                 f"'{job.recipe.tokenizer_name or job.recipe.model_name_or_path}' is different. "

@@ -106,9 +106,15 @@ class RunFolder:
         return "running" if fresh and (stored["host"] != socket.gethostname() or _alive(stored)) else "dead"
 
     def check_ours(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
+        may_stay_as_it_is = nearest == self.path and self.metadata().get("state") == "finished"
+        if nearest != self.path and not nearest.is_dir():
+            raise UserError(f"output_dir {self.path} lies under the file {nearest}. Choose another.")
+        if nearest.is_dir() and not may_stay_as_it_is and not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+            raise UserError(f"Cannot write to {nearest}. Mend its permissions, or choose another output_dir.")
+        if nearest == self.path and not nearest.is_dir():
             raise UserError(f"output_dir {self.path} is a file. Choose a folder.")
-        if self.path.is_dir() and not self.is_run():
+        if nearest == self.path and not self.is_run():
             for entry in sorted(self.path.iterdir()):
                 if not any(entry.match(pattern) for pattern in _EXPECTED):
                     raise UserError(

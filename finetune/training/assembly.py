@@ -5,11 +5,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from finetune import host
-from finetune.checkpoint.assets import build_assets
+from finetune.checkpoint.assets import FORM, build_assets, read_form, served_generation
+from finetune.checkpoint.rounding import Rounding
 from finetune.config.recipe import Recipe
 from finetune.console import set_console
+from finetune.model.activated import act_from_marker
 from finetune.model.build import empty_model
 from finetune.model.recompute import MemoryPlan
 from finetune.parallel.apply import checked_mixing, compute_dtype, parallelize
@@ -35,8 +38,25 @@ class Run:
 
     @cached_property
     def assets(self) -> dict[str, bytes]:
-        """The config and tokenizer files that checkpoints and the export carry. Only rank 0 writes them."""
-        return build_assets(self.job, self.tokenizer, self.start.stored) if self.world.rank == 0 else {}
+        """The config and tokenizer files that checkpoints and the export carry. All ranks ask together.
+
+        Only rank 0 writes them. The others get their names, and how the weights are stored.
+        """
+        built: dict[str, bytes] = {}
+
+        def build() -> dict[str, bytes]:
+            built.update(build_assets(self.job, self.tokenizer, self.start.stored, self.start.origin.files))
+            return {name: data if name == FORM else b"" for name, data in built.items()}
+
+        return self.world.first(build) | built
+
+    @property
+    def rounding(self) -> Rounding:
+        """That of the export."""
+        recipe, kept = self.job.recipe, frozenset(read_form(self.assets)["float32"])
+        return Rounding(
+            getattr(torch, self.job.export_dtype), recipe.export_rounding == "stochastic", recipe.seed, kept
+        )
 
 
 def assemble_run(recipe: Recipe) -> Run:
@@ -56,6 +76,13 @@ def assemble_run(recipe: Recipe) -> Run:
 
     # The stock model, still without weights, is split into its halves and sharded.
     decoder = parallelize(empty_model(job.spec, compute_dtype(recipe)), recipe, mesh, memory)
+
+    # A callback that runs it gets the model that would be served.
+    decoder.model.generation_config = GenerationConfig.from_dict(
+        served_generation(job, checked.tokenizer, start.origin.files)
+    )
+    if job.spec.marker:
+        act_from_marker(decoder.model, job.spec.marker)
     return Run(job, checked.folder, checked.tokenizer, start, world, Engine(decoder, mixing, mesh, expected_peak))
 
 

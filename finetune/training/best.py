@@ -33,9 +33,16 @@ class Best:
         self.value, self.step, self.elsewhere = value, step, None
         return True
 
+    def in_order(self, history: list[dict[str, Any]]) -> list[tuple[int, float, Path]]:
+        """The step, value and checkpoint of the best validation, and then of the others from better to worse."""
+        assert self.step is not None and self.value is not None and self.path and self.metric
+        lines = [line for line in history if self.metric in line and self.first_step <= line["step"] != self.step]
+        others = [(line["step"], line[self.metric], checkpoint_path(self.run, line["step"])) for line in lines]
+        return [(self.step, self.value, self.path), *sorted(others, key=lambda x: x[1], reverse=self.greater_is_better)]
+
     def describe(self) -> dict[str, Any]:
         found = {"best_metric": self.value, "best_step": self.step, "best_elsewhere": self.elsewhere}
-        return found | {"best_data": self.data}
+        return found | {"best_data": self.data, "best_since": self.first_step}
 
     def restore(self, checkpoint: Checkpoint, history: list[dict[str, Any]]) -> None:
         stored, home = checkpoint.manifest["trainer"], checkpoint.path.resolve().parent
@@ -43,6 +50,7 @@ class Best:
             log.warning(f"The validation data has changed, so the best {self.metric} is sought among the later steps.")
             self.first_step = checkpoint.step + 1
             return
+        self.first_step = stored.get("best_since", 0)
         if stored["best_step"] is not None or not self.metric:  # otherwise no checkpoint has that value
             self.value, self.step = stored["best_metric"], stored["best_step"]
         self.elsewhere = stored["best_elsewhere"] or (None if home == self.run.resolve() else str(home))

@@ -21,9 +21,8 @@ from finetune.objectives.selective import Selective
 from finetune.objectives.sft import Objective
 from finetune.planning.flops import recognise
 from finetune.planning.job import open_validation
-from finetune.runs.folder import RunFolder
 from finetune.storage import digest
-from finetune.training import arguments, endpoints, stock
+from finetune.training import arguments, endpoints, script, stock
 from finetune.training.assembly import Run, assemble_run
 from finetune.training.best import Best
 from finetune.training.callbacks.profiling import Profiler
@@ -60,6 +59,8 @@ class TrainerMethods(stock.StockTrainer):
         self._teacher = run.start.teacher and TeacherLosses(run.job, run.start.teacher, run.engine.mesh, self._poll)
         selective = self._teacher and Selective(self._teacher, recipe.selection_scheme, recipe.selection_ratio)
         self.objective = selective or objective or Objective()
+        self._script = script.describe_objective(objective)  # now, before it can keep counts of its own
+        self._guard = script.ModelGuard(run.engine.model)
         names = metric_names(run.job.validation)
         if recipe.load_best_model_at_end and recipe.best_metric not in names:
             hint = nearest(recipe.best_metric or "", names)
@@ -86,6 +87,11 @@ class TrainerMethods(stock.StockTrainer):
         self._saver: Saver | None = None
         self._tracker: Tracker | None = None
         self._finished = False  # found so by `train`, so that the weights to load are the final ones
+        self._weights_step: int | None = None  # of the weights, if they were loaded for `save_model` or `evaluate`
+        self._at_start = False  # whether `evaluate` has loaded the starting weights of a run that is further on
+        self._frozen: tuple[list[str], list[str]] | None = None  # as the script chose them, and as `train` left them
+        self._groups: list[dict[str, Any]] = []  # the optimizer's arguments
+        self._seconds = 0.0  # of all the run's steps
         self._skipped = 0  # steps of data that `should_epoch_stop` has passed over
         self._unannounced: Any = None  # the state at a save whose `on_save` is still to come
 
@@ -143,6 +149,7 @@ class TrainerMethods(stock.StockTrainer):
     def training_step(self, model: Any, inputs: Step, num_items_in_batch: Any = None) -> torch.Tensor:
         """Forward and backward through all of a step's micro-batches. Returns this rank's share of the loss."""
         total = torch.zeros((), device=self._world.device)
+        self._guard.check(self._engine.parameters, self._engine.own_parameters)
         for number, batch in enumerate(inputs.micro_batches):
             if number:
                 self._event("on_substep_end")
@@ -155,7 +162,8 @@ class TrainerMethods(stock.StockTrainer):
     ) -> dict[str, float]:
         """The loss on the validation data, or on the shards at `eval_dataset`. All ranks call it together.
 
-        Before `train`, it is that of the starting weights.
+        It is that of the weights as they would be exported. Before `train`, those are the starting weights, unless
+        the recipe names a checkpoint to resume from, or has do_train false.
         """
         if ignore_keys:
             raise UserError("evaluate's ignore_keys does not apply: validation gathers only the loss.")
@@ -167,8 +175,12 @@ class TrainerMethods(stock.StockTrainer):
             datasets = open_validation(self._job, eval_dataset)
         if not datasets:
             raise UserError("There is nothing to evaluate on. Set tokenized_mds_validation.")
-        self._ensure_weights()
-        sums = [self._summed_loss(dataset) for dataset in datasets]
+        self._ensure_weights(
+            newest=self._finished or bool(self.recipe.resume_from_checkpoint) or not self.recipe.do_train
+        )
+        self._guard.check({}, {})
+        with endpoints.as_exported(self._run):
+            sums = [self._summed_loss(dataset) for dataset in datasets]
         metrics = validation_metrics(datasets, sums, metric_key_prefix)
         if not math.isfinite(metrics[f"{metric_key_prefix}_loss"]):
             self._fail_together(f"The validation loss at step {self.state.global_step} is not finite.")
@@ -192,16 +204,18 @@ class TrainerMethods(stock.StockTrainer):
         """Write the present weights as a Hugging Face model, by default into the run. All ranks call it together."""
         folder = Path(output_dir).expanduser() if output_dir else self._folder.path
         is_own = folder.resolve() == self._folder.path.resolve()
-        if not is_own and self._world.first(RunFolder(folder).is_run):
-            raise UserError(f"{folder} holds another run, whose model would be replaced. Choose another folder.")
+        if not is_own:
+            self._world.first(lambda: endpoints.refuse_foreign_folder(self._run, folder))
         if is_own and not self.is_in_train:
             if self._world.first(self._folder.state) == "finished":
                 self._world.first(lambda: endpoints.mend_export(self._run))
                 return
             if not self._world.first(self._folder.metadata):
                 raise UserError(f"{folder} is for the run, which has not begun. Give save_model another folder.")
-        self._ensure_weights()
-        endpoints.export_model(self._run, folder, self.state.global_step)
+        self._ensure_weights(newest=True)
+        endpoints.export_model(
+            self._run, folder, self.state.global_step if self._weights_step is None else self._weights_step
+        )
 
     def get_optimizer_group(self, param: Any = None) -> Any:
         """The stock one compares tensors by value, which fails."""
@@ -217,12 +231,14 @@ class TrainerMethods(stock.StockTrainer):
     def get_sp_size(self) -> int:
         return self._job.layout.sequence
 
-    def _ensure_weights(self) -> None:
-        if not self._engine.parameters:
-            if self._finished:
-                endpoints.load_final(self._run)
-            else:
-                endpoints.load_start(self._run)
+    def _ensure_weights(self, newest: bool) -> None:
+        """Load the run's newest weights, or else its starting ones, unless those or later ones are there."""
+        if newest and (self._at_start or not self._engine.parameters):
+            self._weights_step, self._at_start = endpoints.load_newest(self._run), False
+            self.state.global_step = self.state.global_step or self._weights_step
+        elif not self._engine.parameters:
+            endpoints.load_start(self._run)
+            self._at_start = bool(self._run.start.origin.earlier)
 
     def _fail_together(self, message: str) -> NoReturn:
         """Stop on every rank. All are healthy and here, so a save in flight can still be committed."""

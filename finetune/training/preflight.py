@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from finetune.checkpoint import resume
-from finetune.checkpoint.format import ASSETS, Checkpoint, list_checkpoints, named_checkpoint, readable
+from finetune.checkpoint.format import ASSETS, list_checkpoints
 from finetune.checkpoint.model_files import model_damage
-from finetune.checkpoint.saved import SavedModel, check_base
-from finetune.config.files import read_yaml
+from finetune.checkpoint.saved import check_base_of
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.console import size
@@ -25,7 +24,8 @@ from finetune.model.weights import SourceWeights
 from finetune.planning.job import Job, checked_tokenizer, prepare
 from finetune.runs.folder import RunFolder
 from finetune.storage import digest
-from finetune.training.teacher import open_teacher
+from finetune.training.origin import Origin, find_origin
+from finetune.training.teacher import Teacher, open_teacher
 from finetune.training.untested import compare_with_stock
 
 
@@ -34,9 +34,10 @@ class Checked:
     job: Job
     folder: RunFolder
     tokenizer: Any
-    earlier: dict[str, Any]  # the record of the work that this run continues; empty for a new run
-    parent: Checkpoint | None
-    first_rule: bool  # whether its rows are grouped as in format version 1
+    origin: Origin
+
+    def identity(self, weights: str, teacher: str | None) -> dict[str, Any]:
+        return resume.identity(self.job, weights, self.origin.first_grouping, self.origin.first_identity, teacher)
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,9 @@ class Start:
     """Where the weights of step 0 come from. An earlier run's checkpoint overrides the source where it has them."""
 
     source: Source | None  # None if that checkpoint has all weights
-    parent: Checkpoint | None  # also None once it has been deleted
+    origin: Origin
     stored: SourceWeights | Path  # the files, or the checkpoint's assets, that say how to store the weights
-    teacher: SavedModel | None
+    teacher: Teacher | None
     identity: dict[str, Any]  # all that decides the run's steps
 
 
@@ -56,82 +57,52 @@ def check_run(recipe: Recipe, ranks: int, ranks_per_node: int) -> Checked:
         raise UserError("No output_dir is set. Give --output_dir a new folder for the run.")
     folder = RunFolder(recipe.output_dir)
     folder.check_ours()
-    earlier = resume.earlier(recipe, folder)
-    parent = _parent(recipe, folder, earlier)
-    continued = earlier or (parent.manifest if parent and recipe.branch_from_checkpoint else {})
-    layout = resolve_layout(recipe, ranks, ranks_per_node, resume.resumed_batch(recipe, continued))
-    job = prepare(recipe, layout, first_rule := resume.uses_first_rule(continued))
-    checked = Checked(job, folder, checked_tokenizer(job), earlier, parent, first_rule)
+    origin = find_origin(recipe, folder)
+    earlier, parent = origin.earlier, origin.parent
+    layout = resolve_layout(recipe, ranks, ranks_per_node, resume.resumed_batch(recipe, origin.continued))
+    job = prepare(recipe, layout, origin.first_grouping, origin.config, origin.first_identity)
+    checked = Checked(job, folder, checked_tokenizer(job), origin)
     if earlier:
         resume.refuse_another_run(folder, earlier)
-        same = resume.identity(
-            job, earlier["identity"]["starting weights"], first_rule, earlier["identity"].get("teacher")
-        )
+        same = checked.identity(earlier["identity"]["starting weights"], earlier["identity"].get("teacher"))
         resume.refuse_changes(earlier["path"], earlier["identity"], same)
     elif parent and recipe.branch_from_checkpoint:
-        resume.check_branch(parent, resume.identity(job, "", first_rule, None))
+        resume.check_branch(parent, checked.identity("", None))
     if parent and (parent.path / ASSETS / adapters.CONFIG).exists() != bool(job.spec.adapter):
         fix = "Export it, and give that as model_name_or_path" if job.spec.adapter else "Give the same lora settings"
         holds = "a whole model, and this run trains an adapter" if job.spec.adapter else "only an adapter"
         raise UserError(f"{parent.path} holds {holds}. {fix}.")
     if parent and recipe.init_from_checkpoint and not earlier:
-        resume.check_same_adapter(parent, resume.identity(job, "", first_rule, None))
+        resume.check_same_adapter(parent, checked.identity("", None))
     return checked
-
-
-def _parent(recipe: Recipe, folder: RunFolder, earlier: dict[str, Any]) -> Checkpoint | None:
-    """The checkpoint that a stage or a branch starts from. Once the run has its own, that one may be gone."""
-    if not (name := recipe.parent_checkpoint):
-        return None
-    try:
-        parent = named_checkpoint(name)
-    except UserError:
-        if not earlier:
-            raise
-        return None
-    if recipe.branch_from_checkpoint and parent.path.parent.resolve() == folder.path.resolve():
-        raise UserError(
-            f"A branch needs a folder of its own, and {recipe.output_dir} is its parent's. Change output_dir."
-        )
-    if earlier and parent.path != Path(name).expanduser() and _began_with(folder, name):
-        # The name is a run's, which stood for its newest checkpoint then. It may have trained on since.
-        began = earlier["identity"]["starting weights"]
-        saved = readable(list_checkpoints(parent.path.parent))
-        return next((each for each in saved if each.manifest["checksum"] in began), None)
-    return parent
-
-
-def _began_with(folder: RunFolder, parent: str) -> bool:
-    stored = read_yaml(folder.recipe_file) if folder.recipe_file.exists() else {}
-    return parent in (stored.get("init_from_checkpoint"), stored.get("branch_from_checkpoint"))
 
 
 def _checked_source(checked: Checked) -> Source:
     """The model's own files. An adapter of ours, wherever it comes from, must have been trained on them."""
     job, adapter = checked.job, checked.job.spec.adapter
-    source = Source.checked(source_folder(job.recipe, weights=True), job.spec, job.recipe.seed)
-    checkpoints = checked.parent and checked.parent.path, checked.earlier.get("path")
-    homes = [path / ASSETS for path in checkpoints if path]
+    source = Source.checked(source_folder(job.recipe, weights=True), job.spec, job.recipe.seed, job.recipe.cache_dir)
+    checkpoints = checked.origin.parent and checked.origin.parent.path, checked.origin.earlier.get("path")
+    homes = [adapters.adapter_folder(path) or path / ASSETS for path in checkpoints if path]
     if adapter and adapter.folder:
         homes.append(Path(adapter.folder))
     for home in homes:
-        check_base(home, source)
+        check_base_of(home, source.base)
     return source
 
 
 def _stored_as(checked: Checked) -> SourceWeights | Path:
-    home: Path = checked.parent.path if checked.parent else checked.earlier["path"]
+    home: Path = checked.origin.parent.path if checked.origin.parent else checked.origin.earlier["path"]
     is_export = not (home / ASSETS).is_dir() and not model_damage(home)
     return Source.checked(home, checked.job.spec).base if is_export else home / ASSETS
 
 
 def _starting_weights(checked: Checked, source: Source | None) -> str:
     """Their name in the run's identity."""
-    recipe, parent = checked.job.recipe, checked.parent
+    recipe, parent = checked.job.recipe, checked.origin.parent
     if source and not recipe.parent_checkpoint:
-        return source.fingerprint()
+        return source.fingerprint(sampled=checked.origin.first_identity)
     if not parent:
-        return str(checked.earlier["identity"]["starting weights"])
+        return str(checked.origin.earlier["identity"]["starting weights"])
     name = f"checkpoint {parent.manifest['checksum']}"
     if recipe.branch_from_checkpoint:
         return f"{name} as a branch"
@@ -142,17 +113,17 @@ def check_start(checked: Checked) -> Start:
     """Fetch and check the starting weights, the teacher's, and the integrations that the run reports to."""
     from finetune.training.arguments import check_reporters  # imports the stock Trainer, which takes seconds
 
-    job, recipe, earlier = checked.job, checked.job.recipe, checked.earlier
+    job, recipe, earlier = checked.job, checked.job.recipe, checked.origin.earlier
     check_reporters(recipe.report_to)
     if not job.spec.is_tested:
         compare_with_stock(job.spec)
     source = _checked_source(checked) if job.spec.adapter or not recipe.parent_checkpoint else None
-    teacher = open_teacher(job) if job.teacher else None
+    teacher = open_teacher(job, checked.origin.first_identity) if job.teacher else None
     weights = _starting_weights(checked, source)
-    identity = resume.identity(job, weights, checked.first_rule, digest(teacher.fingerprint()) if teacher else None)
+    identity = checked.identity(weights, digest(teacher.fingerprint) if teacher else None)
     if earlier:
         resume.refuse_changes(earlier["path"], earlier["identity"], identity)
-    return Start(source, checked.parent, source.base if source else _stored_as(checked), teacher, identity)
+    return Start(source, checked.origin, source.base if source else _stored_as(checked), teacher, identity)
 
 
 def check_disk(job: Job, folder: RunFolder, first_step: int) -> str:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from finetune.checkpoint import resume
-from finetune.checkpoint.format import Checkpoint, clear_staging
+from finetune.checkpoint.format import Checkpoint, clear_staging, list_checkpoints
 from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
 from finetune.console import log
 from finetune.runs.snapshot import hardware, take_snapshot
 from finetune.secrets import redact
-from finetune.storage import write_text
+from finetune.storage import digest, write_lines, write_text
 from finetune.training.assembly import Run
 from finetune.training.markers import untrained_markers
 from finetune.training.preflight import check_disk
@@ -28,8 +28,15 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
     job, recipe, folder, first_step = run.job, run.job.recipe, run.folder, resumed.step if resumed else 0
     for path in clear_staging(folder.path):
         log.warning(f"Removed {path.name}, a save that was cut short.")
-    if not resumed and folder.metrics():
-        log.warning(f"The earlier attempt left no checkpoint in {folder.path}, so this one starts from step 0.")
+    is_another = folder.metadata().get("identity", run.start.identity) != run.start.identity
+    if folder.metrics() and (is_another or not run.start.origin.earlier) and not list_checkpoints(folder.path):
+        log.warning(
+            f"The earlier attempt left no checkpoint in {folder.path}, so this one starts from step {first_step}."
+        )
+        write_text(folder.metrics_file, "")
+    if folder.metadata().get("validation_fingerprint", job.validation_fingerprint) != job.validation_fingerprint:
+        lines = [line for line in folder.metrics() if line["step"] < first_step or "eval_loss" not in line]
+        write_lines(folder.metrics_file, lines)  # so that this step's validation is not taken for one on the new data
     check_disk(job, folder, first_step)
     source = run.start.source if run.tokenizer is not None and not resumed else None
     if source and (markers := untrained_markers(job, run.tokenizer, source.base)):
@@ -83,6 +90,9 @@ def describe_weights(run: Run, step: int) -> dict[str, Any]:
         "step": step,
         "identity": identity,
         "batch_flags": batch_flags(recipe),
+        "run": digest(
+            [{k: x for k, x in identity.items() if not k.startswith(resume.SCRIPT)}, str(run.folder.path.resolve())]
+        ),
         "origin": resume.origin(recipe),
         "export_dtype": run.job.export_dtype,
         "export_rounding": recipe.export_rounding,

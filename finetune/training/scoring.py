@@ -29,13 +29,14 @@ class Scorer:
 
     @torch.no_grad()
     def losses(self, step: Step) -> np.ndarray:
-        keys = np.concatenate([document.number << 32 | document.targets for document in step.documents])  # rising
-        found, recorder = np.zeros(len(keys)), _Recorder()
+        if list(map(id, step.documents)) != list(map(id, step.planned)):
+            step = self.arrange(step.documents)
+        found, recorder = np.zeros(sum(len(document.targets) for document in step.documents)), _Recorder()
         for batch in step.micro_batches:
             self.poll()
             self.engine.run(batch, recorder)
             own = batch.targets
-            found[keys.searchsorted(own.document << 32 | own.position)] = recorder.found.cpu().numpy()[own.prediction]
+            found[own.entry] = recorder.found.cpu().numpy()[own.prediction]
         return np.array(self.engine.mesh.world.all_reduce(found))  # one rank has each, and the others have 0
 
     def arrange(self, documents: list[Document]) -> Step:

@@ -11,7 +11,7 @@ from finetune.model.build import allocate
 from finetune.model.decoder import Decoder, Inputs
 from finetune.model.weights import local
 from finetune.objectives.sft import Objective
-from finetune.parallel.fsdp import reshard
+from finetune.parallel.fsdp import reshard, settle_types
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.mixing import BatchMixers, Mixing
 
@@ -40,6 +40,7 @@ class Engine:
         if not self.parameters:
             allocate(self.model, torch.device("cpu") if offload else self.device, self.device)
             self.parameters = dict(self.model.named_parameters())
+            settle_types(self.decoder, list(self.own_parameters.values()))
         self.drop_gathered_weights()
 
     def run(self, batch: MicroBatch, objective: Objective) -> torch.Tensor:
@@ -61,6 +62,12 @@ class Engine:
         loss_sum, squares = self.mesh.world.all_reduce([float(loss), squared_norm(self._gradients())])
         replicas = self.mesh.layout.ranks / self.mesh.layout.shards
         return loss_sum, math.sqrt(squares / replicas)
+
+    def weights_are_finite(self) -> bool:
+        """On all ranks."""
+        mine = [x for parameter in self.own_parameters.values() if (x := local(parameter)).numel()]
+        extremes = torch.stack([bound for x in mine for bound in x.aminmax()]) if mine else torch.zeros(1)
+        return not self.mesh.world.all_max([not extremes.isfinite().all()])[0]
 
     def clip(self, norm: float, limit: float) -> None:
         if limit and norm + 1e-6 > limit:

@@ -1,7 +1,8 @@
 """A teacher's loss on every target, computed once and kept beside the run, where other runs find it.
 
 A folder is named by the teacher and the dataset. Each file holds the fp32 losses of a fixed set of rows, and appears
-whole or not at all. So a pass that was killed goes on from its last file, on any layout.
+whole or not at all, beside its checksum.
+So a pass that was killed goes on from its last file, on any layout.
 """
 
 import contextlib
@@ -10,8 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import xxhash
 
 from finetune.checkpoint.saved import SavedModel, open_saved
 from finetune.console import counted, log
@@ -24,21 +27,30 @@ from finetune.parallel.apply import checked_mixing, compute_dtype, parallelize
 from finetune.parallel.mesh import Mesh
 from finetune.planning.job import Job
 from finetune.secrets import redact
-from finetune.storage import atomic_file, cache_entry, digest, write_json
+from finetune.storage import atomic_file, cache_entry, digest, write_json, write_text
 from finetune.training.loader import Steps
 from finetune.training.scoring import Scorer
 from finetune.training.step import Engine
 from finetune.training.untested import compare_with_stock
 
-FORMAT, FORMAT_VERSION, FOLDER = "long-finetune/teacher-losses", 1, "teacher-losses"
+FORMAT, FORMAT_VERSION, FOLDER = "long-finetune/teacher-losses", 2, "teacher-losses"
 ROWS_PER_FILE = 64
 
 
-def open_teacher(job: Job) -> SavedModel:
-    saved = open_saved(fetch(job.recipe.teacher_name_or_path or "", weights=True))
+@dataclass(frozen=True)
+class Teacher:
+    saved: SavedModel
+    fingerprint: Any
+    version: int  # of its losses. Version 1 has no checksums, and serves only the runs that began with it
+
+
+def open_teacher(job: Job, first_identity: bool) -> Teacher:
+    saved = open_saved(fetch(job.recipe.teacher_name_or_path or "", weights=True), cache_dir=job.recipe.cache_dir)
     if not saved.spec.is_tested:
         compare_with_stock(saved.spec, training=False)
-    return saved
+    if first_identity and saved.source:
+        return Teacher(saved, [saved.source.fingerprint(sampled=True), saved.spec.values], 1)
+    return Teacher(saved, saved.fingerprint(), FORMAT_VERSION)
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,7 @@ class _Files:
     dataset: Dataset
     root: Path
     teacher: str
+    version: int
 
     @cached_property
     def order(self) -> np.ndarray:
@@ -66,7 +79,7 @@ class _Files:
     @cached_property
     def folder(self) -> Path:
         data = self.dataset.index.fingerprint, self.dataset.use_mask, self.order.tolist(), ROWS_PER_FILE
-        return self.root / digest([FORMAT_VERSION, self.teacher, *data])
+        return self.root / digest([self.version, self.teacher, *data])
 
     def path(self, number: int) -> Path:
         return self.folder / f"{number:06}.npy"
@@ -78,9 +91,13 @@ class _Files:
         first = number * ROWS_PER_FILE
         try:
             stored = np.load(self.path(number), "r")
+            checksum = xxhash.xxh3_64_hexdigest(stored.tobytes())
+            if self.version > 1 and self.path(number).with_suffix(".xxh3").read_text() != checksum:
+                return False
         except (OSError, ValueError, EOFError):
             return False
-        return bool(stored.shape == (self.starts[first + len(self.rows(number))] - self.starts[first],))
+        count = self.starts[first + len(self.rows(number))] - self.starts[first]
+        return bool(stored.shape == (count,) and (self.version > 1 or not count or stored.any()))
 
     def read(self, row: int) -> np.ndarray:
         number, within = divmod(place := int(self.places[row]), ROWS_PER_FILE)
@@ -91,11 +108,13 @@ class _Files:
 
 
 class TeacherLosses:
-    def __init__(self, job: Job, saved: SavedModel, mesh: Mesh, poll: Callable[[], None]) -> None:
+    def __init__(self, job: Job, teacher: Teacher, mesh: Mesh, poll: Callable[[], None]) -> None:
         assert job.teacher
-        self.student, self.job, self.saved, self.mesh, self.poll = job, job.teacher, saved, mesh, poll
+        self.student, self.job, self.saved, self.mesh, self.poll = job, job.teacher, teacher.saved, mesh, poll
         root = Path(job.recipe.output_dir).expanduser().absolute().parent / FOLDER
-        self.files = [_Files(each, root, digest([saved.fingerprint(), job.recipe.bf16])) for each in job.train]
+        self.files = [
+            _Files(each, root, digest([teacher.fingerprint, job.recipe.bf16]), teacher.version) for each in job.train
+        ]
         self.written = 0  # files, by this process
 
     def losses(self, rows: Sequence[tuple[int, int]]) -> np.ndarray:
@@ -134,8 +153,10 @@ class TeacherLosses:
         def write() -> None:
             names = {"teacher": self.job.recipe.model_name_or_path, "data": files.dataset.shards.location}
             write_json(
-                files.folder / "about.json", {"format": FORMAT, "format_version": FORMAT_VERSION, **redact(names)}
+                files.folder / "about.json", {"format": FORMAT, "format_version": files.version, **redact(names)}
             )
+            checksum = xxhash.xxh3_64_hexdigest(losses.astype(np.float32).tobytes())
+            write_text(files.path(number).with_suffix(".xxh3"), checksum)
             with atomic_file(files.path(number)) as file:
                 np.save(file, losses.astype(np.float32))
 

@@ -28,7 +28,7 @@ from finetune.planning.flops import forward_flops, needed_flops
 from finetune.runs.diagnosis import ATTEMPT_MARK
 from finetune.runs.watchdog import watched
 from finetune.storage import read_json, write_text
-from finetune.training import endpoints, stock
+from finetune.training import endpoints, script, stock
 from finetune.training.callbacks.progress import summarise
 from finetune.training.callbacks.tracking import Tracker
 from finetune.training.loader import planning
@@ -59,12 +59,14 @@ class Trainer(TrainerMethods):
             try:
                 world.first(folder.claim)
                 stored = world.first(folder.metadata)
+                chosen = self._record_script()
                 if resume_from_checkpoint is False:
                     world.first(self._refuse_to_start_again)
                 if stored.get("state") == "finished":
                     self._adopt_finished(stored)
                 else:
                     self._attempt()
+                self._frozen = chosen, script.frozen_names(self._engine.own_parameters)
             finally:
                 folder.release()
         return TrainOutput(
@@ -89,6 +91,23 @@ class Trainer(TrainerMethods):
             checked = check_run(recipe, launch.ranks, launch.local_ranks)
             self._use(dataclasses.replace(self._run, job=checked.job, start=check_start(checked)))
 
+    def _record_script(self) -> list[str]:
+        """Add the script's choices to the run's identity. Returns the weights that it has frozen."""
+        run, frozen = self._run, script.frozen_names(self._engine.own_parameters)
+        if self._frozen and self._frozen[1] == frozen:  # any change since the last `train` was a callback's
+            frozen = self._frozen[0]
+        self._guard.check(dict(self.model.named_parameters()), self._engine.own_parameters)
+        if not run.start.origin.first_identity:
+            identity = {key: x for key, x in run.start.identity.items() if not key.startswith(resume.SCRIPT)}
+            identity |= self._script | script.describe_choices(self, frozen)
+            if record := self._world.first(lambda: resume.earlier(self.recipe, self._folder)):
+                resume.refuse_another_script(record["path"], record["identity"], identity)
+            elif run.start.origin.parent and self.recipe.branch_from_checkpoint:
+                parent = run.start.origin.parent
+                resume.refuse_another_script(parent.path, parent.manifest["identity"], identity, is_branch=True)
+            self._use(dataclasses.replace(run, start=dataclasses.replace(run.start, identity=identity)))
+        return frozen
+
     def _refuse_to_start_again(self) -> None:
         if (
             self.recipe.resume_from_checkpoint
@@ -107,13 +126,14 @@ class Trainer(TrainerMethods):
         self.state.global_step, self.state.log_history = stored["step"], self._folder.metrics()
         self.state.epoch, self._finished = stored["step"] / self._job.order.steps_per_epoch, True
         if self._engine.parameters:  # an earlier `evaluate` loaded the starting weights
-            endpoints.load_final(self._run)
+            self._weights_step, self._at_start = endpoints.load_newest(self._run), False
 
     def _attempt(self) -> None:
         run, world = self._run, self._world
         resumed = endpoints.resumed_checkpoint(run)
         first_step = self.state.global_step = resumed.step if resumed else 0
         self._skipped = resumed.manifest["trainer"]["skipped_steps"] if resumed else 0
+        self._weights_step, self._at_start = None, False
         begin_attempt(run, resumed)
         with watched(world, self._folder), self._tracked():
             log.debug(ATTEMPT_MARK)
@@ -131,6 +151,7 @@ class Trainer(TrainerMethods):
                     if resumed:
                         name = f"random-{world.rank % resumed.manifest['ranks']:05}.json"
                         restore_random(read_json(resumed.path / name), world.device)
+                        self._freeze(resumed.manifest["trainer"].get("frozen"))
                     self._loop(steps)
             except Stopped as stop:
                 self._preempt(
@@ -138,6 +159,12 @@ class Trainer(TrainerMethods):
                 )
             else:
                 self._finish()
+
+    def _freeze(self, names: list[str] | None) -> None:
+        """As at the checkpoint, since a callback may have frozen or unfrozen weights in the steps before it."""
+        if names is not None:
+            for name, parameter in self._engine.own_parameters.items():
+                parameter.requires_grad_(name not in names)
 
     @contextlib.contextmanager
     def _tracked(self) -> Iterator[None]:
@@ -162,9 +189,11 @@ class Trainer(TrainerMethods):
         state.epoch, state.max_steps = self._position / order.steps_per_epoch, self._job.schedule.steps
         state.train_batch_size, state.num_train_epochs = order.batch, math.ceil(state.max_steps / order.steps_per_epoch)
         state.compute_steps(self.args, state.max_steps)
+        self._seconds = sum(line.get("step_seconds", 0.0) for line in state.log_history)
         if resumed:
             stored = resumed.manifest["trainer"]
             state.num_input_tokens_seen = stored["tokens"]
+            self._seconds = stored.get("seconds", self._seconds)
             self._best.restore(resumed, state.log_history)
             self._show_best()
             for callback in self._stateful() if self.args.restore_callback_states_from_checkpoint else ():
@@ -179,6 +208,11 @@ class Trainer(TrainerMethods):
             endpoints.load_start(self._run)
         self.create_optimizer_and_scheduler(num_training_steps=self._job.schedule.steps)
         check_optimizer(self.optimizer, self._engine.own_parameters)
+        self._groups = script.describe_groups(self.optimizer, self._engine.own_parameters)
+        if resumed and resumed.manifest["identity"] == self._run.start.identity:  # not a branch's parent
+            script.refuse_other_groups(
+                resumed.path, resumed.manifest["trainer"].get("groups", self._groups), self._groups
+            )
         advance_scheduler(self.lr_scheduler, self.state.global_step)
         if resumed:
             endpoints.load_checkpoint(self._run, resumed, self.optimizer)
@@ -194,18 +228,30 @@ class Trainer(TrainerMethods):
             self._checkpoint(wait=True)
         self._announce_save(wait=True)
         if self.recipe.load_best_model_at_end and self._best.step is not None and self._best.step != step:
-            exported_step = self._best.step
-            log.info(f"The best {self._best.metric} was {self._best.value:.4f}, at step {exported_step}.")
-            if exported_step:
-                endpoints.load_checkpoint(
-                    self._run, endpoints.verified(self._run, named_checkpoint(self._best.path or ""))
-                )
-            else:  # with eval_on_start, training may never have beaten its starting weights
-                endpoints.load_start(self._run)
-        seconds = sum(line.get("step_seconds", 0.0) for line in self.state.log_history)
-        self._event("on_log", {"train_runtime": seconds, "train_loss": self._mean_loss(), "epoch": self.state.epoch})
+            exported_step = self._weights_step = self._load_best()
+        runtime = {"train_runtime": self._seconds, "train_loss": self._mean_loss(), "epoch": self.state.epoch}
+        self._event("on_log", runtime)
         self._event("on_train_end")
         endpoints.finish_run(self._run, step, exported_step)
+
+    def _load_best(self) -> int:
+        """Load the best weights that are still whole, and return their step."""
+        run, best, last = self._run, self._best, self.state.global_step
+        for step, value, path in best.in_order(self.state.log_history):
+            try:
+                if not step:  # with eval_on_start, training may never have beaten its starting weights
+                    endpoints.load_start(run)
+                elif step != last:
+                    endpoints.load_checkpoint(run, endpoints.verified(run, named_checkpoint(path)))
+            except UserError as error:
+                if step == best.step or path.exists():
+                    log.warning(f"Step {step} had a better {best.metric}, but cannot be exported. {error}")
+                continue
+            log.info(f"The best {best.metric} was {value:.4f}, at step {step}.")
+            best.value, best.step = value, step
+            self._show_best()
+            return step
+        return last
 
     def _preempt(self, reason: str, progressed: bool) -> None:
         step = self.state.global_step
@@ -259,11 +305,11 @@ class Trainer(TrainerMethods):
         if not math.isfinite(loss + norm):
             self._fail_together(self._not_finite(loss, norm))
         rate = float(self.optimizer.param_groups[0]["lr"])
-        if work.targets:
+        if prepared.step.work.targets:
             engine.clip(norm, self.recipe.max_grad_norm)
             self._event("on_pre_optimizer_step")
         self.optimizer.step()  # with no target there are no gradients, and it changes nothing
-        if work.targets:
+        if prepared.step.work.targets:
             self._event("on_optimizer_step")
         self.model.zero_grad()
         self.lr_scheduler.step()
@@ -273,7 +319,11 @@ class Trainer(TrainerMethods):
         flops = needed_flops(self._job.shape, prepared.step.work) + forward_flops(self._job.shape, prepared.scored)
         state.total_flos += flops
         self._event("on_step_end")
-        counts = {"target_tokens": work.targets, "tokens": work.tokens, "computed_tokens": work.computed_tokens}
+        counts = {
+            "target_tokens": work.targets or prepared.step.work.targets,
+            "tokens": work.tokens,
+            "computed_tokens": work.computed_tokens,
+        }
         return {"loss": loss, "grad_norm": norm, "learning_rate": rate, **counts, **prepared.metrics, "flops": flops}
 
     def _not_finite(self, loss: float, norm: float) -> str:
@@ -290,6 +340,7 @@ class Trainer(TrainerMethods):
         own_peak = self._engine.end_step(self.recipe.cuda_empty_cache)
         peak, logs = self._world.all_max([own_peak, control.should_log or control.should_training_stop])
         seconds = time.perf_counter() - started
+        self._seconds += seconds
         if logs:
             mfu = flops / seconds / self._peak_flops if self._peak_flops else None
             speed = {"step_seconds": seconds, "tokens_per_second": line["tokens"] / seconds, "mfu": mfu}
@@ -340,10 +391,14 @@ class Trainer(TrainerMethods):
         self._announce_save(wait=True)
         if self._saver.step == state.global_step:
             return
+        endpoints.check_finite(self._run, state.global_step)
         own = {
             **self._best.describe(),
             "tokens": state.num_input_tokens_seen,
             "skipped_steps": self._skipped,
+            "seconds": self._seconds,
+            "frozen": script.frozen_names(self._engine.own_parameters),
+            "groups": self._groups,
             "callbacks": {type(callback).__name__: callback.state()["attributes"] for callback in self._stateful()},
         }
         trained = TrainState(self._engine.own_parameters, self.optimizer)

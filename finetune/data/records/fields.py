@@ -1,7 +1,7 @@
 """The names that records use for their parts, and the forms that their values take."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from finetune.data.records.record import BadRecord
@@ -32,6 +32,13 @@ class Fields:
     def named(self) -> dict[str, str]:
         given = {"messages": self.messages, "prompt": self.prompt, "completion": self.completion, "text": self.text}
         return {kind: normal_name(name) for kind, name in given.items() if name}
+
+    def beside(self, stored: dict[str, Any]) -> "Fields":
+        """With the fields that a manifest names, wherever these name none of the kind."""
+        pair = ["prompt", "completion"] if self.prompt or self.completion else []
+        usable = pair if self.named() else ["messages", "prompt", "completion", "text"]
+        names = {kind: getattr(self, kind) or stored.get(kind) for kind in usable}
+        return replace(self, **names, ignored=self.ignored | set(stored.get("ignored", ())))
 
     def heads(self) -> set[str]:
         """Columns that mark a table's header line."""

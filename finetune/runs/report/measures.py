@@ -22,9 +22,9 @@ class Evaluation:
         """The file's name, and what tells it from another of that name or from another reading of it."""
         own = self.summary
         cut = own.get("max_length") if own.get("model", {}).get("loss_by_position") else None
-        return Path(own.get("data") or self.folder.name).name, str(
-            [own.get("data_fingerprint"), own.get("answer_pattern"), cut]
-        )
+        tokens = own.get("model", {}).get("vocabulary") if "loss" in self.figures else None  # a loss is for each token
+        name = Path(own.get("data") or self.folder.name).name + (f" ({own['split']})" if own.get("split") else "")
+        return name, str([own.get("data_fingerprint"), own.get("answer_pattern"), cut, own.get("reading"), tokens])
 
     @property
     def figures(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ class Ranking:
     figures: list[dict[str, Any]]  # each run's, by measure
     judged: list[str]  # the measures that come from `finetune eval`
     by: str
+    comparable: list[bool]  # whether each run has that measure, on the same data as the others
 
     @staticmethod
     def of(runs: list[Run], wanted: str = LAST) -> "Ranking":
@@ -44,7 +46,7 @@ class Ranking:
         judged = sorted({name for each in own for name in each}, key=lambda n: (n[0] != "a", "per example" in n, n))
         figures = [
             {
-                LAST: run.last("eval_loss"),
+                LAST: run.eval_loss,
                 BEST: min(run.curve("eval_loss")[1], default=None),
                 **dict.fromkeys(judged),
                 **each,
@@ -53,9 +55,19 @@ class Ranking:
         ]
         by = _measure(wanted, [LAST, BEST, *judged])
         sign = -1 if by.startswith("accuracy") else 1
-        pairs = zip(runs, figures, strict=True)
-        ordered = sorted(pairs, key=lambda p: (p[1][by] is None, p[0].state != "finished", sign * (p[1][by] or 0)))
-        return Ranking([run for run, _ in ordered], [each for _, each in ordered], judged, by)
+        measured = [run for run, each in zip(runs, figures, strict=True) if each[by] is not None]
+        usual = statistics.mode([run.validation for run in measured] or [""])
+        comparable = [
+            each[by] is not None and (by in judged or run.validation == usual)
+            for run, each in zip(runs, figures, strict=True)
+        ]
+        order = sorted(
+            range(len(runs)),
+            key=lambda n: (not comparable[n], runs[n].state != "finished", sign * (figures[n][by] or 0)),
+        )
+        return Ranking(
+            [runs[n] for n in order], [figures[n] for n in order], judged, by, [comparable[n] for n in order]
+        )
 
     def entries(self) -> list[dict[str, Any]]:
         accuracies = [name for name in (self.by, *self.judged) if name.startswith("accuracy")]
@@ -66,7 +78,7 @@ class Ranking:
             is_timed = steps and seconds and run.state == "running"
             entries.append(
                 {
-                    "rank": place if figures[self.by] is not None and run.state == "finished" else None,
+                    "rank": place if self.comparable[place - 1] and run.state == "finished" else None,
                     "run": run.name,
                     "state": run.state,
                     "step": run.step,

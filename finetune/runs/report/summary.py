@@ -1,6 +1,7 @@
 """Run folders, read into what a report shows."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,9 +29,26 @@ class Run:
     diagnosis: Diagnosis | None
 
     def curve(self, key: str) -> tuple[list[float], list[float]]:
-        """A step with no target has no loss to draw."""
-        lines = [line for line in self.lines if line.get(key) is not None and line.get("target_tokens") != 0]
+        """A step with no target has no loss to draw. Nor does a loss on earlier validation data belong to it."""
+        first = self._validated_since if key.startswith("eval_") else 0
+        lines = [x for x in self.lines if x.get(key) is not None and x.get("target_tokens") != 0 and x["step"] >= first]
         return [line["step"] for line in lines], [line[key] for line in lines]
+
+    @property
+    def validation(self) -> str:
+        return str(self.metadata.get("validation_fingerprint"))
+
+    @property
+    def _validated_since(self) -> int:
+        attempts = [*self.metadata.get("attempts", []), self.metadata][::-1]
+        alike = list(itertools.takewhile(lambda x: str(x.get("validation_fingerprint")) == self.validation, attempts))
+        return min(x.get("resumed_from_step", 0) for x in alike) if len(alike) < len(attempts) else 0
+
+    @property
+    def eval_loss(self) -> float | None:
+        """Of the model that it exported, or until then, the newest."""
+        by_step = dict(zip(*self.curve("eval_loss"), strict=True))
+        return by_step.get(self.metadata.get("exported_step", -1), self.last("eval_loss"))
 
     def last(self, key: str) -> float | None:
         return next(reversed(self.curve(key)[1]), None)
