@@ -26,9 +26,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from finetune.checkpoint.format import list_checkpoints
 from finetune.cluster.launch import train_command
 from finetune.config.files import dump_recipe, load_recipe
+from finetune.data.files.inputs import Inputs
 from finetune.data.records.conversations import to_conversation
 from finetune.data.records.fields import Fields
-from finetune.data.records.inputs import Inputs
 from finetune.planning.flops import recognise
 from finetune.storage import read_json, read_lines, write_lines
 

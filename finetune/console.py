@@ -86,5 +86,5 @@ def table(lines: Iterable[Sequence[object]], indent: str = "") -> str:
 
 def describe_mixture(mixture: list[dict[str, Any]]) -> list[tuple[str, str]]:
     """Lines for a table, if there are several datasets."""
-    form = "{rows:.1%} of rows, {tokens:.1%} of tokens, {targets:.1%} of targets: {dataset}"
+    form = "{loss:.1%} of the loss, {rows:.1%} of rows, {tokens:.1%} of tokens, {targets:.1%} of targets: {dataset}"
     return [("" if n else "Mixture", form.format(**shares)) for n, shares in enumerate(mixture) if len(mixture) > 1]

@@ -23,7 +23,7 @@ _ASSIGNMENT = re.compile(rf"(?i)((?:{_OF_TOKENIZERS}(?:{_WORDS})\"?\s*[=:]|wandb
 _PATHS = (
     "model_name_or_path", "config_name", "tokenizer_name", "tokenized_mds_train", "tokenized_mds_validation",
     "cache_dir", "output_dir", "resume_from_checkpoint", "init_from_checkpoint", "init_from_adapter",
-    "branch_from_checkpoint", "teacher_name_or_path",
+    "branch_from_checkpoint", "teacher_name_or_path", "chat_template",
 )  # fmt: skip
 
 

@@ -13,10 +13,10 @@ from ranks import run
 from tiny import TEMPLATES, book_chats, chat, flags, make_tokenizer, write_jsonl
 
 from finetune import UserError
+from finetune.data.files.inputs import Inputs
 from finetune.data.packing import best_fit
 from finetune.data.records import record, sources
 from finetune.data.records.fields import Fields
-from finetune.data.records.inputs import Inputs
 from finetune.data.shards.reader import Shards
 from finetune.storage import staged_folder
 

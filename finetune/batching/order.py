@@ -33,6 +33,8 @@ def _deal(pieces: list[list[int]], batch: int) -> list[list[int]]:
 class Order:
     """`groups[d][r]` is the prefix group of row r of dataset d, which gives `counts[d]` rows to each epoch."""
 
+    shares: list[float] | None = None  # of each step's loss. With None, a dataset has the share of its targets there
+
     def __init__(self, groups: list[np.ndarray], counts: list[int], batch: int, group_size: int, seed: int) -> None:
         self.counts, self.batch, self.group_size, self.seed = counts, batch, min(group_size, batch), seed
         self.starts = np.cumsum([0, *map(len, groups)])
@@ -74,6 +76,10 @@ class Order:
     def most_rows(self) -> int:
         """A bound on the rows of a step."""
         return self.batch
+
+    @property
+    def keeps_units(self) -> bool:
+        return isinstance(self, WholeOrder)
 
     def rows(self, step: int) -> list[tuple[int, int]]:
         """The (dataset, row) pairs of an update, counted from 0."""
@@ -148,6 +154,26 @@ class WholeOrder(Order):
     @property
     def most_rows(self) -> int:
         return self.batch + int(np.bincount(self.units).max()) + self.group_size - 2
+
+
+class MixedOrder(Order):
+    """Every step holds rows of every dataset, each in its own order, so that each has its share of the loss."""
+
+    def __init__(self, parts: list[Order], shares: list[float], steps_per_epoch: int) -> None:
+        self.parts, self.shares, self.steps_per_epoch = parts, shares, steps_per_epoch
+        self.counts, self.batch = [part.counts[0] for part in parts], sum(part.batch for part in parts)
+        self.group_size = max(part.group_size for part in parts)
+
+    @property
+    def most_rows(self) -> int:
+        return sum(part.most_rows for part in self.parts)
+
+    @property
+    def keeps_units(self) -> bool:
+        return any(part.keeps_units for part in self.parts)
+
+    def rows(self, step: int) -> list[tuple[int, int]]:
+        return [(dataset, row) for dataset, part in enumerate(self.parts) for _, row in part.rows(step)]
 
 
 def members(labels: np.ndarray) -> list[np.ndarray]:

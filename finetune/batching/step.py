@@ -1,6 +1,7 @@
 """A step's rows -> its documents -> one rank's micro-batches, and a count of the work in them."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
@@ -63,15 +64,31 @@ class Planner:
             taken[run.start] = 0
         return rounds, taken
 
-    def plan(self, rows: list[list[tuple[np.ndarray, np.ndarray]]], token_scaled: bool, rank: int | None) -> Step:
-        """Plan a step for a rank, or with None, only count its work. A row is a list of (ids, which are targets)."""
+    def plan(
+        self,
+        rows: list[list[tuple[np.ndarray, np.ndarray]]],
+        token_scaled: bool,
+        rank: int | None,
+        shares: Sequence[tuple[int, float]] = (),
+    ) -> Step:
+        """Plan a step for a rank, or with None, only count its work. A row is a list of (ids, which are targets).
+
+        `shares` has each row's dataset, and that dataset's share of the loss. Without it, all rows are one dataset.
+        """
         marked = [[(ids, np.flatnonzero(mask)) for ids, mask in row] for row in rows]
         counts = [sum(len(targets) for _, targets in row) for row in marked]
-        rows_with_targets, total = np.count_nonzero(counts), sum(counts)
-        in_turn = ((document, count) for row, count in zip(marked, counts, strict=True) for document in row)
+        owners, divisors = shares or [(0, 1.0)] * len(rows), Counter[tuple[int, float]]()
+        for owner, count in zip(owners, counts, strict=True):
+            divisors[owner] += count if token_scaled else bool(count)
+        present = sum(share for _, share in +divisors)
+        in_turn = (
+            (document, count, owner)
+            for row, count, owner in zip(marked, counts, owners, strict=True)
+            for document in row
+        )
         documents = [
-            Document(ids, targets, 1 / total if token_scaled else 1 / (count * rows_with_targets), number)
-            for number, ((ids, targets), count) in enumerate(in_turn)
+            Document(ids, targets, owner[1] / present / (divisors[owner] * (1 if token_scaled else count)), number)
+            for number, ((ids, targets), count, owner) in enumerate(in_turn)
             if len(targets)  # a document with no target has no gradient
         ]
         return self.arrange(documents, [len(ids) for row in rows for ids, _ in row], rank)

@@ -24,6 +24,7 @@ from finetune.model.lora import ADAPTER, lora_modules, peft_name, target_modules
 from finetune.model.rope import plain_rope
 from finetune.model.weights import SourceWeights
 from finetune.planning.job import Job
+from finetune.planning.tokens import chosen_template
 from finetune.secrets import redact
 from finetune.storage import check_version, read_json
 from finetune.text import read_text
@@ -88,12 +89,17 @@ def stored_files(source: SourceWeights | Path) -> dict[str, bytes]:
 
 
 def config_differs(spec: ModelSpec, base: Path) -> bool:
-    """Whether loaders, which take an adapter's config from its base model, would compute something else."""
+    """Whether loaders, which take an adapter's config from its base model, would compute something else.
+
+    Added tokens do not count: PEFT grows the base to the adapter's tokenizer, or fails on the shapes.
+    """
 
     def computing(of: ModelSpec) -> dict[str, Any]:
         config = of.config().to_dict()
         return {
-            key: x for key, x in config.items() if not re.search("token_id|pdrop|dropout|jitter|router_logits", key)
+            key: x
+            for key, x in config.items()
+            if not re.search("token_id|vocab_size|pdrop|dropout|jitter|router_logits", key)
         }
 
     if not (base / "config.json").exists():
@@ -173,12 +179,10 @@ def served_generation(job: Job, tokenizer: Any, inherited: Path | None) -> dict[
 
 def _served_template(job: Job, inherited: Path | None) -> str | None:
     """That of the data, or else an earlier stage's. With None, the tokenizer keeps its own."""
-    templates = list(dict.fromkeys(m["chat_template"]["text"] for m in _manifests(job) if m["chat_template"]))
-    if len(templates) > 1:
-        log.warning("The datasets were packed with different chat templates. The export gets the first one's.")
-    if not templates and inherited and not job.recipe.tokenizer_name and (inherited / TEMPLATE).exists():
+    chosen = chosen_template(job.recipe, job.train)
+    if not chosen and inherited and not job.recipe.tokenizer_name and (inherited / TEMPLATE).exists():
         return read_text(inherited / TEMPLATE, TEXT_CHARACTERS)
-    return next(iter(templates), None)
+    return chosen
 
 
 def build_assets(job: Job, tokenizer: Any, source: SourceWeights | Path, inherited: Path | None) -> dict[str, bytes]:

@@ -4,6 +4,7 @@ A folder named `checkpoint-N` appears, and disappears, only by a rename. So one 
 """
 
 import contextlib
+import functools
 import re
 import shutil
 from dataclasses import dataclass
@@ -150,9 +151,16 @@ def commit(run: Path, manifest: dict[str, Any]) -> None:
         sync_folder(run)
 
 
+@functools.cache
+def _identity_in(path: Path, *_stamp: int) -> str | None:
+    """Each manifest is read once, and not at every save."""
+    return next((digest(found.manifest["identity"]) for found in readable([path])), None)
+
+
 def saved_by(run: Path, identity: dict[str, Any]) -> list[Path]:
     """A run's own checkpoints, newest first. Others that the user has put in its folder are never ours to delete."""
-    return [found.path for found in readable(list_checkpoints(run)) if found.manifest["identity"] == identity]
+    stamps = {path: (path / MANIFEST).stat() for path in list_checkpoints(run) if (path / MANIFEST).exists()}
+    return [path for path, x in stamps.items() if _identity_in(path, x.st_ino, x.st_ctime_ns) == digest(identity)]
 
 
 def prune(run: Path, identity: dict[str, Any], limit: int, best_step: int | None) -> None:

@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.batching.order import WholeOrder
 from finetune.checkpoint import format as checkpoints
 from finetune.checkpoint.format import (
     BadCheckpoint,
@@ -54,6 +53,8 @@ def identity(job: Job, weights: str, first_rule: bool, first_identity: bool, tea
     }
     if not first_identity:
         described[VERSION_KEY] = 2
+    if job.order.shares:
+        described["shares of the loss"] = job.order.shares
     if job.schedule.decay:
         described["decay steps"] = job.schedule.decay
     if job.teacher:
@@ -61,7 +62,7 @@ def identity(job: Job, weights: str, first_rule: bool, first_identity: bool, tea
         described["teacher"] = teacher
     if job.spec.adapter:
         described |= {f"adapter {key}": value for key, value in job.spec.adapter.resolved.items()}
-    if not first_rule and (job.recipe.prefix_group_size > 1 or isinstance(job.order, WholeOrder)):
+    if not first_rule and (job.recipe.prefix_group_size > 1 or job.order.keeps_units):
         labels = [(d.index.row_groups().tolist(), d.index.row_units(named_only=False).tolist()) for d in job.train]
         described["groups of rows"] = digest(labels)
     return dict(json.loads(json.dumps(described)))

@@ -1,6 +1,6 @@
 """A model to use and not to train: a model's folder, an adapter's folder with its base model, or a checkpoint."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,7 @@ def open_saved(where: Path | Checkpoint, adapter_base: str | None = None, cache_
     else:
         adapter = adapters.read_adapter(folder, training=False)
     config = folder / adapters.BASE_CONFIG if (folder / adapters.BASE_CONFIG).exists() else base
-    spec = replace(read_spec(config, training=False), adapter=adapter)
+    spec = read_spec(config, training=False).with_adapter(adapter)
     source = Source.checked(base, spec, cache_dir=cache_dir)
     check_base_of(folder, source.base)
     generation = generation_of(folder) or generation_of(base)

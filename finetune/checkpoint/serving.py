@@ -57,12 +57,13 @@ def write_export(
     if inner or stops_differ(json.loads(assets[GENERATION]), weights.folder):
         beside = (path for name in (INDEX, *PROCESSOR_FILES) if (path := weights.folder / name).exists())
         links = {f"{_LINKED}/{path.name}": path.resolve() for path in (*weights.files.values(), *beside)}
+        linked = spec.with_vocabulary(weights.vocabulary or spec.config().vocab_size)
         real = {key: settings.get(key) for key in ("base_model_name_or_path", "revision")}
         settings |= {"base_model_name_or_path": str(home.resolve() / inner / _LINKED), "revision": None}
         assets = assets | {
             adapters.CONFIG: as_json(settings),
             BASE: as_json(json.loads(assets[BASE]) | real),
-            f"{_LINKED}/config.json": served_config(assets[adapters.BASE_CONFIG], spec.dtype),
+            f"{_LINKED}/config.json": served_config(as_json(linked.values), spec.dtype),
             f"{_LINKED}/{GENERATION}": assets[GENERATION],
         }
     if inner:

@@ -11,6 +11,7 @@ from finetune.commands.flags import Parser, add_record_flags, count, number, pri
 from finetune.commands.ranks import ending_promptly, speaking_once
 from finetune.console import command, log, say, set_console
 from finetune.errors import UserError
+from finetune.hub import fetch
 from finetune.parallel.environment import detect_launch
 
 if TYPE_CHECKING:
@@ -90,8 +91,8 @@ def _manifest(data: Path) -> dict[str, Any]:
 
 
 def _held_out(arguments: argparse.Namespace) -> "HeldOut":
+    from finetune.data.files.inputs import Inputs
     from finetune.data.records.fields import normal_name
-    from finetune.data.records.inputs import Inputs
     from finetune.data.records.template import TEMPLATE_DATE
     from finetune.evaluation.questions import HeldOut
     from finetune.limits import TEXT_CHARACTERS
@@ -127,6 +128,8 @@ def main(argv: list[str]) -> None:
         arguments = _parse(argv)
         set_console("warning", launch.rank)
         (names, is_sweep), data = _models(arguments.model), _held_out(arguments)  # before the slow imports
+        for name in filter(None, (*names, arguments.base_model, arguments.adapter_base)):
+            fetch(name)
         import torch
 
         from finetune.evaluation.describe import describe

@@ -130,15 +130,30 @@ def _delimiter(text: str) -> str:
     return text
 
 
+def _variables(text: str) -> dict[str, Any]:
+    from finetune.config.recipe import as_mapping
+
+    try:
+        return dict(as_mapping(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def add_record_flags(parser: Parser) -> None:
     """For the commands that read users' chat files."""
     parser.flag("--chat_template", "a Jinja file to use in place of the model's template", type=Path, metavar="FILE")
+    parser.flag(
+        "--chat_template_kwargs",
+        "variables for the template, as enable_thinking=false",
+        type=_variables,
+        metavar="KEY=VALUE",
+    )
     parser.flag("--template_date", "the date that a template sees", type=date.fromisoformat, metavar="YYYY-MM-DD")
     parser.switch("--last_turn_only", "only each conversation's last answer is a target")
     parser.flag("--split", "the split of a folder or a dataset (default: a dataset's train split)")
     parser.flag(
         "--ignore",
-        "go ahead without a field or a part that was refused; may be repeated",
+        "leave out a field or a part, such as one that was refused; may be repeated",
         action="append",
         default=[],
         metavar="NAME",
@@ -173,7 +188,7 @@ def record_fields(arguments: argparse.Namespace) -> "Fields":
 
     names = arguments.messages_field, arguments.prompt_field, arguments.completion_field, arguments.text_field
     ignored = frozenset(normal_name(name) for given in arguments.ignore for name in given.split(","))
-    return Fields(*names, ignored, arguments.delimiter, arguments.quoting)
+    return Fields(*names, ignored, arguments.delimiter, arguments.quoting, arguments.chat_template_kwargs or {})
 
 
 def print_json(value: Any) -> None:

@@ -95,7 +95,7 @@ def _statistics(dataset: "Dataset", manifest: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _example(dataset: "Dataset", row: int, document: int, tokenizer: Any) -> list[dict[str, Any]]:
+def _example(dataset: "Dataset", row: int, document: int, tokenizer: Any, whole: bool) -> list[dict[str, Any]]:
     import numpy as np
 
     if row >= len(dataset.shards):
@@ -117,7 +117,11 @@ def _example(dataset: "Dataset", row: int, document: int, tokenizer: Any) -> lis
         shown = _CONTEXT * (8 if marks[0] else 1)
         folded = f"{text(part[:shown])} [... {len(part) - 2 * shown:,} tokens ...] {text(part[-shown:])}"
         stretches.append(
-            {"target": bool(marks[0]), "tokens": len(part), "text": folded if len(part) > 3 * shown else text(part)}
+            {
+                "target": bool(marks[0]),
+                "tokens": len(part),
+                "text": folded if len(part) > 3 * shown and not whole else text(part),
+            }
         )
     return stretches
 
@@ -169,6 +173,7 @@ def main(argv: list[str]) -> None:
     parser.flag("--step", "the step whose tree is drawn", type=count, default=1)
     parser.flag("--prefix_group_size", "and that step's group size and batch", type=count, default=8)
     parser.flag("--cache_dir", "as for training")
+    parser.switch("--whole", "print all of the example, however long")
     parser.switch("--verify", "read every row again, and check the shards' hashes")
     parser.switch("--json", "print JSON")
     arguments = parser.parse(argv)
@@ -196,7 +201,7 @@ def main(argv: list[str]) -> None:
         log.warning(
             "The shards' tokenizer is not at hand, so the example shows token ids. Give --tokenizer to decode it."
         )
-    found["example"] = _example(dataset, arguments.row, arguments.document, tokenizer)
+    found["example"] = _example(dataset, arguments.row, arguments.document, tokenizer, arguments.whole)
     if arguments.json:
         print_json(found)
     else:

@@ -69,6 +69,11 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
         )
     if seen["cut"]:
         say(f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records.")
+    if seen["by_turn"]:
+        say(
+            f"The template rewrites earlier turns, so {seen['by_turn']:,} of {seen['records']:,} chats became "
+            "several documents."
+        )
     if seen["split"]:
         say(f"Split {seen['split']:,} of {seen['records']:,} records into consecutive documents.")
     if seen["bad"] or seen["too_long"]:
@@ -89,10 +94,10 @@ def main(argv: list[str]) -> None:
     from tqdm import tqdm
 
     from finetune import host
+    from finetune.data.files.inputs import Inputs
     from finetune.data.pack import Settings, bad_record, check_output, pack
-    from finetune.data.records.encoding import Encoder, encode_all
+    from finetune.data.records.encoding import Encoder, encode_all, problem_of_form
     from finetune.data.records.fields import normal_name
-    from finetune.data.records.inputs import Inputs
     from finetune.data.records.template import TEMPLATE_DATE, template_text
     from finetune.data.records.tokens import ChatEncoder
     from finetune.data.tokenizer import load_tokenizer, rules_fingerprint, vocabulary_fingerprint
@@ -105,8 +110,12 @@ def main(argv: list[str]) -> None:
     records = Inputs(arguments.inputs, arguments.split, fields)
     inputs = [*records.files, *filter(None, [arguments.chat_template])]
     check_output(folder, inputs, arguments.overwrite)
-    if (first := records.peek()) and first.problem and not arguments.skip_bad:
-        raise bad_record(first, first.problem)
+    if not arguments.skip_bad:  # before transformers loads
+        first = records.peek()
+        problems = [problem_of_form(record, fields) for record in first]
+        for record, problem in zip(first, problems, strict=True):
+            if problem:
+                raise bad_record(record, problem, others_are_good=not all(problems))
     given = read_text(arguments.chat_template, TEXT_CHARACTERS) if arguments.chat_template else None
     tokenizer = load_tokenizer(fetch(arguments.tokenizer))
     today = arguments.template_date or TEMPLATE_DATE

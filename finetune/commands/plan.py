@@ -78,12 +78,14 @@ def main(argv: list[str]) -> None:
     parser.switch("--json", "print JSON")
     parser.add_recipe_flags()
     arguments = parser.parse(argv)
+    from finetune.commands.early import check_inputs
     from finetune.config.layout import resolve_layout
     from finetune.planning.synthetic import TAIL, read_books, synthetic_books
 
     # The user's files are read before the slow imports, so that a mistake in them is refused at once.
     recipe, books = recipe_of(arguments), arguments.books and read_books(arguments.books)
     layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
+    check_inputs(recipe, with_data=not (books or arguments.max_length))
     from finetune.checkpoint.format import named_checkpoint
     from finetune.checkpoint.resume import config_in
     from finetune.model.config import load_spec

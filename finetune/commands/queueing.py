@@ -125,6 +125,10 @@ class Planned:
 
 def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpus: bool) -> Planned:
     """Run training's own checks, and refuse a run that the plan says will not fit."""
+    from finetune.commands.early import check_early
+
+    check_early(recipe, arguments.nodes * per_node, per_node)
+
     from finetune.planning.flops import recognise
     from finetune.planning.forecast import forecast
     from finetune.training.preflight import check_run

@@ -5,6 +5,7 @@ import signal
 
 from finetune.commands.flags import Parser, recipe_of
 from finetune.commands.ranks import ending_promptly, importing, speaking_once
+from finetune.parallel.environment import detect_launch
 
 _USAGE = """torchrun [--nproc-per-node N] finetune.py [--recipe NAME_OR_PATH] [--key value ...]
        torchrun [--nproc-per-node N] -m finetune train ...   the same, outside the checkout
@@ -22,6 +23,9 @@ def make_parser() -> Parser:
 def _train(argv: list[str]) -> None:
     with speaking_once():
         recipe = recipe_of(make_parser().parse(argv))
+        from finetune.commands.early import check_early
+
+        check_early(recipe, (launch := detect_launch()).ranks, launch.local_ranks)
         with importing():
             from finetune.parallel.world import leave
             from finetune.training.trainer import Trainer

@@ -47,7 +47,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _as_mapping(value: Any) -> Any:
+def as_mapping(value: Any) -> Any:
     """Read a mapping, JSON text, or `key=value,key=value`."""
     if value is None or not isinstance(value, str):
         return value or {}
@@ -67,7 +67,7 @@ def _as_mapping(value: Any) -> Any:
 
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Words = Annotated[Names, AfterValidator(lambda names: [w for name in names for w in re.findall(r"[^\s,]+", name)])]
-Mapping = Annotated[dict[str, Any], BeforeValidator(_as_mapping)]
+Mapping = Annotated[dict[str, Any], BeforeValidator(as_mapping)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
 
@@ -101,6 +101,9 @@ class Recipe(BaseModel):
     )
     config_name: str | None = _key(MODEL, None, "Where to find the config, if not with the model.")
     tokenizer_name: str | None = _key(MODEL, None, "Where to find the tokenizer, if not with the model.")
+    chat_template: str | None = _key(
+        MODEL, None, "The template to export: a Jinja file, or the dataset that it packed. Unset: that of the data."
+    )
     config_overrides: Mapping = _key(MODEL, {}, "Changes to the model's config: a mapping, or `rope_theta=8e6,...`.")
     config_overrides_json: Mapping = _key(MODEL, {}, "The same as JSON text, applied after `config_overrides`.")
     bf16: bool = _key(MODEL, False, "Compute in bfloat16. Weights, optimizer state and reductions stay fp32.")
@@ -127,7 +130,9 @@ class Recipe(BaseModel):
     tokenized_mds_train: Names = _key(
         DATA, [], "Folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share. Required."
     )
-    mixture_unit: Literal["rows", "tokens", "targets"] = _key(DATA, "rows", "What the shares of `PATH@p` are of.")
+    mixture_unit: Literal["rows", "tokens", "targets"] = _key(
+        DATA, "rows", "What the shares of `PATH@p` are of. With `targets`, of each step's loss."
+    )
     apply_instruct_masks: bool | None = _key(
         DATA, None, "Train only on tokens that `mask` marks. Unset, it is on for each dataset that has a mask."
     )

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ import zstandard
 from tqdm import tqdm
 
 from finetune.console import log
-from finetune.data.groups import find_groups, is_named, unit_id
+from finetune.data.groups import common_opening, find_groups, is_named, unit_id
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
 from finetune.data.records.record import Record
@@ -26,6 +27,7 @@ from finetune.errors import UserError
 from finetune.storage import atomic_file, contents, hash_file, read_json, write_json
 
 REJECTS = "rejects.jsonl"
+_BOOK = 1024  # tokens
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class _Spool:
         self.stop_ids: set[int] = set()
         self.inner_ids: set[int] = set()
         self.unused: Counter[str] = Counter()
+        self.instructions = array.array("d")  # about what share of it is its system text and tools
         self.count, self.has_chats = 0, False  # of records
 
     def add(self, outcome: Outcome) -> None:
@@ -67,6 +70,7 @@ class _Spool:
             self.targets.append(int(example.mask.sum()))
             self.first_targets.append(int(example.mask.argmax()))
             self.units.append(unit)
+            self.instructions.append(outcome.instructions)
             self.records.append(self.count)
             self.pieces.append(outcome.was_split and outcome.group is None)
             self.stop_ids |= example.stop_ids
@@ -90,24 +94,35 @@ class _Spool:
             yield columns if units is None else (*columns, units[row])
 
 
-def bad_record(record: Record, problem: str) -> UserError:
+def bad_record(record: Record, problem: str, others_are_good: bool) -> UserError:
     ends_in_a_flag = problem.endswith("'") or "--" in " ".join(problem.split()[-2:])
     stop = "" if ends_in_a_flag else "."  # so that it can be copied
-    return UserError(f"{record.place}: {problem}{stop}\nMend it, or add --skip_bad to set such records aside.")
+    advice = "\nMend it, or add --skip_bad to set such records aside." if others_are_good else ""
+    return UserError(f"{record.place}: {problem}{stop}{advice}")
+
+
+def _has_a_good_one(outcomes: Iterable[tuple[Record, Outcome]]) -> bool:
+    with contextlib.suppress(UserError):
+        return any(outcome.examples for _, outcome in itertools.islice(outcomes, 20))
+    return False
 
 
 def _collect(
     outcomes: Iterable[tuple[Record, Outcome]], spool: _Spool, originals: Any, rejects: Path, settings: Settings
 ) -> dict[str, int]:
-    counts = Counter({"records": 0, "bad": 0, "too_long": 0, "cut": 0, "split": 0})
+    counts = Counter({"records": 0, "bad": 0, "too_long": 0, "cut": 0, "split": 0, "by_turn": 0})
     longest, first_problem = (0, "", True), ""
     with contextlib.ExitStack() as stack:
-        rejected = None
+        rejected, outcomes = None, iter(outcomes)
         for record, outcome in outcomes:
             if outcome.problem and not settings.skip_bad:
-                raise bad_record(record, outcome.problem)
+                raise bad_record(record, outcome.problem, bool(spool.count) or _has_a_good_one(outcomes))
             counts.update(records=1, bad=int(bool(outcome.problem)), too_long=int(outcome.too_long > 0))
-            counts.update(cut=int(outcome.was_cut), split=int(outcome.was_split))
+            counts.update(
+                cut=int(outcome.was_cut),
+                split=int(outcome.was_split),
+                by_turn=int(outcome.is_chat and len(outcome.examples) > 1),
+            )
             longest = max(longest, (outcome.too_long, record.place, outcome.is_chat))
             if outcome.examples:
                 spool.add(outcome)
@@ -128,6 +143,22 @@ def _collect(
     if not spool.count:
         raise UserError(f"None of the {counts['records']:,} records can be packed.{first_problem}")
     return dict(counts)
+
+
+def _with_the_common_book(spool: _Spool, groups: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The groups for the validation split, where the opening that nearly all documents have may be a book.
+
+    Groups pass over such an opening, since it is usually a system prompt. It is taken for a book if it is most of a
+    document, and is either very long or reaches well past the system text. An opening that all have must do both.
+    """
+    opening = common_opening(spool.ids, len(groups))
+    having = np.array([np.array_equal(spool.ids(n)[: len(opening)], opening) for n in range(len(groups))])
+    lengths = np.array(spool.lengths)[having]
+    past_the_system_text = len(opening) - np.median(np.array(spool.instructions)[having] * lengths)
+    is_book = past_the_system_text >= _BOOK if having.all() else past_the_system_text >= 64 or len(opening) >= _BOOK
+    if not is_book or 2 * len(opening) < np.median(lengths) or is_named(units).any():
+        return groups
+    return np.where(np.isin(groups, groups[having]), groups[having].min(), groups)
 
 
 def _note_parted_books(spool: _Spool, held: np.ndarray) -> None:
@@ -154,7 +185,11 @@ def pack(
         groups, opening = find_groups(spool.ids, np.array(spool.first_targets), units)
         held = np.zeros(len(lengths), bool)
         if settings.validation_fraction:
-            held = hold_out(groups, settings.validation_fraction, settings.seed)
+            held = hold_out(
+                _with_the_common_book(spool, groups, units) if opening else groups,
+                settings.validation_fraction,
+                settings.seed,
+            )
             if is_named(units).any():
                 _note_parted_books(spool, held)
         units[np.array(spool.pieces, bool)] = 0

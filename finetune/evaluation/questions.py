@@ -47,7 +47,7 @@ class HeldOut:
     @property
     def reading(self) -> str:
         """Names all else that decides a figure, so that a report compares like with like."""
-        fields = self.fields.named(), sorted(self.fields.ignored)
+        fields = self.fields.named(), sorted(self.fields.ignored), self.fields.options
         return digest([fields, self.last_turn_only, self.special_tokens, self.template, self.max_new_tokens])
 
     @cached_property

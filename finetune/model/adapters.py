@@ -3,7 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ class Adapter:
     settings: dict[str, Any]  # of PEFT's LoraConfig
     folder: str | None = None  # where its weights are, unless it is new
     modules: list[str] | None = None  # those that the folder adapts, by their names in the text model
+    vocabulary: int = 0  # the rows of the embedding, if the folder holds one
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -113,7 +114,9 @@ def read_adapter(folder: Path, training: bool = True) -> Adapter:
     settings = read_settings(folder, training)
     try:
         with safe_open(folder / WEIGHTS, "pt") as file:
-            return adapter_of(settings, str(folder), list(file.keys()))
+            names = list(file.keys())
+            rows = [file.get_slice(name).get_shape()[0] for name in names if name.endswith("embed_tokens.weight")]
+            return replace(adapter_of(settings, str(folder), names), vocabulary=max(rows, default=0))
     except (SafetensorError, OSError) as error:
         raise UserError(
             f"Cannot read {folder / WEIGHTS}: {error}. Download it again. If there is only a .bin file, which is a "

@@ -54,6 +54,15 @@ class ModelSpec:
         own = {"tie_word_embeddings": is_tied}
         return self.values | own | ({"text_config": self.text | own} if self.is_multimodal else {})
 
+    def with_vocabulary(self, size: int) -> "ModelSpec":
+        own = {"vocab_size": size}
+        return replace(self, values=self.values | ({"text_config": self.text | own} if self.is_multimodal else own))
+
+    def with_adapter(self, adapter: Adapter | None) -> "ModelSpec":
+        """One that holds a larger embedding was trained with added tokens."""
+        grows = adapter and adapter.vocabulary > self.config().vocab_size
+        return replace(self.with_vocabulary(adapter.vocabulary) if adapter and grows else self, adapter=adapter)
+
     def config(self) -> Any:
         from transformers import AutoConfig
 
@@ -164,4 +173,4 @@ def load_spec(recipe: Recipe, of_parent: dict[str, Any] | None = None, first_rul
     if recipe.model_family not in (None, family := spec.values["model_type"], spec.text["model_type"]):
         raise UserError(f"model_family is {recipe.model_family}, but the model is a {family}. Correct or remove it.")
     tokenizer = source_folder(recipe, recipe.tokenizer_name) if recipe.alora_invocation_string else None
-    return replace(spec, adapter=recipe_adapter(recipe, tokenizer, first_rules))
+    return spec.with_adapter(recipe_adapter(recipe, tokenizer, first_rules))

@@ -1,6 +1,7 @@
 """A model's weights files, of which each rank reads only the part that it holds."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,24 @@ def local_span(tensor: torch.Tensor) -> slice:
     return slice(start, start + len(local(tensor)))
 
 
+def has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors"))
+
+
+def grown_rows(read: Callable[[slice], torch.Tensor], stored: int, rows: int, span: slice) -> torch.Tensor:
+    """Some rows of a table that has grown from `stored` rows. The new ones are the mean of the old.
+
+    transformers draws them around that mean with a billionth of the old rows' covariance, which is the same model.
+    """
+    start, stop, _ = span.indices(rows)
+    old = read(slice(min(start, stored - 1), min(max(stop, 1), stored))).float()[: max(0, min(stop, stored) - start)]
+    if stop <= stored:
+        return old
+    pieces = (read(slice(at, min(at + 4096, stored))) for at in range(0, stored, 4096))
+    mean = torch.stack([piece.double().sum(0) for piece in pieces]).sum(0) / stored
+    return torch.cat([old, mean.float().expand(stop - max(start, stored), -1)])
+
+
 class SourceWeights:
     """The safetensors files of a model's folder. `check` matches them with a model, and must come before `read`."""
 
@@ -59,6 +78,9 @@ class SourceWeights:
         self.form: dict[str, Pieces] = {}  # parameter -> the stored tensors that hold it
         self.passengers: list[str] = []  # stored tensors that do not train, and that the export carries over
         self.embedding = ""  # the parameter's name
+        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        self.vocabulary: int | None = (config.get("text_config") or config).get("vocab_size")
+        self._grown: set[str] = set()  # tables to which the model adds rows, for new tokens
         self._aliases: dict[str, str] = {}  # of tied weights
 
     def stored(self, key: str, span: slice | None = None) -> torch.Tensor:
@@ -86,8 +108,11 @@ class SourceWeights:
         advice = "Check config_name and config_overrides."
         if head in self.form and self.form[head][0][0] not in self.files:
             advice = "If the embedding is the head, set tie_word_embeddings to true in config_overrides or config.json."
-        for key, shape in (piece for pieces in self.form.values() for piece in pieces):
-            if (has := self.shapes.get(key if key in self.files else self._aliases.get(key, ""))) != shape:
+        for name, (key, shape) in ((name, piece) for name, pieces in self.form.items() for piece in pieces):
+            has = self.shapes.get(key if key in self.files else self._aliases.get(key, ""))
+            if name in (self.embedding, head) and has == [self.vocabulary, *shape[1:]] and has[0] < shape[0]:
+                self._grown.add(name)
+            elif has != shape:
                 found = f"has the shape {has}" if has else "is missing"
                 raise UserError(f"The config needs {key} of shape {shape}, but in {self.folder} it {found}. {advice}")
         spare = {key for key in spare if not key.endswith(_DERIVED) or (multimodal and not key.startswith(body))}
@@ -109,18 +134,28 @@ class SourceWeights:
         found = [name for name, ((key, _), *_) in self.form.items() if self._aliases.get(key, key) in self._in_float32]
         return [] if self.embedding in found else found
 
+    @property
+    def stored_table(self) -> list[int]:
+        """The shape of the embedding in the files."""
+        ((key, _),) = self.form[self.embedding]
+        return self.shapes[self._aliases.get(key, key)]
+
     def shape(self, name: str) -> list[int]:
         return self._shapes[name if name in self.form else self._aliases[name]]
 
     def read(self, name: str, span: slice = slice(None)) -> torch.Tensor:
         """Some of a parameter's first axis."""
+        if (own := name if name in self.form else self._aliases[name]) in self._grown:
+            ((key, (rows, _)),) = self.form[own]
+            key = self._aliases.get(key, key)
+            return grown_rows(lambda some: self.stored(key, some), self.shapes[key][0], rows, span)
         (count, *rest), parts, at = self.shape(name), [], 0
         start, stop = (bound * math.prod(rest) for bound in span.indices(count)[:2])  # in values
-        for key, shape in self.form[name if name in self.form else self._aliases[name]]:
+        for key, shape in self.form[own]:
             row = math.prod(shape[1:])
-            rows = slice(max(0, start - at) // row, min(shape[0], max(0, stop - at) // row))
-            if rows.start < rows.stop:
-                parts.append(self.stored(key if key in self.files else self._aliases[key], rows).flatten())
+            some = slice(max(0, start - at) // row, min(shape[0], max(0, stop - at) // row))
+            if some.start < some.stop:
+                parts.append(self.stored(key if key in self.files else self._aliases[key], some).flatten())
             at += math.prod(shape)
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, *rest) if parts else torch.empty(0, *rest)
 

@@ -55,10 +55,13 @@ class Selective(Objective):
             return Prepared(step)
         losses, counts = student.losses(step), np.array([len(document.targets) for document in step.documents])
         kept = self.choose(losses - self.teacher.losses(step.rows), counts)
-        weight, masks = 1 / np.count_nonzero(kept), np.split(kept, np.cumsum(counts)[:-1])
+        # Targets of equal weight are one dataset's, or all. Those that are kept take over the others' share.
+        weights, kinds = np.unique([document.weight for document in step.documents], return_inverse=True)
+        left = np.bincount(np.repeat(kinds, counts), kept)
+        shares = weights * np.bincount(kinds, counts) * (left > 0)
         documents = [
-            replace(document, targets=document.targets[mask], weight=weight)
-            for document, mask in zip(step.documents, masks, strict=True)
+            replace(document, targets=document.targets[mask], weight=float(shares[kind] / shares.sum() / left[kind]))
+            for document, kind, mask in zip(step.documents, kinds, np.split(kept, np.cumsum(counts)[:-1]), strict=True)
             if mask.any()
         ]
         metrics = {"kept_share": float(kept.mean()), "all_targets_loss": float(losses.mean())}

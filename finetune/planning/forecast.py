@@ -58,7 +58,12 @@ def _savings(job: Job, levels: tuple[str, ...]) -> list[dict[str, Any]]:
     savings = []
     for group_size in sorted({*GROUP_SIZES, job.recipe.prefix_group_size}):
         order = make_order(
-            job.train, max(group_size, job.layout.batch), group_size, job.recipe.seed, job.recipe.mixture_unit
+            job.train,
+            max(group_size, job.layout.batch),
+            group_size,
+            job.recipe.seed,
+            job.recipe.mixture_unit,
+            bool(job.order.shares),
         )
         budget = job.recipe.per_device_max_tokens or default_max_tokens(job.train, order)
         planner = dataclasses.replace(job.planner, max_tokens=budget)

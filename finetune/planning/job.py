@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from finetune.batching.order import Order, WholeOrder
+from finetune.batching.order import Order
 from finetune.batching.step import Planner
 from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
@@ -30,6 +30,7 @@ from finetune.planning.flops import pair_cost
 from finetune.planning.invocation import with_marker
 from finetune.planning.memory import CHECKPOINT_BYTES, MemoryModel
 from finetune.planning.schedule import Schedule, make_schedule
+from finetune.planning.tokens import check_templates, with_new_tokens
 from finetune.planning.work import default_max_tokens, make_order, sample_steps, sampled_steps
 from finetune.storage import cache_root
 
@@ -53,12 +54,29 @@ class Job:
 
     @property
     def mixture(self) -> list[dict[str, Any]]:
-        """Each dataset's share of an epoch's rows, tokens and targets."""
-        amounts = {unit: self.per_epoch(unit) for unit in ("rows", "tokens", "targets")}
+        """Each dataset's share of the loss, and of an epoch's rows, tokens and targets."""
+        amounts = {
+            "loss": self._loss_shares(),
+            **{unit: self.per_epoch(unit) for unit in ("rows", "tokens", "targets")},
+        }
         return [
             {"dataset": dataset.shards.location, **{unit: float(x[n] / x.sum()) for unit, x in amounts.items()}}
             for n, dataset in enumerate(self.train)
         ]
+
+    def _loss_shares(self) -> np.ndarray:
+        """Each step divides by its own targets, so they are summed step by step."""
+        if self.order.shares or len(self.train) == 1:
+            return np.array(self.order.shares or [1.0])
+        per_row, total = (
+            [np.bincount(d.index.row, d.targets, len(d.shards)) for d in self.train],
+            np.zeros(len(self.train)),
+        )
+        for step in range(min(self.schedule.steps, 4 * self.order.steps_per_epoch, 2000)):
+            datasets, counts = np.array([(d, per_row[d][row]) for d, row in self.order.rows(step)], int).T
+            own = np.bincount(datasets, counts if self.recipe.token_scaled_loss else counts > 0, len(total))
+            total += own / max(1, own.sum())
+        return total
 
     def per_epoch(self, unit: str) -> np.ndarray:
         return np.array([dataset.per_row(unit) for dataset in self.train]) * self.order.counts
@@ -79,7 +97,7 @@ class Job:
     def step_holds(self) -> str:
         """What one step is made of, in words."""
         order = self.order
-        if isinstance(order, WholeOrder):
+        if order.keeps_units:
             sizes = [len(order.rows(step)) for step in range(order.steps_per_epoch)]
             rows = counted(sizes[0], "row") if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,} rows"
             return f"whole conversations or named groups, in {rows}"
@@ -175,10 +193,17 @@ def _teacher_job(recipe: Recipe, layout: Layout, student: Shape, train: list[Dat
             "Choose a teacher with the same tokenizer."
         )
     changes = {"model_name_or_path": name, "teacher_name_or_path": None, "torch_compile": False}
-    return build_job(recipe.model_copy(update=changes), layout, spec, train, [])
+    return build_job(recipe.model_copy(update=changes), layout, spec, train, [], first_order=True)
 
 
-def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Dataset], validation: list[Dataset]) -> Job:
+def build_job(
+    recipe: Recipe,
+    layout: Layout,
+    spec: ModelSpec,
+    train: list[Dataset],
+    validation: list[Dataset],
+    first_order: bool = False,
+) -> Job:
     shape = shape_of(spec)
     if spec.marker:
         train, validation = (_with_markers(recipe, spec, each) for each in (train, validation))
@@ -191,7 +216,8 @@ def build_job(recipe: Recipe, layout: Layout, spec: ModelSpec, train: list[Datas
                 f"{dataset.shards.location} has no target tokens: its mask is all zeros. "
                 "Pack it again, or set apply_instruct_masks false to train on every token."
             )
-    order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed, recipe.mixture_unit)
+    by_loss = recipe.mixture_unit == "targets" and not first_order  # runs before identity version 2 shared only rows
+    order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed, recipe.mixture_unit, by_loss)
     budget = recipe.per_device_max_tokens or default_max_tokens(train, order)
     planner = Planner(layout, budget, recipe.share_prefixes, pair_cost(shape), shape.window, spec.marker)
     schedule = make_schedule(recipe, order.steps_per_epoch)
@@ -217,7 +243,9 @@ def prepare(
             raise UserError("No data is set. Give --tokenized_mds_train a folder of shards; `finetune pack` makes one.")
         train, validation = (
             [
-                open_dataset(entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks, first_rule)
+                open_dataset(
+                    entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks, first_rule, first_identity
+                )
                 for entry in entries
             ]
             for entries in (recipe.tokenized_mds_train, recipe.tokenized_mds_validation)
@@ -226,7 +254,10 @@ def prepare(
         problems.append(str(error))
     if problems:
         raise UserError("\n\n".join(problems))
-    return build_job(recipe, layout, spec, train, validation)
+    if not first_identity:
+        spec = with_new_tokens(recipe, spec, [*train, *validation])
+        check_templates(recipe, train)
+    return build_job(recipe, layout, spec, train, validation, first_identity)
 
 
 def open_validation(job: Job, given: Any) -> list[Dataset]:
@@ -236,7 +267,7 @@ def open_validation(job: Job, given: Any) -> list[Dataset]:
         raise UserError("eval_dataset should name a folder of shards, or several. `finetune pack` makes one.")
     cache, masks = cache_root(job.recipe.cache_dir), job.recipe.apply_instruct_masks
     datasets = [open_dataset(os.fspath(entry), cache, masks) for entry in entries]
-    other = build_job(job.recipe, job.layout, job.spec, job.train, datasets)
+    other = build_job(job.recipe, job.layout, job.spec, job.train, datasets, first_order=True)
     checked_tokenizer(other)
     return other.validation
 

@@ -8,11 +8,12 @@ from dataclasses import astuple, replace
 
 import numpy as np
 
-from finetune.batching.order import Order, WholeOrder
+from finetune.batching.order import MixedOrder, Order, WholeOrder
 from finetune.batching.step import Planner, Step, Work
 from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
 from finetune.data.shards.mixture import Dataset, rows_per_epoch
+from finetune.errors import UserError
 from finetune.planning.schedule import share_of
 from finetune.storage import digest
 
@@ -23,20 +24,46 @@ _TOKENS, _DOCUMENTS, _STEPS, _EPOCHS = 10**8, 30_000, 1500, 16  # the most that 
 _counted: dict[str, list[Step]] = {}  # the points of a sweep mostly ask the same
 
 
-def make_order(train: list[Dataset], batch: int, group_size: int, seed: int, unit: str = "rows") -> Order:
+def _order(train: list[Dataset], counts: list[int], batch: int, group_size: int, seed: int) -> Order:
     """Named units always stay whole. A conversation's examples do when grouping is asked for."""
-    groups, counts = [dataset.index.row_groups() for dataset in train], rows_per_epoch(train, unit)
+    groups = [dataset.index.row_groups() for dataset in train]
     units = [dataset.index.row_units(named_only=group_size == 1) for dataset in train]
     if any(len(np.unique(own)) < len(own) for own in units):
         return WholeOrder(groups, units, counts, batch, group_size, seed)
     return Order(groups, counts, batch, group_size, seed)
 
 
+def make_order(
+    train: list[Dataset], batch: int, group_size: int, seed: int, unit: str = "rows", by_loss: bool = False
+) -> Order:
+    """With `by_loss`, the datasets' shares are of each step's loss."""
+    if not by_loss or len(train) == 1 or any(dataset.sign != "@" for dataset in train):
+        return _order(train, rows_per_epoch(train, unit), batch, group_size, seed)
+    if batch == 1:  # a row is then a whole step's loss
+        return _order(train, rows_per_epoch(train, "rows"), batch, group_size, seed)
+    if batch < len(train):
+        raise UserError(
+            f"With mixture_unit targets, each step holds a row of every dataset, and a batch of {batch} cannot. "
+            f"Raise global_batch_size to {len(train)} or more."
+        )
+    shares = np.array([dataset.weight for dataset in train]) / sum(dataset.weight for dataset in train)
+    wanted, rows = shares / [dataset.per_row("targets") for dataset in train], np.ones(len(train), int)
+    rows += np.floor((batch - len(train)) * wanted / wanted.sum()).astype(int)
+    while rows.sum() < batch:  # as near to those shares of the targets as whole rows come
+        rows[(batch * wanted / wanted.sum() - rows).argmax()] += 1
+    steps = -(-sum(len(dataset.shards) for dataset in train) // batch)
+    parts = [
+        _order([each], [own * steps], own, group_size, (seed + n) % 2**32)
+        for n, (each, own) in enumerate(zip(train, rows.tolist(), strict=True))
+    ]
+    return MixedOrder(parts, shares.tolist(), steps)
+
+
 def default_max_tokens(train: list[Dataset], order: Order) -> int:
     """Room for the longest row and some branches, or within reason, for the whole tree of the largest unit."""
     longest_row = max(int(dataset.index.row_length.max()) for dataset in train)
     largest_unit = max(int(dataset.index.unit_tokens.max(initial=0)) for dataset in train)
-    tree = min(largest_unit, ROWS_FOR_A_UNIT * longest_row) if isinstance(order, WholeOrder) else 0
+    tree = min(largest_unit, ROWS_FOR_A_UNIT * longest_row) if order.keeps_units else 0
     return max(longest_row, tree) + ROOM_FOR_BRANCHES
 
 

@@ -14,7 +14,9 @@ from finetune.config.recipe import Recipe
 from finetune.console import set_console
 from finetune.model.activated import act_from_marker
 from finetune.model.build import empty_model
+from finetune.model.config import source_folder
 from finetune.model.recompute import MemoryPlan
+from finetune.model.weights import has_weights
 from finetune.parallel.apply import checked_mixing, compute_dtype, parallelize
 from finetune.parallel.environment import detect_launch
 from finetune.parallel.mesh import Mesh
@@ -64,6 +66,9 @@ def assemble_run(recipe: Recipe) -> Run:
     launch = detect_launch()
     set_console("info" if recipe.log_level == "passive" else recipe.log_level, launch.rank)
     checked = check_run(recipe, launch.ranks, launch.local_ranks)
+    if recipe.lora_r and not has_weights(source_folder(recipe)):  # they decide what trains beside the adapter
+        source_folder(recipe, weights=True)
+        checked = check_run(recipe, launch.ranks, launch.local_ranks)
     job, start = checked.job, check_start(checked)
     if job.layout.ring > 1:
         load_library()

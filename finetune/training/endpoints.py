@@ -21,7 +21,7 @@ from finetune.console import command, log
 from finetune.errors import RunError, UserError
 from finetune.model.adapters import adapter_folder
 from finetune.model.source import Source
-from finetune.model.weights import local, local_span
+from finetune.model.weights import grown_rows, local, local_span
 from finetune.parallel.apply import compute_dtype
 from finetune.runs.folder import RunFolder
 from finetune.training.assembly import Run
@@ -50,6 +50,14 @@ def resumed_checkpoint(run: Run) -> Checkpoint | None:
     return Checkpoint(verified(run, run.start.origin.parent).path, manifest | fresh)
 
 
+def _has_grown(checkpoint: Checkpoint, name: str, parameter: torch.Tensor) -> bool:
+    """Whether this is the embedding or the head, and a new stage has added tokens."""
+    rows, *rest = checkpoint.weight_shapes.get(name, [0])
+    config = resume.config_in(checkpoint.manifest["identity"])
+    vocabulary = config.get("text_config", config).get("vocab_size")
+    return rows == vocabulary and rows < len(parameter) and rest == list(parameter.shape[1:])
+
+
 def load_checkpoint(run: Run, checkpoint: Checkpoint, optimizer: Any = None) -> None:
     """Fill the model, and the optimizer if one is given. The weights that an adapter freezes come from the source."""
     engine = run.engine
@@ -57,7 +65,10 @@ def load_checkpoint(run: Run, checkpoint: Checkpoint, optimizer: Any = None) -> 
     own = engine.own_parameters
     if run.start.source:
         _load_source(run, run.start.source, {name: p for name, p in engine.parameters.items() if name not in own})
-    run.world.each(lambda: TrainState(own, optimizer).load(checkpoint))
+    grown = {} if optimizer else {name: p for name, p in own.items() if _has_grown(checkpoint, name, p)}
+    for name, parameter in grown.items():
+        local(parameter).copy_(_starting_value(checkpoint, name, parameter, local_span(parameter)))
+    run.world.each(lambda: TrainState({k: p for k, p in own.items() if k not in grown}, optimizer).load(checkpoint))
 
 
 def load_start(run: Run, optimizer: Any = None) -> None:
@@ -177,7 +188,9 @@ def as_exported(run: Run) -> Iterator[None]:
 
 def _starting_value(start: Source | Checkpoint, name: str, parameter: torch.Tensor, span: slice) -> torch.Tensor:
     """Some rows of a weight at step 0."""
-    return start.read(name, parameter, span) if isinstance(start, Source) else read_weight(start, name, span)
+    if isinstance(start, Source):
+        return start.read(name, parameter, span)
+    return grown_rows(partial(read_weight, start, name), start.weight_shapes[name][0], len(parameter), span)
 
 
 def finish_run(run: Run, step: int, exported_step: int) -> None:

@@ -26,11 +26,13 @@ class Steps:
     planner: Planner
     token_scaled: bool
     rank: int
+    shares: Sequence[float] | None = None  # of the loss, for each dataset
 
     def plan(self, step: int) -> Step:
         chosen = self.rows_of(step)
         rows = [self.datasets[d].documents(row) for d, row in chosen]
-        return replace(self.planner.plan(rows, self.token_scaled, self.rank), rows=chosen)
+        shares = [(dataset, self.shares[dataset]) for dataset, _ in chosen] if self.shares else []
+        return replace(self.planner.plan(rows, self.token_scaled, self.rank, shares), rows=chosen)
 
     def __getitem__(self, step: int) -> Step | UserError:
         try:

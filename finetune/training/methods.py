@@ -142,7 +142,9 @@ class TrainerMethods(stock.StockTrainer):
     def get_train_dataloader(self) -> Any:
         """One batch is one optimizer step, already cut for this rank, so accelerate must not shard it again."""
         job, per_epoch = self._job, self._job.order.steps_per_epoch
-        steps = Steps(job.train, job.order.rows, job.planner, self.recipe.token_scaled_loss, self._world.rank)
+        steps = Steps(
+            job.train, job.order.rows, job.planner, self.recipe.token_scaled_loss, self._world.rank, job.order.shares
+        )
         to_the_epoch_s_end = range(self._position, math.ceil(job.schedule.steps / per_epoch) * per_epoch)
         return make_loader(steps, to_the_epoch_s_end, self.recipe.dataloader_num_workers)
 

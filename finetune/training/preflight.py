@@ -20,8 +20,9 @@ from finetune.errors import UserError
 from finetune.model import adapters
 from finetune.model.config import source_folder
 from finetune.model.source import Source
-from finetune.model.weights import SourceWeights
-from finetune.planning.job import Job, checked_tokenizer, prepare
+from finetune.model.weights import SourceWeights, has_weights
+from finetune.planning.job import Job, build_job, checked_tokenizer, prepare
+from finetune.planning.tokens import untrained_markers, with_tables_trained
 from finetune.runs.folder import RunFolder
 from finetune.storage import digest
 from finetune.training.origin import Origin, find_origin
@@ -51,6 +52,21 @@ class Start:
     identity: dict[str, Any]  # all that decides the run's steps
 
 
+def _for_untrained_markers(job: Job, origin: Origin) -> Job:
+    """A new LoRA also trains the embedding and the head where the data's turn markers need that to end an answer."""
+    recipe, record = job.recipe, origin.earlier or (origin.parent and origin.parent.manifest)
+    if not recipe.lora_r or job.spec.marker or recipe.lora_modules_to_save:
+        return job
+    if record:  # it was decided at the first start
+        needed = "adapter modules_to_save" in record["identity"]
+    elif has_weights(folder := source_folder(recipe)):
+        weights = Source.checked(folder, job.spec).base
+        needed = bool(untrained_markers(job.spec, job.train, source_folder(recipe, recipe.tokenizer_name), weights))
+    else:
+        needed = False
+    return build_job(recipe, job.layout, with_tables_trained(job.spec), job.train, job.validation) if needed else job
+
+
 def check_run(recipe: Recipe, ranks: int, ranks_per_node: int) -> Checked:
     """Check the folder, the layout, the model's config, the data and the tokenizer. No weights are fetched."""
     if not recipe.output_dir:
@@ -61,7 +77,8 @@ def check_run(recipe: Recipe, ranks: int, ranks_per_node: int) -> Checked:
     earlier, parent = origin.earlier, origin.parent
     layout = resolve_layout(recipe, ranks, ranks_per_node, resume.resumed_batch(recipe, origin.continued))
     job = prepare(recipe, layout, origin.first_grouping, origin.config, origin.first_identity)
-    checked = Checked(job, folder, checked_tokenizer(job), origin)
+    tokenizer = checked_tokenizer(job)
+    checked = Checked(_for_untrained_markers(job, origin) if tokenizer is not None else job, folder, tokenizer, origin)
     if earlier:
         resume.refuse_another_run(folder, earlier)
         same = checked.identity(earlier["identity"]["starting weights"], earlier["identity"].get("teacher"))

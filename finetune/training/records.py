@@ -10,11 +10,14 @@ from finetune.checkpoint.format import Checkpoint, clear_staging, list_checkpoin
 from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
 from finetune.console import log
+from finetune.model.config import source_folder
+from finetune.model.weights import SourceWeights
+from finetune.planning.job import Job
+from finetune.planning.tokens import untrained_markers
 from finetune.runs.snapshot import hardware, take_snapshot
 from finetune.secrets import redact
 from finetune.storage import digest, write_lines, write_text
 from finetune.training.assembly import Run
-from finetune.training.markers import untrained_markers
 from finetune.training.preflight import check_disk
 
 
@@ -22,6 +25,18 @@ def begin_attempt(run: Run, resumed: Checkpoint | None) -> None:
     """Tidy the folder, check the disk, and write the snapshot and the resolved recipe. All ranks call it together."""
     nodes = [node for node in run.world.gather(hardware() if run.world.launch.local_rank == 0 else None) if node]
     run.world.first(lambda: _begin(run, resumed, nodes))
+
+
+def _note_markers(job: Job, weights: SourceWeights) -> None:
+    if markers := untrained_markers(job.spec, job.train, source_folder(job.recipe, job.recipe.tokenizer_name), weights):
+        outcome = "The model must first learn them, so an instruct model may be the better start."
+        if job.spec.adapter and job.shape.head_trains:
+            outcome = "So the embedding and the head train whole beside the adapter."
+        elif job.spec.adapter:
+            outcome = "This adapter cannot train them, and may never learn to stop. Start from the instruct model."
+        log.warning(
+            f"The data uses {', '.join(markers)}, whose embeddings look untrained, as in a base model. {outcome}"
+        )
 
 
 def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) -> None:
@@ -38,13 +53,8 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
         lines = [line for line in folder.metrics() if line["step"] < first_step or "eval_loss" not in line]
         write_lines(folder.metrics_file, lines)  # so that this step's validation is not taken for one on the new data
     check_disk(job, folder, first_step)
-    source = run.start.source if run.tokenizer is not None and not resumed else None
-    if source and (markers := untrained_markers(job, run.tokenizer, source.base)):
-        log.warning(
-            f"The data uses {', '.join(markers)}, whose embeddings look untrained, as is usual in a base model. The "
-            "model may not learn to tell turns apart or to stop. Start from the instruct model, or pack with a "
-            "--chat_template that uses tokens which the model knows."
-        )
+    if run.start.source and run.tokenizer is not None and not resumed:
+        _note_markers(job, run.start.source.base)
     nccl = torch.cuda.nccl.version() if run.world.device.type == "cuda" else None
     folder.begin(
         {

@@ -1,11 +1,13 @@
 """A teacher's loss on every target, computed once and kept beside the run, where other runs find it.
 
-A folder is named by the teacher and the dataset. Each file holds the fp32 losses of a fixed set of rows, and appears
+A folder is named by the teacher and the dataset. Each file holds the fp32 losses of a fixed set of rows, with NaN for
+those that no run has needed yet. It appears
 whole or not at all, beside its checksum.
 So a pass that was killed goes on from its last file, on any layout.
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -87,24 +89,39 @@ class _Files:
     def rows(self, number: int) -> list[int]:
         return list(self.order[number * ROWS_PER_FILE :][:ROWS_PER_FILE].tolist())
 
-    def is_whole(self, number: int) -> bool:
+    def load(self, number: int) -> np.ndarray:
+        """A file's losses. Those of one that is missing or damaged are all NaN."""
         first = number * ROWS_PER_FILE
-        try:
-            stored = np.load(self.path(number), "r")
-            checksum = xxhash.xxh3_64_hexdigest(stored.tobytes())
-            if self.version > 1 and self.path(number).with_suffix(".xxh3").read_text() != checksum:
-                return False
-        except (OSError, ValueError, EOFError):
-            return False
         count = self.starts[first + len(self.rows(number))] - self.starts[first]
-        return bool(stored.shape == (count,) and (self.version > 1 or not count or stored.any()))
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            stored, checksum = np.array(np.load(self.path(number), "r")), self.path(number).with_suffix(".xxh3")
+            is_whole = (
+                checksum.read_text() == xxhash.xxh3_64_hexdigest(stored.tobytes()) if self.version > 1 else stored.any()
+            )
+            if is_whole and stored.shape == (count,):
+                return stored
+        return np.full(count, np.nan, np.float32)
+
+    def store(self, number: int, losses: np.ndarray) -> None:
+        write_text(self.path(number).with_suffix(".xxh3"), xxhash.xxh3_64_hexdigest(losses.tobytes()))
+        with atomic_file(self.path(number)) as file:
+            np.save(file, losses)
+
+    def locate(self, row: int) -> tuple[int, slice]:
+        """The row's file, and its losses in that."""
+        number, within = divmod(place := int(self.places[row]), ROWS_PER_FILE)
+        return number, slice(*self.starts[place : place + 2] - self.starts[place - within])
+
+    def unscored(self, rows: list[int]) -> list[int]:
+        """`rows` are in the files' order."""
+        load = functools.lru_cache(1)(self.load)
+        return [row for row in rows if np.isnan(load(self.locate(row)[0])[self.locate(row)[1]]).any()]
 
     def read(self, row: int) -> np.ndarray:
-        number, within = divmod(place := int(self.places[row]), ROWS_PER_FILE)
-        start, end = self.starts[place : place + 2] - self.starts[place - within]
-        if not self.is_whole(number):
+        number, span = self.locate(row)
+        if np.isnan(losses := self.load(number)[span]).any():
             raise RunError(f"{self.path(number)} was removed or damaged. Run the same command again to restore it.")
-        return np.load(self.path(number), "r")[start:end]
+        return losses
 
 
 class TeacherLosses:
@@ -120,15 +137,18 @@ class TeacherLosses:
     def losses(self, rows: Sequence[tuple[int, int]]) -> np.ndarray:
         return np.concatenate([self.files[dataset].read(row) for dataset, row in rows])
 
-    def _missing(self) -> list[tuple[int, int]]:
-        """The (dataset, file) pairs that the run's steps need, and that are not there."""
-        order, needed = self.student.order, set()
-        every = sum(-(-len(files.order) // ROWS_PER_FILE) for files in self.files)
+    def _missing(self) -> list[tuple[int, list[int]]]:
+        """The rows that the run's steps need and that have no losses yet, a dataset's some at a time."""
+        needed, every = set(), sum(len(files.order) for files in self.files)
         for step in range(self.student.schedule.steps):
-            needed |= {(d, int(self.files[d].places[row]) // ROWS_PER_FILE) for d, row in order.rows(step)}
+            needed |= set(self.student.order.rows(step))
             if len(needed) == every:
                 break
-        return [(d, number) for d, number in sorted(needed) if not self.files[d].is_whole(number)]
+        missing = []
+        for dataset, files in enumerate(self.files):
+            rows = files.unscored([row for row in files.order.tolist() if (dataset, row) in needed])
+            missing += [(dataset, rows[at : at + ROWS_PER_FILE]) for at in range(0, len(rows), ROWS_PER_FILE)]
+        return missing
 
     def _load(self) -> Scorer:
         job, recipe, source = self.job, self.job.recipe, self.saved.source
@@ -142,9 +162,9 @@ class TeacherLosses:
         self.mesh.world.each(lambda: source and source.load_into(engine.parameters))
         return Scorer(engine, job.planner, self.poll)
 
-    def _score_file(self, scorer: Scorer, dataset: int, number: int) -> None:
+    def _score_rows(self, scorer: Scorer, dataset: int, own: list[int]) -> None:
         files, world = self.files[dataset], self.mesh.world
-        rows = [(dataset, row) for row in files.rows(number)]
+        rows = [(dataset, row) for row in own]
         step = Steps(self.job.train, lambda _: rows, self.job.planner, True, world.rank).plan(0)
         losses = scorer.losses(step) if step.documents else np.zeros(0)
         if not np.isfinite(losses).all():
@@ -155,29 +175,30 @@ class TeacherLosses:
             write_json(
                 files.folder / "about.json", {"format": FORMAT, "format_version": files.version, **redact(names)}
             )
-            checksum = xxhash.xxh3_64_hexdigest(losses.astype(np.float32).tobytes())
-            write_text(files.path(number).with_suffix(".xxh3"), checksum)
-            with atomic_file(files.path(number)) as file:
-                np.save(file, losses.astype(np.float32))
+            stored, start = {number: files.load(number) for number, _ in map(files.locate, own)}, 0
+            for number, span in map(files.locate, own):
+                stored[number][span] = losses[start : (start := start + span.stop - span.start)]
+            for number, values in stored.items():
+                files.store(number, values)
 
         world.first(write)
         self.written += 1
 
-    def _claim(self, stack: contextlib.ExitStack, dataset: int, number: int) -> bool:
-        """Wait for any other run that is making this file. Returns whether it is still to be made."""
+    def _claim(self, stack: contextlib.ExitStack, dataset: int, rows: list[int]) -> list[int]:
+        """Wait for any other run that is scoring this dataset. Returns the rows that are still to be scored."""
         files = self.files[dataset]
         stack.enter_context(cache_entry(files.folder / "scoring", "Put output_dir in a folder of your own"))
-        return not files.is_whole(number)
+        return files.unscored(rows)
 
     def score(self) -> None:
         world, scorer = self.mesh.world, None
         missing = world.first(self._missing)
         log.info(f"The teacher's losses are in {self.files[0].root}; {counted(len(missing), 'file')} still to compute.")
-        for done, (dataset, number) in enumerate(missing, 1):
+        for done, (dataset, rows) in enumerate(missing, 1):
             with contextlib.ExitStack() as stack:
-                if world.first(lambda: self._claim(stack, dataset, number)):  # noqa: B023 (called at once)
+                if rows := world.first(functools.partial(self._claim, stack, dataset, rows)):
                     scorer = scorer or self._load()
-                    self._score_file(scorer, dataset, number)
+                    self._score_rows(scorer, dataset, rows)
                     log.info(f"Teacher: {done} of {len(missing)}")
         for parameter in scorer.engine.parameters.values() if scorer else ():  # FSDP's hooks may outlive the model
             local(parameter).untyped_storage().resize_(0)

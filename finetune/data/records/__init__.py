@@ -1,1 +1,6 @@
-"""Users' files -> records -> conversations -> tokens and masks."""
+"""A record -> tokens and their mask, in three stages.
+
+`conversations`   the record's form -> one `Conversation`, with `turns` and `tools`; `accounting` for all else in it
+`rendering`       the chat `template` shows all of that, as `pieces` checks; `replies` finds what the model writes
+`tokens`          the text -> ids and targets. `tokenized` reads records that already are; `encoding` runs it all
+"""

@@ -16,6 +16,7 @@ from finetune.data.records.tokenized import is_tokenized, read_tokenized
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.errors import UserError
 from finetune.host import when_orphaned
+from finetune.limits import text_size
 
 _BATCH_CHARACTERS = 2**18
 
@@ -29,6 +30,7 @@ class Outcome:
     was_split: bool = False
     is_chat: bool = False
     group: str | None = None  # its value of --group_by
+    instructions: float = 0.0  # the share of its text that is system text and tools
 
 
 @dataclass(frozen=True)
@@ -77,13 +79,29 @@ class Encoder:
             return Outcome(problem=record.problem)
         try:
             if is_tokenized(record.value, self.fields):
-                examples, is_chat = read_tokenized(record.value, self.fields, self.chat), False
-            else:
-                conversation = to_conversation(record.value, self.fields)
-                examples, is_chat = self.chat.encode(conversation), conversation.text is None
-            return self._fitted(Outcome(examples, is_chat=is_chat, group=self._group(record)))
+                return self._fitted(
+                    Outcome(read_tokenized(record.value, self.fields, self.chat), group=self._group(record))
+                )
+            chat = to_conversation(record.value, self.fields)
+            fixed = text_size([chat.tools, [m for m in chat.messages if m["role"] == "system"]])
+            share = fixed / max(1, text_size([chat.tools, chat.messages]))
+            return self._fitted(
+                Outcome(
+                    self.chat.encode(chat), is_chat=chat.text is None, group=self._group(record), instructions=share
+                )
+            )
         except BadRecord as error:
             return Outcome(problem=str(error))
+
+
+def problem_of_form(record: Record, fields: Fields) -> str | None:
+    """What is wrong with a record under any tokenizer."""
+    try:
+        if not record.problem and not is_tokenized(record.value, fields):
+            to_conversation(record.value, fields)
+    except BadRecord as error:
+        return str(error)
+    return record.problem
 
 
 _encoder: Encoder

@@ -1,7 +1,8 @@
 """The names that records use for their parts, and the forms that their values take."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from finetune.data.records.record import BadRecord
@@ -10,9 +11,15 @@ from finetune.limits import PastLimit, parse_json
 CHATS = ("messages", "conversations", "conversation", "contents")
 PROMPTS, COMPLETIONS = ("prompt", "instruction", "question"), ("completion", "output", "response", "answer")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+_OF_APIS = (
+    "function_call", "function_response", "function_declarations", "tool_use", "tool_use_id", "tool_result",
+    "tool_spec", "reasoning_text", "input_schema", "finish_reason", "stop_reason",
+)  # fmt: skip
+ITEMS = ("reasoning", "function_call", "function_call_output")  # the types of the Responses API's turns with no role
 # Names that files also spell in camel case or with spaces, by their letters alone.
 _COMPOUNDS = {
-    name.replace("_", ""): name for name in (*SYSTEMS, "tool_calls", "tool_call_id", "reasoning_content", "input_ids")
+    name.replace("_", ""): name
+    for name in (*SYSTEMS, "tool_calls", "tool_call_id", "reasoning_content", "input_ids", *_OF_APIS)
 }
 _YES_OR_NO = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
 
@@ -28,6 +35,7 @@ class Fields:
     ignored: frozenset[str] = frozenset()
     delimiter: str | None = None
     quoting: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # variables for the template, unless a record has its own
 
     def named(self) -> dict[str, str]:
         given = {"messages": self.messages, "prompt": self.prompt, "completion": self.completion, "text": self.text}
@@ -38,7 +46,8 @@ class Fields:
         pair = ["prompt", "completion"] if self.prompt or self.completion else []
         usable = pair if self.named() else ["messages", "prompt", "completion", "text"]
         names = {kind: getattr(self, kind) or stored.get(kind) for kind in usable}
-        return replace(self, **names, ignored=self.ignored | set(stored.get("ignored", ())))
+        ignored, options = self.ignored | set(stored.get("ignored", ())), stored.get("options", {}) | self.options
+        return replace(self, **names, ignored=ignored, options=options)
 
     def heads(self) -> set[str]:
         """Columns that mark a table's header line."""
@@ -53,16 +62,16 @@ def normal_name(name: Any) -> str:
 
 def is_turn(value: Any) -> bool:
     names = set(map(normal_name, value)) if isinstance(value, dict) else set()
-    return bool({"role", "from"} & names) and not {*CHATS, *PROMPTS} & names
+    return bool(names and ({"role", "from"} & names or value.get("type") in ITEMS)) and not {*CHATS, *PROMPTS} & names
 
 
-def lowered(value: Any, what: str) -> dict[str, Any]:
+def lowered(value: Any, what: str, without: Container[str] = ()) -> dict[str, Any]:
     """An object's fields by their normal names. Parquet gives every row every field, so a null means absent."""
     if not isinstance(value, dict):
         raise BadRecord(f"{what} should be an object, but is {type(value).__name__}")
     result: dict[str, Any] = {}
     for key, item in value.items():
-        is_null = item is None or item != item  # NaN is pandas' null
+        is_null = item is None or item != item or normal_name(key) in without  # NaN is pandas' null
         if not is_null and result.setdefault(normal_name(key), item) != item:
             raise BadRecord(f"{what} has two fields named '{normal_name(key)}', but for their case. Rename one")
     return result
@@ -83,6 +92,12 @@ def parsed(value: Any, what: str) -> Any:
             ) from None
         raise BadRecord(f"{what} is text that is not valid JSON ({error})") from None
     return value
+
+
+def take(source: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """Remove and return the first of these fields that is filled, or else is present."""
+    present = [name for name in names if name in source]
+    return source.pop(next((name for name in present if not is_empty(source[name])), present[0])) if present else None
 
 
 def listed(value: Any, what: str) -> list[Any]:

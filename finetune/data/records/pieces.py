@@ -5,6 +5,7 @@ is a piece that the template drops. Taking the marks out gives the real text bac
 is one more rendering however long the chat, and no search for words that someone else may also have said.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,10 +17,10 @@ from finetune.data.records.template import Message
 _MARK_PREFIX = "790431862055"
 _MARK = re.compile(rf"{_MARK_PREFIX}(\d{{7}})")
 # Templates act on tags, such as <think>, so marks go between them and never around them.
-_TAG = r"(?:<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\])"
-_TAGS = re.compile(rf"((?:\s*{_TAG})+\s*)")
-_LEADING_TAGS = re.compile(rf"(?:\s*{_TAG})*\s*")
-_TRAILING_TAGS = re.compile(rf"(?:{_TAG}\s*)*\Z")
+TAG = r"(?:<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\])"
+_TAGS = re.compile(rf"((?:\s*{TAG})+\s*)")
+_LEADING_TAGS = re.compile(rf"(?:\s*{TAG})*\s*")
+_TRAILING_TAGS = re.compile(rf"(?:{TAG}\s*)*\Z")
 
 
 def mark(number: int) -> str:
@@ -102,21 +103,17 @@ def mark_pieces(messages: list[Message], extras: dict[int, dict[str, Any]], role
     return marked
 
 
-def unmark(marked: str) -> tuple[str, dict[int, int], list[int]]:
-    """The text without its marks; where each mark first stood in it; and all the places where any stood."""
+def unmark(marked: str) -> tuple[str, dict[int, int]]:
+    """The text without its marks, and where each mark first stood in it."""
     parts = _MARK.split(marked)  # text, number, text, ...
-    firsts: dict[int, int] = {}
-    places, at = [], 0
-    for text, number in zip(parts[::2], parts[1::2], strict=False):
-        at += len(text)
-        firsts.setdefault(int(number), at)
-        places.append(at)
-    return "".join(parts[::2]), firsts, places
+    places = list(zip(map(int, parts[1::2]), itertools.accumulate(map(len, parts[::2])), strict=False))
+    return "".join(parts[::2]), dict(reversed(places))
 
 
-def after_last_mark(marked: str) -> str:
+def last_mark(marked: str) -> str:
+    """Or nothing, if it has none."""
     at = marked.rfind(_MARK_PREFIX)
-    return marked[at + len(mark(0)) :] if at >= 0 else marked
+    return marked[at : at + len(mark(0))] if at >= 0 else ""
 
 
 def mark_values(value: Any, numbers: Iterator[int], given: list[int]) -> Any:

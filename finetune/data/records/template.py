@@ -15,6 +15,7 @@ from finetune.errors import UserError, first_line
 TEMPLATE_DATE = date(2024, 7, 26)  # what Llama 3.1's template says when it is given no date
 INSIDE_ANSWERS = re.compile(r"think|thought|reason|tool|function|call|arg|answer", re.IGNORECASE)  # in a tag's name
 
+_GOOD_ID = re.compile(r"[A-Za-z0-9]{9}")
 Message = dict[str, Any]
 _ASK, _ANSWER = {"role": "user", "content": "ask1"}, {"role": "assistant", "content": "say1"}
 _TOOL = {
@@ -80,18 +81,16 @@ class Dialect:
 
 def number_calls(messages: list[Message]) -> list[Message]:
     """Give each call an id that every template takes, and each result its call's id and name. Good ids are kept."""
-    numbers, result = itertools.count(1), []
-    waiting: list[tuple[str | None, dict[str, Any]]] = []  # calls with no result yet, by the id that they came with
+    numbers, result, waiting = itertools.count(1), [], list[dict[str, Any]]()
     for message in messages:
         if "tool_calls" in message:
-            waiting = []
-            for call in message["tool_calls"]:
-                given, spare = call.get("id"), f"call{next(numbers):05}"
-                waiting.append((given, call | {"id": given if re.fullmatch(r"[A-Za-z0-9]{9}", given or "") else spare}))
-            message = message | {"tool_calls": [call for _, call in waiting]}
-        elif message["role"] == "tool" and waiting:
-            ids = [given for given, _ in waiting]
-            _, call = waiting.pop(ids.index(message["tool_call_id"]) if message.get("tool_call_id", 0) in ids else 0)
+            spares = ((call, f"call{next(numbers):05}") for call in message["tool_calls"])
+            waiting = [
+                call if _GOOD_ID.fullmatch(call.get("id", "")) else call | {"id": spare} for call, spare in spares
+            ]
+            message = message | {"tool_calls": list(waiting)}
+        elif message["role"] == "tool" and waiting:  # results are in the order of their calls
+            call = waiting.pop(0)
             message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
         result.append(message)
     return result

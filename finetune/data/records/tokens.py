@@ -11,8 +11,10 @@ import numpy as np
 
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.record import BadRecord
-from finetune.data.records.rendering import Rendering, Span
+from finetune.data.records.rendering import Rendering
+from finetune.data.records.replies import Replies, Span
 from finetune.data.records.template import TEMPLATE_DATE, Template, template_text
+from finetune.data.windows import WINDOW, tokenize
 from finetune.limits import levels
 
 _BREAK = "\ufdd0"  # a non-character. Inside a special token, it keeps the tokenizer from seeing one
@@ -108,7 +110,7 @@ class ChatEncoder:
     def _mark(self, text: str, spans: list[Span]) -> Example:
         """Tracking offsets slows the tokenizer, so after a long prompt they come from the end of the text alone."""
         origin = spans[0].start - 256
-        if origin > 4096:
+        if origin > 4096 and len(text) < WINDOW:
             end = self._mark_by_offsets(text[origin:], [Span(s.start - origin, s.end - origin, s.ends) for s in spans])
             ids = np.array(self._backend_for(text).encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
             count = len(end.ids) - int(end.mask.argmax())
@@ -117,13 +119,11 @@ class ChatEncoder:
         return self._mark_by_offsets(text, spans)
 
     def _mark_by_offsets(self, text: str, spans: list[Span]) -> Example:
-        (encoding,) = self._backend_for(text).encode_batch([text], add_special_tokens=False)
-        ids, offsets = np.array(encoding.ids, np.int32), encoding.offsets
+        ids, starts, ends = tokenize(self._backend_for(text), text).T.copy()
         mask, endings = np.zeros(len(ids), bool), []
         for span in spans:
-            first = bisect.bisect_right(offsets, span.start, key=lambda pair: pair[1])
-            stop = bisect.bisect_left(offsets, span.end, key=lambda pair: pair[0])
-            mask[first:stop] = True
+            stop = bisect.bisect_left(starts, span.end)
+            mask[bisect.bisect_right(ends, span.start) : stop] = True
             endings += [stop - 1] if span.ends else []
         mask[0] = False
         inner = mask.copy()
@@ -133,42 +133,36 @@ class ChatEncoder:
         )
 
     def _plain(self, text: str) -> Example:
-        ids, end = self.backend.encode_batch([text], add_special_tokens=True)[0].ids, self.tokenizer.eos_token_id
-        if end is not None and ids[-1:] != [end]:
-            ids.append(end)
-        return Example(np.array(ids, np.int32), np.arange(len(ids)) > 0)
+        probe, end = self.backend.encode("a", add_special_tokens=True), self.tokenizer.eos_token_id
+        own = [n for n, part in enumerate(probe.sequence_ids) if part is not None]
+        ids = np.r_[probe.ids[: own[0]], tokenize(self.backend, text)[:, 0], probe.ids[own[-1] + 1 :]]
+        ids = (ids if end in (None, ids[-1]) else np.r_[ids, end]).astype(np.int32)
+        return Example(ids, np.arange(len(ids)) > 0)
 
     def encode(self, chat: Conversation) -> list[Example]:
-        """One example, and with `split_turns` one more for each turn that the template later rewrites."""
+        """One example, and one more wherever the template later rewrites a turn or its prompt."""
         if chat.text is not None:
             return [replace(self._plain(chat.text), unused=chat.unused)]
-        return self._encode(self._guarded(chat))
-
-    def _encode(self, chat: Conversation) -> list[Example]:
-        rendering = Rendering(self.template(bool(chat.tools)), chat)
+        rendering = Rendering(self.template(bool(chat.tools)), chat := self._guarded(chat))
         unused = chat.unused | rendering.check_context()
         turns = [n for n, m in enumerate(chat.messages) if m["role"] == "assistant" and n not in chat.untrained]
-        trained = set(turns[-1:] if self.last_turn_only else turns)
-        missing, examples = rendering.missing_from_answers(trained), []
-        for turn, refusal in sorted(missing.items()):
-            if turn == len(chat.messages) - 1 or turn not in trained:
+        turns = turns[-1:] if self.last_turn_only else turns
+        for turn, refusal in sorted(rendering.missing_from_answers(set(turns)).items()):
+            if turn == len(chat.messages) - 1 or turn not in turns:
                 raise refusal
-            examples += self._encode(chat.up_to(turn))  # refused if the template does not show it even then
+            if even_then := Rendering(rendering.template, chat.up_to(turn)).missing_from_answers({turn}).get(turn):
+                raise even_then
             if not self.split_turns:
                 raise BadRecord(
                     f"the chat template leaves out part of turn {turn + 1}, such as its reasoning, once a later turn "
                     "follows. Add --split_turns to train such a turn as an example of its own, or --last_turn_only"
                 )
-        spans = [span for turn in sorted(trained - missing.keys()) for span in rendering.spans(turn)]
-        return examples + ([replace(self._mark(rendering.text, spans), unused=unused)] if spans else [])
+        return [replace(self._mark(*each), unused=unused) for each in Replies(rendering).examples(turns)]
 
     def prompt(self, chat: Conversation, turn: int) -> np.ndarray:
-        """What a model is given before it writes a turn, with whatever training gave it, such as an empty thought."""
-        rendering = Rendering(self.template(bool(chat.tools)), self._guarded(chat).up_to(turn))
-        asked = rendering.render(rendering.chat.messages[:turn], prompt=True)
-        given = rendering.text[: rendering.start(turn)]
-        text = given if given.startswith(asked) and given[len(asked) :].strip() else asked
-        return np.array(self._backend_for(text).encode(text, add_special_tokens=False).ids, np.int32)
+        """What a model is given before it writes a turn."""
+        text = Replies(Rendering(self.template(bool(chat.tools)), self._guarded(chat).up_to(turn))).reply(turn).prompt
+        return tokenize(self._backend_for(text), text)[:, 0].copy()
 
     def cut_middle(self, example: Example, limit: int) -> Example | None:
         """Shorten the longest stretch of prompt text. None if that is not enough.

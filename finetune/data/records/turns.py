@@ -1,12 +1,14 @@
 """A list of turns, in any of the usual spellings -> messages in one form, the one that chat templates mostly take."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from finetune.data.records.accounting import WEIGHTS, ignoring
-from finetune.data.records.fields import as_number, is_empty, listed, lowered, normal_name, parsed
+from finetune.data.records.fields import COMPLETIONS, PROMPTS, as_number, is_empty, listed, lowered, normal_name, take
 from finetune.data.records.record import BadRecord
+from finetune.data.records.tools import order_of_results, read_call
 from finetune.limits import text_size
 from finetune.text import is_valid
 
@@ -19,12 +21,24 @@ ROLES = {
     ),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **dict.fromkeys(("function_call_output", "environment"), "tool"),
+    "reasoning": "reasoning",
 }
 REASONINGS = ("reasoning_content", "thinking", "reasoning", "thought")
 _CONTENTS = ("content", "value", "text", "parts")
 _CALLS = ("tool_calls", "function_call", "function_calls", "tool_call")
-_ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs")
 _RESULTS, _CALL_IDS = (*_CONTENTS, "output", "response", "result"), ("tool_call_id", "tool_use_id", "call_id")
+
+
+# The type of a part of a turn, or its only field -> what it is.
+_PARTS = {
+    **dict.fromkeys((*REASONINGS, "reasoning_text", "summary_text"), "reasoning"),
+    **dict.fromkeys(("tool_use", "tool_call", "function_call"), "call"),
+    **dict.fromkeys(("tool_result", "function_response"), "result"),
+}
+_TEXTS = ("text", "value", "content")
+_ASKING = ("human", "user", "input", "query", *PROMPTS)  # the two halves of a turn that is stored as a pair
+_ANSWERING = ("assistant", "gpt", "bot", *COMPLETIONS)
+_SPELT_CALL = re.compile(r"\s*<tool_call>.*?</tool_call>", re.DOTALL)
 
 
 @dataclass
@@ -34,24 +48,23 @@ class Turn:
     message: dict[str, Any]
     trained: bool = True
     extras: dict[str, Any] = field(default_factory=dict)  # the fields that we do not know. A template may
+    is_item: bool = False  # whether it may be one of several that make up a reply
 
 
-def _take(source: dict[str, Any], names: tuple[str, ...]) -> Any:
-    """Remove and return the first of these fields that is filled, or else is present."""
-    present = [name for name in names if name in source]
-    return source.pop(next((name for name in present if not is_empty(source[name])), present[0])) if present else None
+def _text_of(part: Any, what: str) -> str:
+    fields = {"text": part} if isinstance(part, str) else lowered(part, f"a part of {what}")
+    kind = str(fields.get("type") or next(iter(fields), ""))
+    text = take(fields, _TEXTS if "text" in kind else _TEXTS[:1])
+    if not isinstance(text, str):
+        raise BadRecord(f"{what} has a part of type '{kind}', which is not text. To go ahead without: {ignoring(kind)}")
+    return text
 
 
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, list):
         if len(value) > 1 and all(isinstance(part, str) for part in value):
             raise BadRecord(f"{what} is a list of {len(value)} texts. Keep one, join them, or make each a record")
-        parts = [{"text": part} if isinstance(part, str) else lowered(part, f"a part of {what}") for part in value]
-        texts = [part.get("text", part.get("value") if part.get("type") == "text" else None) for part in parts]
-        for part in (part for part, text in zip(parts, texts, strict=True) if not isinstance(text, str)):
-            kind = part.get("type") or next(iter(part), "")
-            raise BadRecord(f"{what} has a part of type '{kind}', and only text can be trained on")
-        value = "".join(map(str, texts))
+        value = "".join(_text_of(part, what) for part in value)
     if type(value) is int:
         value = str(value)
     if isinstance(value, bool | float):
@@ -63,77 +76,72 @@ def as_text(value: Any, what: str) -> str:
     return value
 
 
-def _result_text(value: Any, what: str) -> str:
-    """A tool's result may be any JSON value."""
-    is_parts = (
-        isinstance(value, list) and value and all(isinstance(p, dict) and "type" in p and len(p) < 4 for p in value)
+def _result_text(value: Any, what: str, ignored: frozenset[str]) -> str:
+    """A tool's result may be any JSON value, or parts."""
+    parts = value if isinstance(value, list) and all(isinstance(p, dict) and 0 < len(p) < 4 for p in value) else []
+    kinds = [str(part.get("type", next(iter(part)) if len(part) == 1 else "")) for part in parts]
+    if parts and all(kinds) and any(re.search("text|image|^json$", kind) for kind in kinds):
+        kept = [part for part, kind in zip(parts, kinds, strict=True) if kind not in ignored]
+        return "".join(_result_text(p["json"], what, ignored) if "json" in p else as_text([p], what) for p in kept)
+    return as_text(
+        value
+        if isinstance(value, str)
+        else ""
+        if value is None
+        else json.dumps(value, ensure_ascii=False, default=str),
+        what,
     )
-    is_content = is_parts and any("text" in str(p["type"]) or "image" in str(p["type"]) for p in value)
-    if isinstance(value, str) or is_content:
-        return as_text(value, what)
-    return "" if value is None else as_text(json.dumps(value, ensure_ascii=False, default=str), what)
 
 
-def _call(value: Any, extras: dict[str, Any]) -> dict[str, Any]:
-    call = lowered(parsed(value, "a tool call"), "a tool call")
-    if isinstance(call.get("function"), dict):
-        call |= lowered(call.pop("function"), "a tool call's function")
-    given = _take(call, _ARGUMENTS)
-    arguments = {} if is_empty(given) else parsed(given, "a tool call's arguments")
-    if not isinstance(arguments, dict) or not is_valid(json.dumps(arguments, ensure_ascii=False, default=str)):
-        raise BadRecord("a tool call's arguments should be a JSON object of valid Unicode")
-    name, call_id = as_text(_take(call, ("name", "function")), "a tool call's name"), _take(call, ("call_id", "id"))
-    others = {key: item for key, item in call.items() if key not in ("type", "index")}
-    if given is None and (stray := [key for key, item in others.items() if not is_empty(item)]):
-        raise BadRecord(f"a tool call has '{stray[0]}' and no 'arguments'. Rename it, or add \"arguments\": {{}}")
-    extras |= others
-    result = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return result if is_empty(call_id) else result | {"id": str(call_id)}
+def _thought(value: Any, what: str) -> str:
+    """Reasoning, out of whatever objects it is wrapped in."""
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, (_thought(item, what) for item in value)))
+    if isinstance(value, dict):
+        inner = take(lowered(value, what), (*REASONINGS, "reasoning_text", *_TEXTS, "summary"))
+        return "" if inner is None else _thought(inner, what)
+    return as_text(value, f"the reasoning of {what}")
 
 
-def _sort_parts(content: Any, what: str) -> tuple[Any, list[str], list[Any], list[dict[str, Any]]]:
-    """Typed parts, as Anthropic's and Google's APIs have them -> the text, reasoning, calls and tools' results."""
-    if not isinstance(content, list):
-        return content, [], [], []
-    texts, thoughts, calls, results = [], [], [], []
+def _sort_parts(content: Any, what: str, ignored: frozenset[str]) -> dict[str, list[Any]]:
+    """Typed parts, as most APIs have them -> the text, reasoning, calls and tools' results."""
+    found: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": [], "result": []}
     for given in content:
         part = lowered(given, f"a part of {what}") if isinstance(given, dict) else {}
-        kind, call = part.get("type"), part.get("functioncall") or part.get("function_call")
-        if kind in ("thinking", "reasoning") or part.get("thought") is True:
-            thoughts.append(
-                as_text(_take(part, ("thinking", "reasoning", "text", "value")), f"the reasoning of {what}")
-            )
-        elif call or kind in ("tool_use", "tool_call"):
-            calls.append(call or part)
-        elif result := part.get("functionresponse") or part.get("function_response"):
-            results.append({"role": "tool", **lowered(result, f"a result in {what}")})
-        elif kind == "tool_result":
-            results.append({**part, "role": "tool"})
-        elif calls and not is_empty(part.get("text") if part else given):
-            raise BadRecord(f"{what} has text after a tool call, and templates put it before. Move it to a later turn")
-        else:
-            texts.append(given)
-    return texts, thoughts, calls, results
+        name = str(
+            part.get("type")
+            or next((key for key, x in part.items() if key in _PARTS and isinstance(x, dict)), next(iter(part), ""))
+        )
+        kind = (
+            "reasoning"
+            if part.get("thought") is True
+            else "text"
+            if "text" in part and not part.get("type")
+            else _PARTS.get(name, "text")
+        )
+        if name not in ignored:
+            is_wrapped = kind in ("call", "result") and "name" not in part and part.keys() & {name, "value"}
+            found[kind].append(take(part, (name, "value")) if is_wrapped else given)
+    return found
 
 
-def _fields_of_parts(content: Any, role: str) -> dict[str, Any]:
+def _fields_of_parts(parts: list[Any], role: str) -> dict[str, Any]:
     """What text parts hold beside their text, to be accounted for as the turn's. A question's weight says nothing."""
     found: dict[str, Any] = {}
-    for part in content if isinstance(content, list) else ():
-        for name, value in lowered(part, "a part").items() if isinstance(part, dict) else ():
+    for part in parts:
+        for name, value in lowered(part, "a part", ("type", *_TEXTS)).items() if isinstance(part, dict) else ():
             is_usual_weight = role != "assistant" or as_number(value) == 1
-            says_nothing = is_usual_weight if WEIGHTS.fullmatch(name) else value is False
-            if name not in ("type", "text", "value") and not says_nothing:
+            if not (is_usual_weight if WEIGHTS.fullmatch(name) else value is False):
                 found[name] = value
     return found
 
 
-def _is_trained(turn: dict[str, Any], role: str, what: str, ignored: frozenset[str]) -> bool:
+def _is_trained(turn: dict[str, Any], role: str, what: str) -> bool:
     """Take the turn's weights. Only all and nothing can be honoured."""
     trained = True
-    if "masked" not in ignored and as_number(turn.get("masked")) in (0, 1):
+    if as_number(turn.get("masked")) in (0, 1):
         trained = not as_number(turn.pop("masked"))
-    for name in [name for name in turn if WEIGHTS.fullmatch(name) and name not in ignored and name != "mask"]:
+    for name in [name for name in turn if WEIGHTS.fullmatch(name) and name != "mask"]:
         value = turn.pop(name)
         weight = 1 if is_empty(value) else as_number(value)
         if role == "assistant" and weight not in (0, 1):
@@ -147,79 +155,129 @@ def _is_trained(turn: dict[str, Any], role: str, what: str, ignored: frozenset[s
     return trained
 
 
-def _read_turn(value: Any, what: str, ignored: frozenset[str]) -> list[Turn]:
-    turn = lowered(value, what)
-    given = _take(turn, ("role", "from", "speaker")) or turn.get("type")
-    role = ROLES.get(normal_name(given))
-    if not role:
-        raise BadRecord(f"{what} has the role {given!r}. Use system, user, assistant or tool")
-    turn.pop("type", None)
-    trained = _is_trained(turn, "assistant" if role == "call" else role, what, ignored)
-    content = _take(turn, _RESULTS if role == "tool" else _CONTENTS)
-    if role == "tool":
-        message = {"role": role, "content": _result_text(content, f"the content of {what}")}
-        links = {"tool_call_id": _take(turn, _CALL_IDS), "name": turn.pop("name", None)}
-        if content is None and (stray := [name for name, item in turn.items() if text_size(item)]):
-            raise BadRecord(f"{what} has '{stray[0]}' and no 'content'. Rename it, or add \"content\": \"\"")
-        return [
-            Turn(
-                message | {key: as_text(x, f"the {key} of {what}") for key, x in links.items() if not is_empty(x)},
-                trained,
-                turn,
-            )
-        ]
-    thoughts: list[str] = []
-    results: list[dict[str, Any]] = []
-    if role == "call":
-        calls = listed(turn if content is None else content, f"the tool calls of {what}")
-        role, content = "assistant", ""
-        turn = {} if calls == [turn] else turn
-    else:
-        content, thoughts, calls, results = _sort_parts(content, what)
-        turn |= _fields_of_parts(content, role)
-    if role == "assistant":
-        calls += [] if is_empty(more := _take(turn, _CALLS)) else listed(more, f"the tool calls of {what}")
-        thoughts += [] if is_empty(more := _take(turn, REASONINGS)) else [as_text(more, f"the reasoning of {what}")]
-        content = _take(turn, ("refusal",)) if is_empty(content) and "refusal" in turn else content
-    elif calls or thoughts or any(not is_empty(turn.get(name)) for name in _CALLS):
+def _read_result(turn: dict[str, Any], what: str, ignored: frozenset[str]) -> Turn:
+    content = take(turn, _RESULTS)
+    message = {"role": "tool", "content": _result_text(content, f"the content of {what}", ignored)}
+    links = {"tool_call_id": take(turn, _CALL_IDS), "name": take(turn, ("name", "tool_name"))}
+    if content is None and (stray := [name for name, item in turn.items() if text_size(item)]):
+        raise BadRecord(f"{what} has '{stray[0]}' and no 'content'. Rename it, or add \"content\": \"\"")
+    return Turn(
+        message | {key: as_text(x, f"the {key} of {what}") for key, x in links.items() if not is_empty(x)}, True, turn
+    )
+
+
+def _read_message(turn: dict[str, Any], role: str, what: str, ignored: frozenset[str]) -> list[Turn]:
+    """A turn that may have text, reasoning and calls. Any results among its parts come before it."""
+    content = take(turn, _CONTENTS)
+    content = take(turn, ("refusal",)) if is_empty(content) and role == "assistant" and "refusal" in turn else content
+    parts = _sort_parts(content if isinstance(content, list) else [], what, ignored)
+    turn |= _fields_of_parts(parts["text"], role)
+    calls, thoughts = parts["call"], parts["reasoning"]
+    calls += [
+        call
+        for name in _CALLS
+        if not is_empty(more := turn.pop(name, None))
+        for call in listed(more, f"the calls of {what}")
+    ]
+    thoughts += [turn.pop(name) for name in REASONINGS if name in turn and role == "assistant"]
+    if role != "assistant" and (calls or thoughts):
         raise BadRecord(f"{what} has a tool call or reasoning, but its role is {role}. Make it the assistant's")
-    own: dict[str, Any] = {
-        "role": role,
-        "content": as_text(content or "" if calls or results else content, f"the content of {what}"),
-    }
-    own |= {"reasoning_content": "\n\n".join(thoughts)} if thoughts else {}
-    own |= {"tool_calls": [_call(call, turn) for call in calls]} if calls else {}
-    before = [part for result in results for part in _read_turn(result, f"a result in {what}", ignored)]
-    if role != "system" and not calls and not own["content"].strip():
-        if before:
-            return before
-        raise BadRecord(f"{what} is an empty {'question' if role == 'user' else 'answer'}")
-    return [*before, Turn(own, trained, turn)]
+    text = as_text(
+        parts["text"] if isinstance(content, list) else "" if content is None and (calls or thoughts) else content,
+        f"the content of {what}",
+    )
+
+    # What stands in two fields counts once.
+    reasons = dict.fromkeys(thought for thought in (_thought(x, what) for x in thoughts) if thought.strip())
+    opening = re.sub(r"^\s*(<think>\s*)?", "", text)
+    new = [x for x in reasons if x.strip() not in (text if len(x) > 20 else opening[: len(x.strip())])]
+    read = [read_call(call, turn) for call in calls]
+    read = [call for n, call in enumerate(read) if "id" not in call or call not in read[:n]]
+    text = _SPELT_CALL.sub("", text) if read and len(_SPELT_CALL.findall(text)) == len(read) else text
+    message: dict[str, Any] = {"role": role, "content": text}
+    message |= {"reasoning_content": "\n\n".join(new)} if new and "reasoning" not in ignored else {}
+    message |= {"tool_calls": read} if read else {}
+    results = [
+        _read_result(lowered(x, f"a result in {what}", ("type", *ignored)), f"a result in {what}", ignored)
+        for x in parts["result"]
+    ]
+    return results if results and not text.strip() and not read else [*results, Turn(message, True, turn)]
 
 
-def read_turns(values: list[Any], ignored: frozenset[str]) -> list[Turn]:
-    turns: list[Turn] = []
-    for number, value in enumerate(values, 1):
-        for turn in _read_turn(value, f"turn {number}", ignored):
-            last = turns[-1] if turns else None
-            only_calls = turn.message.keys() == {"role", "content", "tool_calls"} and not turn.message["content"]
-            if last and only_calls and last.message["role"] == "assistant" and last.trained == turn.trained:
-                # Some formats give each call an entry of its own, but the model makes them in one turn.
-                last.message["tool_calls"] = [*last.message.get("tool_calls", []), *turn.message["tool_calls"]]
-                last.extras |= turn.extras
-            else:
-                turns.append(turn)
+def _read_turn(value: Any, what: str, ignored: frozenset[str]) -> list[Turn]:
+    if isinstance(value, list) and len(value) == 2 and not any(isinstance(half, dict | list) for half in value):
+        value = dict(zip(("user", "assistant"), value, strict=True))
+    turn = lowered(value, what, ignored - {"reasoning"})
+    kind = turn.pop("type", None)
+    if (
+        not (given := take(turn, ("role", "from", "speaker")) or kind)
+        and turn.keys() & _ASKING
+        and turn.keys() & _ANSWERING
+    ):
+        halves = {"system": turn.pop("system", ""), "user": take(turn, _ASKING), "assistant": take(turn, _ANSWERING)}
+        spelt = [{"role": role, "content": x} | (turn if role == "assistant" else {}) for role, x in halves.items()]
+        return [each for half in spelt[not halves["system"] :] for each in _read_turn(half, what, ignored)]
+    if not (role := ROLES.get(normal_name(given))):
+        problem = f"the role {given!r}" if given else f"no role, only {', '.join(turn) or 'empty fields'}"
+        raise BadRecord(f"{what} has {problem}. Use system, user, assistant or tool")
+    trained = _is_trained(turn, "assistant" if role in ("call", "reasoning") else role, what)
+    if role == "call":
+        content = take(turn, _CONTENTS)
+        turn = {"tool_calls": [turn]} if content is None else turn | {"tool_calls": content}
+    elif role == "reasoning":
+        turn = {"reasoning_content": [take(turn, (*_CONTENTS, "summary")) or ""]}
+    spoken = "assistant" if role in ("call", "reasoning") else role
+    turns = [_read_result(turn, what, ignored)] if role == "tool" else _read_message(turn, spoken, what, ignored)
+    turns[-1].trained, turns[-1].is_item = trained, kind == "message" or role in ("call", "reasoning")
     return turns
 
 
-def read_tools(value: Any) -> list[Any]:
-    """Tool schemas, each function's in the wrapper that most templates expect."""
-    tools = []
-    for tool in (parsed(item, "a tool") for item in listed(value, "'tools'")):
-        declared = isinstance(tool, dict) and (tool.get("function_declarations") or tool.get("functionDeclarations"))
-        for one in declared or [tool]:
-            if isinstance(one, dict) and "name" in one and one.get("type", "function") == "function":
-                schema = {"parameters" if key == "input_schema" else key: x for key, x in one.items() if key != "type"}
-                one = {"type": "function", "function": schema}
-            tools.append(one)
-    return tools
+def _is_one_reply(first: Turn, second: Turn, results_follow: bool) -> bool:
+    """Some formats give reasoning, text and each call an entry of its own, but the model writes them in one turn."""
+    a, b = first.message, second.message
+    if not a["role"] == b["role"] == "assistant" or first.trained != second.trained:
+        return False
+    if "tool_calls" in a:
+        return results_follow or not b["content"].strip()
+    return not (a["content"].strip() and b["content"].strip()) or (first.is_item and second.is_item)
+
+
+def _joined(turns: list[Turn]) -> list[Turn]:
+    joined: list[Turn] = []
+    for number, turn in enumerate(turns):
+        later = (turns[n].message["role"] for n in range(number, len(turns)))
+        if not joined or not _is_one_reply(
+            joined[-1], turn, next((x for x in later if x != "assistant"), "") == "tool"
+        ):
+            joined.append(turn)
+            continue
+        reply, more = joined[-1].message, turn.message
+        for key in {"content", "reasoning_content"} & more.keys():
+            reply[key] = "\n\n".join(filter(None, (reply.get(key), more[key])))
+        if "tool_calls" in more:
+            reply["tool_calls"] = reply.get("tool_calls", []) + more["tool_calls"]
+        joined[-1].extras |= turn.extras
+    return joined
+
+
+def read_turns(values: list[Any], ignored: frozenset[str], context: int = 0) -> list[Turn]:
+    """The first `context` values are not trained."""
+    read = [(n, turn) for n, value in enumerate(values, 1) for turn in _read_turn(value, f"turn {n}", ignored)]
+    for number, turn in read:
+        turn.trained &= number > context
+    turns = _joined([turn for _, turn in read])
+    for start, turn in enumerate(turns, 1):
+        message, stop = turn.message, start
+        if calls := message.get("tool_calls"):
+            while stop < len(turns) and turns[stop].message["role"] == "tool":
+                stop += 1
+            if results := turns[start:stop]:
+                turns[start:stop] = [
+                    results[n] for n in order_of_results(calls, [x.message for x in results], f"turn {start}")
+                ]
+            message["content"] = "" if "text_beside_calls" in ignored else message["content"]
+        elif message["role"] in ("user", "assistant") and not message["content"].strip():
+            raise BadRecord(f"turn {start} is an empty {'question' if message['role'] == 'user' else 'answer'}")
+        if "calls" in ignored and message.pop("tool_calls", None) and not message["content"].strip():
+            message["role"] = "calls"
+    return [turn for turn in turns if turn.message["role"] not in ignored & {"system", "tool", "calls"}]

@@ -18,7 +18,7 @@ from finetune.data.shards.reader import Shards
 from finetune.errors import UserError
 from finetune.storage import atomic_file, cache_entry
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 Read = Callable[[int], np.ndarray]
 
 

@@ -1,13 +1,15 @@
 """Which shards a folder holds, from its index files."""
 
 import os
+import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from finetune.console import command, log
-from finetune.data.shards.mds import NEEDED, Column, Damaged, check_encoding
+from finetune.data.columns import TARGETS
+from finetune.data.shards.mds import FIRST_NEEDED, NEEDED, Column, Damaged, check_encoding
 from finetune.errors import UserError
 from finetune.storage import read_json
 
@@ -43,6 +45,10 @@ class Shard:
             return self.packed
         return self.raw
 
+    @property
+    def has_mask(self) -> bool:
+        return any(map(self.has, TARGETS))
+
     def has(self, name: str) -> bool:
         return any(column.name == name for column in self.columns)
 
@@ -60,11 +66,20 @@ def _stored(folder: Path, entry: dict[str, Any]) -> Stored:
     return Stored(folder / name, _count(entry["bytes"]), {str(k): str(v) for k, v in entry["hashes"].items()})
 
 
-def _shard(folder: Path, entry: dict[str, Any]) -> Shard:
+def _shard(folder: Path, entry: dict[str, Any], needed: tuple[str, ...]) -> Shard:
     if entry["format"] != "mds":
         raise Damaged(f"its shards have the format {entry['format']!r}. Write them with MDSWriter")
     fields = zip(entry["column_names"], entry["column_encodings"], entry["column_sizes"], strict=True)
     columns = tuple(Column(str(name), str(kind), None if size is None else _count(size)) for name, kind, size in fields)
+    # A column is not read once it has no name. One number for a whole row, as a class's label, marks no tokens.
+    unread = [
+        c
+        for c in columns
+        if c.name in NEEDED
+        and c.name not in FIRST_NEEDED
+        and (c.name not in needed or re.fullmatch(r"u?int\d*|float\d*|str", c.encoding))
+    ]
+    columns = tuple(replace(column, name="") if column in unread else column for column in columns)
     for column in columns:
         if column.name in NEEDED:
             check_encoding(column)
@@ -77,33 +92,33 @@ def _shard(folder: Path, entry: dict[str, Any]) -> Shard:
     return shard
 
 
-def read_index(path: Path) -> list[Shard]:
+def read_index(path: Path, needed: tuple[str, ...] = NEEDED) -> list[Shard]:
     index = read_json(path)
     try:
         if index["version"] != 2:
             raise ValueError(f"version {index['version']!r} is not 2")
-        return [_shard(path.parent, entry) for entry in index["shards"]]
+        return [_shard(path.parent, entry, needed) for entry in index["shards"]]
     except Damaged as error:
         raise UserError(f"{path}: {error}.") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{path} is not a whole MDS index ({error!r}). Copy or write it again.") from None
 
 
-def _nested(folder: Path, seen: frozenset[Path]) -> list[Shard]:
+def _nested(folder: Path, seen: frozenset[Path], needed: tuple[str, ...]) -> list[Shard]:
     shards = []
     for child in sorted(folder.iterdir()):
         held_out = child.name == VALIDATION and (folder / MANIFEST).exists()
         if child.is_dir() and not child.name.startswith(".") and not held_out and child.resolve() not in seen:
-            shards += _find(child, seen | {child.resolve()})
+            shards += _find(child, seen | {child.resolve()}, needed)
     return shards
 
 
-def _find(folder: Path, seen: frozenset[Path]) -> list[Shard]:
+def _find(folder: Path, seen: frozenset[Path], needed: tuple[str, ...]) -> list[Shard]:
     index = folder / "index.json"
-    nested = _nested(folder, seen)
+    nested = _nested(folder, seen, needed)
     if not index.exists():
         return nested
-    listed = read_index(index)
+    listed = read_index(index, needed)
     known = {shard.raw.path for shard in listed}
     unlisted = [shard for shard in nested if shard.raw.path not in known]
     if not unlisted:
@@ -118,8 +133,7 @@ def _find(folder: Path, seen: frozenset[Path]) -> list[Shard]:
     return [s for s in rest if os.path.exists(s.on_disk.path) or (s.raw.path.name, s.raw.size) not in moved] + nested
 
 
-def list_shards(folder: Path) -> list[Shard]:
-    """Every shard under a folder, each checked to exist at its listed size."""
+def check_present(folder: Path) -> None:
     if folder.is_file():
         raise UserError(
             f"{folder} is a file, and shards are a folder. Give that folder, or if this is a chat file, pack it:\n"
@@ -131,7 +145,16 @@ def list_shards(folder: Path) -> list[Shard]:
             f"  finetune pack chats.jsonl --tokenizer MODEL --max_length N --output_dir {shlex.quote(str(folder))}"
             + _PUBLIC.get(folder.name, "").format(folder=shlex.quote(str(folder)))
         )
-    shards = [shard for shard in _find(folder, frozenset({folder.resolve()})) if shard.rows]
+    if not next(folder.glob("**/index.json"), None) and not any(path.is_symlink() for path in folder.iterdir()):
+        raise UserError(f"{folder} holds no index.json that lists any rows. Make shards with `finetune pack`.")
+    if (folder / "index.json").exists():
+        read_index(folder / "index.json", FIRST_NEEDED)
+
+
+def list_shards(folder: Path, needed: tuple[str, ...] = NEEDED) -> list[Shard]:
+    """Every shard under a folder, each checked to exist at its listed size."""
+    check_present(folder)
+    shards = [shard for shard in _find(folder, frozenset({folder.resolve()}), needed) if shard.rows]
     if not shards:
         raise UserError(f"{folder} holds no index.json that lists any rows. Make shards with `finetune pack`.")
     for shard in shards:
@@ -140,7 +163,7 @@ def list_shards(folder: Path) -> list[Shard]:
             raise UserError(f"The shard {file.path} is missing. Copy or write the dataset again.")
         if (found := file.path.stat().st_size) != file.size:
             raise UserError(f"The shard {file.path} has {found} bytes, but its index lists {file.size}. Copy it again.")
-        if shard.has("mask") != shards[0].has("mask"):
+        if shard.has_mask != shards[0].has_mask:
             raise UserError(
                 f"Only one of {shards[0].on_disk.path} and {file.path} has a 'mask'. Give them as separate datasets."
             )

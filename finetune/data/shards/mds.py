@@ -17,10 +17,12 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from finetune.data.columns import COLUMNS
 from finetune.storage import atomic_file, write_json
 
 UNITS = "prefix_units"
-NEEDED = ("input_ids", "indices", "mask", UNITS)
+FIRST_NEEDED = ("input_ids", "indices", "mask", UNITS)  # all that runs before identity version 2 have read
+NEEDED = (*FIRST_NEEDED, "units", *COLUMNS)
 SHARD_BYTES = 64 * 2**20
 _DTYPES = {
     8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32",

@@ -62,9 +62,11 @@ def split_weight(entry: str) -> tuple[str, str, float]:
     return match[1], match[2], weight
 
 
-def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None, first_rule: bool = False) -> Dataset:
+def open_dataset(
+    entry: str, cache: Path, apply_masks: bool | None = None, first_rule: bool = False, first_columns: bool = False
+) -> Dataset:
     location, sign, weight = split_weight(entry)
-    shards = Shards(location, cache)
+    shards = Shards(location, cache, first_columns)
     if apply_masks and not shards.has_mask:
         raise UserError(
             f"apply_instruct_masks is on, but {location} has no 'mask' column. "

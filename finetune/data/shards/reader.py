@@ -11,9 +11,10 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from finetune.data.columns import COLUMNS, documents_and_targets
 from finetune.data.shards.compression import unpack
 from finetune.data.shards.listing import MANIFEST, Shard, Stored, list_shards
-from finetune.data.shards.mds import UNITS, Damaged, read_columns
+from finetune.data.shards.mds import FIRST_NEEDED, NEEDED, UNITS, Damaged, read_columns
 from finetune.data.shards.remote import fetch_remote, is_remote
 from finetune.errors import UserError
 from finetune.storage import cache_entry, check_version, digest, hash_file, read_json
@@ -44,25 +45,33 @@ def _checked_row(values: dict[str, np.ndarray]) -> Row:
         raise Damaged(f"'input_ids' should be a flat list of integers, but is {ids.dtype} of shape {ids.shape}")
     if ids.size and not 0 <= ids.min() <= ids.max() < 2**31:
         raise Damaged(f"'input_ids' holds {ids.min() if ids.min() < 0 else ids.max()}, which is not a token id")
-    spans = values.get("indices", np.array([[0, len(ids)]]))
+    spans, marked = np.array([[0, len(ids)]]), None
+    if len(ids) and (columns := {name: x for name, x in values.items() if name in COLUMNS and name != "mask"}):
+        try:
+            spans, marked = documents_and_targets(ids, columns)
+        except ValueError as error:
+            raise Damaged(str(error)) from None
+    if "indices" in values:  # they outrank the other columns that part documents
+        spans = values["indices"].clip(spans.min(), spans.max()) if "attention_mask" in values else values["indices"]
     if spans.ndim != 2 or spans.shape[1] != 2 or spans.dtype.kind not in "iu":
         raise Damaged(f"'indices' should be n x 2 integers, but is {spans.dtype} of shape {spans.shape}")
     for start, end in spans.tolist():
         if not 0 <= start <= end <= len(ids):
             raise Damaged(f"'indices' has the document [{start}, {end}], outside the row's {len(ids)} tokens")
-    units = values.get(UNITS, np.zeros(len(spans), np.int64))
-    if units.shape != (len(spans),) or units.dtype != np.int64 or (units < 0).any():
+    units = values.get(UNITS, values.get("units", np.zeros(len(spans), np.int64)))
+    if units.shape != (len(spans),) or not np.can_cast(units.dtype, np.int64) or (units < 0).any():
         raise Damaged(
             f"'{UNITS}' should be a 64-bit number for each document, but is {units.dtype} of shape {units.shape}"
         )
     filled = spans[:, 0] < spans[:, 1]
-    spans, units = spans[filled].astype(np.int64), units[filled]
+    spans, units = spans[filled].astype(np.int64), units[filled].astype(np.int64)
     ordered = spans[np.argsort(spans[:, 0])]
     if (ordered[1:, 0] < ordered[:-1, 1]).any():
         raise Damaged("'indices' has documents that overlap")
     if mask is not None and (mask.shape != ids.shape or mask.dtype.kind not in "biuf"):
         raise Damaged(f"'mask' should be {len(ids)} numbers, one per token, but is {mask.dtype} of shape {mask.shape}")
-    return Row(ids.astype(np.int32), spans, None if mask is None else mask != 0, units)
+    masks = [x != 0 for x in (mask, marked) if x is not None]
+    return Row(ids.astype(np.int32), spans, np.logical_and.reduce(masks) if masks else None, units)
 
 
 def _is_whole(manifest: dict[str, Any]) -> bool:
@@ -97,12 +106,12 @@ def _hash_matches(file: Stored) -> bool | None:
 class Shards:
     """Holds no open file and writes nothing to the data folder, so any number of ranks and jobs can share one."""
 
-    def __init__(self, location: str, cache: Path) -> None:
+    def __init__(self, location: str, cache: Path, first_columns: bool = False) -> None:
         self.location, self.cache = location, cache
         self.folder = fetch_remote(location, cache) if is_remote(location) else Path(location).expanduser()
-        self.shards = list_shards(self.folder)
+        self.shards = list_shards(self.folder, FIRST_NEEDED if first_columns else NEEDED)
         self.starts = [0, *itertools.accumulate(shard.rows for shard in self.shards)]
-        self.has_mask = self.shards[0].has("mask")
+        self.has_mask = self.shards[0].has_mask
         self._states = [digest(_state(shard)) for shard in self.shards]
         self._stamps = [_stamp(shard.on_disk.path.stat()) for shard in self.shards]
         self.state = digest(self._states)

@@ -61,7 +61,8 @@ def find_splits(files: list[Path]) -> dict[str, list[Path]]:
 def choose_split(files: list[Path], split: str | None, where: str) -> list[Path]:
     """The files of the named split. With none named, all of them, if that mixes no splits."""
     splits = find_splits(files)
-    unnamed = [file for file in files if not any(file in members for members in splits.values())]
+    marks = Counter(file for members in splits.values() for file in set(members))
+    unnamed = [file for file in files if file not in marks]
     if not splits or (split is None and len(splits) == 1 and ("train" in splits or not unnamed)):
         if split not in (None, "train"):
             raise UserError(f"No file's name in {where} marks the split '{split}'. Leave out --split to read them all.")
@@ -74,9 +75,9 @@ def choose_split(files: list[Path], split: str | None, where: str) -> list[Path]
     if not chosen:
         found = ", ".join(f"{name} ({members[0].name})" for name, members in splits.items())
         problem = f"has no split '{split}'" if split else "holds more than one split, and they are never mixed"
-        raise UserError(f"{where} {problem}. Give --split one of: {found}. Or name the files themselves.")
-    if twice := [file for file in chosen if sum(file in members for members in splits.values()) > 1]:
-        raise UserError(f"The name of {twice[0]} fits two splits. Rename it, or name the files themselves.")
+        raise UserError(f"{where} {problem}. Give --split one of: {found}. Or take them all with --ignore split.")
+    if twice := [file for file in chosen if marks[file] > 1]:
+        raise UserError(f"The name of {twice[0]} fits two splits. Rename it, or give that file alone.")
     if unnamed:
         log.warning(
             f"Not reading {len(unnamed)} file(s) in {where} whose names mark no split, such as {unnamed[0].name}."

@@ -3,13 +3,13 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from finetune.data.files.tables import read_table
 from finetune.data.records.fields import Fields, is_turn, normal_name
 from finetune.data.records.record import PROSE, TOO_LARGE, Record, read_lines
-from finetune.data.records.tables import read_table
 from finetune.errors import UserError, first_line
 from finetune.limits import DECODER, RECORD_CHARACTERS, TOO_DEEP, PastLimit, check_depth, parse_json, text_size
 from finetune.text import is_valid, kind_of, open_text
@@ -96,21 +96,42 @@ def _columns(value: Any, fields: Fields) -> list[dict[str, Any]] | None:
     return [{name: column[label] for name, column in value.items()} for label in labels[0]]
 
 
+def _wrapped(value: Any, fields: Fields) -> list[dict[str, Any]] | None:
+    """The records in an object such as {"data": [...]}. Its other fields apply to each."""
+    if not isinstance(value, dict) or fields.heads() & set(map(normal_name, value)):
+        return None
+    lists = [
+        key for key, x in value.items() if isinstance(x, list) and x and isinstance(x[0], dict) and not is_turn(x[0])
+    ]
+    lists = [key for key in lists if key == "data" or fields.heads() & set(map(normal_name, value[key][0]))]
+    shared = {key: x for key, x in value.items() if key not in lists}
+    return [shared | row if isinstance(row, dict) else row for row in value[lists[0]]] if len(lists) == 1 else None
+
+
 def _by_rows(records: Iterator[Record], fields: Fields) -> Iterator[Record]:
-    """A file whose only value holds whole columns is a table, and not one example."""
+    """A file whose only value holds whole columns, or a list of records, is not one example."""
     first = list(itertools.islice(records, 2))
-    rows = _columns(first[0].value, fields) if len(first) == 1 else None
+    rows = _columns(first[0].value, fields) or _wrapped(first[0].value, fields) if len(first) == 1 else None
     yield from read_rows(rows, first[0].place) if rows else itertools.chain(first, records)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Drop null fields.
-
-    Arrow gives each object every field that any has, which would invent arguments of tool calls.
-    """
+def _restored(value: Any, kind: Any) -> Any:
+    """An Arrow value as it was written. Arrow gives each object every field that any has: those nulls go."""
+    if value is not None and getattr(kind, "extension_name", "") == "arrow.json":
+        return parse_json(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: _restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
+        return {key: _restored(item, kind.item_type) for key, item in value}
+    is_nested = isinstance(value, list) and hasattr(kind, "value_type") and not isinstance(next(iter(value), 0), int)
+    return [_restored(item, kind.value_type) for item in value] if is_nested else value
+
+
+def read_batches(batches: Iterable[Any], name: str) -> Iterator[Record]:
+    try:
+        yield from read_rows((_restored(row, batch.schema) for batch in batches for row in batch.to_pylist()), name)
+    except (json.JSONDecodeError, PastLimit) as error:
+        raise UserError(f"{name} has a value of the type Json that cannot be read: {error}. Mend it.") from None
 
 
 def read_rows(rows: Any, name: str) -> Iterator[Record]:
@@ -121,7 +142,7 @@ def read_rows(rows: Any, name: str) -> Iterator[Record]:
         except PastLimit as error:
             yield Record(place, None, size, str(error))
         else:
-            yield Record(place, _without_nulls(row), size, TOO_LARGE if size > RECORD_CHARACTERS else None)
+            yield Record(place, row, size, TOO_LARGE if size > RECORD_CHARACTERS else None)
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -134,8 +155,7 @@ def _parquet(path: Path) -> Iterator[Record]:
             bytes_per_row = group.total_byte_size / max(1, group.num_rows)
             if bytes_per_row > 4 * RECORD_CHARACTERS:  # a character takes 4 bytes at most
                 raise UserError(f"{path} has a row that is too large to read: {TOO_LARGE}. Remove that row.")
-        batches = file.iter_batches(16, use_threads=False)
-        yield from read_rows((row for batch in batches for row in batch.to_pylist()), str(path))
+        yield from read_batches(file.iter_batches(16, use_threads=False), str(path))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}. Check that it is whole.") from None
 

@@ -4,6 +4,7 @@ import glob
 import importlib.util
 import itertools
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from finetune.console import log
+from finetune.data.files.sources import KINDS, read_batches, read_file
+from finetune.data.files.splits import choose_split, find_splits, of_one_split
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import PROSE, Record
-from finetune.data.records.sources import KINDS, read_file, read_rows
-from finetune.data.records.splits import choose_split, find_splits, of_one_split
 from finetune.data.shards.listing import HELD_OUT
 from finetune.errors import UserError, first_line
 from finetune.text import kind_of, open_text
@@ -45,7 +46,7 @@ def _load(name: str, split: str, saved: bool) -> Any:
         if split not in data:
             raise UserError(f"{name} has no split '{split}'. Give --split one of: {', '.join(data)}.")
         data = data[split]
-    return data.with_format(None)
+    return data.with_format("arrow")
 
 
 @dataclass
@@ -61,7 +62,7 @@ class _Dataset:
         return _load(self.name, self.split, self.saved)
 
     def records(self) -> Iterator[Record]:
-        yield from read_rows(self.rows, self.name)
+        yield from read_batches(self.rows.iter(16), self.name)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -75,7 +76,15 @@ def _files_in(folder: Path) -> list[Path]:
     files = [
         file for file in every if kind_of(file) in KINDS and kind_of(file) not in PROSE and file.name not in _METADATA
     ]
-    files = files or [file for file in every if kind_of(file) in PROSE and not _NOTES.match(file.name)]
+    texts = [file for file in every if kind_of(file) in PROSE and not _NOTES.match(file.name)]
+    sizes = [sum(file.stat().st_size for file in each) for each in (texts, files)]
+    if files and (len(texts) > len(files) + 1 or sizes[0] > max(sizes[1], 2**12)):
+        globs = [shlex.quote(f"{glob.escape(str(folder))}/**/*{each[0].suffix}") for each in (texts, files)]
+        raise UserError(
+            f"{folder} holds {len(texts):,} text file(s), and also records, such as {files[0].name}. "
+            f"Which is the data? Give {globs[0]} for the texts, or {globs[1]} for the records."
+        )
+    files = files or texts
     if files and (others := sorted(set(every) - set(files))):
         log.warning(f"Not reading {len(others)} file(s) of other types in {folder}, such as {others[0].name}.")
     return files
@@ -104,7 +113,7 @@ def _declared_files(folder: Path, split: str) -> list[Path]:
     return list(map(Path, splits[split]))
 
 
-def _look_up(name: str, split: str | None) -> Sequence[Path | _Dataset]:
+def _look_up(name: str, split: str | None, any_split: bool) -> Sequence[Path | _Dataset]:
     path = Path(name).expanduser()
     if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
         return [_Dataset(str(path), split or "train", saved=True)]
@@ -121,7 +130,7 @@ def _look_up(name: str, split: str | None) -> Sequence[Path | _Dataset]:
             return [_Dataset(name, split or "train", saved=False)]
     if not files:
         raise UserError(f"No data file was found at '{name}'. Give a file, a folder, a glob or a Hub dataset's name.")
-    return choose_split(files, split, name)
+    return files if any_split else choose_split(files, split, name)
 
 
 def _count(source: Path | _Dataset) -> int | None:
@@ -144,18 +153,12 @@ class Inputs:
     """Every name is looked up before any is read, so that a typo in the last does not wait for the first."""
 
     def __init__(self, names: Sequence[str], split: str | None, fields: Fields) -> None:
-        self.sources = [source for name in names for source in _look_up(name, split)]
+        any_split = "split" in fields.ignored and not split
+        self.sources = [source for name in names for source in _look_up(name, split, any_split)]
         declared = any(_declares_splits(Path(name).expanduser()) for name in names)  # whatever its files are called
-        splits = find_splits(self.files) if self.files and not declared else {}
-        if len(splits) > 1:  # named one by one, or by the shell
-            if split:
-                self.sources = [s for s in self.sources if isinstance(s, _Dataset)] + [
-                    *choose_split(self.files, split, "the input")
-                ]
-            else:
-                log.warning(
-                    f"The files' names mark the splits {' and '.join(splits)}, and all are read. --split takes one."
-                )
+        if not (declared or any_split) and self.files and set(find_splits(self.files)) - {"train"} and len(names) > 1:
+            chosen = choose_split(self.files, split, "The input")  # named one by one, or by the shell
+            self.sources = [*(source for source in self.sources if isinstance(source, _Dataset)), *chosen]
         for stem, count in Counter(file.resolve().with_suffix("") for file in self.files).items():
             if count > 1:
                 log.warning(f"{count} of the files are named {stem}.*. If they hold the same records, give only one.")
@@ -167,11 +170,13 @@ class Inputs:
     def files(self) -> list[Path]:
         return [source for source in self.sources if isinstance(source, Path)]
 
-    def peek(self) -> Record | None:
-        """The first record, so that a file which cannot be read is refused before anything slow is loaded."""
+    def peek(self) -> list[Record]:
+        """The first few records, so that a file which cannot be read is refused before anything slow is loaded."""
         first = list(itertools.islice(self.readers[0], 1))
+        if first and first[0].size < 2**16:
+            first += itertools.islice(self.readers[0], 7)
         self.readers[0] = itertools.chain(first, self.readers[0])
-        return first[0] if first else None
+        return first
 
     def __iter__(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self.readers)
