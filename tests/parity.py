@@ -90,7 +90,7 @@ def _starting_model(recipe, new_adapter):
 
 def _exported(recipe):
     if recipe.lora_r or recipe.init_from_adapter:
-        return plain.with_adapter(recipe.model_name_or_path, recipe.output_dir, is_trainable=True)
+        return plain.with_adapter(recipe.model_name_or_path, recipe.output_dir, True, is_trainable=True)
     return plain.stock_model(recipe.output_dir)
 
 

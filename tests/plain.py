@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 @dataclass
@@ -56,16 +56,22 @@ def stock_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def with_adapter(base, adapter, **options):
+def with_adapter(base, adapter, on_own_class=False, **options):
+    """Our adapters of a model with a vision tower are for its own class, which is the one that servers build."""
     from peft import PeftModel
 
+    if on_own_class and hasattr(AutoConfig.from_pretrained(base), "vision_config"):
+        model = AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+        return PeftModel.from_pretrained(model, adapter, **options)
     return PeftModel.from_pretrained(stock_model(base), adapter, **options)
 
 
 def trained(model):
     """The text model's parameters that train, by their names in a model with no wrapper and no vision tower."""
     named = {re.sub(r"^base_model\.model\.|language_model\.", "", name): p for name, p in model.named_parameters()}
-    return {name: p for name, p in named.items() if p.requires_grad and not re.search("vision|multi_modal", name)}
+    return {
+        name: p for name, p in named.items() if p.requires_grad and not re.search("vision|visual|multi_modal", name)
+    }
 
 
 def train(recipe, steps, model=None, follow=()):

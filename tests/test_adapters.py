@@ -231,7 +231,7 @@ def test_going_on_from_an_adapter_loses_nothing_unnoticed(cli, settings, tmp_pat
     for change in ({"lora_alpha": 64}, {"lora_target_modules": "q_proj"}, {"lora_r": 8}):
         stage = later | {"init_from_checkpoint": run, "lora_r": 4} | change
         assert "an adapter with other settings" in cli("train", *flags(stage), status=2)
-    assert "rope_theta was 5" in cli("plan", *flags(later | {"init_from_adapter": run}))
-    assert "another config" not in cli("plan", *flags(later | rope | {"init_from_adapter": run}))
+    cli("train", *flags(later | {"init_from_adapter": run, "max_steps": 1}))
+    assert json.loads((tmp_path / "later/config.json").read_text())["rope_theta"] == 5
     cli("export", run, "--merge", "--output_dir", tmp_path / "merged")
     assert 'config overrides: {"rope_theta": 5}' in (tmp_path / "merged/README.md").read_text()

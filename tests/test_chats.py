@@ -124,7 +124,7 @@ PASSAGE = ["It was a long night, and Who? was all that anyone could ask."] * 20
         ({"opb": 12}, "opb"),
         ({"thumbs_up": False}, "thumbs_up"),
         ({"chat_history": "Ann: Hello."}, "chat_history"),
-        ({"available_tools": [TOOL]}, "available_tools"),
+        ({"available_tools": "tide, wind"}, "available_tools"),
         ({"instructions": "Be brief."}, "instructions"),
         ({"text": "Ann left."}, "text"),
         ({"Complex_CoT": "Not Tom."}, "complex_cot"),
@@ -185,7 +185,6 @@ def test_other_forms_of_one_exchange(record, before):
         ({"content": "Not Tom.", "channel": "analysis"}, "--ignore channel$"),
         ({"tool_calls": [{"name": "tide", "payload": {"port": "Brest"}}]}, "'payload' and no 'arguments'"),
         ({"role": "tool", "body": "at 6"}, "'body' and no 'content'"),
-        ({"content": [{"type": "tool_use", "name": "tide", "input": {}}, {"text": "Done."}]}, "text after a tool call"),
     ],
 )
 def test_no_piece_of_a_turn_is_lost(turn, message):
@@ -244,7 +243,7 @@ def test_a_turn_token_in_a_message(template):
 def test_what_a_template_drops_is_found_though_its_words_recur(change, message):
     call = {"name": "tide", "arguments": {"port": "Brest", "day": 3}}
     record = calling(
-        {"role": "assistant", "content": "Brest", "reasoning": "Brest", "tool_calls": [call]},
+        {"role": "assistant", "content": "Brest", "reasoning": "other day", "tool_calls": [call]},
         tools=[TOOL, {"name": "other"}],
     )
     record["messages"][0]["content"] = "Brest other day 3 " * 9

@@ -304,7 +304,7 @@ def test_a_live_job_on_another_node_is_noticed_without_locks(copied, tmp_path, m
 
 
 def test_disk_space_is_checked_first(cli, settings):
-    output = cli("train", *flags(settings | {"max_steps": 10**12, "save_steps": 1}), status=2)
+    output = cli("train", *flags(settings | {"max_steps": 10**8, "save_steps": 1}), status=2)
     assert "Lower save_total_limit" in output and settings["output_dir"] in output
 
 

@@ -95,7 +95,7 @@ def _loading(settings):
     trainer = Trainer(load_recipe(**settings))
     assert all(parameter.is_meta for parameter in trainer.model.parameters())
     with Operations() as operations:
-        trainer._ensure_weights()
+        trainer._ensure_weights(newest=False)
     assert max(shape.numel() for tensors in operations.named("copy_") for _, shape in tensors) <= 166 * 32
     held, total = (sum(view(p).numel() for p in trainer.model.parameters()) for view in (local, lambda p: p))
     assert held < 0.51 * total and {p.dtype for p in trainer.model.parameters()} == {torch.float32}

@@ -1,6 +1,7 @@
 """Input past a limit is refused with its true cause, by every reader."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -86,3 +87,25 @@ def test_a_huge_index_is_not_read(cli, tmp_path):
     with (tmp_path / "index.json").open("wb") as file:
         file.truncate(limits.JSON_BYTES + 1)
     assert "the limit is 134,217,728" in cli("inspect", tmp_path, status=2)
+
+
+def test_mistakes_that_need_no_model_do_not_wait_for_torch(model_dir, shards_dir, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"q": "a"}')
+    (tmp_path / "good.jsonl").write_text('{"text": "a"}')
+    good = f"--model_name_or_path {model_dir} --tokenized_mds_train {shards_dir} --output_dir run"
+    mistakes = ["--model_name_or_path ./none", "--tokenized_mds_train none", "--seq_parallel_size 3"]
+    commands = [f"{name} {good} {mistake}" for name in ("train", "plan") for mistake in mistakes]
+    commands += [f"train {good} --resume_from_checkpoint gone", "eval ./none --data good.jsonl", "inspect none"]
+    commands += ["export none --output_dir out", "pack good.jsonl --tokenizer ./none --max_length 9 --output_dir out"]
+    commands += [f"pack a.jsonl --tokenizer {model_dir} --max_length 9 --output_dir out"]
+    script = "import sys, finetune.cli\nfor line in sys.argv[1:]:\n"
+    script += "  assert finetune.cli.main(line.split()) == 2 and not {'torch', 'transformers'} & set(sys.modules), line"
+    assert "Traceback" not in run(sys.executable, "-c", script, *commands, cwd=tmp_path)
+
+
+def test_a_template_in_the_tokenizer_s_folder_has_the_limit_too(cli, model_dir, tmp_path):
+    shutil.copytree(model_dir, tmp_path / "model")
+    (tmp_path / "model/chat_template.jinja").write_text("x" * (limits.TEXT_CHARACTERS + 1))
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}')
+    argv = tmp_path / "a.jsonl", "--tokenizer", tmp_path / "model", "--max_length", 9, "--output_dir", tmp_path / "out"
+    assert f"{limits.TEXT_CHARACTERS:,}" in cli("pack", *argv, status=2)

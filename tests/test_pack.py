@@ -3,6 +3,8 @@ import gzip
 import io
 import json
 import os
+import re
+import shlex
 import sys
 
 import pyarrow
@@ -13,9 +15,10 @@ from ranks import run
 from tiny import TEMPLATES, book_chats, chat, flags, make_tokenizer, write_jsonl
 
 from finetune import UserError
+from finetune.data.files import sources
 from finetune.data.files.inputs import Inputs
 from finetune.data.packing import best_fit
-from finetune.data.records import record, sources
+from finetune.data.records import record
 from finetune.data.records.fields import Fields
 from finetune.data.shards.reader import Shards
 from finetune.storage import staged_folder
@@ -427,10 +430,53 @@ def test_overwrite_takes_only_what_pack_wrote(pack, tmp_path):
 
 def test_a_rerun_removes_what_a_killed_pack_left(pack, tmp_path):
     source, out = write_jsonl(tmp_path / "a.jsonl", RECORDS[:1]), tmp_path / "out"
-    killed = "import os, sys; from finetune.storage import *\nwith staged_folder(Path(sys.argv[1])): os._exit(9)"
+    killed = "import sys; from finetune.storage import *\nwith staged_folder(Path(sys.argv[1]), set, ''): os._exit(9)"
     run(sys.executable, "-c", killed, out, status=9)
     (tmp_path / ".out.mine.partial").mkdir()
     assert len(list(tmp_path.glob(".out.*"))) == 2 and "Removed" in pack(source)
     with staged_folder(out, set, "index.json") as live:
         pack(source, "--overwrite")
         assert set(tmp_path.glob(".out.*")) == {live, tmp_path / ".out.mine.partial"}
+
+
+def test_splits_that_the_shell_spelt_out_are_not_mixed(pack, tmp_path):
+    files = [write_jsonl(tmp_path / f"{split}.jsonl", [chat(split, "b")]) for split in ("test", "train")]
+    assert "never mixed" in pack(*files, status=2)
+    pack(*files, "--split", "train")
+    assert ["train" in text for row in documents(tmp_path / "out") for text, _ in row] == [True]
+
+
+def test_books_beside_their_catalogue(pack, tmp_path):
+    (folder := tmp_path / "books").mkdir()
+    for number in range(20):
+        (folder / f"{number}.txt").write_text(f"Book {number}. " * 9)
+    (folder / "catalogue.csv").write_text("title,text\nOne,A blurb\n")
+    for_texts = shlex.split(re.search(r"Give (.*) for the texts", pack(folder, status=2))[1])
+    pack(*for_texts)
+    assert sum(map(len, documents(tmp_path / "out"))) == 20
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_book_that_has_most_of_the_claims_is_on_one_side(pack, tmp_path, seed):
+    books = [record["messages"][0]["content"] for record in book_chats(5, 1)]
+    records = [chat(f"{books[0 if n < 92 else 1 + n % 4]} {n}", "yes") for n in range(100)]
+    pack(write_jsonl(tmp_path / "a.jsonl", records), "--validation_fraction", 0.05, "--seed", seed, max_length=999)
+    sides = [
+        {text[:200] for row in documents(tmp_path / name) for text, _ in row} for name in ("out", "out/validation")
+    ]
+    assert all(sides) and not sides[0] & sides[1]
+
+
+def test_two_templates_in_one_run(cli, pack, settings, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [chat("a", "b")])
+    pack(source, out="a")
+    pack(source, "--chat_template", TEMPLATES / "llama3.jinja", out="b")
+    settings |= {"tokenized_mds_train": [tmp_path / "a", tmp_path / "b"], "max_steps": 1}
+    assert "different chat templates" in cli("train", *flags(settings), status=2)
+    cli("train", *flags(settings | {"chat_template": tmp_path / "b"}))
+    assert (tmp_path / "run/chat_template.jinja").read_text() == (TEMPLATES / "llama3.jinja").read_text()
+
+
+def test_inspect_prints_a_whole_example(cli, pack, tmp_path):
+    pack(write_jsonl(tmp_path / "a.jsonl", [chat(question := "Is it so? " * 300, "yes")]))
+    assert question not in cli("inspect", tmp_path / "out") and question in cli("inspect", tmp_path / "out", "--whole")

@@ -6,14 +6,18 @@ import re
 import shutil
 from pathlib import Path
 
+import plain
 import pytest
+import torch
 from ranks import ROOT, train
+from test_tokens import NO_THOUGHT, encode
 from tiny import metadata_of, metrics_of
 
 import finetune
 from finetune import cli as commands
 from finetune.checkpoint.format import _checksum
 from finetune.config.recipe import Recipe
+from finetune.data.tokenizer import load_tokenizer
 
 RELEASE = ROOT / "tests" / "release"
 pytestmark = pytest.mark.core
@@ -89,4 +93,12 @@ def test_a_version_2_adapter_and_its_evaluation(cli, tmp_path, monkeypatch):
     assert "accuracy per task on traces.jsonl" in cli("report", "finished")
     argv = "--data", "traces.jsonl", "--last_turn_only", "--max_new_tokens", 2, "--output_dir", "again", "--json"
     found = json.loads(cli("eval", "finished", "--adapter_base", "model", *argv))
-    assert found["model"]["loss"] == pytest.approx(stored["model"]["loss"], rel=1e-4)
+    # It was judged when the empty thought that opens each answer was no target.
+    model, tokenizer = plain.with_adapter("model", "finished"), load_tokenizer(Path("finished"))
+    records = map(json.loads, Path("traces.jsonl").read_text().splitlines())
+    examples = [encode(tokenizer, record, last_turn_only=True)[0] for record in records]
+    losses = torch.stack([-plain.log_probabilities(model, example.ids, example.mask) for example in examples])
+    assert losses[:, len(tokenizer.encode(NO_THOUGHT, add_special_tokens=False)) :].mean().item() == pytest.approx(
+        stored["model"]["loss"], rel=1e-4
+    )
+    assert found["model"]["loss"] == pytest.approx(losses.mean().item(), rel=1e-4)

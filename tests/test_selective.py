@@ -91,14 +91,14 @@ def test_metrics_and_the_plan(cli, settings, teacher, shards_dir, tmp_path):
 
 
 def _scoring(argv, stop_after, number):
-    teaching.ROWS_PER_FILE, score_file = 3, teaching.TeacherLosses._score_file
+    teaching.ROWS_PER_FILE, score_file = 3, teaching.TeacherLosses._score_rows
 
     def counted(self, *arguments):
         score_file(self, *arguments)
         if self.written == stop_after:
             os.kill(os.getpid(), number)
 
-    teaching.TeacherLosses._score_file = counted
+    teaching.TeacherLosses._score_rows = counted
     return _command(argv)
 
 
@@ -142,3 +142,9 @@ def test_refusals(cli, settings, tmp_path):
     make_tokenizer(corpus="other words entirely").save_pretrained(foreign := make_model(tmp_path / "foreign"))
     assert "another vocabulary" in cli("train", *flags(settings), "--teacher_name_or_path", foreign, status=2)
     assert "does nothing without teacher" in cli("train", *flags(settings), "--selection_ratio", 0.5, status=2)
+
+
+def test_the_teacher_scores_only_the_rows_that_the_run_trains_on(cli, settings, teacher, tmp_path):
+    cli("train", *flags(settings | {"teacher_name_or_path": teacher, "max_steps": 1, "global_batch_size": 2}))
+    stored = np.concatenate([np.load(path) for path in tmp_path.glob("teacher-losses/*/*.npy")])
+    assert np.isfinite(stored).sum() == metrics_of(tmp_path / "run")[0]["target_tokens"] < len(stored)

@@ -16,6 +16,7 @@ import zstandard
 from tiny import book_rows, flags, write_rows
 
 from finetune import UserError
+from finetune.data.columns import MASKS
 from finetune.data.shards import reader as shards_module
 from finetune.data.shards.mds import write_shards
 from finetune.data.shards.mixture import open_dataset, rows_per_epoch
@@ -219,3 +220,29 @@ def test_fuzzed_shards_give_only_clear_errors(tmp_path, opened):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert refused > 500 and peak < 64 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("columns", "wanted"),
+    [
+        ({"labels": [-100, -100, 7, 8]}, [([5, 6, 7, 8], [0, 0, 1, 1])]),
+        *(({name: [0, 0, 1, 1]}, [([5, 6, 7, 8], [0, 0, 1, 1])]) for name in MASKS),
+        ({"loss_mask": [0, 1, 1, 1], "attention_mask": [1, 1, 1, 0]}, [([5, 6, 7], [0, 1, 1])]),
+        ({"position_ids": [0, 1, 0, 1]}, [([5, 6], [0, 1]), ([7, 8], [0, 1])]),
+    ],
+)
+def test_other_writers_columns_are_read_as_pack_reads_them(tmp_path, opened, columns, wanted):
+    stored = {name: ("json", json.dumps(x).encode()) for name, x in (columns | {"input_ids": [5, 6, 7, 8]}).items()}
+    assert [
+        (ids.tolist(), mask.tolist()) for ids, mask in opened(one_row(tmp_path / "a", **stored)).documents(0)
+    ] == wanted
+
+
+@pytest.mark.parametrize("name", ["units", "prefix_units"])
+def test_units_under_either_name(tmp_path, opened, name):
+    columns = {
+        "input_ids": ("json", b"[5, 6, 7, 8]"),
+        "indices": ("json", b"[[0, 2], [2, 4]]"),
+        name: ("json", b"[3, 3]"),
+    }
+    assert opened(one_row(tmp_path / "a", **columns)).shards[0].units.tolist() == [3, 3]

@@ -6,10 +6,14 @@ import json
 import numpy as np
 import plain
 import pytest
+import torch
 from ranks import train
 from tiny import book_rows, flags, make_tokenizer, metrics_of, write_jsonl, write_rows
 
+from finetune import load_recipe
+from finetune.data import windows
 from finetune.data.shards.reader import Shards
+from finetune.training.preflight import check_run
 
 TOKENIZER = make_tokenizer()
 BOOKS = {
@@ -73,8 +77,11 @@ def test_books_are_split_with_every_token_kept_and_held_out_whole(cli, pack, boo
 
 def test_text_files_that_are_not_data(pack, books, tmp_path):
     write_jsonl(books / "records.jsonl", [{"text": "yes or no"}])
+    assert "Which is the data?" in pack(books, status=2)
+    for name in ("b.MD", "d.txt.gz"):
+        (books / name).unlink()
     pack(books)
-    assert len(documents(tmp_path / "data")) == 1, "beside records, text files are notes"
+    assert len(documents(tmp_path / "data")) == 1, "beside records, a few short text files are notes"
     assert "name it .jsonl" in pack(write_jsonl(tmp_path / "a.txt", [{"text": "yes"}]), status=2)
     (tmp_path / "a.txt").write_text("Prompt\tCompletion\nWho?\tAnn\n", "utf-16")
     assert "name it .tsv" in pack(tmp_path / "a.txt", status=2)
@@ -113,12 +120,15 @@ def test_tokenized_records(pack, tmp_path, record, wanted):
     assert wanted in said if isinstance(wanted, str) else documents(tmp_path / "data") == wanted
 
 
-@pytest.mark.parametrize("unit", ["rows", "tokens", "targets"])
-def test_a_mixture_has_the_shares_that_it_shows(cli, settings, tmp_path, unit):
-    text = write_rows(tmp_path / "text", [[(np.arange(60) + n, np.arange(60) > 0)] for n in range(60)])
+def _mixture(folder):
+    text = [[(np.arange(60) + n, np.arange(60) > 0)] for n in range(60)]
     chats = [[(np.arange(20) + n, np.arange(20) >= 10)] for n in range(60)]
-    settings |= {"tokenized_mds_train": [f"{text}@0.7", f"{write_rows(tmp_path / 'chat', chats)}@0.3"]}
-    settings |= {"mixture_unit": unit, "global_batch_size": 60}
+    return [f"{write_rows(folder / 'text', text)}@0.7", f"{write_rows(folder / 'chat', chats)}@0.3"]
+
+
+@pytest.mark.parametrize("unit", ["rows", "tokens"])
+def test_a_mixture_has_the_shares_that_it_shows(cli, settings, tmp_path, unit):
+    settings |= {"tokenized_mds_train": _mixture(tmp_path), "mixture_unit": unit, "global_batch_size": 60}
     shares = json.loads(cli("plan", *flags(settings), "--json"))["mixture"]
     assert shares[0][unit] == pytest.approx(0.7, abs=0.012)
     banner, lines = train(settings).output(), metrics_of(tmp_path / "run", None)
@@ -126,6 +136,30 @@ def test_a_mixture_has_the_shares_that_it_shows(cli, settings, tmp_path, unit):
     rows = round(120 * shares[1]["rows"])
     assert (shares[1]["tokens"], shares[1]["targets"]) == pytest.approx((20 * rows / tokens, 10 * rows / targets))
     assert f"{targets / tokens:.2%} of tokens" in banner and f"{shares[1]['targets']:.1%} of targets: " in banner
+
+
+@pytest.mark.parametrize(("batch", "ranks"), [(2, 1), (8, 2)])
+def test_shares_of_targets_are_those_of_each_step_s_loss(settings, model_dir, tmp_path, batch, ranks):
+    settings |= {"tokenized_mds_train": _mixture(tmp_path), "mixture_unit": "targets", "global_batch_size": batch}
+    settings |= {"max_steps": 3, "learning_rate": 1e-12}
+    job, stock = check_run(load_recipe(**settings), 1, 1).job, plain.stock_model(model_dir)
+    assert "70.0% of the loss" in train(settings, ranks).output()
+    for step, line in enumerate(metrics_of(tmp_path / "run")):
+        means = []
+        for number, dataset in enumerate(job.train):
+            own = [x for owner, row in job.order.rows(step) if owner == number for x in dataset.documents(row)]
+            means.append(-torch.cat([plain.log_probabilities(stock, *x) for x in own]).mean().item())
+        assert line["loss"] == pytest.approx(0.7 * means[0] + 0.3 * means[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_text_in_windows_has_the_tokens_of_the_whole(monkeypatch, seed):
+    words = ["the ", "book", "  ", "\n\n", "é", "你好", "🙂", "1234", "<|im_end|>", "says that "]
+    parts = np.random.default_rng(seed).choice(words, 9000).tolist()
+    text = "".join([*parts[:4000], "thebook" * 2000 * (seed % 2), *parts[4000:]])
+    monkeypatch.setattr(windows, "WINDOW", 3000)
+    whole = TOKENIZER.backend_tokenizer.encode(text, add_special_tokens=False)
+    assert windows.tokenize(TOKENIZER.backend_tokenizer, text).tolist() == np.c_[whole.ids, whole.offsets].tolist()
 
 
 def test_the_export_says_what_was_changed(settings, tmp_path):

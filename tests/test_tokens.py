@@ -30,6 +30,7 @@ TOOLS = [
     {"role": "tool", "tool_call_id": "c1", "content": 'It says "no".'},
     {"role": "assistant", "content": "No."},
 ]
+NO_THOUGHT = "<think>\n\n</think>\n\n"
 THOUGHTS = chat("a", "<think>\nhm\n</think>\n\nb")["messages"] + chat("c", "<think>\nso\n</think>\n\nd")["messages"]
 
 
@@ -55,13 +56,15 @@ def targets(tokenizer, example):
 )
 def test_tokens_and_targets(template, end):
     tokenizer = load_tokenizer(fetch(SMOL)) if template == SMOL else make_tokenizer(template)
-    (example,) = encode(tokenizer, {"messages": TURNS})
+    *earlier, example = encode(tokenizer, {"messages": TURNS})
+    assert len(earlier) == (template in ("mistral", "qwen3")), "these two rewrite a turn once another follows"
     messages = to_conversation(TURNS, Fields()).messages
     text = tokenizer.apply_chat_template(messages, tokenize=False)
     text = re.sub(r"Today is [^.]*", "Today is 26 Jul 2024", text)
     assert example.ids.tolist() == tokenizer(text, add_special_tokens=False).input_ids
-    # Mistral's space is part of the answer's first token, when they merge.
-    assert [text.lstrip(" ") for text in targets(tokenizer, example)] == [f"yes{end}", f"no, é 🙂{end}"]
+    opening = {"mistral": " ", "qwen3": NO_THOUGHT}.get(template, "")
+    found = [text for each in (*earlier, example) for text in targets(tokenizer, each)]
+    assert found == [f"{opening}yes{end}", f"{opening}no, é 🙂{end}"]
     assert example.stop_ids == {tokenizer.convert_tokens_to_ids(end)}
     assert template == SMOL or example.ids.tolist().count(tokenizer.bos_token_id) == (template in ("llama3", "mistral"))
     assert len(targets(tokenizer, encode(tokenizer, TURNS, last_turn_only=True)[0])) == 1
@@ -73,10 +76,8 @@ def test_tokens_and_targets(template, end):
 )
 def test_tool_calls_are_targets_and_results_are_not(template, shown):
     tokenizer = make_tokenizer(template)
-    call, answer = targets(
-        tokenizer,
-        encode(tokenizer, {"messages": TOOLS, "tools": '[{"name": "look"}]' if template == "llama3" else ""})[0],
-    )
+    examples = encode(tokenizer, {"messages": TOOLS, "tools": '[{"name": "look"}]' if template == "llama3" else ""})
+    call, answer = (text.removeprefix(NO_THOUGHT) for each in examples for text in targets(tokenizer, each))
     assert call == shown.format('{"name": "look", "arguments": {"page": 3}}') and answer.lstrip().startswith("No.")
 
 
@@ -115,9 +116,9 @@ def test_a_model_is_judged_on_the_prompt_that_it_was_trained_on(template):
 def test_the_shortcut_after_a_long_prompt_changes_nothing(template):
     encoder = ChatEncoder(make_tokenizer(template))
     conversation = to_conversation([{"role": "user", "content": "the é book " * 600}, *TURNS[2:]], Fields())
-    (quick,) = encoder.encode(conversation)
+    quick = encoder.encode(conversation)[-1]
     encoder._mark = encoder._mark_by_offsets
-    (slow,) = encoder.encode(conversation)
+    slow = encoder.encode(conversation)[-1]
     assert np.array_equal(quick.ids, slow.ids) and np.array_equal(quick.mask, slow.mask)
 
 

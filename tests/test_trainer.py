@@ -170,7 +170,7 @@ def test_a_subclass_s_optimizer_and_scheduler_resume(settings, kind, options):
     trainer = assert_resumes(Mine, settings | {"max_steps": 4}, 2)
     rates = [line["learning_rate"] for line in trainer.state.log_history if "loss" in line]
     assert type(trainer.optimizer) is kind and rates == [0.01, 0.005, 0.005, 0.0025]
-    with pytest.raises(UserError, match=f"holds the state of .*{kind.__name__}"):
+    with pytest.raises(UserError, match=r"script methods: was .*create_optimizer"):
         Trainer(recipe(settings, max_steps=4, output_dir=settings["output_dir"] + "2")).train(
             f"{settings['output_dir']}/checkpoint-2"
         )

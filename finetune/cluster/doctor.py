@@ -162,7 +162,7 @@ def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> 
 
     results = [_try("shards", data)]
     for checked in passed:
-        disk = partial(check_disk, checked.job, checked.folder, checked.earlier.get("step", 0))
+        disk = partial(check_disk, checked.job, checked.folder, checked.origin.earlier.get("step", 0))
         results += [_try("model", weights), _try("its kernels", kernels), _try("tokenizer and disk", disk)]
     if "wandb" in recipe.report_to:
         results.append(_try("wandb", login, "Run `wandb login`, or upload later with `wandb sync`."))

@@ -85,6 +85,7 @@ def main(argv: list[str]) -> None:
     # The user's files are read before the slow imports, so that a mistake in them is refused at once.
     recipe, books = recipe_of(arguments), arguments.books and read_books(arguments.books)
     layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
+    gpu, start = described_gpu(arguments), recipe.parent_checkpoint
     check_inputs(recipe, with_data=not (books or arguments.max_length))
     from finetune.checkpoint.format import named_checkpoint
     from finetune.checkpoint.resume import config_in
@@ -92,7 +93,6 @@ def main(argv: list[str]) -> None:
     from finetune.planning.forecast import forecast
     from finetune.planning.job import build_job, prepare
 
-    gpu, start = described_gpu(arguments), recipe.parent_checkpoint
     parent = named_checkpoint(start) if start and Path(start).expanduser().exists() else None
     inherited = config_in(parent.manifest["identity"]) if parent else None
     if arguments.books or arguments.max_length:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from finetune.batching.order import Order
-from finetune.batching.step import Planner
+from finetune.batching.step import Planner, Work
 from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
 from finetune.console import counted
@@ -118,20 +118,22 @@ class Job:
         in_a_step = self._most_in_a_step([dataset.index.length for dataset in self.train])
         return max(self.longest_document, min(self.planner.max_tokens, in_a_step))
 
-    def _most_graded(self) -> int:
-        """A bound on a micro-batch's tokens from an activated adapter's marker on. For a short run it is exact."""
+    def _most_after_a_marker(self) -> tuple[int, int]:
+        """Bounds on a micro-batch's targets, and on its tokens from the marker on. For a short run they are exact."""
         steps = self.schedule.steps
         if self.teacher or len(sampled_steps(self.train, self.order, steps)) < steps:  # the first plans steps again
-            return self._most_in_a_step([dataset.adapted for dataset in self.train])
-        rounds = (
-            shares for step in sample_steps(self.train, self.order, self.planner, steps) for shares in step.shares
-        )
-        return max((work.computed_tokens - work.frozen_tokens for shares in rounds for work in shares), default=0)
+            targets, adapted = [d.targets for d in self.train], [d.adapted for d in self.train]
+            return self._most_in_a_step(targets), self._most_in_a_step(adapted)
+        planned = sample_steps(self.train, self.order, self.planner, steps)
+        works = [work for step in planned for shares in step.shares for work in shares] or [Work()]
+        return max(work.targets for work in works), max(work.computed_tokens - work.frozen_tokens for work in works)
 
     def memory_model(self, on_cpu: bool, kernels: tuple[str, ...] = ()) -> MemoryModel:
         tokens = self.largest_micro_batch
-        targets = self._most_in_a_step([dataset.targets for dataset in self.train])
-        graded = self._most_graded() if self.spec.marker else tokens
+        if self.spec.marker:
+            targets, graded = self._most_after_a_marker()
+        else:
+            targets, graded = self._most_in_a_step([dataset.targets for dataset in self.train]), tokens
         targets = min(targets, graded)
         shares = min(1.0, targets / tokens), min(1.0, graded / tokens)
         return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, *shares, kernels)

@@ -56,7 +56,8 @@ def untrained_markers(
     drawn with, which the ordinary tokens have left.
     """
     added, (vocabulary, width) = load_tokenizer(tokenizer_folder).added_tokens_decoder, weights.stored_table
-    special = [token for token in sorted(added) if token < vocabulary]
+    padding = getattr(spec.config(), "pad_token_id", None)  # its row of the embedding gets no gradient
+    special = [token for token in sorted(added) if token < vocabulary and token != padding]
     rows = [(d.shards, row) for d in datasets for row in {0, len(d.shards) // 2, len(d.shards) - 1}]
     used = np.intersect1d(special, np.concatenate([shards[row].ids for shards, row in rows])).tolist()
     if not used:

@@ -48,7 +48,7 @@ def describe_choices(trainer: Any, frozen: list[str]) -> dict[str, Any]:
     homes = {name: getattr(trainer, name).__module__ for name in _OPTIMIZER_METHODS}
     kind, options = trainer.optimizer_cls_and_kwargs or (None, {})
     found = {
-        "methods": [name for name, module in homes.items() if not module.startswith(f"{__package__}.")],
+        "methods": [name for name, module in homes.items() if not str(module).startswith(f"{__package__}.")],
         "optimizer": kind and [getattr(kind, "__name__", type(kind).__name__), _plain(options)],
         "frozen weights": frozen and f"{len(frozen)}, from {frozen[0]} on ({digest(frozen)})",
     }

@@ -146,6 +146,11 @@ class Replies:
                 made[0][1].append(found)
                 continue
             reply = self.reply(turn)
+            if not any(spans for _, spans in made) and (reply.prompt + reply.text).startswith(self.whole.text):
+                made[0] = (
+                    reply.prompt + reply.text,
+                    [],
+                )  # with its end token, which a template may leave to the next turn
             home = next((spans for text, spans in (made[0], made[-1]) if reply.opens(text)), None)
             if home is None:
                 made.append((reply.prompt + reply.text + reply.rest, home := []))

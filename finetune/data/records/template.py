@@ -47,6 +47,7 @@ def _stopped_clock(today: date) -> str:
 class Dialect:
     """The form in which a template wants its messages. The defaults are the commonest."""
 
+    text_as_parts: bool = False  # as the templates of models that also see pictures want it
     reasoning: str = REASONINGS[0]
     result_role: str = "tool"
     arguments_as_text: bool = False
@@ -67,6 +68,8 @@ class Dialect:
         if "tool_calls" in message:
             message["tool_calls"] = list(map(self._call, message["tool_calls"]))
             message["content"] = None if self.null_content and not message["content"] else message["content"]
+        if self.text_as_parts:
+            message["content"] = [{"type": "text", "text": message["content"] or ""}]
         return message | {"role": self.result_role} if message["role"] == "tool" else message
 
     def spell(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[Message], list[Any] | None]:
@@ -156,7 +159,8 @@ class Template:
             return base
 
         either, thinking = [False, True], [_ASK, _ANSWER | {"reasoning_content": "think1"}]
-        found = first(Dialect(), {"reasoning": list(REASONINGS)}, [thinking], None, "think1")
+        found = first(Dialect(), {"text_as_parts": either}, [[_ASK, _ANSWER]], None, "ask1")
+        found = first(found, {"reasoning": list(REASONINGS)}, [thinking], None, "think1")
         found = first(found, {"tools_in_system_turn": either, "bare_tools": either}, [[_ASK, _ANSWER]], [_TOOL], "use1")
         calling: list[list[Message]] = [
             [

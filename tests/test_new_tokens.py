@@ -1,0 +1,82 @@
+"""Tokens that the model lacks, and turn markers that it has never seen."""
+
+import json
+
+import plain
+import pytest
+import torch
+from ranks import train
+from safetensors.torch import load_file, save_file
+from tiny import SMOL, VOCABULARY, chat, flags, make_model, make_tokenizer, metrics_of, weights_of, write_jsonl
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from finetune import load_recipe
+from finetune.data.shards.mixture import open_dataset
+from finetune.hub import fetch
+from finetune.training.preflight import check_run
+
+peft = pytest.importorskip("peft")
+NEW = [f"<new{n}>" for n in range(40)]
+
+
+def _pack(cli, folder, tokenizer, answer="yes"):
+    source = write_jsonl(folder / "chats.jsonl", [chat(f"claim {n}", answer) for n in range(4)])
+    cli("pack", source, "--tokenizer", tokenizer, "--max_length", 64, "--output_dir", folder / "data", "--workers", 1)
+    return {"tokenized_mds_train": folder / "data", "tokenized_mds_validation": folder / "data"}
+
+
+def _loss(model, data):
+    dataset = open_dataset(str(data), data.parent)
+    documents = [document for row in range(len(dataset.shards)) for document in dataset.documents(row)]
+
+    return -torch.cat([plain.log_probabilities(model, *document) for document in documents]).mean().item()
+
+
+@pytest.mark.parametrize(
+    ("tied", "more", "ranks"), [(False, {}, 2), (True, {}, 1), (False, {"lora_r": 2}, 1), (True, {"lora_r": 2}, 2)]
+)
+def test_added_tokens_grow_the_model_as_transformers_does(cli, settings, tmp_path, tied, more, ranks):
+    base, tokenizer = make_model(tmp_path / "base", tie_word_embeddings=tied), make_tokenizer()
+    tokenizer.add_tokens(NEW)
+    tokenizer.save_pretrained(tmp_path / "larger")
+    assert len(tokenizer) > VOCABULARY
+    settings |= _pack(cli, tmp_path, tmp_path / "larger", f"yes {NEW[-1]}{NEW[-2]}") | more
+    settings |= {"model_name_or_path": base, "tokenizer_name": tmp_path / "larger", "max_steps": 2}
+    train(settings | {"trainer_args": {"eval_on_start": True}, "global_batch_size": 2}, ranks)
+
+    stock, lines = AutoModelForCausalLM.from_pretrained(base), metrics_of(run := tmp_path / "run")
+    stock.resize_token_embeddings(len(tokenizer))
+    assert lines[0]["eval_loss"] == pytest.approx(_loss(stock, tmp_path / "data"), rel=1e-4)
+    result = (peft.AutoPeftModelForCausalLM if more else AutoModelForCausalLM).from_pretrained(run)
+    assert lines[0]["eval_loss"] > lines[-1]["eval_loss"] == pytest.approx(_loss(result, tmp_path / "data"), rel=1e-5)
+    assert AutoTokenizer.from_pretrained(run).convert_tokens_to_ids(NEW[-1]) == len(tokenizer) - 1
+    found = json.loads(cli("eval", run, "--data", tmp_path / "chats.jsonl", "--max_new_tokens", 1, "--json"))
+    assert found["model"]["loss"] == pytest.approx(lines[-1]["eval_loss"], rel=1e-5)
+    if more:
+        cli("export", run, "--merge", "--output_dir", tmp_path / "merged")
+        merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+        assert _loss(merged, tmp_path / "data") == pytest.approx(lines[-1]["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("state", ["zero", "equal", "as drawn", "trained"])
+def test_untrained_markers_train_beside_an_adapter(cli, settings, tmp_path, state):
+    base = make_model(tmp_path / "base", hidden_size=128)
+    weights = load_file(base / "model.safetensors")
+    table = weights["model.embed_tokens.weight"]
+    drawn = table[2:4].clone()
+    table *= 3  # pretraining moves the tokens that it sees
+    table[2:4] = {"zero": 0, "equal": table[4], "as drawn": drawn, "trained": table[2:4]}[state]
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    settings |= _pack(cli, tmp_path, base) | {"model_name_or_path": base, "lora_r": 2, "max_steps": 2}
+    said = cli("train", *flags(settings))
+    tables = [name for name in weights_of(tmp_path / "run") if "lora_" not in name]
+    assert (len(tables), "look untrained" in said) == ((0, False) if state == "trained" else (2, True))
+    assert "finished" in cli("train", *flags(settings)).lower()
+
+
+@pytest.mark.network
+def test_an_instruct_model_s_markers_are_trained(cli, tmp_path):
+    data = _pack(cli, tmp_path, SMOL)
+    fetch(SMOL, weights=True)
+    recipe = load_recipe(model_name_or_path=SMOL, output_dir=tmp_path / "run", lora_r=2, **data)
+    assert not check_run(recipe, 1, 1).job.spec.adapter.settings.get("modules_to_save")
