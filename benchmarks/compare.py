@@ -47,7 +47,8 @@ from finetune.config.layout import Layout
 from finetune.model.adapters import read_adapter
 from finetune.model.config import read_spec
 from finetune.model.shape import Shape, shape_of
-from finetune.planning.flops import needed_flops, recognise, stock_flops
+from finetune.planning.flops import needed_flops, stock_flops
+from finetune.planning.gpus import recognise
 
 OURS = {"ours": "light", "ours, lean": "lean", "ours, sparse": "sparse", "ours, auto": "auto"}
 HAS_TRL = bool(importlib.util.find_spec("trl"))

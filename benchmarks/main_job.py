@@ -29,7 +29,7 @@ from finetune.config.files import dump_recipe, load_recipe
 from finetune.data.files.inputs import Inputs
 from finetune.data.records.conversations import to_conversation
 from finetune.data.records.fields import Fields
-from finetune.planning.flops import recognise
+from finetune.planning.gpus import recognise
 from finetune.storage import read_json, read_lines, write_lines
 
 TEMPLATE = (

@@ -34,8 +34,8 @@ from finetune.objectives.sft import Objective
 from finetune.parallel import apply, world
 from finetune.parallel.environment import Launch
 from finetune.parallel.mesh import Mesh
-from finetune.planning.flops import find_gpu
 from finetune.planning.forecast import forecast
+from finetune.planning.gpus import find_gpu
 from finetune.planning.job import build_job
 from finetune.planning.memory import USABLE_SHARE, MemoryModel
 from finetune.planning.synthetic import ANSWER, TAIL, synthetic_books

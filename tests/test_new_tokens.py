@@ -80,3 +80,15 @@ def test_an_instruct_model_s_markers_are_trained(cli, tmp_path):
     fetch(SMOL, weights=True)
     recipe = load_recipe(model_name_or_path=SMOL, output_dir=tmp_path / "run", lora_r=2, **data)
     assert not check_run(recipe, 1, 1).job.spec.adapter.settings.get("modules_to_save")
+
+
+def test_an_adapter_that_peft_made_with_added_tokens_merges(cli, model_dir, tmp_path):
+    grown, tokenizer = AutoModelForCausalLM.from_pretrained(model_dir), make_tokenizer()
+    tokenizer.add_tokens(NEW)
+    grown.resize_token_embeddings(len(tokenizer))
+    config = peft.LoraConfig(r=2, init_lora_weights=False, modules_to_save=["embed_tokens", "lm_head"])
+    (adapted := peft.get_peft_model(grown, config)).save_pretrained(tmp_path / "adapter")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    cli("export", tmp_path / "adapter", "--merge", "--output_dir", tmp_path / "merged")
+    merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(len(tokenizer))[None]
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, rtol=1e-4, atol=1e-4)

@@ -436,7 +436,7 @@ def test_a_rerun_removes_what_a_killed_pack_left(pack, tmp_path):
     assert len(list(tmp_path.glob(".out.*"))) == 2 and "Removed" in pack(source)
     with staged_folder(out, set, "index.json") as live:
         pack(source, "--overwrite")
-        assert set(tmp_path.glob(".out.*")) == {live, tmp_path / ".out.mine.partial"}
+        assert live.is_dir() and list(tmp_path.glob(".out.*")) == [tmp_path / ".out.mine.partial"]
 
 
 def test_splits_that_the_shell_spelt_out_are_not_mixed(pack, tmp_path):

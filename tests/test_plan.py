@@ -17,7 +17,8 @@ from finetune.config.layout import Layout
 from finetune.model.config import ModelSpec, read_spec
 from finetune.model.shape import shape_of
 from finetune.parallel.apply import likely_kernels
-from finetune.planning.flops import executed_flops, needed_flops, recognise
+from finetune.planning.flops import executed_flops, needed_flops
+from finetune.planning.gpus import recognise
 from finetune.planning.memory import MemoryModel
 
 LLAMA_8B = {

@@ -13,7 +13,7 @@ DEFAULT_GPU = "A100-80GB"
 
 
 def described_gpu(arguments: argparse.Namespace, otherwise: str | None = None) -> Any:
-    from finetune.planning.flops import find_gpu
+    from finetune.planning.gpus import find_gpu
 
     figures = arguments.gpu_memory, arguments.gpu_tflops
     return find_gpu(arguments.gpu or ("the GPU described" if all(figures) else otherwise or DEFAULT_GPU), *figures)

@@ -129,8 +129,8 @@ def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpu
 
     check_early(recipe, arguments.nodes * per_node, per_node)
 
-    from finetune.planning.flops import recognise
     from finetune.planning.forecast import forecast
+    from finetune.planning.gpus import recognise
     from finetune.training.preflight import check_run
 
     checked = check_run(recipe, arguments.nodes * per_node, per_node)

@@ -20,6 +20,7 @@ from finetune.errors import UserError, first_line, nearest
 from finetune.model.adapters import ALL_LINEAR, WEIGHTS, Adapter, text_model_name
 
 ADAPTER = "default"  # PEFT's name for a model's only adapter
+_WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 def base_name(name: str) -> str:
@@ -119,7 +120,9 @@ class AdapterWeights:
     def __init__(self, folder: Path, model: Any) -> None:
         self.path = folder / WEIGHTS
         with safe_open(self.path, "pt") as file:
-            self.keys = {text_model_name(key): key for key in file.keys()}  # noqa: SIM118 (not a mapping)
+            stored = file.keys()
+            # Where the vocabulary has grown, PEFT stores the tables again under the names of its own wrappers.
+            self.keys = {text_model_name(key): key for key in stored if not _WRAPPED.search(key)}
             found = {name: file.get_slice(key).get_shape() for name, key in self.keys.items()}
         wanted = {peft_name(name): list(p.shape) for name, p in model.named_parameters() if p.requires_grad}
         for name in wanted | found:

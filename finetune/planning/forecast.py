@@ -11,7 +11,8 @@ from finetune.console import size
 from finetune.model.recompute import MemoryPlan
 from finetune.parallel.apply import likely_kernels
 from finetune.planning.concerns import concerns
-from finetune.planning.flops import Gpu, executed_flops, plain_flops
+from finetune.planning.flops import executed_flops, plain_flops
+from finetune.planning.gpus import Gpu
 from finetune.planning.job import Job
 from finetune.planning.memory import FP32, USABLE_SHARE, Footprint, MemoryModel
 from finetune.planning.timing import run_flops, run_hours

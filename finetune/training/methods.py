@@ -19,7 +19,7 @@ from finetune.devices import device_name
 from finetune.errors import RunError, UserError, nearest
 from finetune.objectives.selective import Selective
 from finetune.objectives.sft import Objective
-from finetune.planning.flops import recognise
+from finetune.planning.gpus import recognise
 from finetune.planning.job import open_validation
 from finetune.storage import digest
 from finetune.training import arguments, endpoints, script, stock
