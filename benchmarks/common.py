@@ -12,9 +12,10 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
-from finetune import Trainer, host, load_recipe
+from finetune import Trainer, load_recipe
 from finetune.data.shards.mds import write_shards
-from finetune.storage import write_json
+from finetune.system import host
+from finetune.system.storage import write_json
 
 Document = tuple[np.ndarray, np.ndarray]  # ids, and which are targets
 _KEYS = (

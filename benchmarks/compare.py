@@ -41,7 +41,6 @@ from packaging.version import Version
 from tokenizers import Tokenizer, models
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from finetune import host
 from finetune.batching.step import Planner, Work
 from finetune.config.layout import Layout
 from finetune.model.adapters import read_adapter
@@ -49,6 +48,7 @@ from finetune.model.config import read_spec
 from finetune.model.shape import Shape, shape_of
 from finetune.planning.flops import needed_flops, stock_flops
 from finetune.planning.gpus import recognise
+from finetune.system import host
 
 OURS = {"ours": "light", "ours, lean": "lean", "ours, sparse": "sparse", "ours, auto": "auto"}
 HAS_TRL = bool(importlib.util.find_spec("trl"))

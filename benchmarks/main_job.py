@@ -30,7 +30,7 @@ from finetune.data.files.inputs import Inputs
 from finetune.data.records.conversations import to_conversation
 from finetune.data.records.fields import Fields
 from finetune.planning.gpus import recognise
-from finetune.storage import read_json, read_lines, write_lines
+from finetune.system.storage import read_json, read_lines, write_lines
 
 TEMPLATE = (
     "{% for m in messages %}<|head|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
@@ -144,8 +144,8 @@ def main() -> None:
         finetune("export", run, "--output_dir", again := Path(scratch, "exported"))
         same = (again / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
         results.add(export_is_the_same=same)
-        judged = "--data", shards / "validation.jsonl", "--limit", 4, "--max_new_tokens", 16, "--json"
-        summary = json.loads(finetune("eval", run, "--base_model", model, *judged))
+        held_out = "--data", shards / "validation.jsonl", "--limit", 4, "--max_new_tokens", 16, "--json"
+        summary = json.loads(finetune("eval", run, "--base_model", model, *held_out))
         before, after = (summary[role]["loss"] for role in ("base_model", "model"))
         results.add(held_out_loss={"before": before, "after": after})
 

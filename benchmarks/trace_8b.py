@@ -25,12 +25,13 @@ from finetune import load_recipe
 from finetune.attention.choice import Choice
 from finetune.attention.kernels.flash import Flash2
 from finetune.config.layout import resolve_layout
+from finetune.learner.engine import Engine
 from finetune.model import offload
 from finetune.model.adapters import Adapter
 from finetune.model.build import empty_model
 from finetune.model.config import ModelSpec
 from finetune.model.weights import local
-from finetune.objectives.sft import Objective
+from finetune.objectives.base import Objective
 from finetune.parallel import apply, world
 from finetune.parallel.environment import Launch
 from finetune.parallel.mesh import Mesh
@@ -39,7 +40,6 @@ from finetune.planning.gpus import find_gpu
 from finetune.planning.job import build_job
 from finetune.planning.memory import USABLE_SHARE, MemoryModel
 from finetune.planning.synthetic import ANSWER, TAIL, synthetic_books
-from finetune.training.step import Engine
 
 CAPACITY = find_gpu("A100-80GB").memory * USABLE_SHARE
 PARTS = ("reference", "adapters", "longest")
@@ -120,8 +120,8 @@ def trace(ranks: int, tokens: int, **settings: Any) -> None:
         mock.patch.object(offload.HostPages, "take", lambda s: (page := take(s), meter.move_to_host(page))[0]),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
-        mixing = apply.checked_mixing(mesh, job.shape, job.recipe)
-        engine = Engine(apply.parallelize(_faked(empty), job.recipe, mesh, memory), mixing, mesh, 0)
+        backend = apply.checked_backend(mesh, job.shape, job.recipe)
+        engine = Engine(apply.parallelize(_faked(empty), job.recipe, mesh, memory), backend, mesh)
         parameters = list(engine.model.parameters())
         for parameter in parameters if job.recipe.offloads else ():
             meter.move_to_host(parameter)

@@ -7,20 +7,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from finetune.basics.errors import UserError
     from finetune.config.files import load_recipe
     from finetune.config.recipe import Recipe
-    from finetune.errors import UserError
-    from finetune.objectives.sft import Objective
+    from finetune.learner.learner import Learner
+    from finetune.objectives.base import Objective
     from finetune.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Objective", "Recipe", "Trainer", "UserError", "__version__", "load_recipe"]
+__all__ = ["Learner", "Objective", "Recipe", "Trainer", "UserError", "__version__", "load_recipe"]
 
 _HOMES = {
+    "Learner": "learner.learner",
     "Objective": "objectives.sft",
     "Recipe": "config.recipe",
     "Trainer": "training.trainer",
-    "UserError": "errors",
+    "UserError": "basics.errors",
     "load_recipe": "config.files",
 }
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from finetune import __version__
-from finetune.errors import Echo, RunError, UserError, nearest
+from finetune.basics.errors import Echo, RunError, UserError, nearest
 
 COMMANDS = {
     "demo": "Fine-tune a small model end to end, in a few minutes",
@@ -55,8 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def report_error(error: Exception) -> int:
-    from finetune.console import printable
-    from finetune.secrets import redact
+    from finetune.basics.console import printable
+    from finetune.basics.secrets import redact
 
     if not isinstance(error, Echo):
         print(f"Error: {printable(redact(str(error)))}", file=sys.stderr, flush=True)

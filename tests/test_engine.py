@@ -15,9 +15,9 @@ from transformers import TrainerCallback
 from finetune import Trainer, load_recipe
 from finetune.attention.choice import Choice
 from finetune.attention.kernels.flash import Flash2
+from finetune.learner.engine import squared_norm
 from finetune.model.weights import local
 from finetune.parallel import apply
-from finetune.training.step import squared_norm
 
 
 class Operations(TorchDispatchMode):
@@ -124,7 +124,7 @@ def _workers_first(settings):
         return [(0, step)]
 
     trainer = Checked(load_recipe(**settings))
-    trainer._job.order.rows = rows
+    trainer._run.job.order.rows = rows
     with pytest.raises(OSError, match="in a worker"):
         trainer.train()
     assert trainer.state.global_step == 2 and not psutil.Process().children()
@@ -135,7 +135,7 @@ def test_workers_start_before_the_weights_load_and_end_after_any_error(settings)
 
 
 def _threads(settings, wanted):
-    from finetune import host
+    from finetune.system import host
 
     host.cores = lambda: 6
     Trainer(load_recipe(**settings))

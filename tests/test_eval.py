@@ -16,8 +16,8 @@ from finetune.data.records.tokens import ChatEncoder
 from finetune.evaluation.describe import describe
 from finetune.evaluation.prefix_cache import PrefixCache
 from finetune.evaluation.questions import read_questions
-from finetune.evaluation.score import TAGGED, Scorer, wilson
-from finetune.storage import read_lines
+from finetune.evaluation.score import TAGGED, AnswerKey, wilson
+from finetune.system.storage import read_lines
 
 pytestmark = pytest.mark.core
 
@@ -66,7 +66,7 @@ def test_scoring():
         {"index": n, "reply": reply, "cut_off": n == 5, "loss_sum": n, "target_tokens": 5}
         for n, reply in enumerate(replies)
     ]
-    found, lines = Scorer(TAGGED, "pair").score(asked, predictions)
+    found, lines = AnswerKey(TAGGED, "pair").score(asked, predictions)
     assert [line["correct"] for line in lines] == [True, True, True, False, False, False]
     assert [found[key] for key in ("accuracy", "example_accuracy", "unparsable", "cut_off", "loss")] == [
         1 / 3,
@@ -169,7 +169,7 @@ def test_a_trace_may_end_in_a_call_and_be_grouped_by_a_nested_field():
     call = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [{"name": "tide", "arguments": {"at": 6}}]}
     record = {"messages": [{"role": "user", "content": "When?"}, call], "meta": {"Task": 7}}
     encoder = ChatEncoder(make_tokenizer(), (TEMPLATES / "qwen3.jinja").read_text())
-    (question,), scorer = read_questions([Record("1", record, 0)], encoder, Fields()), Scorer(None, "meta.task")
+    (question,), scorer = read_questions([Record("1", record, 0)], encoder, Fields()), AnswerKey(None, "meta.task")
     scorer.check([question])
     assert question.fields == {"meta.task": 7}
     assert scorer.answer(question.reference) == '<call>{"name": "tide", "arguments": {"at": 6}}</call>'
@@ -180,7 +180,7 @@ def test_a_model_that_always_says_true():
         {"index": n, "reply": "<answer>TRUE</answer>", "cut_off": False, "loss_sum": 1, "target_tokens": 1}
         for n in range(8)
     ]
-    found, lines = Scorer(TAGGED, "pair").score(questions(book_chats(2, 4)), predictions)
+    found, lines = AnswerKey(TAGGED, "pair").score(questions(book_chats(2, 4)), predictions)
     assert lines[0]["prompt_end"].endswith("claim 0<|im_end|>\n<|im_start|>assistant\n")
     assert lines[0]["reference"] == "<answer>FALSE</answer>"
     about = {"data": "d", "group_by": "pair", "answer_pattern": TAGGED, "model": found | {"weights": "w"}}

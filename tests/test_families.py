@@ -29,12 +29,12 @@ from finetune.config.layout import Layout
 from finetune.data.records.tokens import Example
 from finetune.evaluation.models import find_candidate
 from finetune.evaluation.prefix_cache import PrefixCache
+from finetune.learner.comparison import check_training
 from finetune.model.config import read_spec
 from finetune.model.families import FAMILIES
 from finetune.model.shape import shape_of
 from finetune.parallel.environment import Launch
 from finetune.planning.job import prepare
-from finetune.training.untested import compare_with_stock
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +189,7 @@ def test_an_untested_family_that_would_be_wrong_is_refused(cli, settings, tmp_pa
     with pytest.raises(
         UserError, match=r"'llama4_text' is refused: .* differs from the stock model's .* Its loss differs"
     ):
-        compare_with_stock(spec("a.json", model_type="llama4_text", num_hidden_layers=4, **by_place))
+        check_training(spec("a.json", model_type="llama4_text", num_hidden_layers=4, **by_place))
     config = spec("b.json", model_type="bloom") and tmp_path
     (tmp_path / "b.json").rename(config / "config.json")
     message = cli("train", *flags(settings | {"model_name_or_path": config, "allow_untested_model": True}), status=2)

@@ -10,7 +10,8 @@ import pytest
 from ranks import run
 
 COMMIT = "a" * 40
-FETCH = "from finetune.hub import fetch; print([fetch('lab/model', weights=w) for w in (False, True, False, True)][-1])"
+FETCH = "from finetune.system.hub import fetch; "
+FETCH += "print([fetch('lab/model', weights=w) for w in (False, True, False, True)][-1])"
 
 
 @pytest.mark.parametrize("answers", [True, False], ids=["reachable", "behind a firewall that drops packets"])

@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from tiny import TEMPLATES, assert_same_run, book_chats, flags, metadata_of, metrics_of, weights_of, write_jsonl
 from transformers import TrainerCallback
 
-from finetune import Objective, Trainer, UserError, hashes, load_recipe
-from finetune.errors import RunError
+from finetune import Objective, Trainer, UserError, load_recipe
+from finetune.basics.errors import RunError
+from finetune.system import hashes
 
 pytest.importorskip("peft")
 

@@ -6,7 +6,7 @@ import html
 from ranks import train
 from tiny import book_chats, write_jsonl
 
-from finetune.storage import read_lines
+from finetune.system.storage import read_lines
 
 
 def test_a_sweep_is_judged_and_no_measure_replaces_another(cli, model_dir, tmp_path):
@@ -21,7 +21,7 @@ def test_a_sweep_is_judged_and_no_measure_replaces_another(cli, model_dir, tmp_p
     assert "slow, step 60" in cli(*argv, "--group_by", "pair")
     train(settings | {"learning_rate": 1e-2, "output_dir": sweep / "fast"})
     said = cli(*argv, "--group_by", "pair")
-    assert "slow: already judged" in said and "fast, step 60" in said
+    assert "slow: already evaluated" in said and "fast, step 60" in said
 
     def table(*more):
         shown = cli("report", sweep, "--csv", tmp_path / "a.csv", "--html", tmp_path / "a.html", *more)
@@ -29,9 +29,9 @@ def test_a_sweep_is_judged_and_no_measure_replaces_another(cli, model_dir, tmp_p
             return shown, list(csv.DictReader(file))
 
     shown, before = table()
-    assert "already judged" not in cli(*argv)  # by this measure
+    assert "already evaluated" not in cli(*argv)  # by this measure
     assert table()[1] == before and before[0]["accuracy_of"] == "accuracy per pair on chats.jsonl"
-    assert "Validation loss by step" in shown and "best (step)" in shown and before[0]["judged_step"] == "60"
+    assert "Validation loss by step" in shown and "best (step)" in shown and before[0]["evaluated_step"] == "60"
     shown, rows = table("--rank_by", "accuracy_per_example")
     assert [row["run"] for row in rows] == ["fast", "slow"] and float(rows[0]["accuracy"]) >= 0.5
     assert "Ranked by accuracy per example on chats.jsonl" in shown

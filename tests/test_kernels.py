@@ -13,7 +13,6 @@ from stand_ins import StrictCudnn, StrictFlash, StrictFlash3, stand_in, use_flas
 from tiny import flags, metadata_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from finetune import host
 from finetune.attention import choice, vetting
 from finetune.attention.blocks import Blocks
 from finetune.attention.choice import KERNELS, choose_kernel
@@ -26,14 +25,15 @@ from finetune.attention.kernels.portable import Portable
 from finetune.attention.selfcheck import delta_error, kernel_error
 from finetune.attention.softmax import BlockAttention
 from finetune.attention.vetting import Verdict
+from finetune.basics.errors import RunError, UserError
 from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import lay_out
-from finetune.devices import pick_device
-from finetune.errors import RunError, UserError
 from finetune.model.head import Head
 from finetune.model.recompute import Stage, last_linear
 from finetune.parallel.apply import kernel_need
 from finetune.parallel.ring import check_ring
+from finetune.system import host
+from finetune.system.devices import pick_device
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU

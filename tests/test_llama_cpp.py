@@ -20,7 +20,7 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from finetune.data.shards.mixture import open_dataset
-from finetune.hub import fetch
+from finetune.system.hub import fetch
 
 SOURCE = Path(os.environ.get("LLAMA_CPP", ""))
 pytestmark = pytest.mark.skipif(

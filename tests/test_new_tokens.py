@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetune import load_recipe
 from finetune.data.shards.mixture import open_dataset
-from finetune.hub import fetch
-from finetune.training.preflight import check_run
+from finetune.system.hub import fetch
+from finetune.training.start.preflight import check_run
 
 peft = pytest.importorskip("peft")
 NEW = [f"<new{n}>" for n in range(40)]

@@ -24,10 +24,10 @@ from tiny import (
 from transformers import AutoTokenizer, TrainerCallback
 
 from finetune import Trainer, UserError, load_recipe
-from finetune.errors import RunError
+from finetune.basics.errors import RunError
 from finetune.model.weights import SourceWeights, local
 from finetune.runs.folder import RunFolder
-from finetune.storage import read_json
+from finetune.system.storage import read_json
 
 pytestmark = pytest.mark.core
 

@@ -124,7 +124,7 @@ def _count_flops(settings):
                 loss = super().training_step(model, inputs)
             self.work, work = inputs.work, Work(**{**vars(inputs.work), "computed_pairs": 0, "target_pairs": 0})
             assert sum(2 * a.numel() * b[1] for (_, a), (_, b) in operations.named("mm")) == pytest.approx(
-                executed_flops(self._job.shape, work, self._engine.decoder.memory.levels), rel=0.02
+                executed_flops(self._run.job.shape, work, self._run.engine.decoder.memory.levels), rel=0.02
             )
             return loss
 
@@ -142,7 +142,9 @@ def _count_flops(settings):
         trainer._peak_flops = 1e9
         trainer.train()
         (line,) = trainer.state.log_history
-        assert line["mfu"] * 1e9 * line["step_seconds"] == pytest.approx(needed_flops(trainer._job.shape, trainer.work))
+        assert line["mfu"] * 1e9 * line["step_seconds"] == pytest.approx(
+            needed_flops(trainer._run.job.shape, trainer.work)
+        )
     rows = book_rows(1, 4, 500)
     shared = torch.tensor([len(row[0][0]) for row in rows])
     assert trainer.work.computed_pairs == (shared * (shared + 1) // 2).sum() - 3 * 500 * 501 // 2

@@ -35,7 +35,7 @@ def test_shipped_recipes():
 def test_flags_outrank_the_recipe(tmp_path):
     (tmp_path / "r.yaml").write_text("learning_rate: 1e-6\nbf16: yes\nseed: 3\nmax_runtime: 12:00:00\nrun_name: 010\n")
     argv = f"--recipe {tmp_path}/r.yaml --seed=5 --bf16 false --disable-tqdm --max_steps -1 --tokenized_mds_train a b#2"
-    recipe = recipe_from_flags([*argv.split(), "--fsdp", "auto_wrap", "offload", "--model_name", "m"])
+    recipe = recipe_from_flags([*argv.split(), "--fsdp", "auto_wrap", "offload", "--model_name_or_path", "m"])
     assert (recipe.learning_rate, recipe.seed, recipe.bf16, recipe.disable_tqdm) == (1e-6, 5, False, True)
     assert (recipe.max_runtime, recipe.run_name, recipe.tokenized_mds_train) == (43200, "010", ["a", "b#2"])
     assert recipe.offloads and recipe.model_name_or_path == "m"
@@ -78,7 +78,7 @@ def test_a_dumped_recipe_reads_back(tmp_path, encoding):
     ("argv", "message"),
     [
         ("--learnig_rate 1", "Did you mean 'learning_rate'"),
-        ("--tokenized_mds_test a", r"'tokenized_mds_test'\. Judge a model with `finetune eval`"),
+        ("--tokenized_mds_test a", r"'tokenized_mds_test'\. Evaluate a model with `finetune eval`"),
         ("--eval_on_start", "Put it in trainer_args"),
         ("--learning_rate fast", "learning_rate.*'fast'"),
         ("--learning_rate nan", "learning_rate"),

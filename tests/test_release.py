@@ -16,7 +16,7 @@ from tiny import metadata_of, metrics_of
 import finetune
 from finetune import cli as commands
 from finetune.checkpoint.format import _checksum
-from finetune.config.recipe import Recipe
+from finetune.config.spellings import KEYS
 from finetune.data.tokenizer import load_tokenizer
 
 RELEASE = ROOT / "tests" / "release"
@@ -38,7 +38,7 @@ def surface(capsys):
         "names": [name for name in finetune.__all__ if hasattr(finetune, name)],
         "parameters": {name: list(inspect.signature(function).parameters) for name, function in callables.items()},
         "flags": flags,
-        "defaults": Recipe().model_dump(),
+        "defaults": {key: field.default for key, field in KEYS.items()},
         "recipes": sorted(str(path.relative_to(ROOT / "recipes")) for path in ROOT.glob("recipes/**/*.yaml")),
     }
 

@@ -25,7 +25,7 @@ from tiny import (
 )
 
 from finetune.objectives.selective import highest
-from finetune.training import teacher as teaching
+from finetune.training import score_files, scores
 
 
 @pytest.fixture(scope="module")
@@ -91,14 +91,14 @@ def test_metrics_and_the_plan(cli, settings, teacher, shards_dir, tmp_path):
 
 
 def _scoring(argv, stop_after, number):
-    teaching.ROWS_PER_FILE, score_file = 3, teaching.TeacherLosses._score_rows
+    score_files.ROWS_PER_FILE, score_file = 3, scores.Scores._score_rows
 
     def counted(self, *arguments):
         score_file(self, *arguments)
         if self.written == stop_after:
             os.kill(os.getpid(), number)
 
-    teaching.TeacherLosses._score_rows = counted
+    scores.Scores._score_rows = counted
     return _command(argv)
 
 

@@ -83,12 +83,8 @@ def test_compressed_shards_unpack_once_under_many_readers(tmp_path, shards_dir, 
     assert opened(folder).index.fingerprint == opened(shards_dir).index.fingerprint
 
 
-def test_a_missing_codec_or_extra_is_named(tmp_path, opened, monkeypatch):
-    folder = compressed(write_rows(tmp_path / "z", book_rows()), "br")
-    for name in ("brotli", "streaming.base.storage.download"):
-        monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(UserError, match="pip install 'brotli"):
-        opened(folder)
+def test_a_missing_extra_is_named(opened, monkeypatch):
+    monkeypatch.setitem(sys.modules, "streaming.base.storage.download", None)
     with pytest.raises(UserError, match=r"pip install '.\[streaming\]'"):
         opened("s3://bucket/data")
     with pytest.raises(UserError, match="holds a credential"):

@@ -15,7 +15,7 @@ from tiny import metadata_of
 
 from finetune import Trainer, load_recipe
 from finetune.runs.folder import RunFolder
-from finetune.storage import write_json, write_text
+from finetune.system.storage import write_json, write_text
 
 GRID = {"learning_rate": [1e-5, 3e-3], "global_batch_size": [2, 4]}
 

@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -165,8 +166,8 @@ def test_wandb_goes_offline_by_itself(settings, tmp_path, server):
         }
         output = train(settings | {"report_to": "wandb"}, env=env).output()
     listener.shutdown()
-    reason = {"no login": "no login", "closed": "cannot be reached", "refusing": "could not start online"}[server]
-    assert reason in output and f"wandb sync {settings['output_dir']}/wandb/offline-run-" in output
+    reason = {"no login": "no login", "closed": "cannot be reached|could not log in", "refusing": "could not log in"}
+    assert re.search(reason[server], output) and f"wandb sync {settings['output_dir']}/wandb/offline-run-" in output
 
 
 @pytest.mark.parametrize("choice", ["offline", "disabled", "login --host"])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from finetune.batching.blocks import Pass, Ranges
-from finetune.devices import to_device
+from finetune.system.devices import to_device
 
 
 class Bounds:

@@ -11,8 +11,8 @@ from finetune.attention.kernels.delta import FlaDelta, TorchDelta
 from finetune.attention.kernels.flash import Flash2, Flash3
 from finetune.attention.kernels.portable import Portable
 from finetune.attention.vetting import Verdict, vet
-from finetune.console import log
-from finetune.errors import RunError, UserError
+from finetune.basics.console import log
+from finetune.basics.errors import RunError, UserError
 
 KERNELS: dict[str, type[Kernel]] = {kind.name: kind for kind in (Flash3, Cudnn, Flash2, CpuFlash, Portable)}
 DELTA_KERNELS = {kind.name: kind for kind in (FlaDelta, TorchDelta)}

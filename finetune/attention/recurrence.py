@@ -16,7 +16,7 @@ from finetune.attention.kernels.delta import DeltaKernel
 from finetune.attention.mixer import Exchange
 from finetune.batching.blocks import spread
 from finetune.batching.segments import Segment
-from finetune.devices import to_device
+from finetune.system.devices import to_device
 
 States = dict[int, Sequence[Tensor]]  # the place of a token -> the rule's state after it, and the last inputs up to it
 

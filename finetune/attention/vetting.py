@@ -13,8 +13,8 @@ import torch
 
 from finetune.attention.kernels.base import DETERMINISTIC, Declared, Kernel, Need
 from finetune.attention.selfcheck import TOLERANCE, delta_error, kernel_error
-from finetune.console import log
-from finetune.errors import first_line
+from finetune.basics.console import log
+from finetune.basics.errors import first_line
 
 TIMEOUT_SECONDS = 600  # importing torch from a busy shared disk can take minutes
 _DEVICE_BUSY = 75  # the child's exit status

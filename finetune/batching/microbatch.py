@@ -1,7 +1,8 @@
 """One rank's part of a micro-batch: a slice of the token stream, the attention over all of it, and its targets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Document:
     number: int = -1  # its place among the step's documents, the same on any layout
     frozen: int = 0  # its tokens before an activated adapter's marker, which need no gradient
     first_target: int = 0  # how many targets the documents before it in `Step.documents` have
+    columns: dict[str, Any] = field(default_factory=dict)  # each is one value, or an array with one for each target
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class MicroBatch(Part):
 
 
 def _padding(documents: Sequence[Document], shared: Sequence[int], multiple: int) -> list[Document]:
-    """Documents that make the frozen tokens, and the others, divide evenly. The others are never none."""
+    """Documents that make the frozen tokens, and the others, divide evenly. There is always a token of the latter."""
     frozen = sum(max(0, document.frozen - taken) for document, taken in zip(documents, shared, strict=True))
     others = sum(len(document.ids) for document in documents) - sum(shared) - frozen
     sizes = (-frozen % multiple, True), (-others % multiple if others else multiple, False)

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,20 @@ class Step:
     shares: list[list[Work]]  # if it was planned for no rank: for each round of micro-batches, each data group's
     rows: Sequence[tuple[int, int]] = ()  # (dataset, row)
     planned: tuple[Document, ...] = ()  # what the micro-batches hold, even if a caller has changed `documents`
+    rounds: Sequence[list[int]] = ()  # for each micro-batch in turn, which of those it holds on any rank
+
+    def waiting(self, terms: str) -> list[bool]:
+        """For each micro-batch, whether a term of the loss couples one of its documents with one in a later one.
+
+        `terms` is "step" if the whole step is one term, "document" if each document is one, or else the column whose
+        value a term's documents have in common.
+        """
+
+        def term(number: int) -> Any:
+            return {"step": None, "document": number}.get(terms, self.documents[number].columns.get(terms))
+
+        last = {term(number): turn for turn, held in enumerate(self.rounds) for number in held}
+        return [any(last[term(number)] > turn for number in held) for turn, held in enumerate(self.rounds)]
 
 
 @dataclass(frozen=True)
@@ -70,10 +85,12 @@ class Planner:
         token_scaled: bool,
         rank: int | None,
         shares: Sequence[tuple[int, float]] = (),
+        columns: Sequence[dict[str, Any]] = (),
     ) -> Step:
         """Plan a step for a rank, or with None, only count its work. A row is a list of (ids, which are targets).
 
         `shares` has each row's dataset, and that dataset's share of the loss. Without it, all rows are one dataset.
+        `columns` has those of each document in turn.
         """
         marked = [[(ids, np.flatnonzero(mask)) for ids, mask in row] for row in rows]
         counts = [sum(len(targets) for _, targets in row) for row in marked]
@@ -91,6 +108,8 @@ class Planner:
             for number, ((ids, targets), count, owner) in enumerate(in_turn)
             if len(targets)  # a document with no target has no gradient
         ]
+        if columns:
+            documents = [replace(document, columns=columns[document.number]) for document in documents]
         return self.arrange(documents, [len(ids) for row in rows for ids, _ in row], rank)
 
     def arrange(self, documents: list[Document], every: Sequence[int], rank: int | None) -> Step:
@@ -108,10 +127,12 @@ class Planner:
             return [documents[i] for run in runs for i in run], [shared[i] for run in runs for i in run]
 
         work = _count_work(every, documents, shared, self.window)
+        held = [[order[i] for runs in each for run in runs for i in run] for each in rounds]
         if rank is None:
-            return Step([], work, given, [[_count_work([], *chosen(x), self.window) for x in each] for each in rounds])
-        mine = (chosen(each[rank // self.layout.sequence]) for each in rounds)
-        return Step([build_micro_batch(*own, self.layout, rank) for own in mine], work, given, [], planned=tuple(given))
+            shares = [[_count_work([], *chosen(runs), self.window) for runs in each] for each in rounds]
+            return Step([], work, given, shares, rounds=held)
+        mine = [build_micro_batch(*chosen(each[rank // self.layout.sequence]), self.layout, rank) for each in rounds]
+        return Step(mine, work, given, [], planned=tuple(given), rounds=held)
 
 
 def _pairs(lengths: np.ndarray, window: int | None) -> int:

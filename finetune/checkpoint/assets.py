@@ -5,29 +5,32 @@ import json
 import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save
 
-from finetune.console import log
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
+from finetune.basics.limits import TEXT_CHARACTERS
+from finetune.basics.secrets import redact
+from finetune.config.recipe import Recipe
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import ChatEncoder
+from finetune.data.shards.mixture import Dataset
 from finetune.data.tokenizer import TEMPLATE, tokenizer_files
-from finetune.errors import UserError
-from finetune.limits import TEXT_CHARACTERS
 from finetune.model import adapters
 from finetune.model.build import empty_model, layers_of
 from finetune.model.config import ModelSpec, read_config, read_spec, source_folder
 from finetune.model.lora import ADAPTER, lora_modules, peft_name, target_modules
 from finetune.model.rope import plain_rope
+from finetune.model.shape import shape_of
 from finetune.model.weights import SourceWeights
-from finetune.planning.job import Job
 from finetune.planning.tokens import chosen_template
-from finetune.secrets import redact
-from finetune.storage import check_version, read_json
-from finetune.text import read_text
+from finetune.system.storage import check_version, read_json
+from finetune.system.text import read_text
 
 FORM = "stored_as.json"  # the stored tensors of each parameter that has another name or shape in the files
 UNTOUCHED = "model-untouched.safetensors"  # the source's tensors that do not train, such as a vision tower's
@@ -35,6 +38,18 @@ BASE = "base_model.json"  # beside an adapter: which weights it needs
 VERSION = 2  # of the first and the third
 GENERATION = "generation_config.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+
+
+@dataclass(frozen=True)
+class Product:
+    """The model that is being made, and all that decides the files beside its weights."""
+
+    recipe: Recipe
+    spec: ModelSpec
+    tokenizer: Any
+    stored: SourceWeights | Path  # the files, or a checkpoint's assets, that say how to store the weights
+    datasets: list[Dataset]  # whose template and stop ids it is trained with
+    inherited: Path | None = None  # holds the template and stop ids of the stage or the adapter that it began with
 
 
 def as_json(value: Any) -> bytes:
@@ -116,11 +131,11 @@ def stops_differ(generation: dict[str, Any], base: Path) -> bool:
     return not set(as_ids(generation.get("eos_token_id"))) <= set(as_ids(own.get("eos_token_id")))
 
 
-def _peft_settings(job: Job, model: Any, placed: Callable[[str], str]) -> dict[str, Any]:
-    assert job.spec.adapter
-    settings, modules = job.spec.adapter.resolved, lora_modules(model)
-    settings["target_modules"] = target_modules(job.spec.adapter, layers_of(model))
-    if job.spec.is_multimodal:  # a pattern, so that it matches neither the vision tower nor a class that has none
+def _peft_settings(product: Product, model: Any, placed: Callable[[str], str]) -> dict[str, Any]:
+    assert product.spec.adapter
+    settings, modules = product.spec.adapter.resolved, lora_modules(model)
+    settings["target_modules"] = target_modules(product.spec.adapter, layers_of(model))
+    if product.spec.is_multimodal:  # a pattern, so that it matches neither the vision tower nor a class that has none
         tails = "|".join(re.escape(name.removeprefix("model.")) for name in settings["target_modules"])
         settings["target_modules"] = rf"model\.language_model\.(.*\.)?({tails})"
         settings |= {
@@ -133,70 +148,75 @@ def _peft_settings(job: Job, model: Any, placed: Callable[[str], str]) -> dict[s
     return settings
 
 
-def _adapter_files(job: Job, base: SourceWeights, generation: dict[str, Any]) -> dict[str, bytes]:
+def _adapter_files(product: Product, base: SourceWeights, generation: dict[str, Any]) -> dict[str, bytes]:
     """PEFT's names are those of the checkpoint's own class, which is the one that servers build."""
-    recipe, model = job.recipe, empty_model(job.spec)
+    recipe, model = product.recipe, empty_model(product.spec)
 
     def placed(name: str) -> str:
-        return re.sub(r"^model\.", "model.language_model.", name) if job.spec.is_multimodal else name
+        return re.sub(r"^model\.", "model.language_model.", name) if product.spec.is_multimodal else name
 
     place = Path(recipe.model_name_or_path).expanduser()
     where = {
         "base_model_name_or_path": redact(str(place.absolute()) if place.exists() else recipe.model_name_or_path, True),
         "revision": None if place.exists() else base.folder.name,
     }
-    settings = _peft_settings(job, model, placed) | where | {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
+    settings = _peft_settings(product, model, placed) | where | {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
     trained = ((name, list(p.shape)) for name, p in model.named_parameters() if p.requires_grad)
     pieces = {name: [(f"base_model.model.{placed(peft_name(name))}", shape)] for name, shape in trained}
-    is_enough = not (config_differs(job.spec, base.folder) or stops_differ(generation, base.folder))
+    is_enough = not (config_differs(product.spec, base.folder) or stops_differ(generation, base.folder))
     needs = {"format_version": VERSION, "fingerprint": base.fingerprint(), "base_is_enough": is_enough, **where}
     return {adapters.CONFIG: as_json(settings), BASE: as_json(needs), **_form_file(pieces, [])}
 
 
-def _extended_length(job: Job) -> int | None:
+def _extended_length(product: Product) -> int | None:
     """The context that the model is now made for, if its rope or its positions are not the source's."""
-    source = read_config(source_folder(job.recipe, job.recipe.config_name))
-    old, new = plain_rope(source.get("text_config") or source), job.spec.text
+    source = read_config(source_folder(product.recipe, product.recipe.config_name))
+    old, new = plain_rope(source.get("text_config") or source), product.spec.text
     if all(old.get(key) == new.get(key) for key in old | new if "rope" in key or "position" in key):
         return None
-    return int(max(job.spec.config().max_position_embeddings, job.longest_document))
+    return int(
+        max(product.spec.config().max_position_embeddings, *(each.index.length.max() for each in product.datasets), 0)
+    )
 
 
-def _manifests(job: Job) -> list[dict[str, Any]]:
-    return [manifest for dataset in job.train for manifest in dataset.shards.manifests()]
+def _manifests(product: Product) -> list[dict[str, Any]]:
+    return [manifest for dataset in product.datasets for manifest in dataset.shards.manifests()]
 
 
-def served_generation(job: Job, tokenizer: Any, inherited: Path | None) -> dict[str, Any]:
+def served_generation(product: Product) -> dict[str, Any]:
     """The source's generation settings, with every stop id that this run or an earlier stage has trained."""
-    generation, manifests = generation_of(source_folder(job.recipe)), _manifests(job)
+    tokenizer, inherited = product.tokenizer, product.inherited
+    generation, manifests = generation_of(source_folder(product.recipe)), _manifests(product)
     generation.pop("_from_model_config", None)
-    stops = stop_ids(job.spec, generation) + as_ids(generation_of(inherited).get("eos_token_id") if inherited else None)
+    stops = stop_ids(product.spec, generation) + as_ids(
+        generation_of(inherited).get("eos_token_id") if inherited else None
+    )
     stops += [token for manifest in manifests for token in manifest["stop_ids"]]
     if tokenizer is not None and not manifests:
         stops += end_of_turn(tokenizer)
     return generation | ({"eos_token_id": list(dict.fromkeys(stops))} if stops else {})
 
 
-def _served_template(job: Job, inherited: Path | None) -> str | None:
+def _served_template(product: Product) -> str | None:
     """That of the data, or else an earlier stage's. With None, the tokenizer keeps its own."""
-    chosen = chosen_template(job.recipe, job.train)
-    if not chosen and inherited and not job.recipe.tokenizer_name and (inherited / TEMPLATE).exists():
+    chosen, inherited = chosen_template(product.recipe, product.datasets), product.inherited
+    if not chosen and inherited and not product.recipe.tokenizer_name and (inherited / TEMPLATE).exists():
         return read_text(inherited / TEMPLATE, TEXT_CHARACTERS)
     return chosen
 
 
-def build_assets(job: Job, tokenizer: Any, source: SourceWeights | Path, inherited: Path | None) -> dict[str, bytes]:
-    """`inherited` holds the template and the stop ids of the stage or the adapter that the run began with."""
+def build_assets(product: Product) -> dict[str, bytes]:
+    tokenizer, source = product.tokenizer, product.stored
     if tokenizer is None:
         log.warning("The model comes with no tokenizer, so the export has none. Set tokenizer_name to add one.")
-    files = {} if tokenizer is None else tokenizer_files(tokenizer, _served_template(job, inherited))
-    if files and (length := _extended_length(job)):
+    files = {} if tokenizer is None else tokenizer_files(tokenizer, _served_template(product))
+    if files and (length := _extended_length(product)):
         files["tokenizer_config.json"] = as_json(
             json.loads(files["tokenizer_config.json"]) | {"model_max_length": length}
         )
-    generation, config = served_generation(job, tokenizer, inherited), job.spec.tied(job.shape.tied)
+    generation, config = served_generation(product), product.spec.tied(shape_of(product.spec).tied)
     files[GENERATION] = as_json(generation)
-    if job.spec.adapter and isinstance(source, SourceWeights):
-        base_config = as_json(config | {"dtype": job.spec.dtype})
-        return files | _adapter_files(job, source, generation) | {adapters.BASE_CONFIG: base_config}
+    if product.spec.adapter and isinstance(source, SourceWeights):
+        base_config = as_json(config | {"dtype": product.spec.dtype})
+        return files | _adapter_files(product, source, generation) | {adapters.BASE_CONFIG: base_config}
     return files | stored_files(source) | {"config.json": as_json(config)}

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from finetune.basics.errors import UserError
 from finetune.checkpoint.assets import read_form
 from finetune.checkpoint.format import ASSETS, Checkpoint
 from finetune.checkpoint.model_files import FILE_BYTES, Shapes, Tensors, plan_files
 from finetune.checkpoint.rounding import Rounding
 from finetune.checkpoint.storage import read_weight
-from finetune.errors import UserError
 from finetune.model.weights import local, local_span
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
@@ -37,7 +37,7 @@ def assets_of(checkpoint: Checkpoint) -> dict[str, bytes]:
     return {name.removeprefix(f"{ASSETS}/"): (checkpoint.path / name).read_bytes() for name in names}
 
 
-class Stored:
+class StoredWeights:
     """Parameters as the files hold them. `whole` gives one, already rounded, and is asked once for each in turn."""
 
     def __init__(
@@ -66,11 +66,11 @@ class Stored:
         return Tensors(files, self.tensor, dtype, lambda key: self.rounding.dtype_of(self._places[key][0]))
 
 
-def stored_checkpoint(checkpoint: Checkpoint, dtype: str | None = None, method: str | None = None) -> Stored:
+def stored_checkpoint(checkpoint: Checkpoint, dtype: str | None = None, method: str | None = None) -> StoredWeights:
     """For an export on one CPU process."""
     assets = assets_of(checkpoint)
     rounding = rounding_of(checkpoint.manifest, assets, dtype, method)
-    return Stored(
+    return StoredWeights(
         checkpoint.weight_shapes, assets, rounding, lambda name: rounding.apply(name, read_weight(checkpoint, name))
     )
 
@@ -80,7 +80,7 @@ def export_live(
     mesh: Mesh,
     assets: dict[str, bytes],
     rounding: Rounding,
-    write: Callable[[Stored], None],
+    write: Callable[[StoredWeights], None],
 ) -> None:
     """Export on all ranks. Those that hold the first copy of the weights send each tensor to rank 0 as it asks."""
     rank, shards, group = mesh.world.rank, mesh.layout.shards, mesh.shards_on_host
@@ -94,7 +94,7 @@ def export_live(
         dist.gather(piece, list(pieces) if rank == 0 else None, dst=0, group=group)
         return pieces.flatten(0, 1)[: len(whole)]
 
-    stored = Stored({name: list(p.shape) for name, p in parameters.items()}, assets, rounding, gather)
+    stored = StoredWeights({name: list(p.shape) for name, p in parameters.items()}, assets, rounding, gather)
     if rank == 0:
         write(stored)
     elif rank < shards:

@@ -13,8 +13,8 @@ from typing import Any
 
 import xxhash
 
-from finetune.errors import UserError
-from finetune.storage import check_version, digest, hash_file, read_json, sync_folder, write_json, writing
+from finetune.basics.errors import UserError
+from finetune.system.storage import check_version, digest, hash_file, read_json, sync_folder, write_json, writing
 
 FORMAT = "long-finetune/checkpoint"
 FORMAT_VERSION = 2

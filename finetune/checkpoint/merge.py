@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from finetune.basics.errors import UserError
 from finetune.checkpoint.assets import GENERATION, as_json, stored_files
-from finetune.checkpoint.export import Stored, assets_of
+from finetune.checkpoint.export import StoredWeights, assets_of
 from finetune.checkpoint.model_files import write_model
 from finetune.checkpoint.rounding import Rounding
 from finetune.checkpoint.saved import SavedModel
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
-from finetune.errors import UserError
 from finetune.model.build import empty_model
 from finetune.model.lora import ADAPTER, base_name, is_adapter_weight, lora_modules
 
@@ -49,4 +49,4 @@ def export_merged(saved: SavedModel, folder: Path, rounding: Rounding, about: di
     assets |= {GENERATION: as_json(saved.generation)} if saved.generation else {}
     assets |= stored_files(base) | {"config.json": as_json(saved.spec.tied(tied))}
     shapes = {name: base.shape(name) for name in (*base.form, *([] if tied else [head]))}
-    write_model(folder, Stored(shapes, assets, rounding, merged).tensors(), assets, about, {})
+    write_model(folder, StoredWeights(shapes, assets, rounding, merged).tensors(), assets, about, {})

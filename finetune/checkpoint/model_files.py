@@ -14,13 +14,13 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, deserialize, safe_open
 
 from finetune import __version__
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
 from finetune.checkpoint.assets import FORM, UNTOUCHED, as_json
 from finetune.checkpoint.storage import write_safetensors
-from finetune.console import log
-from finetune.errors import UserError
 from finetune.model import adapters
 from finetune.model.weights import INDEX, SINGLE_FILE, SourceWeights
-from finetune.storage import (
+from finetune.system.storage import (
     atomic_file,
     check_version,
     hash_file,

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 import xxhash
 
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
 from finetune.checkpoint import format as checkpoints
+from finetune.checkpoint.format import Checkpoint
 from finetune.checkpoint.state import random_state
 from finetune.checkpoint.storage import Share, plan_save
 from finetune.config.recipe import Recipe
-from finetune.console import log
-from finetune.errors import UserError
 from finetune.parallel.world import World
-from finetune.storage import atomic_file
+from finetune.system.storage import atomic_file
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,17 @@ class _Pending:
     shapes: dict[str, list[int]]
     share: Share
     files: "Future[dict[str, Any]]"
+
+
+def damage(checkpoint: Checkpoint, world: World) -> str | None:
+    """The ranks split the reading."""
+    return next(filter(None, world.each(lambda: checkpoint.damage(world.rank, world.size))), None)
+
+
+def verified(checkpoint: Checkpoint, world: World) -> Checkpoint:
+    if problem := damage(checkpoint, world):
+        raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
+    return checkpoint
 
 
 class Saver:

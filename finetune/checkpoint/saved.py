@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from finetune.basics.errors import UserError
 from finetune.checkpoint.assets import BASE, FORM, VERSION, generation_of, stop_ids
 from finetune.checkpoint.format import ASSETS, Checkpoint
 from finetune.checkpoint.storage import read_weight
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, rules_fingerprint
-from finetune.errors import UserError
-from finetune.hub import fetch
 from finetune.model import adapters
 from finetune.model.config import ModelSpec, read_spec
 from finetune.model.source import Source
-from finetune.model.weights import SourceWeights
-from finetune.storage import check_version, digest, read_json
+from finetune.model.weights import SourceWeights, local_span
+from finetune.system.hub import fetch
+from finetune.system.storage import check_version, digest, read_json
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class SavedModel:
 
     def read(self, name: str, parameter: Tensor) -> Tensor:
         if self.checkpoint and (self.is_in_checkpoint(name) or not self.source):
-            return read_weight(self.checkpoint, name)
+            return read_weight(self.checkpoint, name, local_span(parameter))
         assert self.source
         return self.source.read(name, parameter)
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
+from finetune.basics.errors import UserError
 from finetune.checkpoint.assets import BASE, GENERATION, PROCESSOR_FILES, as_json, config_differs, stops_differ
-from finetune.checkpoint.export import Stored
+from finetune.checkpoint.export import StoredWeights
 from finetune.checkpoint.merge import export_merged
 from finetune.checkpoint.model_files import remove_export, served_config, write_model
 from finetune.checkpoint.saved import base_folder, check_base, open_saved
-from finetune.errors import UserError
 from finetune.model import adapters
 from finetune.model.config import make_spec
 from finetune.model.weights import INDEX, SourceWeights
@@ -43,7 +43,12 @@ def _base_weights(assets: dict[str, bytes], given: str | None, cache_dir: str | 
 
 
 def write_export(
-    stored: Stored, folder: Path, about: dict[str, Any], home: Path, base: str | None, cache_dir: str | None = None
+    stored: StoredWeights,
+    folder: Path,
+    about: dict[str, Any],
+    home: Path,
+    base: str | None,
+    cache_dir: str | None = None,
 ) -> None:
     """`home` is where the folder will lie once it is whole. `base` is where an adapter's base model is now."""
     assets = stored.assets

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from finetune.basics.errors import UserError
 from finetune.checkpoint.format import Checkpoint
 from finetune.checkpoint.storage import load_tensors
-from finetune.errors import UserError
 from finetune.model.weights import local
 
 
@@ -46,8 +46,7 @@ class TrainState:
             if is_scalar(value):
                 is_tensor = isinstance(value, Tensor)
                 scalars[name][key] = {"value": value.item() if is_tensor else value, "tensor": is_tensor}
-        updates = max((int(own["step"]["value"]) for own in scalars.values() if "step" in own), default=0)
-        return {"optimizer": {"class": _class_name(self.optimizer), "scalars": scalars}, "optimizer_updates": updates}
+        return {"optimizer": {"class": _class_name(self.optimizer), "scalars": scalars}}
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Fill the weights, and the optimizer's state if there is an optimizer."""

@@ -25,9 +25,9 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.futures import Future
 
+from finetune.basics.errors import UserError
 from finetune.checkpoint.format import Checkpoint
-from finetune.errors import UserError
-from finetune.storage import atomic_file
+from finetune.system.storage import atomic_file
 
 _CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from finetune.basics.errors import UserError
 from finetune.config.recipe import Recipe
 from finetune.data.shards.mixture import split_weight
-from finetune.errors import UserError
-from finetune.storage import cache_root
+from finetune.system.storage import cache_root
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,13 @@ class Container:
         names = [split_weight(entry)[0] for entry in (*recipe.tokenized_mds_train, *recipe.tokenized_mds_validation)]
         names += filter(None, (
             recipe.model_name_or_path, recipe.config_name, recipe.tokenizer_name, recipe.init_from_adapter,
-            recipe.teacher_name_or_path, recipe.parent_checkpoint, recipe.resume_from_checkpoint, HF_HOME, HF_HUB_CACHE,
+            *recipe.other_models.values(), recipe.parent_checkpoint, recipe.resume_from_checkpoint, HF_HOME,
+            HF_HUB_CACHE,
         ))  # fmt: skip
         given = [Path(name).expanduser().absolute() for name in names] + [cache_root(recipe.cache_dir).absolute()]
         run = Path(recipe.output_dir).expanduser().absolute()
-        # A teacher's losses lie beside the run.
-        folders = {Path.cwd(), run.parent if recipe.teacher_name_or_path else run, *filter(Path.exists, given)}
+        # A second model's scores lie beside the run.
+        folders = {Path.cwd(), run if recipe.objective_name == "sft" else run.parent, *filter(Path.exists, given)}
         outermost = sorted(str(path) for path in folders if not folders & set(path.parents))
         for path in outermost:
             if re.search("[,:]", path):

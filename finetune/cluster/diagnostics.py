@@ -1,32 +1,27 @@
 """Short exercises of the real devices and network, for `finetune doctor`."""
 
-import math
 import time
-from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from finetune.attention.choice import DELTA_KERNELS, choose_kernel
+from finetune.basics.console import size
+from finetune.basics.errors import RunError
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
-from finetune.console import size
-from finetune.errors import RunError
-from finetune.model.build import allocate, empty_model
+from finetune.learner.blueprint import Blueprint
+from finetune.learner.comparison import Comparison
+from finetune.learner.learner import Learner
 from finetune.model.config import ModelSpec
 from finetune.model.weights import local, local_span
-from finetune.objectives.sft import Objective
-from finetune.parallel.apply import checked_mixing, kernel_need, model_needs, parallelize
+from finetune.parallel.apply import kernel_need, model_needs
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
-from finetune.planning.job import Job, build_job
-from finetune.planning.synthetic import synthetic_books
-from finetune.training.assembly import choose_memory
-from finetune.training.step import Engine, squared_norm
+from finetune.planning.job import Job
 
-_TINY = {
-    "model_type": "llama", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2,
+_TINY = {  # small enough that `Comparison` shrinks it no further
+    "model_type": "llama", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
     "num_attention_heads": 4, "num_key_value_heads": 2,
 }  # fmt: skip
 
@@ -67,59 +62,21 @@ def try_collective(world: World, name: str) -> str:
     return f"{size(4 * count)} per rank in {1000 * seconds:.0f} ms ({size(4 * count / seconds)}/s)"
 
 
-def _stock_step(spec: ModelSpec, documents: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, torch.nn.Parameter]:
-    """Seeded weights, with the gradients that the stock model gives them on the CPU. Documents have equal targets."""
-    model, random = empty_model(spec), torch.Generator().manual_seed(0)
-    allocate(model, torch.device("cpu"), torch.device("cpu"))
-    for parameter in model.parameters():
-        if parameter.ndim > 1:
-            local(parameter).normal_(0, 0.02, generator=random)
-        else:
-            local(parameter).fill_(1)
-    for ids, mask in documents:
-        inputs, labels = (torch.from_numpy(x).long()[None] for x in (ids, np.where(mask, ids, -100)))
-        (model(inputs, labels=labels).loss / len(documents)).backward()
-    return dict(model.named_parameters())
-
-
-def _gradient_error(engine: Engine, stock: dict[str, Any]) -> float:
-    ours: dict[str, Any] = engine.parameters
-    pairs = [(local(p.grad).cpu(), stock[name].grad[local_span(p)]) for name, p in ours.items()]
-    squares = squared_norm([found - wanted for found, wanted in pairs]), squared_norm([wanted for _, wanted in pairs])
-    difference, length = engine.mesh.world.all_reduce(squares)
-    return math.sqrt(difference / length)
-
-
 def try_training(world: World) -> str:
-    """Train a tiny model on two claims of one book, sequence-parallel and sharded over all ranks."""
+    """Train a tiny model on documents that branch, sequence-parallel and sharded over all ranks."""
     recipe = Recipe(
-        global_batch_size=2,
-        seq_parallel_size=world.size,
-        fsdp="full_shard",
-        memory_level="lean",
-        learning_rate=3e-4,
-        bf16=world.device.type != "cpu",
+        seq_parallel_size=world.size, fsdp="full_shard", memory_level="lean", bf16=world.device.type != "cpu"
     )
-    layout, spec = resolve_layout(recipe, world.size, world.launch.local_ranks), ModelSpec(_TINY, "float32")
-    job = build_job(recipe, layout, spec, [synthetic_books([(256, 2)])], [])
-    documents = [(np.r_[0:256, start : start + 32].astype(np.int32), np.arange(288) >= 260) for start in (7, 99)]
-    stock = _stock_step(spec, documents)
-    mesh = Mesh(world, layout)
-    mixing = checked_mixing(mesh, job.shape, recipe)
-    memory, peak = choose_memory(job, world, mixing.kernel_names)
-    engine = Engine(parallelize(empty_model(spec), recipe, mesh, memory), mixing, mesh, peak)
-    engine.allocate(offload=False)
-    for name, parameter in engine.parameters.items():
-        local(parameter).copy_(local(stock[name])[local_span(parameter)])
-    optimizer, losses = torch.optim.AdamW(engine.parameters.values(), recipe.learning_rate, fused=True), []
-    step = job.planner.plan([[document] for document in documents], True, world.rank)
+    spec, layout = ModelSpec(_TINY, "float32"), resolve_layout(recipe, world.size, world.launch.local_ranks)
+    both, learner = Comparison(spec, training=True), Learner(Blueprint(recipe, spec, Mesh(world, layout)))
+    learner.load(lambda name, parameter: local(both.stock.get_parameter(name))[local_span(parameter)])
+    examples, losses = [{"input_ids": ids, "mask": mask} for ids, mask in both.documents], []
+    both.mean_loss()
     for number in range(4):
-        shares = torch.stack([engine.run(batch, Objective()) for batch in step.micro_batches])
-        losses.append(engine.totals(shares.sum())[0])
+        losses.append(learner.forward_backward(examples))
         if number == 0:
-            error = _gradient_error(engine, stock)
-        optimizer.step()
-        optimizer.zero_grad()
+            error, _ = both.gradient_error(learner.model, world.all_reduce)
+        learner.optim_step(3e-4)
     if not error <= (5e-2 if recipe.bf16 else 1e-4):
         raise RunError(f"The gradient of a tiny model differs from the stock model's by {error:.1e}")
     if not losses[-1] < losses[0]:

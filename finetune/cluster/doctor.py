@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from finetune.errors import RunError, UserError, first_line
+from finetune.basics.errors import RunError, UserError, first_line
 from finetune.parallel.environment import Launch
 
 _IMPORTS = {
@@ -79,7 +79,7 @@ def check_installation() -> list[Result]:
 
 
 def _device(launch: Launch) -> Any:
-    from finetune.devices import pick_device
+    from finetune.system.devices import pick_device
 
     return pick_device(launch.local_rank, launch.local_ranks, launch.launcher == "torchrun")
 
@@ -87,8 +87,8 @@ def _device(launch: Launch) -> Any:
 def _devices(launch: Launch) -> str:
     import torch
 
-    from finetune.devices import device_name
-    from finetune.host import gpus
+    from finetune.system.devices import device_name
+    from finetune.system.host import gpus
 
     if (device := _device(launch)).type == "cpu":
         raise Concern("There is no GPU here, so training would run on the CPU.")
@@ -134,7 +134,7 @@ def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> 
     from finetune.cluster.diagnostics import try_kernels_of
     from finetune.config.files import load_recipe
     from finetune.training.callbacks.tracking import offline_reason
-    from finetune.training.preflight import check_disk, check_run, check_start
+    from finetune.training.start.preflight import check_disk, check_run, check_start
 
     try:
         recipe = load_recipe(name, **settings)

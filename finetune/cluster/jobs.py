@@ -9,16 +9,16 @@ from pathlib import Path
 
 import jinja2
 
+from finetune.basics.errors import UserError
+from finetune.basics.secrets import redact
 from finetune.cluster.launch import TORCHRUN, train_command
 from finetune.cluster.ray_jobs import ray_at
 from finetune.cluster.schedulers import Resources, Scheduler, find_scheduler
 from finetune.config.files import dump_recipe
 from finetune.config.recipe import Recipe
-from finetune.errors import UserError
 from finetune.runs.diagnosis import ATTEMPT_MARK
 from finetune.runs.folder import JOB_VARIABLE, RunFolder
-from finetune.secrets import redact
-from finetune.storage import write_text
+from finetune.system.storage import write_text
 
 
 def job_script(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> str:
@@ -35,8 +35,7 @@ def job_script(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> st
         "OMP_NUM_THREADS": str(max(1, resources.cpus // resources.ranks)),
         JOB_VARIABLE: str(run.job),
     }
-    gpus = f" --gpus-per-task={resources.gpus}" if resources.gpus else ""
-    launcher = scheduler.on_each_node.format(nodes=resources.nodes, cpus=resources.cpus, flux_gpus=gpus)
+    launcher = scheduler.launcher(resources)
     container, torchrun, on_host = resources.container, TORCHRUN, False
     if container:
         torchrun = [*container.apptainer_command(recipe, resources.gpus), container.python, *TORCHRUN[1:]]

@@ -23,13 +23,13 @@ from finetune.checkpoint.format import list_checkpoints
 from finetune.cluster.ray_jobs import NEEDS
 from finetune.runs.diagnosis import ATTEMPT_MARK, LOST_RANK, diagnose
 from finetune.runs.folder import RunFolder
-from finetune.storage import read_json
+from finetune.system.storage import read_json
 
 ATTEMPTS = 4  # in a row with no new checkpoint
 _PATIENCE = 120  # seconds that the other nodes get to save and end, once one has ended
 
 
-class Node:
+class NodeActor:
     child: subprocess.Popen[bytes]
 
     def meeting_place(self) -> tuple[str, int]:
@@ -84,7 +84,7 @@ def _attempt(job: Path, stopped: threading.Event) -> bool:
         while not group.wait(1):
             if stopped.is_set():
                 return False
-        actor = ray.remote(num_cpus=needs["cpus"], num_gpus=needs["gpus"])(Node)
+        actor = ray.remote(num_cpus=needs["cpus"], num_gpus=needs["gpus"])(NodeActor)
         strategies = (PlacementGroupSchedulingStrategy(group, number) for number in range(needs["nodes"]))
         nodes: list[Any] = [actor.options(scheduling_strategy=strategy).remote() for strategy in strategies]
         with (job / "ray.out").open("a") as output:

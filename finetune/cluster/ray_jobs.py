@@ -9,28 +9,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from finetune.cluster.schedulers import Resources, Scheduler
-from finetune.errors import UserError, first_line
-from finetune.secrets import redact
-from finetune.storage import write_json
+from finetune.basics.errors import UserError, first_line
+from finetune.basics.secrets import redact
+from finetune.cluster.schedulers import Resources
+from finetune.system.storage import write_json
 
 NEEDS = "ray.json"  # in the job's folder
 _SECONDS_TO_SAVE = 7200  # after a stop, Ray would kill the job in 3
 
 
-def _no_directives(_name: str, resources: Resources) -> list[str | None]:
-    if resources.partition or resources.account or resources.directives:
-        raise UserError("Ray has no partitions, accounts or directives. Remove them; --gpu_type chooses the nodes.")
-    return []
-
-
 @dataclasses.dataclass(frozen=True)
-class Ray(Scheduler):
-    address: str = ""
+class Ray:
+    address: str
+    name = "ray"
 
     @property
     def record(self) -> str:
         return f"ray {self.address}"
+
+    def directives(self, name: str, resources: Resources) -> list[str]:
+        if resources.partition or resources.account or resources.directives:
+            raise UserError("Ray has no partitions, accounts or directives. Remove them; --gpu_type chooses the nodes.")
+        return []
+
+    def launcher(self, resources: Resources) -> str:
+        return ""
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
@@ -68,4 +71,4 @@ def ray_at(address: str | None) -> Ray:
         raise UserError("--scheduler ray needs the address of Ray's dashboard, as --ray_address http://HEAD:8265")
     if redact(address) != address:
         raise UserError("--ray_address seems to hold a credential, which the run folder would keep. Remove it.")
-    return Ray("ray", "#", _no_directives, (), (), "", (), "", "", "", address)
+    return Ray(address)

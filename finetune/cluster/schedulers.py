@@ -7,9 +7,10 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
+from finetune.basics.errors import UserError
 from finetune.cluster.containers import Container
-from finetune.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,28 @@ def _flux(name: str, r: Resources) -> list[str | None]:
     ]
 
 
+class Scheduler(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def record(self) -> str:
+        """What a job's folder keeps, to find this scheduler again."""
+
+    def directives(self, name: str, resources: Resources) -> list[str]: ...
+
+    def launcher(self, resources: Resources) -> str:
+        """The shell words that run a command once on each node, if the job script must do that itself."""
+
+    def send(self, script: Path, resources: Resources) -> str: ...
+
+    def is_live(self, job_id: str) -> bool: ...
+
+    def stop(self, job_id: str) -> None: ...
+
+
 @dataclass(frozen=True)
-class Scheduler:
+class ByCommands:
     name: str
     prefix: str
     options: Callable[[str, Resources], list[str | None]]
@@ -115,8 +136,11 @@ class Scheduler:
 
     @property
     def record(self) -> str:
-        """What a job's folder keeps, to find this scheduler again."""
         return self.name
+
+    def launcher(self, resources: Resources) -> str:
+        gpus = f" --gpus-per-task={resources.gpus}" if resources.gpus else ""
+        return self.on_each_node.format(nodes=resources.nodes, cpus=resources.cpus, flux_gpus=gpus)
 
     def directives(self, name: str, resources: Resources) -> list[str]:
         for extra in resources.directives:
@@ -163,21 +187,21 @@ class Scheduler:
 
 SCHEDULERS = {
     # Flux comes first, since it often runs inside a Slurm allocation, or offers wrappers with Slurm's names.
-    "flux": Scheduler(
+    "flux": ByCommands(
         "flux", "# flux:", _flux, ("flux", "batch"), ("flux", "jobs", "--no-header", "--format={state}"),
         r"INACTIVE|[Uu]nknown", ("flux", "cancel"),
         job_id="$(flux getattr jobid)",
         on_each_node="flux run --nodes={nodes} --ntasks={nodes} --cores-per-task={cpus}{flux_gpus}",
         requeue='cd "$job" && flux --parent batch job.sh >>ids',
     ),
-    "slurm": Scheduler(
+    "slurm": ByCommands(
         "slurm", "#SBATCH", _slurm, ("sbatch", "--parsable"), ("squeue", "--noheader", "--format=%T", "--jobs"),
         r"Invalid job id|COMPLETED|CANCELLED|FAILED|TIMEOUT|NODE_FAIL|OUT_OF_MEMORY|BOOT_FAIL|DEADLINE", ("scancel",),
         job_id="$SLURM_JOB_ID",
         on_each_node="srun --ntasks-per-node=1 --cpus-per-task={cpus} --kill-on-bad-exit=1",
         requeue='scontrol requeue "$id"',
     ),
-    "pbs": Scheduler(
+    "pbs": ByCommands(
         "pbs", "#PBS", _pbs, ("qsub",), ("qstat",), r"Unknown Job Id|Job has finished", ("qdel",),
         job_id="$PBS_JOBID",
         on_each_node="pbsdsh --",

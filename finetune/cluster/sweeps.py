@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from finetune.basics.errors import UserError, nearest
+from finetune.basics.limits import SWEEP_POINTS
 from finetune.cluster.jobs import live_job
 from finetune.config.files import SHIPPED, find_file, known_key, load_recipe, read_yaml
 from finetune.config.recipe import Recipe
-from finetune.errors import UserError, nearest
-from finetune.limits import SWEEP_POINTS
+from finetune.config.spellings import Spellings
 from finetune.runs.diagnosis import LOST_RANK, diagnose
 from finetune.runs.folder import RunFolder
-from finetune.storage import digest
+from finetune.system.storage import digest
 
 _KEYS = ("recipe", "output_dir", "overrides", "grid", "budget")
 _SHORT = {
@@ -94,7 +95,9 @@ def load_sweep(name: str, flags: dict[str, Any]) -> Sweep:
     for values in itertools.product(*grid.values()):
         settings = fixed | dict(zip(grid, values, strict=True))
         recipe = load_recipe(base, **settings)
-        point = "_".join(_label(key, getattr(recipe, key)) for key in sorted(grid))
+        read = recipe.model_dump() | Spellings(**settings).model_dump()
+        read["per_device_train_batch_size"] = settings.get("per_device_train_batch_size")  # before it is multiplied
+        point = "_".join(_label(key, read[key]) for key in sorted(grid))
         if point in points:
             raise UserError(f"{path}: the grid gives {point} twice. Remove the repeated value.")
         own = {

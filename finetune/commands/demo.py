@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from finetune import cli
+from finetune.basics.console import say
+from finetune.basics.errors import RunError, UserError
 from finetune.commands.flags import Parser, count
-from finetune.console import say
-from finetune.errors import RunError, UserError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT_STORIES, CLAIMS = 4, 6
@@ -40,7 +40,7 @@ def _command(*words: Any) -> None:
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("demo", "Writes stories with checkable claims, packs them, trains, and judges the result.")
+    parser = Parser("demo", "Writes stories with checkable claims, packs them, trains, and evaluates the result.")
     parser.flag("--output_dir", "where everything goes", type=Path, default=Path("runs/demo"))
     parser.flag("--model", "the model to fine-tune", default=MODEL)
     parser.flag("--steps", "optimizer steps, of one story each", type=count, default=24)
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> None:
     from finetune.cluster.launch import train_command
     from finetune.config.files import dump_recipe
     from finetune.data.stories import make_stories
-    from finetune.storage import read_json, read_lines, write_lines, write_text
+    from finetune.system.storage import read_json, read_lines, write_lines, write_text
 
     folder, started = arguments.output_dir, time.time()
     stories, shards, run, recipe = (folder / name for name in ("stories.jsonl", "shards", "run", "demo.yaml"))
@@ -77,8 +77,8 @@ def main(argv: list[str]) -> None:
     if subprocess.run(train_command(recipe, ranks), env={"OMP_NUM_THREADS": "1", **os.environ}).returncode:
         raise RunError("The demo stopped in training. `finetune doctor` checks the installation.")
 
-    judged = ["--data", shards / "validation.jsonl", "--base_model", arguments.model, "--max_new_tokens", 24]
-    _command("eval", run, *judged, "--dtype", "bfloat16" if bf16 else "float32")
+    held_out = ["--data", shards / "validation.jsonl", "--base_model", arguments.model, "--max_new_tokens", 24]
+    _command("eval", run, *held_out, "--dtype", "bfloat16" if bf16 else "float32")
     _command("report", run, "--html", folder / "report.html")
 
     results = run / "eval" / "validation"

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from finetune.basics.console import say
+from finetune.basics.errors import UserError
 from finetune.commands.flags import Parser
 from finetune.config.recipe import DTYPES, Recipe
-from finetune.console import say
-from finetune.errors import UserError
 
 if TYPE_CHECKING:
     from finetune.checkpoint.format import Checkpoint
@@ -62,7 +62,7 @@ def main(argv: list[str]) -> None:
     parser.switch("--merge", "fold a LoRA adapter into its base model; also takes an adapter's folder")
     parser.flag("--adapter_base", "where an adapter's base model is, if it has moved", metavar="MODEL")
     arguments = parser.parse(argv)
-    from finetune.storage import contents, staged_folder
+    from finetune.system.storage import contents, staged_folder
 
     checkpoint = None if arguments.merge else _chosen_checkpoint(Path(arguments.checkpoint).expanduser())
     folder, dtype = arguments.output_dir.expanduser(), DTYPES.get(arguments.export_dtype, arguments.export_dtype)

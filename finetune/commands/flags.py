@@ -9,8 +9,8 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from finetune.basics.errors import UserError, nearest
 from finetune.cli import COMMANDS
-from finetune.errors import UserError, nearest
 
 if TYPE_CHECKING:
     from finetune.config.recipe import Recipe

@@ -3,9 +3,9 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
+from finetune.basics.console import counted, printable, table
+from finetune.basics.errors import UserError
 from finetune.commands.flags import Parser, count, number, print_json
-from finetune.console import counted, printable, table
-from finetune.errors import UserError
 
 if TYPE_CHECKING:
     from finetune.data.shards.mixture import Dataset
@@ -177,12 +177,12 @@ def main(argv: list[str]) -> None:
     parser.switch("--verify", "read every row again, and check the shards' hashes")
     parser.switch("--json", "print JSON")
     arguments = parser.parse(argv)
-    from finetune.console import log
+    from finetune.basics.console import log
     from finetune.data.shards.index import scan
     from finetune.data.shards.mixture import open_dataset
     from finetune.data.tokenizer import load_tokenizer
-    from finetune.hub import fetch
-    from finetune.storage import cache_root
+    from finetune.system.hub import fetch
+    from finetune.system.storage import cache_root
 
     dataset = open_dataset(arguments.shards, cache_root(arguments.cache_dir))
     manifest = next(iter(dataset.shards.manifests()), {})

@@ -5,10 +5,14 @@ import contextlib
 import dataclasses
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from finetune.basics.console import command, counted, log, say
+from finetune.basics.errors import UserError
 from finetune.commands.flags import Parser, add_record_flags, count, number, record_fields
-from finetune.console import command, counted, log, say
+
+if TYPE_CHECKING:
+    from finetune.data.records.keeping import Keeping
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -27,6 +31,20 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--validation_fraction", "hold out about this share, by prefix group", type=number(float, 0, 1), default=0.0
     )
     parser.flag("--group_by", "a field, such as a task's id; records that agree in it stay together", metavar="FIELD")
+    parser.flag(
+        "--keep",
+        "a field that goes into the shards, for an objective of your own; may be repeated",
+        action="append",
+        default=[],
+        metavar="FIELD",
+    )
+    parser.flag("--reward_field", "rollouts' rewards, which are compared within --group_by", metavar="FIELD")
+    parser.flag("--advantage_field", "in its place, their advantages as they are", metavar="FIELD")
+    parser.flag(
+        "--min_reward",
+        "in its place, keep only rollouts with this reward or more, for plain training",
+        type=number(float, -1e300),
+    )
     parser.flag("--seed", "chooses what is held out", type=number(int, 0, 2**32), default=42)
     parser.switch("--split_turns", "where the template drops earlier reasoning, make that turn an example of its own")
     parser.switch("--skip_bad", "write bad records to rejects.jsonl and go on")
@@ -37,10 +55,31 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse(argv)
 
 
+def _keeping(arguments: argparse.Namespace) -> "Keeping":
+    from finetune.data.records.fields import normal_name
+    from finetune.data.records.keeping import OUR_COLUMNS, Keeping
+
+    reward = arguments.reward_field or (None if arguments.min_reward is None else "reward")
+    keep = tuple(normal_name(name) for given in arguments.keep for name in given.split(","))
+    keeping = Keeping(
+        keep,
+        reward and normal_name(reward),
+        arguments.advantage_field and normal_name(arguments.advantage_field),
+        arguments.min_reward,
+    )
+    if reward and keeping.advantage:
+        raise UserError("--advantage_field takes the place of --reward_field and --min_reward. Remove one.")
+    if reward and keeping.is_for_rollouts and not arguments.group_by:
+        raise UserError("Rewards are compared among the rollouts of one task. Name its field with --group_by.")
+    if taken := set(keep) & set(OUR_COLUMNS):
+        raise UserError(f"--keep cannot take '{min(taken)}', which is the name of one of our own columns. Rename it.")
+    return keeping
+
+
 def _report_sharing(folder: Path, cache_dir: str | None) -> None:
     from finetune.data.shards.mixture import open_dataset
     from finetune.planning.work import describe_savings, savings_by_group_size
-    from finetune.storage import cache_root
+    from finetune.system.storage import cache_root
 
     dataset = open_dataset(str(folder), cache_root(cache_dir))  # training will find this index in the cache
     if dataset.index.shared.any():
@@ -76,6 +115,12 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
         )
     if seen["split"]:
         say(f"Split {seen['split']:,} of {seen['records']:,} records into consecutive documents.")
+    if seen["pairs"]:
+        say(f"The records are {counted(seen['pairs'], 'pair')} of a chosen and a rejected answer, for --objective dpo.")
+    if seen["no_advantage"]:
+        say(f"{counted(seen['no_advantage'], 'rollout')} have no advantage, and will cost nothing.")
+    if seen["below"]:
+        say(f"Left out {seen['below']:,} for their reward: see {folder / 'rejects.jsonl'}")
     if seen["bad"] or seen["too_long"]:
         say(
             f"Left out {seen['bad']:,} bad and {seen['too_long']:,} too long, of {seen['records']:,} records: "
@@ -93,7 +138,7 @@ def main(argv: list[str]) -> None:
     arguments.special_tokens = arguments.special_tokens or "refuse"
     from tqdm import tqdm
 
-    from finetune import host
+    from finetune.basics.limits import TEXT_CHARACTERS
     from finetune.data.files.inputs import Inputs
     from finetune.data.pack import Settings, bad_record, check_output, pack
     from finetune.data.records.encoding import Encoder, encode_all, problem_of_form
@@ -101,12 +146,13 @@ def main(argv: list[str]) -> None:
     from finetune.data.records.template import TEMPLATE_DATE, template_text
     from finetune.data.records.tokens import ChatEncoder
     from finetune.data.tokenizer import load_tokenizer, rules_fingerprint, vocabulary_fingerprint
-    from finetune.hub import fetch
-    from finetune.limits import TEXT_CHARACTERS
-    from finetune.storage import digest, staged_folder
-    from finetune.text import read_text
+    from finetune.system import host
+    from finetune.system.hub import fetch
+    from finetune.system.storage import digest, staged_folder
+    from finetune.system.text import read_text
 
-    folder, fields = arguments.output_dir.expanduser(), record_fields(arguments)
+    folder, keeping = arguments.output_dir.expanduser(), _keeping(arguments)
+    fields = dataclasses.replace(record_fields(arguments), kept=keeping.fields)
     records = Inputs(arguments.inputs, arguments.split, fields)
     inputs = [*records.files, *filter(None, [arguments.chat_template])]
     check_output(folder, inputs, arguments.overwrite)
@@ -148,6 +194,7 @@ def main(argv: list[str]) -> None:
         settings.max_length,
         settings.too_long,
         arguments.group_by and normal_name(arguments.group_by),
+        keeping,
     )
     outcomes = encode_all(records, encoder, arguments.workers or host.cores())
     total = records.count() if sys.stderr.isatty() else None

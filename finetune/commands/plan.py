@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
+from finetune.basics.console import describe_mixture, hours, say, size, table
+from finetune.basics.limits import PLANNED_EXAMPLES
 from finetune.commands.flags import Parser, add_gpu_flags, count, mebibytes, number, print_json, recipe_of
-from finetune.console import describe_mixture, hours, say, size, table
-from finetune.limits import PLANNED_EXAMPLES
 
 DEFAULT_GPU = "A100-80GB"
 
@@ -78,8 +78,8 @@ def main(argv: list[str]) -> None:
     parser.switch("--json", "print JSON")
     parser.add_recipe_flags()
     arguments = parser.parse(argv)
-    from finetune.commands.early import check_inputs
     from finetune.config.layout import resolve_layout
+    from finetune.planning.inputs import check_inputs
     from finetune.planning.synthetic import TAIL, read_books, synthetic_books
 
     # The user's files are read before the slow imports, so that a mistake in them is refused at once.
@@ -88,7 +88,7 @@ def main(argv: list[str]) -> None:
     gpu, start = described_gpu(arguments), recipe.parent_checkpoint
     check_inputs(recipe, with_data=not (books or arguments.max_length))
     from finetune.checkpoint.format import named_checkpoint
-    from finetune.checkpoint.resume import config_in
+    from finetune.checkpoint.identity import config_in
     from finetune.model.config import load_spec
     from finetune.planning.forecast import forecast
     from finetune.planning.job import build_job, prepare

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from finetune.basics.console import log
+from finetune.basics.errors import UserError, nearest
 from finetune.commands.flags import Parser, add_gpu_flags, count, mebibytes, number
 from finetune.commands.plan import DEFAULT_GPU, described_gpu
-from finetune.console import log
-from finetune.errors import UserError, nearest
 
 if TYPE_CHECKING:
     from finetune.cluster.containers import Container
     from finetune.cluster.schedulers import Resources
     from finetune.config.recipe import Recipe
     from finetune.planning.job import Job
-    from finetune.training.preflight import Checked
+    from finetune.training.start.preflight import Checked
 
 _SITE_KEYS = (
     "modules", "setup", "directive", "mount",  # these four take lists
@@ -85,7 +85,7 @@ def parse_with_site(parser: Parser, argv: list[str]) -> argparse.Namespace:
             raise UserError(
                 f"{path} has the key '{name}'.{nearest(key, _SITE_KEYS)} A site has: {', '.join(_SITE_KEYS)}."
             )
-        items = [item for item in (value if isinstance(value, list) else [value]) if item not in (None, "")]
+        items = [item for item in (value if isinstance(value, list) else [value]) if item not in ("", "null", "~")]
         if not all(isinstance(item, str) for item in items) or (len(items) > 1 and key not in _SITE_KEYS[:4]):
             raise UserError(
                 f"{path}: '{name}' should hold {'a list of text' if key in _SITE_KEYS[:4] else 'one value'}."
@@ -103,7 +103,7 @@ def note_missing_weights(recipe: "Recipe") -> None:
     from finetune.model.weights import SourceWeights
 
     needed = [
-        recipe.teacher_name_or_path,
+        *recipe.other_models.values(),
         None if recipe.parent_checkpoint and not recipe.lora_r else recipe.model_name_or_path,
     ]
     for folder in filter(Path.is_dir, (Path(name).expanduser() for name in needed if name)):
@@ -131,7 +131,7 @@ def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpu
 
     from finetune.planning.forecast import forecast
     from finetune.planning.gpus import recognise
-    from finetune.training.preflight import check_run
+    from finetune.training.start.preflight import check_run
 
     checked = check_run(recipe, arguments.nodes * per_node, per_node)
     known = (name for name in (arguments.gpu_type, f"{arguments.gpu_type} 80GB") if name and recognise(name))
@@ -191,9 +191,9 @@ def resources(arguments: argparse.Namespace, plan: dict[str, Any]) -> "Resources
 
 def pinned(planned: Planned) -> "Recipe":
     """Fetch and check the weights, and name everything from the Hub by its commit, for nodes with no network."""
-    from finetune.hub import fetch
     from finetune.model.config import source_folder
-    from finetune.training.preflight import check_start
+    from finetune.system.hub import fetch
+    from finetune.training.start.preflight import check_start
 
     check_start(planned.checked)
     recipe, changes = planned.job.recipe, {}
@@ -204,6 +204,5 @@ def pinned(planned: Planned) -> "Recipe":
             changes[key] = str(source_folder(recipe, getattr(recipe, key)))
     if recipe.init_from_adapter and planned.job.spec.adapter:
         changes["init_from_adapter"] = str(planned.job.spec.adapter.folder)
-    if recipe.teacher_name_or_path:
-        changes["teacher_name_or_path"] = str(fetch(recipe.teacher_name_or_path))
+    changes |= {key: str(fetch(name)) for key, name in recipe.other_models.items()}
     return recipe.model_copy(update=changes)

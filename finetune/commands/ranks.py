@@ -8,8 +8,8 @@ import time
 import traceback
 from collections.abc import Iterator
 
+from finetune.basics.errors import RunError, UserError
 from finetune.cli import report_error
-from finetune.errors import RunError, UserError
 from finetune.parallel.environment import detect_launch
 
 

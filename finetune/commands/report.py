@@ -5,17 +5,17 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from finetune.basics.console import log, printable, say, table
 from finetune.commands.flags import Parser
-from finetune.console import log, printable, say, table
 
 if TYPE_CHECKING:
     from finetune.runs.report.ranking import Ranking
-    from finetune.runs.report.summary import Run
+    from finetune.runs.report.summary import RunSummary
 
 _MARKERS = "*o+x#@"
 
 
-def _plot(runs: list["Run"], key: str, title: str, form: str) -> str:
+def _plot(runs: list["RunSummary"], key: str, title: str, form: str) -> str:
     import plotext
 
     plotext.clear_figure()
@@ -71,7 +71,7 @@ def main(argv: list[str]) -> None:
     from finetune.cluster.jobs import live_job
     from finetune.runs.report.ranking import Ranking
     from finetune.runs.report.summary import read_runs
-    from finetune.storage import write_text
+    from finetune.system.storage import write_text
 
     runs = read_runs([path.expanduser() for path in arguments.runs], live_job)
     ranking = Ranking.of(runs, arguments.rank_by)

@@ -2,11 +2,11 @@
 
 import sys
 
+from finetune.basics.console import command, printable, say
+from finetune.basics.errors import UserError
 from finetune.commands import queueing
 from finetune.commands.flags import Parser, recipe_of
 from finetune.commands.plan import describe
-from finetune.console import command, printable, say
-from finetune.errors import UserError
 
 
 def main(argv: list[str]) -> None:

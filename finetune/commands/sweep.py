@@ -7,10 +7,10 @@ import signal
 import socket
 from typing import TYPE_CHECKING
 
+from finetune.basics.console import command, hours, log, say, size, table
+from finetune.basics.errors import UserError
 from finetune.commands import queueing
 from finetune.commands.flags import Parser, count
-from finetune.console import command, hours, log, say, size, table
-from finetune.errors import UserError
 
 if TYPE_CHECKING:
     from finetune.cluster.sweeps import Sweep
@@ -33,7 +33,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _check(sweep: "Sweep", recipe: "Recipe", arguments: argparse.Namespace) -> queueing.Planned:
-    from finetune.host import gpus
+    from finetune.system.host import gpus
 
     here, visible = gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     local_gpus = here["gpu_count"] or 0

@@ -9,14 +9,14 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from finetune import limits
+from finetune.basics import limits
+from finetune.basics.errors import UserError, nearest
 from finetune.config.recipe import TRAINER_ARGS, Recipe, choices_of
-from finetune.errors import UserError, nearest
-from finetune.text import read_text
+from finetune.config.spellings import KEYS, translated
+from finetune.system.text import read_text
 
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
-ALIASES = {"model_name": "model_name_or_path"}  # ProLong's scripts rely on argparse completing this one
 _REPLACED_STARTS = {
     "branch_from_checkpoint": ("init_from_checkpoint", "init_optimizer_state", "resume_from_checkpoint"),
     "init_from_checkpoint": ("branch_from_checkpoint",),
@@ -26,11 +26,12 @@ _FOREIGN = {
     key: advice
     for keys, advice in {
         "single_seq subsplit_length": "Documents are always those that the shards' `indices` give.",
-        "tokenized_mds_test do_predict": "Judge a model with `finetune eval`, or set tokenized_mds_validation.",
+        "tokenized_mds_test do_predict": "Evaluate a model with `finetune eval`, or set tokenized_mds_validation.",
         "evaluation_strategy eval_strategy": "Set tokenized_mds_validation, and eval_steps for how often.",
         "save_strategy": "Set save_steps or save_minutes.",
         "overwrite_output_dir": "A run is never overwritten. To start afresh, choose a new output_dir.",
         "fp16": "Set bf16.",
+        "model_name": "Set model_name_or_path.",
         "deepspeed fsdp_config": "The words of fsdp choose sharding and offload.",
         "use_auth_token token": "Run `hf auth login`, or export HF_TOKEN.",
         "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",
@@ -45,8 +46,8 @@ def _takes_text(kind: Any) -> bool:
 
 
 # fsdp and resume_from_checkpoint also take a yes or a no.
-_TEXT_KEYS = {key for key, field in Recipe.model_fields.items() if _takes_text(field.annotation)}
-_TEXT_KEYS = {*_TEXT_KEYS, *ALIASES, "recipe"} - {"fsdp", "resume_from_checkpoint"}
+_TEXT_KEYS = {key for key, field in KEYS.items() if _takes_text(field.annotation)}
+_TEXT_KEYS = {*_TEXT_KEYS, "recipe"} - {"fsdp", "resume_from_checkpoint"}
 
 
 def _as_typed(node: yaml.Node) -> yaml.Node:
@@ -105,18 +106,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Also quotes text that only our loader would take for a number, such as a run named `1e-6`."""
-
-
 _FLOAT = re.compile(r"^[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
 _Loader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(("int", "float", "timestamp"))]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?(0|[1-9][0-9_]*)$"), list("-+0123456789"))
-for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
 
 
 def find_file(name: str | os.PathLike[str], shipped: Path = SHIPPED) -> Path:
@@ -130,21 +126,12 @@ def find_file(name: str | os.PathLike[str], shipped: Path = SHIPPED) -> Path:
     raise UserError(f"There is no file '{name}'. Give a path, or one of the shipped names: {names}.")
 
 
-class _TextLoader(_Loader):
-    """Every value stays as it was typed."""
-
-
-_TextLoader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith("null")]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-
-
 def read_yaml(path: Path, all_text: bool = False) -> dict[str, Any]:
+    """With `all_text`, every value stays as it was typed."""
     try:
         text = read_text(path, limits.RECIPE_CHARACTERS)
         _check_limits(text)
-        values = yaml.load(text, _TextLoader if all_text else _Loader)
+        values = yaml.load(text, yaml.BaseLoader if all_text else _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -156,9 +143,8 @@ def read_yaml(path: Path, all_text: bool = False) -> dict[str, Any]:
 
 def known_key(key: str) -> str:
     name = key.replace("-", "_")
-    name = ALIASES.get(name, name)
-    if name not in Recipe.model_fields:
-        advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, Recipe.model_fields)
+    if name not in KEYS:
+        advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, KEYS)
         raise UserError(f"There is no setting '{key}'.{advice} See `finetune train --help`.")
     return name
 
@@ -171,7 +157,7 @@ def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: An
     replaced = {old for key, olds in _REPLACED_STARTS.items() if given.get(key) for old in olds}
     values = {key: value for key, value in stored.items() if key not in replaced} | given
     try:
-        return Recipe(**{key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()})
+        return translated({key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()})
     except ValidationError as error:
         problems = [
             (f"{item['loc'][0]}: " if item["loc"] else "")
@@ -184,7 +170,7 @@ def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: An
 
 def flag_value(key: str, given: list[str]) -> Any:
     """A setting's value, from the words that followed its flag."""
-    kind = Recipe.model_fields[key].annotation
+    kind = KEYS[key].annotation
     kinds = (kind, *typing.get_args(kind))
     if not given:
         if bool in kinds or key in ("fsdp", "resume_from_checkpoint"):
@@ -198,13 +184,13 @@ def flag_value(key: str, given: list[str]) -> Any:
 
 
 def dump_recipe(values: dict[str, Any]) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=2**30)
 
 
 def describe_settings() -> dict[str, list[tuple[str, str, str]]]:
     """Section -> (key, default, description), for `--help` and the settings page."""
     sections: dict[str, list[tuple[str, str, str]]] = {}
-    for key, field in Recipe.model_fields.items():
+    for key, field in KEYS.items():
         choices = choices_of(field.annotation)
         text = f"{field.description} One of: {', '.join(choices)}." if choices else str(field.description)
         default = "" if field.default in (None, "", [], {}) else str(field.default).lower()

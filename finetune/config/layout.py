@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from finetune.basics.errors import UserError
+from finetune.basics.limits import RANKS
 from finetune.config.recipe import Recipe
-from finetune.errors import UserError
-from finetune.limits import RANKS
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Layout:
 
 
 def batch_flags(recipe: Recipe) -> int:
-    return (recipe.per_device_train_batch_size or 1) * (recipe.gradient_accumulation_steps or 1)
+    return recipe.per_device_train_batch_size or 1
 
 
 def resolve_layout(recipe: Recipe, ranks: int, ranks_per_node: int, resumed_batch: int | None = None) -> Layout:
@@ -52,8 +52,7 @@ def resolve_layout(recipe: Recipe, ranks: int, ranks_per_node: int, resumed_batc
             f"Choose one, or start more ranks with `torchrun --nproc-per-node N`{hint}."
         )
     from_flags = batch_flags(recipe) * ranks // sequence
-    flags_given = recipe.per_device_train_batch_size or recipe.gradient_accumulation_steps
-    if recipe.global_batch_size and flags_given and from_flags != batch and batch != resumed_batch:
+    if recipe.global_batch_size and recipe.per_device_train_batch_size and batch not in (from_flags, resumed_batch):
         raise UserError(
             f"global_batch_size is {batch}, but per_device_train_batch_size x gradient_accumulation_steps x ranks / "
             f"seq_parallel_size is {from_flags}. Set the batch with global_batch_size alone, "

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from finetune.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
+from finetune.basics.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
 _LORA_KEYS = (
@@ -17,6 +17,18 @@ _LORA_KEYS = (
     "alora_invocation_string",
 )
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+# Each built-in objective's own keys, and the words that its loss_type may be.
+OBJECTIVE_KEYS = {
+    "sft": (),
+    "selective": ("teacher_name_or_path", "selection_scheme", "selection_ratio"),
+    "dpo": ("reference_name_or_path", "beta", "loss_type", "loss_weights", "label_smoothing"),
+    "policy_gradient": ("loss_type", "epsilon", "epsilon_high"),
+    "distill": ("teacher_name_or_path", "beta", "temperature"),
+}
+LOSS_TYPES = {
+    "dpo": ("sigmoid", "sigmoid_norm", "ipo", "hinge", "apo_zero", "robust", "sft"),
+    "policy_gradient": ("dapo", "cispo", "importance_sampling"),
+}
 # Options of the stock Trainer that cannot change a step, and that our loop honours.
 TRAINER_ARGS = {
     "eval_delay": int,
@@ -67,6 +79,7 @@ def as_mapping(value: Any) -> Any:
 
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Words = Annotated[Names, AfterValidator(lambda names: [w for name in names for w in re.findall(r"[^\s,]+", name)])]
+Numbers = Annotated[list[float], BeforeValidator(lambda value: re.findall(r"[^\s,'\[\]]+", str(value or "")))]
 Mapping = Annotated[dict[str, Any], BeforeValidator(as_mapping)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
@@ -77,13 +90,13 @@ def choices_of(annotation: Any) -> list[str]:
     return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
 
 
-def _key(section: str, default: Any, description: str, **limits: Any) -> Any:
+def setting(section: str, default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, json_schema_extra={"section": section}, **limits)
 
 
 MODEL, ADAPTER, DATA, BATCH, OPTIMIZER = "Model", "Adapter", "Data", "Batch", "Optimizer and schedule"
-SELECTION = "Selective learning"
-LAYOUT, SAVING, LOGGING, IDLE = "Layout and memory", "Checkpoints", "Validation and logging", "Accepted, with no effect"
+OBJECTIVE = "Objective"
+LAYOUT, SAVING, LOGGING = "Layout and memory", "Checkpoints", "Validation and logging"
 
 
 class Recipe(BaseModel):
@@ -93,185 +106,209 @@ class Recipe(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
     )
 
-    model_name_or_path: str = _key(MODEL, "", "A Hub name, or a folder with safetensors weights. Required.")
-    model_revision: str | None = _key(MODEL, None, "The Hub branch, tag or commit of the model.")
-    model_family: str | None = _key(MODEL, None, "Stop unless the model has this `model_type`, such as `llama`.")
-    allow_untested_model: bool = _key(
+    model_name_or_path: str = setting(MODEL, "", "A Hub name, or a folder with safetensors weights. Required.")
+    model_revision: str | None = setting(MODEL, None, "The Hub branch, tag or commit of the model.")
+    model_family: str | None = setting(MODEL, None, "Stop unless the model has this `model_type`, such as `llama`.")
+    allow_untested_model: bool = setting(
         MODEL, False, "Take any other decoder, if a shrunken copy of it gets the stock model's gradient at start."
     )
-    config_name: str | None = _key(MODEL, None, "Where to find the config, if not with the model.")
-    tokenizer_name: str | None = _key(MODEL, None, "Where to find the tokenizer, if not with the model.")
-    chat_template: str | None = _key(
+    config_name: str | None = setting(MODEL, None, "Where to find the config, if not with the model.")
+    tokenizer_name: str | None = setting(MODEL, None, "Where to find the tokenizer, if not with the model.")
+    chat_template: str | None = setting(
         MODEL, None, "The template to export: a Jinja file, or the dataset that it packed. Unset: that of the data."
     )
-    config_overrides: Mapping = _key(MODEL, {}, "Changes to the model's config: a mapping, or `rope_theta=8e6,...`.")
-    config_overrides_json: Mapping = _key(MODEL, {}, "The same as JSON text, applied after `config_overrides`.")
-    bf16: bool = _key(MODEL, False, "Compute in bfloat16. Weights, optimizer state and reductions stay fp32.")
+    config_overrides: Mapping = setting(MODEL, {}, "Changes to the model's config: a mapping, or `rope_theta=8e6,...`.")
+    bf16: bool = setting(MODEL, False, "Compute in bfloat16. Weights, optimizer state and reductions stay fp32.")
 
-    lora_r: int | None = _key(
+    lora_r: int | None = setting(
         ADAPTER, None, "Train a LoRA adapter of this rank. Unset: train all weights.", ge=1, le=ADAPTER_RANK
     )
-    lora_alpha: float | None = _key(
+    lora_alpha: float | None = setting(
         ADAPTER, None, "The adapter is scaled by this over its rank. Unset: twice the rank.", gt=0
     )
-    lora_target_modules: Words = _key(
+    lora_target_modules: Words = setting(
         ADAPTER, [], "Such as `q_proj`. Unset: all of the layers' linear maps, but for experts."
     )
-    lora_modules_to_save: Words = _key(ADAPTER, [], "Modules that train whole beside the adapter, such as `lm_head`.")
-    use_rslora: bool = _key(ADAPTER, False, "Divide `lora_alpha` by the square root of the rank.")
-    alora_invocation_string: str | None = _key(
+    lora_modules_to_save: Words = setting(
+        ADAPTER, [], "Modules that train whole beside the adapter, such as `lm_head`."
+    )
+    use_rslora: bool = setting(ADAPTER, False, "Divide `lora_alpha` by the square root of the rank.")
+    alora_invocation_string: str | None = setting(
         ADAPTER,
         None,
         "The adapter acts only from this marker's last occurrence on. What comes before needs no backward.",
         min_length=1,
     )
-    init_from_adapter: str | None = _key(ADAPTER, None, "Go on from this PEFT adapter, with its settings.")
+    init_from_adapter: str | None = setting(ADAPTER, None, "Go on from this PEFT adapter, with its settings.")
 
-    tokenized_mds_train: Names = _key(
+    tokenized_mds_train: Names = setting(
         DATA, [], "Folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share. Required."
     )
-    mixture_unit: Literal["rows", "tokens", "targets"] = _key(
+    mixture_unit: Literal["rows", "tokens", "targets"] = setting(
         DATA, "rows", "What the shares of `PATH@p` are of. With `targets`, of each step's loss."
     )
-    apply_instruct_masks: bool | None = _key(
+    apply_instruct_masks: bool | None = setting(
         DATA, None, "Train only on tokens that `mask` marks. Unset, it is on for each dataset that has a mask."
     )
-    token_scaled_loss: bool = _key(
+    token_scaled_loss: bool = setting(
         DATA, True, "Divide by the step's number of targets. False averages within each row, then over rows."
     )
-    seed: int = _key(DATA, 42, "Seeds the order of rows.", ge=0, lt=2**32)
-    cache_dir: str | None = _key(
+    seed: int = setting(DATA, 42, "Seeds the order of rows.", ge=0, lt=2**32)
+    cache_dir: str | None = setting(
         DATA, None, "Holds row indexes, unpacked shards and downloaded shards. Unset: `$HF_HOME/long-finetune`."
     )
-    dataloader_num_workers: int = _key(DATA, 1, "Processes per rank that plan steps ahead of the model.", ge=0, le=64)
-
-    teacher_name_or_path: str | None = _key(
-        SELECTION, None, "Train only where the loss most exceeds this model's. It needs the same tokenizer."
+    dataloader_num_workers: int = setting(
+        DATA, 1, "Processes per rank that plan steps ahead of the model.", ge=0, le=64
     )
-    selection_scheme: Literal["token", "batch"] = _key(
-        SELECTION, "token", "Keep the step's targets of highest excess loss, or its documents of highest mean."
-    )
-    selection_ratio: float = _key(SELECTION, 0.6, "The share that is kept, rounded up.", gt=0, le=1)
 
-    global_batch_size: int | None = _key(
+    objective: str = setting(
+        OBJECTIVE, "sft", f"What a step minimises: {', '.join(OBJECTIVE_KEYS)}, or your own as `module:name`."
+    )
+    objective_args: Mapping = setting(OBJECTIVE, {}, "The arguments of an objective of your own.")
+    teacher_name_or_path: str | None = setting(
+        OBJECTIVE, None, "The teacher, with the same tokenizer, for `distill`. Otherwise it implies `selective`."
+    )
+    selection_scheme: Literal["token", "batch"] = setting(
+        OBJECTIVE, "token", "Keep the step's targets of highest excess loss, or its documents of highest mean."
+    )
+    selection_ratio: float = setting(OBJECTIVE, 0.6, "The share that is kept, rounded up.", gt=0, le=1)
+    reference_name_or_path: str | None = setting(OBJECTIVE, None, "DPO's reference. Unset: the starting model.")
+    beta: float | None = setting(
+        OBJECTIVE,
+        None,
+        "DPO's scale, 0.1 if unset. In `distill`, 0 is the forward KL, and 1 or unset the reverse.",
+        ge=0,
+    )
+    loss_type: Words = setting(
+        OBJECTIVE,
+        [],
+        " ".join(f"In `{name}`: {', '.join(x)}." for name, x in LOSS_TYPES.items()) + " Unset: the first.",
+    )
+    loss_weights: Numbers = setting(OBJECTIVE, [], "One for each of DPO's `loss_type`. Unset: all 1.")
+    label_smoothing: float = setting(OBJECTIVE, 0.0, "The share of wrong pairs that `robust` assumes.", ge=0, lt=0.5)
+    epsilon: float = setting(OBJECTIVE, 0.2, "`dapo` clips the ratio to the sampler at 1 minus this.", ge=0)
+    epsilon_high: float | None = setting(
+        OBJECTIVE, None, "`dapo` clips it at 1 plus this, and `cispo` at this itself. Unset: `epsilon`.", gt=0
+    )
+    temperature: float = setting(OBJECTIVE, 1.0, "In `distill`, both models' logits are divided by this.", gt=0)
+
+    global_batch_size: int | None = setting(
         BATCH,
         None,
-        "Rows per step. Unset: the next two multiplied, times ranks / `seq_parallel_size`.",
+        "Rows per step. Unset: `per_device_train_batch_size` times ranks / `seq_parallel_size`.",
         ge=1,
         le=ROWS_PER_EPOCH,
     )
-    per_device_train_batch_size: int | None = _key(
+    per_device_train_batch_size: int | None = setting(
         BATCH, None, "A factor of the batch; 1 if unset.", ge=1, le=ROWS_PER_EPOCH
     )
-    gradient_accumulation_steps: int | None = _key(
-        BATCH, None, "A factor of the batch; 1 if unset.", ge=1, le=ROWS_PER_EPOCH
-    )
-    prefix_group_size: int = _key(
+    prefix_group_size: int = setting(
         BATCH,
         1,
         "Deal rows that share a long prefix into one step, this many at a time. Above 1, it also keeps each "
         "conversation whole. Changes which rows meet.",
         ge=1,
     )
-    num_train_epochs: float = _key(BATCH, 1.0, "Passes over the data.", gt=0, le=STEPS)
-    max_steps: int = _key(BATCH, -1, "If positive, the number of steps, in place of `num_train_epochs`.", le=STEPS)
+    num_train_epochs: float = setting(BATCH, 1.0, "Passes over the data.", gt=0, le=STEPS)
+    max_steps: int = setting(BATCH, -1, "If positive, the number of steps, in place of `num_train_epochs`.", le=STEPS)
 
-    learning_rate: float = _key(OPTIMIZER, 5e-5, "The peak learning rate.", ge=0)
-    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = _key(
+    learning_rate: float = setting(OPTIMIZER, 5e-5, "The peak learning rate.", ge=0)
+    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = setting(
         OPTIMIZER, "cosine", "The shape after warm-up. The two constant names mean the same, and both warm up."
     )
-    warmup_ratio: float = _key(OPTIMIZER, 0.0, "The share of steps that warm up, rounded up.", ge=0, le=1)
-    warmup_steps: int = _key(
+    warmup_ratio: float = setting(OPTIMIZER, 0.0, "The share of steps that warm up, rounded up.", ge=0, le=1)
+    warmup_steps: int = setting(
         OPTIMIZER, 0, "If positive, the warm-up steps, in place of `warmup_ratio`.", ge=0, le=STEPS
     )
-    decay_ratio: float = _key(
+    decay_ratio: float = setting(
         OPTIMIZER, 0.1, "With `warmup_stable_decay`, the last share of the steps, which falls as a cosine.", ge=0, le=1
     )
-    decay_steps: int = _key(OPTIMIZER, 0, "If positive, those steps, in place of `decay_ratio`.", ge=0)
-    min_lr_ratio: float = _key(OPTIMIZER, 0.0, "The floor of the decay, as a share of the peak.", ge=0, le=1)
-    optim: Literal["adamw_torch", "adamw_torch_fused"] = _key(OPTIMIZER, "adamw_torch", "Both run fused AdamW.")
-    adam_beta1: float = _key(OPTIMIZER, 0.9, "AdamW's first beta.", ge=0, lt=1)
-    adam_beta2: float = _key(OPTIMIZER, 0.999, "AdamW's second beta.", ge=0, lt=1)
-    adam_epsilon: float = _key(OPTIMIZER, 1e-8, "AdamW's epsilon.", gt=0)
-    weight_decay: float = _key(OPTIMIZER, 0.0, "Not applied to norm weights or biases.", ge=0)
-    max_grad_norm: float = _key(OPTIMIZER, 1.0, "Clip the gradient to this norm; 0 turns clipping off.", ge=0)
+    decay_steps: int = setting(OPTIMIZER, 0, "If positive, those steps, in place of `decay_ratio`.", ge=0)
+    min_lr_ratio: float = setting(OPTIMIZER, 0.0, "The floor of the decay, as a share of the peak.", ge=0, le=1)
+    adam_beta1: float = setting(OPTIMIZER, 0.9, "AdamW's first beta.", ge=0, lt=1)
+    adam_beta2: float = setting(OPTIMIZER, 0.999, "AdamW's second beta.", ge=0, lt=1)
+    adam_epsilon: float = setting(OPTIMIZER, 1e-8, "AdamW's epsilon.", gt=0)
+    weight_decay: float = setting(OPTIMIZER, 0.0, "Not applied to norm weights or biases.", ge=0)
+    max_grad_norm: float = setting(OPTIMIZER, 1.0, "Clip the gradient to this norm; 0 turns clipping off.", ge=0)
 
-    seq_parallel_size: int = _key(LAYOUT, 1, "Ranks that share each row.", ge=1, le=RANKS)
-    ring_size: int = _key(LAYOUT, 1, "Split `seq_parallel_size` into Ulysses times a ring of this size.", ge=1)
-    fsdp: str = _key(
+    seq_parallel_size: int = setting(LAYOUT, 1, "Ranks that share each row.", ge=1, le=RANKS)
+    ring_size: int = setting(LAYOUT, 1, "Split `seq_parallel_size` into Ulysses times a ring of this size.", ge=1)
+    fsdp: str = setting(
         LAYOUT,
         "",
         "`auto_wrap` or `full_shard` shards over all ranks; `hybrid_shard`, within each node; `shard_grad_op` also "
         "keeps gathered weights until backward. Add `offload` to keep state on the host. "
         "Empty or `no_shard`: replicas.",
     )
-    per_device_max_tokens: int | None = _key(
+    per_device_max_tokens: int | None = setting(
         LAYOUT,
         None,
         "Computed tokens per micro-batch, over its sequence group. Unset: room for a row or a trace.",
         ge=1,
     )
-    share_prefixes: bool = _key(LAYOUT, True, "Compute a prefix that a step's documents share only once.")
-    gradient_checkpointing: bool = _key(LAYOUT, True, "Allow recomputation. False means `memory_level: none`.")
-    memory_level: Literal["auto", "none", "light", "lean", "sparse", "offload"] = _key(
+    share_prefixes: bool = setting(LAYOUT, True, "Compute a prefix that a step's documents share only once.")
+    memory_level: Literal["auto", "none", "light", "lean", "sparse", "offload"] = setting(
         LAYOUT, "auto", "How much to recompute, from fastest to smallest. `auto` takes the fastest mix that fits."
     )
-    attention_kernel: Literal["auto", "flash3", "cudnn", "flash2", "cpu", "portable"] = _key(
+    attention_kernel: Literal["auto", "flash3", "cudnn", "flash2", "cpu", "portable"] = setting(
         LAYOUT, "auto", "`auto` takes the first of these that suits the device and passes its self-check."
     )
-    torch_compile: bool = _key(LAYOUT, False, "Compile each layer's token-wise work. It costs a minute or so at start.")
-    cuda_empty_cache: bool = _key(LAYOUT, False, "Release the GPU's cached memory after each step.")
-    ddp_timeout: Seconds = _key(LAYOUT, 1800.0, "How long ranks wait for each other, at start and in a step.", gt=0)
-    trainer_args: Mapping = _key(LAYOUT, {}, f"Options for the stock Trainer. Allowed: {', '.join(TRAINER_ARGS)}.")
+    torch_compile: bool = setting(
+        LAYOUT, False, "Compile each layer's token-wise work. It costs a minute or so at start."
+    )
+    cuda_empty_cache: bool = setting(LAYOUT, False, "Release the GPU's cached memory after each step.")
+    ddp_timeout: Seconds = setting(LAYOUT, 1800.0, "How long ranks wait for each other, at start and in a step.", gt=0)
+    trainer_args: Mapping = setting(LAYOUT, {}, f"Options for the stock Trainer. Allowed: {', '.join(TRAINER_ARGS)}.")
 
-    output_dir: str = _key(SAVING, "", "The run folder. Required.")
-    save_steps: int = _key(SAVING, 500, "Save every so many steps, and at the end. 0 turns both off.", ge=0)
-    save_minutes: float | None = _key(SAVING, None, "Also save when this long has passed since the last save.", gt=0)
-    save_total_limit: int | None = _key(SAVING, None, "Keep only this many checkpoints.", ge=1)
-    async_save: bool = _key(SAVING, False, "Write checkpoints while training goes on, from a copy in host memory.")
-    save_timeout: Seconds = _key(SAVING, 7200.0, "How long ranks wait for a save, a load or the export.", gt=0)
-    resume_from_checkpoint: str | None = _key(
+    output_dir: str = setting(SAVING, "", "The run folder. Required.")
+    save_steps: int = setting(SAVING, 500, "Save every so many steps, and at the end. 0 turns both off.", ge=0)
+    save_minutes: float | None = setting(SAVING, None, "Also save when this long has passed since the last save.", gt=0)
+    save_total_limit: int | None = setting(SAVING, None, "Keep only this many checkpoints.", ge=1)
+    async_save: bool = setting(SAVING, False, "Write checkpoints while training goes on, from a copy in host memory.")
+    save_timeout: Seconds = setting(SAVING, 7200.0, "How long ranks wait for a save, a load or the export.", gt=0)
+    resume_from_checkpoint: str | None = setting(
         SAVING, None, "Resume from this checkpoint. Unset or `true`: the newest whole one in `output_dir`, if any."
     )
-    init_from_checkpoint: str | None = _key(
+    init_from_checkpoint: str | None = setting(
         SAVING, None, "Start a new stage from this checkpoint's weights, at step 0 and at the start of the data."
     )
-    branch_from_checkpoint: str | None = _key(
+    branch_from_checkpoint: str | None = setting(
         SAVING, None, "Go on from this checkpoint's state, step and place in the data, under another rate or length."
     )
-    init_optimizer_state: bool = _key(SAVING, False, "With `init_from_checkpoint`, take its optimizer state too.")
-    max_runtime: Seconds | None = _key(SAVING, None, "Save and stop before this much time has passed, as `12h`.", gt=0)
-    export_dtype: Literal["bfloat16", "float16", "float32"] | None = _key(
+    init_optimizer_state: bool = setting(SAVING, False, "With `init_from_checkpoint`, take its optimizer state too.")
+    max_runtime: Seconds | None = setting(
+        SAVING, None, "Save and stop before this much time has passed, as `12h`.", gt=0
+    )
+    export_dtype: Literal["bfloat16", "float16", "float32"] | None = setting(
         SAVING, None, "The type of the final model. Unset: the source model's."
     )
-    export_rounding: Literal["stochastic", "nearest"] = _key(
+    export_rounding: Literal["stochastic", "nearest"] = setting(
         SAVING, "stochastic", "How weights are rounded to 16 bits. `nearest` throws small updates away."
     )
-    load_best_model_at_end: bool = _key(
+    load_best_model_at_end: bool = setting(
         SAVING, False, "Save whenever the validation loss is the lowest so far, keep that checkpoint, and export it."
     )
 
-    tokenized_mds_validation: Names = _key(LOGGING, [], "Folders or URLs of MDS shards for `eval_loss`.")
-    do_eval: bool | None = _key(LOGGING, None, "True insists on validation data. False evaluates only at the end.")
-    eval_steps: int | None = _key(LOGGING, None, "Evaluate every so many steps, as well as at the end.", ge=1)
-    max_eval_rows: int | None = _key(LOGGING, None, "Evaluate on this many evenly spaced rows of each dataset.", ge=1)
-    do_train: bool = _key(LOGGING, True, "False only prints the model's loss on the validation data.")
-    logging_steps: int = _key(LOGGING, 1, "Log every so many steps, and the last. A line describes its own step.", ge=1)
-    log_level: Literal["debug", "info", "warning", "error", "critical", "passive"] = _key(
+    tokenized_mds_validation: Names = setting(LOGGING, [], "Folders or URLs of MDS shards for `eval_loss`.")
+    do_eval: bool | None = setting(LOGGING, None, "True insists on validation data. False evaluates only at the end.")
+    eval_steps: int | None = setting(LOGGING, None, "Evaluate every so many steps, as well as at the end.", ge=1)
+    max_eval_rows: int | None = setting(
+        LOGGING, None, "Evaluate on this many evenly spaced rows of each dataset.", ge=1
+    )
+    do_train: bool = setting(LOGGING, True, "False only prints the model's loss on the validation data.")
+    logging_steps: int = setting(
+        LOGGING, 1, "Log every so many steps, and the last. A line describes its own step.", ge=1
+    )
+    log_level: Literal["debug", "info", "warning", "error", "critical", "passive"] = setting(
         LOGGING, "info", "How much to print; `passive` means `info`. The files in `logs/` get everything."
     )
-    disable_tqdm: bool = _key(LOGGING, False, "Print plain lines in place of a progress bar.")
-    profile_steps: int = _key(LOGGING, 0, "Trace this many steps, after the first, into `profile/`.", ge=0)
-    report_to: Names = _key(LOGGING, [], "`wandb`, `none`, or another Trainer integration such as `tensorboard`.")
-    run_name: str | None = _key(LOGGING, None, "The run's name in wandb. Unset: the name of `output_dir`.")
-    wandb_project: str | None = _key(LOGGING, None, "Unset: the project of your wandb settings, or `long-finetune`.")
-    wandb_entity: str | None = _key(LOGGING, None, "The wandb team or user.")
-    wandb_group: str | None = _key(LOGGING, None, "The wandb group. A sweep sets it.")
-
-    use_fast_tokenizer: bool = _key(IDLE, True, "Training reads token ids, and tokenizes nothing.")
-    remove_unused_columns: bool = _key(IDLE, False, "Other columns are never decoded.")
-    ddp_find_unused_parameters: bool = _key(IDLE, False, "Every parameter gets a gradient on every rank.")
-    per_device_eval_batch_size: int | None = _key(IDLE, None, "`per_device_max_tokens` sizes validation too.", ge=1)
+    disable_tqdm: bool = setting(LOGGING, False, "Print plain lines in place of a progress bar.")
+    profile_steps: int = setting(LOGGING, 0, "Trace this many steps, after the first, into `profile/`.", ge=0)
+    report_to: Names = setting(LOGGING, [], "`wandb`, `none`, or another Trainer integration such as `tensorboard`.")
+    run_name: str | None = setting(LOGGING, None, "The run's name in wandb. Unset: the name of `output_dir`.")
+    wandb_project: str | None = setting(LOGGING, None, "Unset: the project of your wandb settings, or `long-finetune`.")
+    wandb_entity: str | None = setting(LOGGING, None, "The wandb team or user.")
+    wandb_group: str | None = setting(LOGGING, None, "The wandb group. A sweep sets it.")
 
     @field_validator("*", mode="before")
     @classmethod
@@ -311,6 +348,20 @@ class Recipe(BaseModel):
     def _short_dtype(cls, value: Any) -> Any:
         return DTYPES.get(str(value).lower(), value)
 
+    @field_validator("objective")
+    @classmethod
+    def _known_objective(cls, name: str) -> str:
+        if re.fullmatch(r"\w[\w.]*:\w+", name.strip()):
+            return name.strip()
+        if (word := name.strip().lower().replace("-", "_")) not in OBJECTIVE_KEYS:
+            raise ValueError(f"choose one of {', '.join(OBJECTIVE_KEYS)}, or name your own as my_module:MyObjective")
+        return word
+
+    @field_validator("loss_type")
+    @classmethod
+    def _lower_case(cls, names: list[str]) -> list[str]:
+        return [name.lower() for name in names]
+
     @field_validator("report_to")
     @classmethod
     def _reporters(cls, names: list[str]) -> list[str]:
@@ -332,8 +383,6 @@ class Recipe(BaseModel):
     def _consistent(self) -> "Recipe":
         if self.seq_parallel_size % self.ring_size:
             raise ValueError(f"ring_size {self.ring_size} must divide seq_parallel_size {self.seq_parallel_size}")
-        if not self.gradient_checkpointing and self.memory_level not in ("auto", "none"):
-            raise ValueError(f"memory_level {self.memory_level} recomputes, so it needs gradient_checkpointing true")
         if (self.do_eval or self.eval_steps or not self.do_train) and not self.tokenized_mds_validation:
             raise ValueError("do_eval, eval_steps and do_train false need data: set tokenized_mds_validation")
         if self.init_optimizer_state and not self.init_from_checkpoint:
@@ -346,20 +395,62 @@ class Recipe(BaseModel):
             if not self.lora_r:
                 raise ValueError(f"{key} does nothing without lora_r")
         for needs, keys, met in (
-            ("teacher_name_or_path", ("selection_scheme", "selection_ratio"), self.teacher_name_or_path),
+            ("loss_type robust", ("label_smoothing",), "robust" in self.loss_type),
             ("warmup_stable_decay", ("decay_ratio", "decay_steps"), self.lr_scheduler_type == "warmup_stable_decay"),
             ("shares, as in PATH@0.7", ("mixture_unit",), "@" in "".join(self.tokenized_mds_train)),
         ):
             for key in keys:
                 if not met and getattr(self, key) != Recipe.model_fields[key].default:
                     raise ValueError(f"{key} does nothing without {needs}")
-        if self.teacher_name_or_path and not self.token_scaled_loss:
-            raise ValueError("with a teacher the loss is the mean over the kept targets, so set token_scaled_loss true")
         if self.init_from_checkpoint and self.branch_from_checkpoint:
             raise ValueError("init_from_checkpoint and branch_from_checkpoint are two starts, so remove one")
         if self.ring_size > 1 and self.attention_kernel != "auto":
             raise ValueError("a ring always runs flash-attn's kernel, so leave attention_kernel at auto")
         return self
+
+    @model_validator(mode="after")
+    def _suits_the_objective(self) -> "Recipe":
+        name = self.objective_name
+        own = OBJECTIVE_KEYS.get(name, ("objective_args",))
+        for key in ("objective_args", *(key for keys in OBJECTIVE_KEYS.values() for key in keys)):
+            if key not in own and getattr(self, key) != Recipe.model_fields[key].default:
+                users = " or ".join(each for each, keys in OBJECTIVE_KEYS.items() if key in keys) or "module:name"
+                needs = "teacher_name_or_path" if key.startswith("selection") else f"objective {users}"
+                raise ValueError(f"{key} does nothing without {needs}")
+        if "teacher_name_or_path" in own and not self.teacher_name_or_path:
+            raise ValueError(f"objective {name} needs teacher_name_or_path")
+        if unknown := [word for word in self.loss_type if word not in LOSS_TYPES[name]]:
+            raise ValueError(f"loss_type {unknown[0]} is not one of {name}'s: {', '.join(LOSS_TYPES[name])}")
+        if name == "policy_gradient" and len(self.loss_type) > 1:
+            raise ValueError("policy_gradient takes one loss_type")
+        if self.loss_weights and len(self.loss_weights) != max(1, len(self.loss_type)):
+            raise ValueError("loss_weights needs one number for each loss_type")
+        if name == "dpo" and self.beta == 0:
+            raise ValueError("dpo needs a beta above 0")
+        if name == "distill" and (self.beta or 0) > 1:
+            raise ValueError("distill needs a beta from 0 to 1")
+        if name in ("selective", "dpo") and not self.token_scaled_loss:
+            raise ValueError(f"objective {name} takes a mean of its own, so set token_scaled_loss true")
+        if name == "dpo" and self.mixture_unit == "targets":
+            raise ValueError("the loss of dpo is the mean over pairs, so set mixture_unit to rows or tokens")
+        return self
+
+    @property
+    def objective_name(self) -> str:
+        return "selective" if self.objective == "sft" and self.teacher_name_or_path else self.objective
+
+    @property
+    def objective_settings(self) -> dict[str, Any]:
+        """The objective's arguments, where they are set."""
+        if self.objective_name not in OBJECTIVE_KEYS:
+            return self.objective_args
+        values = {key: getattr(self, key) for key in OBJECTIVE_KEYS[self.objective_name]}
+        return {key: value for key, value in values.items() if value not in (None, [])}
+
+    @property
+    def other_models(self) -> dict[str, str]:
+        """The keys that name a model for the objective, with their values."""
+        return {key: name for key in ("teacher_name_or_path", "reference_name_or_path") if (name := getattr(self, key))}
 
     @property
     def parent_checkpoint(self) -> str | None:

@@ -1,30 +1,29 @@
-"""Records -> a folder of packed shards. Tokens wait in a spool file, so memory grows only per document."""
+"""Records -> a folder of packed shards."""
 
-import array
 import contextlib
+import gzip
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import xxhash
-import zstandard
-from tqdm import tqdm
 
-from finetune.console import log
-from finetune.data.groups import common_opening, find_groups, is_named, unit_id
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
+from finetune.data.groups import common_opening, find_groups, is_named
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
 from finetune.data.records.record import Record
 from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION, read_index
 from finetune.data.shards.mds import write_shards
 from finetune.data.shards.reader import FORMAT, FORMAT_VERSION
-from finetune.errors import UserError
-from finetune.storage import atomic_file, contents, hash_file, read_json, write_json
+from finetune.data.spool import Spool
+from finetune.system.storage import atomic_file, contents, hash_file, read_json, write_json
 
 REJECTS = "rejects.jsonl"
 _BOOK = 1024  # tokens
@@ -43,57 +42,6 @@ def _json_line(value: Any) -> bytes:
     return json.dumps(value, default=str).encode() + b"\n"
 
 
-class _Spool:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        # One entry per document:
-        self.starts, self.lengths, self.targets, self.first_targets, self.units, self.records = (
-            array.array("q") for _ in range(6)
-        )
-        self.pieces = array.array("b")  # of a split text. They are held out together, but need not share a step
-        self.stop_ids: set[int] = set()
-        self.inner_ids: set[int] = set()
-        self.unused: Counter[str] = Counter()
-        self.instructions = array.array("d")  # about what share of it is its system text and tools
-        self.count, self.has_chats = 0, False  # of records
-
-    def add(self, outcome: Outcome) -> None:
-        examples, unit = outcome.examples, 0
-        if outcome.group is not None:
-            unit = unit_id(outcome.group, named=True)
-        elif len(examples) > 1:  # with its content, since folders that were packed apart may be read as one dataset
-            unit = unit_id(f"{self.count} {xxhash.xxh3_64_hexdigest(examples[-1].ids.tobytes())}", named=False)
-        for example in examples:
-            self.starts.append(self.file.tell())
-            self.file.write(example.ids.tobytes() + example.mask.tobytes())
-            self.lengths.append(len(example.ids))
-            self.targets.append(int(example.mask.sum()))
-            self.first_targets.append(int(example.mask.argmax()))
-            self.units.append(unit)
-            self.instructions.append(outcome.instructions)
-            self.records.append(self.count)
-            self.pieces.append(outcome.was_split and outcome.group is None)
-            self.stop_ids |= example.stop_ids
-            self.inner_ids |= example.inner_ids
-        self.unused.update(frozenset().union(*(example.unused for example in examples)))
-        self.count += 1
-        self.has_chats |= outcome.is_chat
-
-    def ids(self, document: int) -> np.ndarray:
-        self.file.seek(self.starts[document])
-        return np.frombuffer(self.file.read(4 * self.lengths[document]), np.int32)
-
-    def rows(self, packed: list[list[int]], units: np.ndarray | None) -> Iterator[tuple[np.ndarray, ...]]:
-        for row in tqdm(packed, "Writing", unit="row", delay=2, disable=None):
-            ids, masks = [], []
-            for document in row:
-                ids.append(self.ids(document))
-                masks.append(np.frombuffer(self.file.read(self.lengths[document]), bool))  # it follows the ids
-            ends = np.cumsum([len(part) for part in ids])
-            columns = np.concatenate(ids), np.stack([np.r_[0, ends[:-1]], ends], axis=1), np.concatenate(masks)
-            yield columns if units is None else (*columns, units[row])
-
-
 def bad_record(record: Record, problem: str, others_are_good: bool) -> UserError:
     ends_in_a_flag = problem.endswith("'") or "--" in " ".join(problem.split()[-2:])
     stop = "" if ends_in_a_flag else "."  # so that it can be copied
@@ -108,9 +56,11 @@ def _has_a_good_one(outcomes: Iterable[tuple[Record, Outcome]]) -> bool:
 
 
 def _collect(
-    outcomes: Iterable[tuple[Record, Outcome]], spool: _Spool, originals: Any, rejects: Path, settings: Settings
+    outcomes: Iterable[tuple[Record, Outcome]], spool: Spool, originals: Any, rejects: Path, settings: Settings
 ) -> dict[str, int]:
-    counts = Counter({"records": 0, "bad": 0, "too_long": 0, "cut": 0, "split": 0, "by_turn": 0})
+    counts = Counter(
+        {"records": 0, "bad": 0, "too_long": 0, "cut": 0, "split": 0, "by_turn": 0, "below": 0, "pairs": 0}
+    )
     longest, first_problem = (0, "", True), ""
     with contextlib.ExitStack() as stack:
         rejected, outcomes = None, iter(outcomes)
@@ -118,18 +68,22 @@ def _collect(
             if outcome.problem and not settings.skip_bad:
                 raise bad_record(record, outcome.problem, bool(spool.count) or _has_a_good_one(outcomes))
             counts.update(records=1, bad=int(bool(outcome.problem)), too_long=int(outcome.too_long > 0))
+            is_pair = any("chosen" in example.columns for example in outcome.examples)
             counts.update(
+                below=int(outcome.is_below),
+                pairs=int(is_pair),
                 cut=int(outcome.was_cut),
                 split=int(outcome.was_split),
-                by_turn=int(outcome.is_chat and len(outcome.examples) > 1),
+                by_turn=int(outcome.is_chat and len(outcome.examples) > 1 + is_pair),
             )
             longest = max(longest, (outcome.too_long, record.place, outcome.is_chat))
             if outcome.examples:
                 spool.add(outcome)
                 if settings.validation_fraction:
                     originals.write(_json_line(record.value))
-            elif outcome.problem or settings.too_long == "drop":
+            elif outcome.problem or outcome.is_below or settings.too_long == "drop":
                 cause = outcome.problem or f"it has {outcome.too_long:,} tokens"
+                cause = f"its reward is {outcome.reward:g}" if outcome.is_below else cause
                 first_problem = first_problem or f" The first, {record.place}: {cause}."
                 rejected = rejected or stack.enter_context(atomic_file(rejects))
                 rejected.write(_json_line({"place": record.place, "cause": cause, "record": record.value}))
@@ -142,10 +96,12 @@ def _collect(
         )
     if not spool.count:
         raise UserError(f"None of the {counts['records']:,} records can be packed.{first_problem}")
-    return dict(counts)
+    if 0 < counts["pairs"] < spool.count:
+        raise UserError(f"Only {counts['pairs']:,} of the {spool.count:,} records are pairs. Pack the others apart.")
+    return dict(counts, no_advantage=spool.compare_rewards() if spool.rewards else 0)
 
 
-def _with_the_common_book(spool: _Spool, groups: np.ndarray, units: np.ndarray) -> np.ndarray:
+def _with_the_common_book(spool: Spool, groups: np.ndarray, units: np.ndarray) -> np.ndarray:
     """The groups for the validation split, where the opening that nearly all documents have may be a book.
 
     Groups pass over such an opening, since it is usually a system prompt. It is taken for a book if it is most of a
@@ -161,7 +117,7 @@ def _with_the_common_book(spool: _Spool, groups: np.ndarray, units: np.ndarray) 
     return np.where(np.isin(groups, groups[having]), groups[having].min(), groups)
 
 
-def _note_parted_books(spool: _Spool, held: np.ndarray) -> None:
+def _note_parted_books(spool: Spool, held: np.ndarray) -> None:
     """Warn if `--group_by` names something narrower than a book, which then lies on both sides of the split."""
     by_text, _ = find_groups(spool.ids, np.array(spool.first_targets), np.zeros(len(held), np.int64))
     if count := np.count_nonzero(np.isin(by_text[held], by_text[~held])):
@@ -178,8 +134,8 @@ def pack(
     """Fill `folder`, which the caller moves into place. Returns the manifest."""
     tokens_path, originals_path = folder / ".tokens", folder / ".records"
     with tokens_path.open("w+b") as tokens:
-        spool = _Spool(tokens)
-        with zstandard.open(originals_path, "wb", zstandard.ZstdCompressor(1)) as originals:
+        spool = Spool(tokens)
+        with gzip.open(originals_path, "wb", 1) as originals:
             counts = _collect(outcomes, spool, originals, folder / REJECTS, settings)
         lengths, targets, units = np.array(spool.lengths), np.array(spool.targets), np.array(spool.units)
         groups, opening = find_groups(spool.ids, np.array(spool.first_targets), units)
@@ -194,13 +150,15 @@ def pack(
                 _note_parted_books(spool, held)
         units[np.array(spool.pieces, bool)] = 0
         stop_ids = spool.stop_ids - spool.inner_ids or spool.stop_ids
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION, **about, "stop_ids": sorted(stop_ids)}
+        version = FORMAT_VERSION if spool.has_columns else 2  # an older release would pass the columns over
+        optional = 2 if spool.has_columns else int(units.any())
+        head = {"format": FORMAT, "format_version": version, **about, "stop_ids": sorted(stop_ids)}
         if not spool.has_chats:
             head["chat_template"] = None
 
         def write(place: Path, documents: np.ndarray) -> dict[str, int]:
             rows = pack_rows(documents, lengths, groups, units, settings.max_length)
-            write_shards(place, spool.rows(rows, units if units.any() else None), with_units=bool(units.any()))
+            write_shards(place, spool.rows(rows, units, optional), optional=optional)
             return {
                 "rows": len(rows),
                 "documents": len(documents),
@@ -216,7 +174,7 @@ def pack(
             write_json(folder / VALIDATION / MANIFEST, {**head, "counts": manifest["validation"]})
             wanted = set(np.array(spool.records)[held].tolist())
             with (
-                zstandard.open(originals_path, "rt", encoding="ascii") as lines,
+                gzip.open(originals_path, "rt", encoding="ascii") as lines,
                 atomic_file(folder / HELD_OUT) as file,
             ):
                 file.writelines(line.encode() for number, line in enumerate(lines) if number in wanted)
@@ -242,7 +200,7 @@ def _written_by_pack(folder: Path) -> set[Path]:
     except UserError:
         return set()
     counts = manifest.get("input") or {}
-    expected = {HELD_OUT: manifest.get("validation"), REJECTS: counts.get("bad") or counts.get("too_long")}
+    expected = {HELD_OUT: manifest.get("validation"), REJECTS: any(map(counts.get, ("bad", "too_long", "below")))}
     for path in (folder / name for name, written in expected.items() if written and (folder / name).is_file()):
         if "files" in manifest:
             unchanged = manifest["files"].get(path.name) == hash_file(path, xxhash.xxh3_64())

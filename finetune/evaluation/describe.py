@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from finetune.console import printable, table
+from finetune.basics.console import printable, table
 
 
 def _share(value: float | None) -> str:
@@ -31,6 +31,9 @@ def _column(found: dict[str, Any], group_by: str | None) -> dict[str, str]:
         rows[f"  at positions {span['start']:,} to {span['end'] - 1:,}"] = (
             f"{span['loss']:.4f} of {span['tokens']:,} tokens"
         )
+    for key, name in (("pairs", "chosen is the likelier"), ("pairs_against_base", "chosen has gained more")):
+        if pairs := found.get(key):
+            rows[name] = _accuracy(pairs["accuracy"], pairs["count"], pairs["interval"]) + f", by {pairs['margin']:.3g}"
     return rows | (_answers(found, group_by) if found["accuracy"] is not None else {})
 
 

@@ -1,22 +1,25 @@
 """The model to evaluate, from a Hub name, a folder, an adapter, a run or a checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
 from finetune.checkpoint.export import assets_of, rounding_of
 from finetune.checkpoint.format import MANIFEST, list_checkpoints, named_checkpoint
 from finetune.checkpoint.model_files import holds_model
 from finetune.checkpoint.rounding import for_computing
 from finetune.checkpoint.saved import SavedModel, open_saved
-from finetune.console import log
 from finetune.data.tokenizer import load_tokenizer
-from finetune.errors import UserError
-from finetune.hub import fetch
 from finetune.model.build import allocate, empty_model
+from finetune.model.lora import is_adapter_weight
+from finetune.model.weights import local_span
 from finetune.runs.folder import RunFolder
+from finetune.system.hub import fetch
 
 
 @dataclass(frozen=True)
@@ -34,18 +37,27 @@ class Candidate:
     def tokenizer(self) -> Any:
         return load_tokenizer(self.saved.files)
 
+    def reader(self, dtype: torch.dtype) -> Callable[[str, torch.Tensor], torch.Tensor]:
+        """(name, parameter) -> this rank's part of that weight, as it would be served."""
+        saved = self.saved
+        exported = saved.checkpoint and rounding_of(saved.checkpoint.manifest, assets_of(saved.checkpoint))
+
+        def read(name: str, parameter: torch.Tensor) -> torch.Tensor:
+            value, first = saved.read(name, parameter), local_span(parameter).start
+            if exported and saved.is_in_checkpoint(name):
+                value = exported.apply(name, value, first)
+            is_base = saved.spec.adapter and not is_adapter_weight(name)  # rounded to the nearest, as in training
+            return value if is_base else for_computing(name, value, dtype, first)
+
+        return read
+
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
-        saved, model = self.saved, empty_model(self.saved.spec)
+        model, read = empty_model(self.saved.spec), self.reader(dtype)
         for name, parameter in model.named_parameters():  # buffers, such as rope's, stay as they are, and so does LoRA
             parameter.data = parameter.data if ".lora_" in name else parameter.data.to(dtype)
         allocate(model, device, device)
-        exported = saved.checkpoint and rounding_of(saved.checkpoint.manifest, assets_of(saved.checkpoint))
         for name, parameter in model.named_parameters():
-            value = saved.read(name, parameter)
-            if exported and saved.is_in_checkpoint(name):
-                value = exported.apply(name, value)
-            # An adapter's base is rounded to the nearest, as it was in training.
-            parameter.detach().copy_(for_computing(name, value, dtype) if parameter.requires_grad else value)
+            parameter.detach().copy_(read(name, parameter))
         return model.eval()
 
 

@@ -12,11 +12,13 @@ import transformers
 from packaging.version import Version
 from transformers import DynamicCache
 
+from finetune.basics.errors import UserError
 from finetune.batching.markers import flagged, marker_start
 from finetune.data.records.tokens import Example
-from finetune.errors import UserError
 from finetune.evaluation.attention import use_decoding_attention
+from finetune.learner.comparison import comparing, refusal
 from finetune.model.build import body_of
+from finetune.model.config import ModelSpec
 from finetune.model.head import Head
 from finetune.model.lora import adapters_off
 from finetune.model.shape import layer_windows
@@ -107,3 +109,18 @@ class PrefixCache:
                 return reply, True
             state = self._read(np.array([~token if self.cached[-1] < 0 else token], np.int32))
         return reply, False
+
+
+def check_cache(spec: ModelSpec) -> None:
+    """For a family with no tests: through the cache, a shrunken copy must get each of the stock model's losses."""
+    errors = []
+    with comparing(spec, training=False) as both, torch.no_grad():
+        cache = PrefixCache(both.copy())
+        for ids, _ in both.documents:
+            for targets in (15, 1):  # the second cuts the cache back and reads one token, as decoding does
+                mask = np.arange(len(ids)) >= len(ids) - targets
+                errors.append(cache.losses(Example(ids, mask)) - both.losses(ids, mask).numpy())
+    if not (error := np.abs(np.concatenate(errors)).max()) < 1e-4:
+        raise refusal(
+            spec, f"read through a cache, a shrunken copy's losses are up to {error:.1e} off the stock model's"
+        )

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.records.conversations import Conversation, to_conversation
+from finetune.basics.errors import UserError
+from finetune.data.records.conversations import Conversation
 from finetune.data.records.fields import Fields, normal_name
+from finetune.data.records.forms import conversations_of, examples_of
 from finetune.data.records.record import BadRecord, Record
-from finetune.data.records.tokenized import is_tokenized, read_tokenized
 from finetune.data.records.tokens import ChatEncoder, Example
-from finetune.errors import UserError
-from finetune.storage import digest
+from finetune.system.storage import digest
 
 _SHORT = 500  # characters of a record's own field that a prediction repeats
 _PROMPT_END = 100  # tokens
@@ -38,6 +38,7 @@ class HeldOut:
     max_new_tokens: int
     split: str | None = None
     packed_template: tuple[str, str] | None = None  # one that `pack` was given, after the vocabulary that it was for
+    loss_only: bool = False
 
     def __post_init__(self) -> None:
         for record in self.records:
@@ -48,7 +49,8 @@ class HeldOut:
     def reading(self) -> str:
         """Names all else that decides a figure, so that a report compares like with like."""
         fields = self.fields.named(), sorted(self.fields.ignored), self.fields.options
-        return digest([fields, self.last_turn_only, self.special_tokens, self.template, self.max_new_tokens])
+        replies = 0 if self.loss_only else self.max_new_tokens
+        return digest([fields, self.last_turn_only, self.special_tokens, self.template, replies])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -60,9 +62,10 @@ class Question:
     place: str
     prompt: np.ndarray
     examples: list[Example]
-    reference: str | None  # None for plain text or tokens, which have a loss and no answer
+    reference: str | None  # None where there is only a loss to find, and no reply
     fields: dict[str, Any]
     prompt_end: str = ""
+    rejected: tuple[Example, ...] = ()  # of a pair, whose chosen side is `examples`
 
 
 def _refusal(record: Record, cause: str) -> UserError:
@@ -89,11 +92,12 @@ def _reference(chat: Conversation, turn: int, encoder: ChatEncoder) -> str:
     return str(encoder.backend.decode(targets[:-1] if targets[-1] in example.stop_ids else targets, False))
 
 
-def _question(record: Record, encoder: ChatEncoder, fields: Fields, max_length: int) -> Question:
-    chat = None if is_tokenized(record.value, fields) else to_conversation(record.value, fields)
-    examples = encoder.encode(chat) if chat else read_tokenized(record.value, fields, encoder)
-    short = _short_fields(record.value)
-    if not chat or chat.text is not None:
+def _question(record: Record, encoder: ChatEncoder, fields: Fields, max_length: int, loss_only: bool) -> Question:
+    chats, short = conversations_of(record.value, fields), _short_fields(record.value)
+    examples, *rejected = examples_of(record.value, chats, fields, encoder)
+    if rejected:
+        return Question(record.place, examples[0].ids, examples, None, short, rejected=tuple(rejected[0]))
+    if loss_only or not chats or (chat := chats[0]).text is not None:
         pieces = [piece for whole in examples for piece in (whole.pieces(max_length) if whole.is_plain else [whole])]
         return Question(record.place, examples[0].ids[:max_length], [x for x in pieces if x.mask.any()], None, short)
     last = max(turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant")
@@ -103,13 +107,13 @@ def _question(record: Record, encoder: ChatEncoder, fields: Fields, max_length: 
 
 
 def read_questions(
-    records: Iterable[Record], encoder: ChatEncoder, fields: Fields, max_length: int = 2**31
+    records: Iterable[Record], encoder: ChatEncoder, fields: Fields, max_length: int = 2**31, loss_only: bool = False
 ) -> list[Question]:
     """Plain text is cut into consecutive documents of `max_length`."""
     questions = []
     for record in records:
         try:
-            questions.append(_question(record, encoder, fields, max_length))
+            questions.append(_question(record, encoder, fields, max_length, loss_only))
         except BadRecord as error:
             raise _refusal(record, str(error)) from None
     if not any(question.examples for question in questions):

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-from finetune.errors import UserError
+from finetune.basics.errors import UserError
 from finetune.evaluation.predict import FIRST_BIN
 from finetune.evaluation.questions import Question
 
@@ -23,7 +23,7 @@ def wilson(right: int, count: int, z: float = 1.96) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Scorer:
+class AnswerKey:
     pattern: str | None
     group_by: str | None
 
@@ -93,6 +93,7 @@ class Scorer:
             "unparsable": sum(line["answer"] is None for line in answered),
             "cut_off": sum(line["cut_off"] for line in lines),
             "loss_by_position": _by_position(lines),
+            "pairs": preferences(lines),
         }
         return summary, lines
 
@@ -108,3 +109,21 @@ def _by_position(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for n, (total, count) in enumerate(zip(sums, counts, strict=True))
         if count
     ]
+
+
+def preferences(lines: list[dict[str, Any]], base: list[dict[str, Any]] | None = None) -> dict[str, Any] | None:
+    """How often, and by how much, the chosen answer is the likelier. With `base`, more than it is there."""
+
+    def margins(own: list[dict[str, Any]]) -> list[float]:
+        return [line["rejected_loss_sum"] - line["loss_sum"] for line in own if "rejected_loss_sum" in line]
+
+    if not (found := margins(lines)):
+        return None
+    found = [ours - theirs for ours, theirs in zip(found, margins(base), strict=True)] if base else found
+    right = sum(margin > 0 for margin in found)
+    return {
+        "count": len(found),
+        "accuracy": right / len(found),
+        "interval": wilson(right, len(found)),
+        "margin": fmean(found),
+    }

@@ -5,20 +5,20 @@ import math
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
 from finetune.batching.markers import marker_start
-from finetune.console import log
+from finetune.config.recipe import Recipe
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import vocabulary_fingerprint
-from finetune.errors import UserError
 from finetune.evaluation.models import Candidate
 from finetune.evaluation.predict import Predictor
+from finetune.evaluation.prefix_cache import check_cache
 from finetune.evaluation.questions import HeldOut, Question, read_questions
-from finetune.evaluation.score import TAGGED, Scorer
-from finetune.evaluation.untested import compare_cache_with_stock
+from finetune.evaluation.score import TAGGED, AnswerKey, preferences
+from finetune.learner.comparison import check_training
 from finetune.parallel.world import World
-from finetune.storage import digest, read_json, write_json, write_lines, writing
+from finetune.system.storage import digest, read_json, write_json, write_lines, writing
 
 FORMAT_VERSION = 1
 _SUMMARY = "summary.json"
@@ -32,12 +32,12 @@ def _positions(candidate: Candidate) -> float:
 
 def _check(candidate: Candidate, encoder: ChatEncoder, questions: list[Question]) -> None:
     if not candidate.saved.spec.is_tested:
-        compare_cache_with_stock(candidate.saved.spec)
+        check_cache(candidate.saved.spec)
     context, marker = _positions(candidate), candidate.saved.spec.marker
     if beyond := [question.place for question in questions if len(question.prompt) > context]:
         log.warning(
             f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of {candidate.name}. "
-            "They are judged whole."
+            "They are evaluated whole."
         )
     if lacking := [q.place for q in questions if marker and marker_start(q.prompt, marker) == len(q.prompt)]:
         raise UserError(
@@ -70,12 +70,15 @@ class Task:
             packed = packed if vocabulary == vocabulary_fingerprint(tokenizer) else None
             template = data.template or packed or tokenizer.chat_template or template
             encoder = ChatEncoder(tokenizer, template, data.today, data.last_turn_only, True, data.special_tokens)
-            self.asked[role] = encoder, read_questions(data.records, encoder, data.fields, self.max_length)
+            self.asked[role] = (
+                encoder,
+                read_questions(data.records, encoder, data.fields, self.max_length, data.loss_only),
+            )
             _check(candidate, *self.asked[role])
         references = [q.reference for q in self.asked["model"][1] if q.reference is not None]
-        tagged = references and all(map(Scorer(TAGGED, None).answer, references))
-        self.scorer = Scorer(data.pattern or (TAGGED if tagged else None), data.group_by)
-        self.scorer.check(self.asked["model"][1])
+        tagged = references and all(map(AnswerKey(TAGGED, None).answer, references))
+        self.answer_key = AnswerKey(data.pattern or (TAGGED if tagged else None), data.group_by)
+        self.answer_key.check(self.asked["model"][1])
         self.was_done = False  # whether `run` found nothing that the folder did not already say
 
     def _earlier(self) -> dict[str, Any]:
@@ -112,29 +115,34 @@ class Task:
             with contextlib.suppress(OSError):  # the user has put something there
                 own.rmdir()
 
-    def run(self, world: World, dtype: torch.dtype) -> dict[str, Any]:
+    def run(self, world: World, recipe: Recipe) -> dict[str, Any]:
         data, checkpoint = self.data, self.candidates["model"].saved.checkpoint
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             **self._subject,
             "split": data.split,
             "data_fingerprint": data.fingerprint,
-            "answer_pattern": self.scorer.pattern,
-            "group_by": self.scorer.group_by,
+            "answer_pattern": self.answer_key.pattern,
+            "group_by": self.answer_key.group_by,
             "limit": data.limit,
             "max_length": self.max_length,
             "checkpoint_step": checkpoint and checkpoint.step,
         }
+        found = {}
         for role, (encoder, questions) in self.asked.items():
             candidate = self.candidates[role]
-            predictor = Predictor(candidate, encoder, questions, data.max_new_tokens, dtype, self.parts[role])
+            if not candidate.saved.spec.is_tested and (recipe.seq_parallel_size > 1 or recipe.fsdp):
+                check_training(candidate.saved.spec, training=False)
+            predictor = Predictor(candidate, encoder, questions, data.max_new_tokens, recipe, self.parts[role])
             if role == "model":
                 summary["predictions"] = predictor.key
-            scores, lines = self.scorer.score(questions, predictor.predict(world))
+            scores, found[role] = self.answer_key.score(questions, predictor.predict(world))
             names = {"name": candidate.name, "weights": candidate.weights}
             summary[role] = names | {"vocabulary": vocabulary_fingerprint(encoder.tokenizer)} | scores
             if world.rank == 0:
-                write_lines(self.folder / _FILES[role], lines)
+                write_lines(self.folder / _FILES[role], found[role])
+        if summary["model"]["pairs"] and "base_model" in found:
+            summary["model"]["pairs_against_base"] = preferences(found["model"], found["base_model"])
         if world.rank == 0:
             earlier = self._earlier()
             self.was_done = all(earlier.get(key) == summary[key] for key in (*_SAME_REPLIES, "group_by", *self.asked))

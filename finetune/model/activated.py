@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finetune.basics.errors import UserError
 from finetune.batching.markers import marker_start
-from finetune.errors import UserError
 from finetune.model.build import body_of
 from finetune.model.lora import ADAPTER, lora_modules
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from finetune.basics.errors import UserError
 from finetune.config.recipe import Recipe
 from finetune.data.tokenizer import load_tokenizer
-from finetune.errors import UserError
-from finetune.hub import fetch
-from finetune.storage import read_json
+from finetune.system.hub import fetch
+from finetune.system.storage import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # with the run's overrides. Named config.json, it would hide the adapter
@@ -124,14 +124,14 @@ def read_adapter(folder: Path, training: bool = True) -> Adapter:
         ) from error
 
 
-def recipe_adapter(recipe: Recipe, tokenizer: Path | None, first_rules: bool = False) -> Adapter | None:
+def recipe_adapter(recipe: Recipe, tokenizer: Path | None, is_old: bool = False) -> Adapter | None:
     if recipe.init_from_adapter:
         return read_adapter(fetch(recipe.init_from_adapter, weights=True))
     if not recipe.lora_r:
         return None
     _need_peft()
     targets = [name for name in recipe.lora_target_modules if name != ALL_LINEAR]
-    if targets and ALL_LINEAR in recipe.lora_target_modules and not first_rules:
+    if targets and ALL_LINEAR in recipe.lora_target_modules and not is_old:
         targets.append(ALL_LINEAR)
     marker = tokenizer and load_tokenizer(tokenizer).encode(recipe.alora_invocation_string, add_special_tokens=False)
     settings = {

@@ -7,7 +7,7 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from finetune.errors import UserError, first_line
+from finetune.basics.errors import UserError, first_line
 from finetune.model.config import ModelSpec
 from finetune.model.lora import add_adapter
 

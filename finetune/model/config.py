@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from finetune.basics.errors import UserError, first_line, nearest
 from finetune.config.recipe import Recipe
-from finetune.errors import UserError, first_line, nearest
-from finetune.hub import fetch
+from finetune.config.rules import RULES
 from finetune.model.adapters import BASE_CONFIG, CONFIG, Adapter, adapter_folder, recipe_adapter
 from finetune.model.families import FAMILIES, refuse_inexact, refuse_unknown
 from finetune.model.rope import plain_rope, with_lengths, with_overrides
-from finetune.storage import read_json
+from finetune.system.hub import fetch
+from finetune.system.storage import read_json
 
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "auto_map", "use_cache")
 
@@ -150,18 +151,11 @@ def _inherited_config(recipe: Recipe, of_parent: dict[str, Any] | None) -> dict[
     return of_parent
 
 
-def load_spec(recipe: Recipe, of_parent: dict[str, Any] | None = None, first_rules: bool = False) -> ModelSpec:
-    """`of_parent` is the config of the checkpoint that the run starts from.
-
-    A run that began before identity version 2 goes on under the `first_rules`: a scaled rope implies no lengths, and
-    `all-linear` gives way to any name beside it.
-    """
-    folder, overrides = (
-        source_folder(recipe, recipe.config_name),
-        (recipe.config_overrides, recipe.config_overrides_json),
-    )
+def load_spec(recipe: Recipe, of_parent: dict[str, Any] | None = None, rules: int = RULES) -> ModelSpec:
+    """`of_parent` is the config of the checkpoint that the run starts from."""
+    folder, is_old = source_folder(recipe, recipe.config_name), rules < RULES
     source = read_config(folder)
-    if (source_folder(recipe) / CONFIG).exists() and not (recipe.init_from_adapter or first_rules):
+    if (source_folder(recipe) / CONFIG).exists() and not (recipe.init_from_adapter or is_old):
         raise UserError(
             f"{source_folder(recipe)} holds an adapter beside its weights, and transformers loads the two together. "
             "To go on with that adapter, also give the folder as init_from_adapter. Otherwise move its files away."
@@ -169,8 +163,12 @@ def load_spec(recipe: Recipe, of_parent: dict[str, Any] | None = None, first_rul
     if inherited := _inherited_config(recipe, of_parent):
         dtypes = (x.get(key) for x in (source, source.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
         source = inherited | {"dtype": next(filter(None, dtypes), None)}
-    spec = make_spec(source, overrides, True, recipe.allow_untested_model, lengths=not first_rules)
+    spec = make_spec(source, [recipe.config_overrides], True, recipe.allow_untested_model, lengths=not is_old)
     if recipe.model_family not in (None, family := spec.values["model_type"], spec.text["model_type"]):
         raise UserError(f"model_family is {recipe.model_family}, but the model is a {family}. Correct or remove it.")
     tokenizer = source_folder(recipe, recipe.tokenizer_name) if recipe.alora_invocation_string else None
-    return spec.with_adapter(recipe_adapter(recipe, tokenizer, first_rules))
+    return spec.with_adapter(recipe_adapter(recipe, tokenizer, is_old))
+
+
+def export_dtype(recipe: Recipe, spec: ModelSpec) -> str:
+    return recipe.export_dtype or ("float32" if spec.adapter else spec.dtype)

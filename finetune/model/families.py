@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.errors import UserError
+from finetune.basics.errors import UserError
 
 
 @dataclass(frozen=True)

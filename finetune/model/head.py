@@ -1,6 +1,6 @@
 """The language-model head, a chunk of targets at a time, so that the logits of all targets never exist at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,10 @@ class Head:
     def log_probabilities(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Each label's log-probability, in fp32. Backward computes the logits again."""
         return _LogProbabilities.apply(self, hidden, self.weight, labels)
+
+    def sum_over(self, hidden: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """The sum of `function(logits, which)` over chunks of the predictions. It gets the logits in fp32."""
+        return _SumOver.apply(self, hidden, self.weight, function, torch.is_grad_enabled())
 
     def _chunks(self, hidden: Tensor) -> Iterator[slice]:
         return (slice(start, start + self.chunk) for start in range(0, len(hidden), self.chunk))
@@ -97,3 +101,32 @@ class _LogProbabilities(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _, hidden_grad, head_grad = ctx.head._sweep(*ctx.saved_tensors, -grad)
         return None, hidden_grad, head_grad, None
+
+
+class _SumOver(torch.autograd.Function):
+    """Takes a chunk's gradient in forward, while its logits are at hand, and adds up the head's in fp32."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, head: Head, hidden: Tensor, weight: Tensor, function: Callable[[Tensor, slice], Tensor], train: bool
+    ) -> Tensor:
+        total, hidden_grad = hidden.new_zeros((), dtype=torch.float32), torch.zeros_like(hidden)
+        head_grad = torch.zeros_like(weight, dtype=torch.float32) if train and weight.requires_grad else None
+        for chunk in head._chunks(hidden):
+            products = (hidden[chunk] @ weight.T).requires_grad_(train)
+            with torch.set_grad_enabled(train):
+                logits = products.float() * head.scale
+                value = function((logits / head.cap).tanh() * head.cap if head.cap else logits, chunk)
+            total += value
+            if train:
+                (grad,) = torch.autograd.grad(value, products)
+                hidden_grad[chunk] = grad @ weight
+                if head_grad is not None:
+                    head_grad += grad.T @ hidden[chunk]
+        ctx.save_for_backward(hidden_grad, None if head_grad is None else head_grad.to(weight.dtype))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, head_grad = ctx.saved_tensors
+        return None, hidden_grad * grad, None if head_grad is None else head_grad * grad, None, None

@@ -16,7 +16,7 @@ import xxhash
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from finetune.errors import UserError, first_line, nearest
+from finetune.basics.errors import UserError, first_line, nearest
 from finetune.model.adapters import ALL_LINEAR, WEIGHTS, Adapter, text_model_name
 
 ADAPTER = "default"  # PEFT's name for a model's only adapter

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from finetune.errors import UserError, nearest
+from finetune.basics.errors import UserError, nearest
 
 # Rope type -> (required keys, optional keys)
 _ROPE: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {

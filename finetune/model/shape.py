@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from finetune.attention.recurrence import Recurrence
-from finetune.errors import UserError
+from finetune.basics.errors import UserError
 from finetune.model.adapters import Adapter
 from finetune.model.build import empty_model, layers_of
 from finetune.model.config import ModelSpec

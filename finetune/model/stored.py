@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from finetune.errors import UserError
+from finetune.basics.errors import UserError
 from finetune.model.build import body_of
 
 Pieces = list[tuple[str, list[int]]]  # the names and shapes of the stored tensors, in order

@@ -10,10 +10,10 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch.distributed.tensor import DTensor
 
-from finetune.errors import UserError
-from finetune.hashes import files_hash
+from finetune.basics.errors import UserError
 from finetune.model.stored import Pieces, is_passenger, stored_form
-from finetune.storage import read_json
+from finetune.system.hashes import files_hash
+from finetune.system.storage import read_json
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DERIVED = (".inv_freq", ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions saved

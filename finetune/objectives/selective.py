@@ -5,29 +5,24 @@ every target is first scored without gradients. The step is then planned again w
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
+from finetune.batching.microbatch import Document
 from finetune.batching.step import Step
-from finetune.objectives.sft import Objective, Prepared, Student
+from finetune.objectives.base import Objective, Prepared, SecondModel, Student
 
 TIE = 2e-5  # excess losses this close differ only by fp32 rounding, which depends on the layout
 
 
-class Teacher(Protocol):
-    def score(self) -> None:
-        """Compute the losses that are not on disk yet."""
-
-    def losses(self, rows: Sequence[tuple[int, int]]) -> np.ndarray:
-        """Of every target of these rows in turn."""
+def _share_of(ratio: float, count: int) -> int:
+    return max(1, math.ceil(round(ratio * count, 9)))
 
 
 def highest(excess: np.ndarray, ratio: float) -> np.ndarray:
     """Mark the top share, rounded up. Among ties the earliest win. A NaN is kept, so that it stops the run."""
-    count, excess = max(1, math.ceil(round(ratio * len(excess), 9))), np.nan_to_num(excess, nan=1e30, posinf=1e30)
+    count, excess = _share_of(ratio, len(excess)), np.nan_to_num(excess, nan=1e30, posinf=1e30)
     margin = excess - np.partition(excess, -count)[-count]
     kept = margin > TIE
     kept[np.flatnonzero(abs(margin) <= TIE)[: count - np.count_nonzero(kept)]] = True
@@ -36,25 +31,32 @@ def highest(excess: np.ndarray, ratio: float) -> np.ndarray:
 
 @dataclass
 class Selective(Objective):
-    teacher: Teacher
-    scheme: str
-    ratio: float
+    teacher_name_or_path: str
+    selection_scheme: str
+    selection_ratio: float
+    scores_first = True
 
-    def begin(self) -> None:
-        self.teacher.score()
+    def __post_init__(self) -> None:
+        self.second_model = SecondModel("teacher", self.teacher_name_or_path)
+
+    def likely_kept(self, documents: list[Document]) -> list[Document]:
+        if self.selection_scheme == "token":
+            return documents
+        drawn = np.random.default_rng(0).permutation(len(documents))[: _share_of(self.selection_ratio, len(documents))]
+        return [documents[number] for number in drawn]
 
     def choose(self, excess: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Which targets are kept. `counts` has each document's number of them."""
-        if self.scheme == "token":
-            return highest(excess, self.ratio)
+        if self.selection_scheme == "token":
+            return highest(excess, self.selection_ratio)
         means = np.add.reduceat(excess, np.cumsum(counts) - counts) / counts
-        return np.repeat(highest(means, self.ratio), counts)
+        return np.repeat(highest(means, self.selection_ratio), counts)
 
     def prepare(self, step: Step, student: Student) -> Prepared:
         if not step.documents:
             return Prepared(step)
         losses, counts = student.losses(step), np.array([len(document.targets) for document in step.documents])
-        kept = self.choose(losses - self.teacher.losses(step.rows), counts)
+        kept = self.choose(losses + np.concatenate([each.columns["teacher"] for each in step.documents]), counts)
         # Targets of equal weight are one dataset's, or all. Those that are kept take over the others' share.
         weights, kinds = np.unique([document.weight for document in step.documents], return_inverse=True)
         left = np.bincount(np.repeat(kinds, counts), kept)

@@ -13,8 +13,8 @@ from finetune.model.decoder import Decoder
 from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import Shape
 from finetune.parallel import fsdp, ring
+from finetune.parallel.backend import Backend
 from finetune.parallel.mesh import Mesh
-from finetune.parallel.mixing import Mixing
 from finetune.parallel.ulysses import Heads
 
 
@@ -44,7 +44,7 @@ def likely_kernels(shape: Shape, recipe: Recipe, ulysses: int, generation: int) 
     return likely_kernel(recipe.attention_kernel, need), *(likely_kernel("auto", x, DELTA_KERNELS) for x in others)
 
 
-def checked_mixing(mesh: Mesh, shape: Shape, recipe: Recipe) -> Mixing:
+def checked_backend(mesh: Mesh, shape: Shape, recipe: Recipe) -> Backend:
     """The kernels and the exchange. They come first, since the memory plan depends on which kernels pass."""
     world, layout, dtype, device = mesh.world, mesh.layout, compute_dtype(recipe), mesh.world.device
     need, delta_need = model_needs(device, shape, recipe, layout.ulysses)
@@ -61,7 +61,7 @@ def checked_mixing(mesh: Mesh, shape: Shape, recipe: Recipe) -> Mixing:
         delta_kernel, title, error = choice.kernel, f"{title}, with {choice.kernel.title},", max(error, choice.error)
         delta_heads = Heads(mesh.ulysses, delta_need.kv_heads, delta_need.kv_heads, device) if heads else None
     description = f"{title} in {str(dtype).removeprefix('torch.')}; self-check passed (error {error:.0e})"
-    return Mixing(device, kernel, delta_kernel, heads, delta_heads, group, description)
+    return Backend(device, kernel, delta_kernel, heads, delta_heads, group, description)
 
 
 def parallelize(model: Any, recipe: Recipe, mesh: Mesh, memory: MemoryPlan) -> Decoder:

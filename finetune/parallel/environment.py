@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune.errors import UserError
-from finetune.host import JOB_IDS
+from finetune.basics.errors import UserError
+from finetune.system.host import JOB_IDS
 
 # Launcher -> variables for (rank, ranks, local rank, ranks on this node, nodes). Inner launchers come first: torchrun
 # may run under any of the others, and mpiexec under a scheduler.

@@ -17,11 +17,11 @@ from finetune.attention.blocks import Blocks
 from finetune.attention.kernels.base import Grads, Need, join_gradients
 from finetune.attention.kernels.flash import INDEX_LIMIT, safe_cuts
 from finetune.attention.selfcheck import TOLERANCE, dense_attention, relative_error, visible
+from finetune.basics.errors import RunError, UserError, first_line
 from finetune.batching.blocks import Pass, attention_passes, spread
 from finetune.batching.microbatch import zigzag
 from finetune.batching.trees import lay_out
-from finetune.devices import to_device
-from finetune.errors import RunError, UserError, first_line
+from finetune.system.devices import to_device
 
 TITLE = "zigzag ring attention"
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from finetune.config.layout import local_heads
-from finetune.devices import to_device
+from finetune.system.devices import to_device
 
 
 class Heads:

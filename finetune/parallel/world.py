@@ -12,10 +12,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from finetune import host
-from finetune.devices import pick_device
-from finetune.errors import RunError, UserError, first_line
+from finetune.basics.errors import RunError, UserError, first_line
 from finetune.parallel.environment import Launch, rendezvous
+from finetune.system import host
+from finetune.system.devices import pick_device
 
 T = TypeVar("T")
 
@@ -56,6 +56,11 @@ class World:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, how, self.on_host(self.timeout))
         return tensor.tolist()
+
+    def add_up(self, values: np.ndarray) -> np.ndarray:
+        """Sum an array over all ranks, in place."""
+        dist.all_reduce(torch.from_numpy(values), group=self.on_host(self.timeout))
+        return values
 
     def all_max(self, values: Sequence[float]) -> list[float]:
         return self.all_reduce(values, dist.ReduceOp.MAX)

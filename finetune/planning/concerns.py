@@ -41,10 +41,10 @@ def concerns(job: Job, on_cpu: bool) -> list[str]:
             f"The longest document has {longest:,} tokens, and the model is made for {_positions(job):,}. "
             "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
         )
-    if job.teacher and longest > _positions(job.teacher):
+    if job.second and (second := job.objective.second_model) and second.name and longest > _positions(job.second):
         found.append(
-            f"The longest document has {longest:,} tokens, and the teacher is made for {_positions(job.teacher):,}. "
-            "Its losses beyond that will mean little. Choose a teacher with a longer context."
+            f"The longest document has {longest:,} tokens, and the {second.role} is made for "
+            f"{_positions(job.second):,}. Its scores beyond that will mean little. Choose one with a longer context."
         )
     if job.recipe.deterministic and not on_cpu:
         found.append(

@@ -6,8 +6,8 @@ import math
 import shlex
 from typing import Any
 
+from finetune.basics.console import size
 from finetune.config.layout import resolve_layout
-from finetune.console import size
 from finetune.model.recompute import MemoryPlan
 from finetune.parallel.apply import likely_kernels
 from finetune.planning.concerns import concerns
@@ -97,7 +97,7 @@ def _suggestions(
 
     found = []
     if not fits():
-        auto = {"memory_level": "auto", "gradient_checkpointing": True}
+        auto = {"memory_level": "auto"}
         sharded = {**auto, "fsdp": "full_shard offload" if recipe.offloads else "full_shard"}
         spread = {**sharded, "seq_parallel_size": layout.ranks}
         for changes in (

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from finetune.errors import UserError, nearest
+from finetune.basics.errors import UserError, nearest
 
 
 @dataclass(frozen=True)

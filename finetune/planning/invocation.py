@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from finetune.basics.console import command
+from finetune.basics.errors import UserError
 from finetune.batching.markers import marker_start
-from finetune.console import command
 from finetune.data.shards.mixture import Dataset
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer
-from finetune.errors import UserError
-from finetune.storage import atomic_file, cache_entry, digest
+from finetune.system.storage import atomic_file, cache_entry, digest
 
 _SHOWN = 24  # tokens
 

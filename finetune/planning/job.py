@@ -6,33 +6,34 @@ from typing import Any
 
 import numpy as np
 
+from finetune.basics.console import counted
+from finetune.basics.errors import UserError
 from finetune.batching.order import Order
-from finetune.batching.step import Planner, Work
+from finetune.batching.step import Planner
 from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
-from finetune.console import counted
+from finetune.config.rules import RULES
 from finetune.data.shards.mixture import Dataset, open_dataset
 from finetune.data.tokenizer import (
     family_tokenizer,
     has_tokenizer,
     load_tokenizer,
     rules_fingerprint,
-    stored_vocabulary,
     vocabulary_fingerprint,
 )
-from finetune.errors import UserError
-from finetune.hub import fetch
-from finetune.model import adapters
-from finetune.model.config import ModelSpec, load_spec, read_spec, source_folder
-from finetune.model.families import refuse_unknown
+from finetune.model.config import ModelSpec, export_dtype, load_spec, source_folder
 from finetune.model.shape import Shape, shape_of
+from finetune.objectives.base import Objective
+from finetune.objectives.choice import make_objective
 from finetune.planning.flops import pair_cost
+from finetune.planning.inputs import check_inputs
 from finetune.planning.invocation import with_marker
-from finetune.planning.memory import CHECKPOINT_BYTES, MemoryModel
+from finetune.planning.memory import CHECKPOINT_BYTES, Demand, MemoryModel
+from finetune.planning.needs import check_columns, second_spec
 from finetune.planning.schedule import Schedule, make_schedule
 from finetune.planning.tokens import check_templates, with_new_tokens
 from finetune.planning.work import default_max_tokens, make_order, sample_steps, sampled_steps
-from finetune.storage import cache_root
+from finetune.system.storage import cache_root
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Job:
     order: Order
     planner: Planner
     schedule: Schedule
-    teacher: "Job | None" = None  # the same data and layout, with the teacher's model
+    objective: Objective
+    second: "Job | None" = None  # the same data and layout, with the objective's second model
 
     @property
     def longest_document(self) -> int:
@@ -91,7 +93,7 @@ class Job:
 
     @property
     def export_dtype(self) -> str:
-        return self.recipe.export_dtype or ("float32" if self.spec.adapter else self.spec.dtype)
+        return export_dtype(self.recipe, self.spec)
 
     @property
     def step_holds(self) -> str:
@@ -118,25 +120,36 @@ class Job:
         in_a_step = self._most_in_a_step([dataset.index.length for dataset in self.train])
         return max(self.longest_document, min(self.planner.max_tokens, in_a_step))
 
-    def _most_after_a_marker(self) -> tuple[int, int]:
-        """Bounds on a micro-batch's targets, and on its tokens from the marker on. For a short run they are exact."""
-        steps = self.schedule.steps
-        if self.teacher or len(sampled_steps(self.train, self.order, steps)) < steps:  # the first plans steps again
-            targets, adapted = [d.targets for d in self.train], [d.adapted for d in self.train]
-            return self._most_in_a_step(targets), self._most_in_a_step(adapted)
+    @property
+    def demand(self) -> Demand:
+        """Bounds on a micro-batch. For a short run of an activated adapter, they are exact."""
+        tokens, steps = self.largest_micro_batch, self.schedule.steps
+        targets = self._most_in_a_step([dataset.targets for dataset in self.train])
+        if not self.spec.marker:
+            return Demand(tokens, targets, tokens)
+        if not self.objective.is_plain or len(sampled_steps(self.train, self.order, steps)) < steps:
+            return Demand(tokens, targets, self._most_in_a_step([dataset.adapted for dataset in self.train]))
         planned = sample_steps(self.train, self.order, self.planner, steps)
-        works = [work for step in planned for shares in step.shares for work in shares] or [Work()]
-        return max(work.targets for work in works), max(work.computed_tokens - work.frozen_tokens for work in works)
+        return replace(Demand.of([work for step in planned for each in step.shares for work in each]), tokens=tokens)
+
+    @property
+    def second_head(self) -> tuple[int, int]:
+        """Its shape, if the objective keeps it."""
+        model, second = self.objective.second_model, self.second
+        return (second.shape.vocabulary, second.shape.hidden) if model and second and model.gives_states else (0, 0)
 
     def memory_model(self, on_cpu: bool, kernels: tuple[str, ...] = ()) -> MemoryModel:
-        tokens = self.largest_micro_batch
-        if self.spec.marker:
-            targets, graded = self._most_after_a_marker()
-        else:
-            targets, graded = self._most_in_a_step([dataset.targets for dataset in self.train]), tokens
-        targets = min(targets, graded)
-        shares = min(1.0, targets / tokens), min(1.0, graded / tokens)
-        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, *shares, kernels)
+        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, *self.demand.shares, kernels, self.second_head)
+
+    def scores_bytes(self) -> int:
+        """What the second model's scores take on disk, for the rows that the run reaches."""
+        if not self.second:
+            return 0
+        seen = self.per_epoch("targets") * self.schedule.steps / self.order.steps_per_epoch
+        targets = np.minimum(seen, [dataset.targets.sum() for dataset in self.train]).sum()
+        if not self.objective.for_validation().is_plain:
+            targets += sum(dataset.targets.sum() for dataset in self.validation)
+        return int(targets * (self.second_head[1] * (2 if self.recipe.bf16 else 4) or 4))
 
     def checkpoint_bytes(self) -> int:
         return CHECKPOINT_BYTES * self.shape.trained_parameters
@@ -153,10 +166,10 @@ class Job:
             limit = max(recipe.save_total_limit, 2 if recipe.best_metric else 1)
             at_end, most = min(most, limit), min(most, max(present, limit) + 1)
         export = self.shape.trained_parameters * (4 if self.export_dtype == "float32" else 2)
-        if self.spec.adapter and (recipe.config_overrides or recipe.config_overrides_json):  # it is also merged
+        if self.spec.adapter and recipe.config_overrides:  # it is also merged
             export += self.shape.parameters * (4 if self.spec.dtype == "float32" else 2)
         size = self.checkpoint_bytes()
-        return max(most * size, at_end * size + export) - present * size
+        return max(most * size, at_end * size + export) - present * size + (0 if start else self.scores_bytes())
 
 
 def _with_markers(recipe: Recipe, spec: ModelSpec, datasets: list[Dataset]) -> list[Dataset]:
@@ -166,7 +179,7 @@ def _with_markers(recipe: Recipe, spec: ModelSpec, datasets: list[Dataset]) -> l
     ]
 
 
-def _check_ring(shape: Shape, spec: ModelSpec, longest: int) -> None:
+def check_ring_suits(shape: Shape, spec: ModelSpec, longest: int) -> None:
     unsupported = {
         f"a sliding window of {shape.window} on documents of {longest:,} tokens": (shape.window or longest) < longest,
         "linear-attention layers": shape.recurrence,
@@ -177,25 +190,9 @@ def _check_ring(shape: Shape, spec: ModelSpec, longest: int) -> None:
             raise UserError(f"Ring attention cannot run {feature}. Set ring_size 1.")
 
 
-def _teacher_job(recipe: Recipe, layout: Layout, student: Shape, train: list[Dataset]) -> Job:
-    name = recipe.teacher_name_or_path or ""
-    folder, own = fetch(name), source_folder(recipe, recipe.tokenizer_name)
-    if (folder / adapters.CONFIG).exists():
-        raise UserError(f"The teacher {name} is an adapter. Make it a whole model with `finetune export --merge`.")
-    spec = read_spec(folder, training=False)
-    refuse_unknown(spec.values, spec.text["model_type"], recipe.allow_untested_model)
-    if has_tokenizer(folder) and has_tokenizer(own):  # the embeddings may be padded to different sizes
-        highest = max(int(dataset.index.row_max_id.max()) for dataset in train)
-        same = stored_vocabulary(folder, highest) == stored_vocabulary(own, highest)
-    else:
-        same = shape_of(spec).vocabulary == student.vocabulary
-    if not same:
-        raise UserError(
-            f"The teacher {name} has another vocabulary than the model, so its losses would be of other tokens. "
-            "Choose a teacher with the same tokenizer."
-        )
-    changes = {"model_name_or_path": name, "teacher_name_or_path": None, "torch_compile": False}
-    return build_job(recipe.model_copy(update=changes), layout, spec, train, [], first_order=True)
+def make_planner(recipe: Recipe, layout: Layout, spec: ModelSpec, budget: int) -> Planner:
+    shape = shape_of(spec)
+    return Planner(layout, budget, recipe.share_prefixes, pair_cost(shape), shape.window, spec.marker)
 
 
 def build_job(
@@ -204,62 +201,68 @@ def build_job(
     spec: ModelSpec,
     train: list[Dataset],
     validation: list[Dataset],
-    first_order: bool = False,
+    objective: Objective | None = None,
+    rules: int = RULES,
 ) -> Job:
+    """The objective is by default the recipe's."""
+    objective = objective or make_objective(recipe)
     shape = shape_of(spec)
     if spec.marker:
         train, validation = (_with_markers(recipe, spec, each) for each in (train, validation))
     for dataset in (*train, *validation):
         dataset.check_vocabulary(shape.vocabulary)
         if layout.ring > 1:
-            _check_ring(shape, spec, int(dataset.index.length.max()))
+            check_ring_suits(shape, spec, int(dataset.index.length.max()))
         if not dataset.targets.any():
             raise UserError(
                 f"{dataset.shards.location} has no target tokens: its mask is all zeros. "
                 "Pack it again, or set apply_instruct_masks false to train on every token."
             )
-    by_loss = recipe.mixture_unit == "targets" and not first_order  # runs before identity version 2 shared only rows
+    by_loss = recipe.mixture_unit == "targets" and rules == RULES
     order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed, recipe.mixture_unit, by_loss)
-    budget = recipe.per_device_max_tokens or default_max_tokens(train, order)
-    planner = Planner(layout, budget, recipe.share_prefixes, pair_cost(shape), shape.window, spec.marker)
-    schedule = make_schedule(recipe, order.steps_per_epoch)
-    teacher = _teacher_job(recipe, layout, shape, train) if recipe.teacher_name_or_path else None
-    return Job(recipe, layout, spec, shape, train, validation, order, planner, schedule, teacher)
+    budget, schedule = (
+        recipe.per_device_max_tokens or default_max_tokens(train, order),
+        make_schedule(recipe, order.steps_per_epoch),
+    )
+    job = Job(
+        recipe,
+        layout,
+        spec,
+        shape,
+        train,
+        validation,
+        order,
+        make_planner(recipe, layout, spec, budget),
+        schedule,
+        objective,
+    )
+    check_columns(objective, train, validation)
+    if not (other := second_spec(recipe, spec, objective, train, validation)):
+        return job
+    if layout.ring > 1:
+        check_ring_suits(shape_of(other), other, job.longest_document)
+    planner = make_planner(recipe, layout, other, budget)
+    return replace(job, second=replace(job, spec=other, shape=shape_of(other), planner=planner, objective=Objective()))
 
 
 def prepare(
     recipe: Recipe,
     layout: Layout,
-    first_rule: bool = False,
     of_parent: dict[str, Any] | None = None,
-    first_identity: bool = False,
+    objective: Objective | None = None,
+    rules: int = RULES,
 ) -> Job:
-    """Open the model's config and the data. A first run often lacks both, so one message covers both."""
-    problems = []
-    try:
-        spec = load_spec(recipe, of_parent, first_identity)
-    except UserError as error:
-        problems.append(str(error))
-    try:
-        if not recipe.tokenized_mds_train:
-            raise UserError("No data is set. Give --tokenized_mds_train a folder of shards; `finetune pack` makes one.")
-        train, validation = (
-            [
-                open_dataset(
-                    entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks, first_rule, first_identity
-                )
-                for entry in entries
-            ]
-            for entries in (recipe.tokenized_mds_train, recipe.tokenized_mds_validation)
-        )
-    except UserError as error:
-        problems.append(str(error))
-    if problems:
-        raise UserError("\n\n".join(problems))
-    if not first_identity:
-        spec = with_new_tokens(recipe, spec, [*train, *validation])
+    """Open the model's config and the data. `of_parent` is the config of the checkpoint that the run starts from."""
+    check_inputs(recipe)
+    spec = load_spec(recipe, of_parent, rules)
+    train, validation = (
+        [open_dataset(entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks, rules) for entry in entries]
+        for entries in (recipe.tokenized_mds_train, recipe.tokenized_mds_validation)
+    )
+    if rules == RULES:
+        spec = with_new_tokens(recipe, spec, max(int(each.index.row_max_id.max()) for each in (*train, *validation)))
         check_templates(recipe, train)
-    return build_job(recipe, layout, spec, train, validation, first_identity)
+    return build_job(recipe, layout, spec, train, validation, objective, rules)
 
 
 def open_validation(job: Job, given: Any) -> list[Dataset]:
@@ -269,7 +272,7 @@ def open_validation(job: Job, given: Any) -> list[Dataset]:
         raise UserError("eval_dataset should name a folder of shards, or several. `finetune pack` makes one.")
     cache, masks = cache_root(job.recipe.cache_dir), job.recipe.apply_instruct_masks
     datasets = [open_dataset(os.fspath(entry), cache, masks) for entry in entries]
-    other = build_job(job.recipe, job.layout, job.spec, job.train, datasets, first_order=True)
+    other = build_job(job.recipe, job.layout, job.spec, job.train, datasets, job.objective, job.train[0].shards.rules)
     checked_tokenizer(other)
     return other.validation
 

@@ -1,12 +1,14 @@
 """A model of one rank's peak tensor memory. `finetune plan` prints it, and `memory_level: auto` chooses by it."""
 
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
 
 from finetune.attention.kernels.cudnn import Cudnn
 from finetune.attention.kernels.delta import FlaDelta, TorchDelta
 from finetune.batching.microbatch import FROZEN_PARTS
+from finetune.batching.step import Work
 from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
 from finetune.model.offload import PAGE_BYTES
@@ -19,6 +21,7 @@ FP32, INT64 = 4, 8  # bytes
 ADAM_MOMENTS = 2
 CHECKPOINT_BYTES = (1 + ADAM_MOMENTS) * FP32  # per parameter
 _RECURRENCE_COPIES = 40  # of its output in fp32, that backward holds for a run; measured with the torch code
+_DIVERGENCE_COPIES = 9  # of a chunk's logits in fp32; measured
 _WIDEST_FOR_EXPERTS = 4  # times the usual tile
 _MULTIPROCESSORS = 132  # of an H100, which has the most of the common cards
 
@@ -33,6 +36,24 @@ class Footprint:
     @property
     def peak(self) -> int:
         return sum(self.device.values())
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The most that a micro-batch holds, over its sequence group."""
+
+    tokens: int
+    targets: int
+    graded: int  # the tokens that need a gradient
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        return min(1.0, min(self.targets, self.graded) / self.tokens), min(1.0, self.graded / self.tokens)
+
+    @staticmethod
+    def of(works: list[Work]) -> "Demand":
+        counts = [(work.computed_tokens, work.targets, work.computed_tokens - work.frozen_tokens) for work in works]
+        return Demand(*map(max, zip((1, 0, 0), *counts, strict=True))) if works else Demand(1, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -84,6 +105,7 @@ class MemoryModel:
     target_share: float  # of a micro-batch's computed tokens, at most
     graded_share: float = 1.0  # of them, those that need a gradient: with an activated adapter, few
     kernels: tuple[str, ...] = ()  # the names of those that run
+    second_head: tuple[int, int] = (0, 0)  # the vocabulary and width of a teacher whose head stays on the device
 
     def plan(self, levels: tuple[str, ...]) -> MemoryPlan:
         # A CPU is fastest on tiles that stay in its cache, and a GPU on large ones.
@@ -224,6 +246,8 @@ class MemoryModel:
 
         head = s.vocabulary * s.hidden if s.head_trains else 0
         logits = min(targets, plan.loss_chunk) * s.vocabulary * 2 * FP32  # and their log-softmax
+        if self.second_head[0]:  # the teacher's too, what autograd keeps of a divergence, and the teacher's states
+            logits = _DIVERGENCE_COPIES * logits // 2 + targets * self.second_head[1] * width
         reducing = width * head + FP32 * last.trained  # the head's gradient waits; a layer's is being reduced
         in_the_loss = (FP32 + width) * head + logits
         in_the_last_layer = reducing + self._working(last, level, targets, plan.tile) + graded * 2 * t.hidden
@@ -241,13 +265,15 @@ class MemoryModel:
         ]
         weights, activations, working = map(int, max(moments, key=sum))
         device = {"gathered weights": weights, "kept activations": activations, "working memory": working}
+        if self.second_head[0]:
+            device["the teacher's head"] = math.prod(self.second_head) * width
         state, host = self._state, self._on_host(plan.levels, graded, frozen)
         return Footprint(device, state | host) if self.recipe.offloads else Footprint(state | device, host)
 
     def candidates(self) -> list[MemoryPlan]:
         """From fastest to smallest. Early layers give way first, since their activations wait the longest."""
         count = len(self.shape.layers)
-        level = self.recipe.memory_level if self.recipe.gradient_checkpointing else "none"
+        level = self.recipe.memory_level
         if level != "auto":
             return [self.plan((level,) * count)]
         ladder = [("none", "light"), ("light", "lean"), ("lean", "sparse")]

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from finetune.basics.errors import UserError
+from finetune.basics.limits import STEPS
 from finetune.config.recipe import Recipe
-from finetune.errors import UserError
-from finetune.limits import STEPS
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import cast
 
 import numpy as np
 
+from finetune.basics.errors import UserError
+from finetune.basics.limits import PLANNED_EXAMPLES, TEXT_CHARACTERS, parse_json
 from finetune.data.shards.index import Index
 from finetune.data.shards.mixture import Dataset
 from finetune.data.shards.reader import Row, Shards
-from finetune.errors import UserError
-from finetune.limits import PLANNED_EXAMPLES, TEXT_CHARACTERS, parse_json
-from finetune.storage import digest
-from finetune.text import read_text
+from finetune.system.storage import digest
+from finetune.system.text import read_text
 
 TAIL, ANSWER = 150, 100  # tokens after the book, and how many of them are targets
 

@@ -3,15 +3,17 @@
 Only the optimizer's rate was measured. The bandwidths are typical of a node of A100s or H100s with NVLink.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from finetune.batching.step import Step, Work
+from finetune.batching.step import Work
 from finetune.config.layout import local_heads
+from finetune.objectives.base import Objective
 from finetune.planning.flops import forward_flops, needed_flops, recomputed_flops
 from finetune.planning.job import Job
 from finetune.planning.memory import FP32, MemoryModel
-from finetune.planning.work import estimate_work, sample_steps
+from finetune.planning.work import Counted, estimate_work, sample_steps
 
 # Bytes per second.
 WITHIN_NODE = 150e9  # for each GPU
@@ -20,25 +22,49 @@ TO_HOST = 12e9  # for each GPU, while all of them copy
 HOST_OPTIMIZER = 0.65e-9  # seconds per parameter, for fused AdamW on one core
 
 
-def kept_documents(job: Job) -> float:
-    return job.recipe.selection_ratio if job.teacher and job.recipe.selection_scheme == "batch" else 1.0
+def _trained(job: Job) -> list[Counted]:
+    return sample_steps(job.train, job.order, job.planner, job.schedule.steps, _own(job))
 
 
-def _teacher_steps(job: Job) -> int:
-    return min(job.schedule.steps, job.order.steps_per_epoch)
+def _own(job: Job) -> Objective | None:
+    return None if job.objective.is_plain else job.objective
+
+
+def _forward_passes(job: Job) -> dict[str, tuple[Job, list[list[Work]], float]]:
+    """What runs forward beside training: on whose model, a sample of its rounds, and how many times as much in all."""
+    steps, passes = job.schedule.steps, {}
+    sample = sample_steps(job.train, job.order, job.planner, steps) if job.objective.scores_first else _trained(job)
+    rounds = [
+        shares
+        for step in sample
+        for shares, waits in zip(step.shares, step.waiting, strict=True)
+        if waits or job.objective.scores_first
+    ]
+    if rounds:
+        passes["scoring"] = job, rounds, steps / len(sample)
+    if job.second and job.objective.second_model:
+        once = min(steps, job.order.steps_per_epoch)
+        sample = sample_steps(
+            job.train, job.order, job.second.planner, once, None if job.objective.scores_first else _own(job)
+        )
+        passes[job.objective.second_model.role] = (
+            job.second,
+            [x for step in sample for x in step.shares],
+            once / len(sample),
+        )
+    return passes
 
 
 def run_flops(job: Job, levels: tuple[str, ...]) -> dict[str, float]:
-    data, steps = (job.train, job.order, job.planner), job.schedule.steps
-    trained = estimate_work(*data, steps, kept_documents(job))
+    trained = estimate_work(job.train, job.order, job.planner, job.schedule.steps, _own(job))
     flops = {
         "arithmetic": needed_flops(job.shape, trained),
         "recomputation": recomputed_flops(job.shape, trained, levels),
     }
-    if teacher := job.teacher:
-        flops["scoring"] = forward_flops(job.shape, estimate_work(*data, steps))
-        once = estimate_work(job.train, job.order, teacher.planner, _teacher_steps(job))
-        flops["teacher"] = forward_flops(teacher.shape, once)
+    for name, (whose, rounds, times) in _forward_passes(job).items():
+        flops[name] = times * sum(forward_flops(whose.shape, work) for shares in rounds for work in shares)
+    if head := math.prod(job.second_head):
+        flops["arithmetic"] += 2 * head * trained.computed_targets
     return flops
 
 
@@ -110,7 +136,7 @@ class Clock:
         moved = 3 * FP32 * trained + 2 * self._width * (shape.parameters - trained)
         return (rounds * moved / TO_HOST + trained * HOST_OPTIMIZER) / self.job.layout.shards
 
-    def training(self, step: Step) -> dict[str, float]:
+    def training(self, step: Counted) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
         for shares in step.shares:
             slowest = max(shares, key=lambda work: needed_flops(self.job.shape, work))
@@ -123,22 +149,15 @@ class Clock:
         seconds["offload"] = self._offloading(len(step.shares)) if self.job.recipe.offloads else 0.0
         return seconds
 
-    def scoring(self, steps: int) -> float:
-        """The seconds of a forward pass over so many steps."""
-        job = self.job
-        sample = sample_steps(job.train, job.order, job.planner, steps)
-        flops = sum(max(forward_flops(job.shape, work) for work in shares) for step in sample for shares in step.shares)
-        return self._computing(flops) * steps / len(sample)
+    def scoring(self, rounds: list[list[Work]]) -> float:
+        """The seconds of a forward pass."""
+        return self._computing(sum(max(forward_flops(self.job.shape, work) for work in shares) for shares in rounds))
 
 
 def run_hours(job: Job, levels: tuple[str, ...], per_node: int, flops: float) -> dict[str, float]:
-    clock, steps = Clock(job, levels, per_node, flops), job.schedule.steps
-    each = [
-        clock.training(step) for step in sample_steps(job.train, job.order, job.planner, steps, kept_documents(job))
-    ]
+    each = list(map(Clock(job, levels, per_node, flops).training, _trained(job)))
     terms = ("arithmetic", "recomputation", "communication", "offload", "offloaded activations")
-    seconds = {term: sum(step[term] for step in each) * steps / len(each) for term in terms}
-    if job.teacher:
-        seconds["scoring"] = clock.scoring(steps)
-        seconds["teacher"] = Clock(job.teacher, (), per_node, flops).scoring(_teacher_steps(job))
+    seconds = {term: sum(step[term] for step in each) * job.schedule.steps / len(each) for term in terms}
+    for name, (whose, rounds, times) in _forward_passes(job).items():
+        seconds[name] = times * Clock(whose, (), per_node, flops).scoring(rounds)
     return {term: value / 3600 for term, value in seconds.items()}

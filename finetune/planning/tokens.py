@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from finetune.basics.errors import UserError
+from finetune.basics.limits import TEXT_CHARACTERS
 from finetune.config.recipe import Recipe
 from finetune.data.shards.mixture import Dataset
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer
-from finetune.errors import UserError
-from finetune.limits import TEXT_CHARACTERS
 from finetune.model.build import empty_model
 from finetune.model.config import ModelSpec, source_folder
 from finetune.model.weights import SourceWeights
-from finetune.text import read_text
+from finetune.system.text import read_text
 
 _SAMPLE = 256
 
@@ -32,9 +32,8 @@ def with_tables_trained(spec: ModelSpec) -> ModelSpec:
     return replace(spec, adapter=replace(spec.adapter, settings=settings | {"modules_to_save": whole}))
 
 
-def with_new_tokens(recipe: Recipe, spec: ModelSpec, datasets: list[Dataset]) -> ModelSpec:
-    """With room for the tokenizer's added tokens, if the data uses any that the model lacks."""
-    highest = max(int(dataset.index.row_max_id.max()) for dataset in datasets)
+def with_new_tokens(recipe: Recipe, spec: ModelSpec, highest: int) -> ModelSpec:
+    """With room for the tokenizer's added tokens, if the model lacks the highest id that is used."""
     if highest < spec.config().vocab_size or not has_tokenizer(folder := source_folder(recipe, recipe.tokenizer_name)):
         return spec
     if highest >= (size := len(load_tokenizer(folder))):

@@ -4,30 +4,32 @@ A large run is counted on an evenly spaced sample of its steps, and is then an e
 """
 
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from finetune.basics.errors import UserError
 from finetune.batching.order import MixedOrder, Order, WholeOrder
 from finetune.batching.step import Planner, Step, Work
 from finetune.config.layout import Layout
 from finetune.config.recipe import Recipe
 from finetune.data.shards.mixture import Dataset, rows_per_epoch
-from finetune.errors import UserError
-from finetune.planning.schedule import share_of
-from finetune.storage import digest
+from finetune.system.storage import digest
+
+if TYPE_CHECKING:  # `pack` comes here, and never loads torch
+    from finetune.objectives.base import Objective
 
 GROUP_SIZES = (1, 2, 4, 8, 16)
 ROOM_FOR_BRANCHES = 8192
 ROWS_FOR_A_UNIT = 4
 _TOKENS, _DOCUMENTS, _STEPS, _EPOCHS = 10**8, 30_000, 1500, 16  # the most that is sampled, which takes about a second
-_counted: dict[str, list[Step]] = {}  # the points of a sweep mostly ask the same
+_counted: dict[str, list["Counted"]] = {}  # the points of a sweep mostly ask the same
 
 
 def _order(train: list[Dataset], counts: list[int], batch: int, group_size: int, seed: int) -> Order:
-    """Named units always stay whole. A conversation's examples do when grouping is asked for."""
     groups = [dataset.index.row_groups() for dataset in train]
-    units = [dataset.index.row_units(named_only=group_size == 1) for dataset in train]
+    units = [dataset.row_units(group_size) for dataset in train]
     if any(len(np.unique(own)) < len(own) for own in units):
         return WholeOrder(groups, units, counts, batch, group_size, seed)
     return Order(groups, counts, batch, group_size, seed)
@@ -77,26 +79,55 @@ def sampled_steps(datasets: list[Dataset], order: Order, steps: int) -> list[int
     return list(map(int, np.unique(np.linspace(0, available - 1, count).round())))
 
 
-def sample_steps(datasets: list[Dataset], order: Order, planner: Planner, steps: int, kept: float = 1.0) -> list[Step]:
-    """A sample of the first `steps` steps, as counts only. With `kept`, of that share of documents, drawn at random."""
-    sample = [order.rows(step) for step in sampled_steps(datasets, order, steps)]
-    key = digest([[(d.index.fingerprint, d.use_mask) for d in datasets], sample, repr(planner), kept])
+def plan_rows(
+    datasets: Sequence[Dataset],
+    rows: Sequence[tuple[int, int]],
+    planner: Planner,
+    rank: int | None,
+    token_scaled: bool = True,
+    shares: Sequence[float] | None = None,
+) -> Step:
+    """Read and plan some (dataset, row) pairs. `shares` has each dataset's of the loss."""
+    read = [datasets[dataset].shards[row] for dataset, row in rows]
+    documents = [row.documents(datasets[dataset].use_mask) for (dataset, _), row in zip(rows, read, strict=True)]
+    columns = [own for row in read for own in row.columns or [{} for _ in row.spans]]
+    owners = [(dataset, shares[dataset]) for dataset, _ in rows] if shares else []
+    return replace(planner.plan(documents, token_scaled, rank, owners, columns), rows=rows)
 
-    def counted(rows: Sequence[tuple[int, int]]) -> Step:
-        step = planner.plan([datasets[d].documents(row) for d, row in rows], True, None)
-        if kept < 1:
-            drawn = np.random.default_rng(0).permutation(len(step.documents))[: share_of(kept, len(step.documents))]
-            step = planner.arrange([step.documents[number] for number in drawn], [], None)
-        return replace(step, documents=[])
+
+@dataclass(frozen=True)
+class Counted:
+    """A step, as counts only."""
+
+    work: Work
+    shares: list[list[Work]]  # for each round of micro-batches, each data group's
+    waiting: list[bool]  # whether each round also runs forward beforehand, for a loss that couples it with a later one
+
+
+def sample_steps(
+    datasets: list[Dataset], order: Order, planner: Planner, steps: int, objective: "Objective | None" = None
+) -> list[Counted]:
+    """A sample of the first `steps` steps. With an objective, of the documents that it trains on."""
+    sample = [order.rows(step) for step in sampled_steps(datasets, order, steps)]
+    key = digest([[(d.index.fingerprint, d.use_mask) for d in datasets], sample, repr(planner), repr(objective)])
+
+    def counted(rows: Sequence[tuple[int, int]]) -> Counted:
+        step = plan_rows(datasets, rows, planner, None)
+        if objective and len(kept := objective.likely_kept(step.documents)) < len(step.documents):
+            step = planner.arrange(kept, [], None)
+        terms = objective.terms if objective and objective.has_step_loss else "document"
+        return Counted(step.work, step.shares, step.waiting(terms))
 
     if key not in _counted:
         _counted[key] = list(map(counted, sample))
     return _counted[key]
 
 
-def estimate_work(datasets: list[Dataset], order: Order, planner: Planner, steps: int, kept: float = 1.0) -> Work:
+def estimate_work(
+    datasets: list[Dataset], order: Order, planner: Planner, steps: int, objective: "Objective | None" = None
+) -> Work:
     """The work of the first `steps` steps."""
-    sample = sample_steps(datasets, order, planner, steps, kept)
+    sample = sample_steps(datasets, order, planner, steps, objective)
     return Work(*(round(value * steps / len(sample)) for value in astuple(sum((s.work for s in sample), Work()))))
 
 

@@ -14,11 +14,11 @@ from typing import IO, Any
 
 import psutil
 
-from finetune.console import log
-from finetune.errors import UserError
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
+from finetune.basics.secrets import redact
 from finetune.runs.snapshot import now
-from finetune.secrets import redact
-from finetune.storage import (
+from finetune.system.storage import (
     append_line,
     check_version,
     leftovers,
@@ -33,6 +33,11 @@ from finetune.storage import (
 FORMAT = "long-finetune/run"
 FORMAT_VERSION = 1
 JOB_VARIABLE = "FINETUNE_JOB"
+# What every step's line of metrics has. Any other figure there is the objective's own.
+STEP_METRICS = (
+    "step", "epoch", "loss", "grad_norm", "learning_rate", "target_tokens", "tokens", "computed_tokens", "step_seconds",
+    "tokens_per_second", "mfu", "peak_memory_bytes",
+)  # fmt: skip
 HEARTBEAT_SECONDS = 10
 STALE_SECONDS = 90
 # What may be there before a run's first attempt: a submitted job, output that the shell redirected, and what a

@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 from finetune import __version__
-from finetune.host import JOB_IDS, gpus
-from finetune.secrets import redact, redact_arguments
+from finetune.basics.secrets import redact, redact_arguments
+from finetune.system.host import JOB_IDS, gpus
 
 PACKAGES = (
     "torch", "transformers", "accelerate", "tokenizers", "safetensors", "numpy", "wandb", "mosaicml-streaming",

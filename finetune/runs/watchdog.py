@@ -11,12 +11,12 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from finetune.console import log
-from finetune.errors import Echo, RunError, UserError, first_line
+from finetune.basics.console import log
+from finetune.basics.errors import Echo, RunError, UserError, first_line
+from finetune.basics.secrets import redact
 from finetune.parallel.world import World
 from finetune.runs.diagnosis import LOST_RANK, OUT_OF_MEMORY, advice_for
 from finetune.runs.folder import HEARTBEAT_SECONDS, RunFolder
-from finetune.secrets import redact
 
 SILENCE_SECONDS = 300  # of a rank that neither answers nor closes its connections, as when its node freezes
 GRACE_SECONDS = 15

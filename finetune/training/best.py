@@ -1,11 +1,13 @@
 """Which checkpoint is the best so far, by a validation metric."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from finetune.basics.console import log
+from finetune.basics.errors import UserError, nearest
 from finetune.checkpoint.format import Checkpoint, checkpoint_path
-from finetune.console import log
 
 
 @dataclass
@@ -57,3 +59,9 @@ class Best:
         for line in history:
             if line["step"] == checkpoint.step:  # validated after it was saved
                 self.consider(checkpoint.step, line)
+
+
+def check_metric(metric: str | None, names: Collection[str]) -> None:
+    if metric not in names:
+        hint = nearest(metric or "", names)
+        raise UserError(f"metric_for_best_model names no metric.{hint} There are: {', '.join(names)}.")

@@ -4,16 +4,17 @@ import contextlib
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from finetune.basics.errors import UserError
 from finetune.batching.step import Planner, Step
 from finetune.data.shards.mixture import Dataset
-from finetune.errors import UserError
-from finetune.host import when_orphaned
+from finetune.planning.work import plan_rows
+from finetune.system.host import when_orphaned
 from finetune.training.stopping import SIGNALS
 
 
@@ -29,10 +30,7 @@ class Steps:
     shares: Sequence[float] | None = None  # of the loss, for each dataset
 
     def plan(self, step: int) -> Step:
-        chosen = self.rows_of(step)
-        rows = [self.datasets[d].documents(row) for d, row in chosen]
-        shares = [(dataset, self.shares[dataset]) for dataset, _ in chosen] if self.shares else []
-        return replace(self.planner.plan(rows, self.token_scaled, self.rank, shares), rows=chosen)
+        return plan_rows(self.datasets, self.rows_of(step), self.planner, self.rank, self.token_scaled, self.shares)
 
     def __getitem__(self, step: int) -> Step | UserError:
         try:

@@ -5,20 +5,21 @@ from typing import Any
 
 import torch
 
-from finetune.checkpoint import resume
+from finetune.basics.console import log
+from finetune.basics.secrets import redact
 from finetune.checkpoint.format import Checkpoint, clear_staging, list_checkpoints
+from finetune.checkpoint.identity import SCRIPT
 from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
-from finetune.console import log
 from finetune.model.config import source_folder
 from finetune.model.weights import SourceWeights
 from finetune.planning.job import Job
 from finetune.planning.tokens import untrained_markers
 from finetune.runs.snapshot import hardware, take_snapshot
-from finetune.secrets import redact
-from finetune.storage import digest, write_lines, write_text
-from finetune.training.assembly import Run
-from finetune.training.preflight import check_disk
+from finetune.system.storage import digest, write_lines, write_text
+from finetune.training.start import resuming
+from finetune.training.start.assembly import Run
+from finetune.training.start.preflight import check_disk
 
 
 def begin_attempt(run: Run, resumed: Checkpoint | None) -> None:
@@ -53,7 +54,7 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
         lines = [line for line in folder.metrics() if line["step"] < first_step or "eval_loss" not in line]
         write_lines(folder.metrics_file, lines)  # so that this step's validation is not taken for one on the new data
     check_disk(job, folder, first_step)
-    if run.start.source and run.tokenizer is not None and not resumed:
+    if run.start.source and run.learner.tokenizer is not None and not resumed:
         _note_markers(job, run.start.source.base)
     nccl = torch.cuda.nccl.version() if run.world.device.type == "cuda" else None
     folder.begin(
@@ -63,7 +64,7 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
             "torch_cuda": torch.version.cuda,
             "nodes": nodes,
             "layout": {**dataclasses.asdict(job.layout), "data": job.layout.data, "offload": recipe.offloads},
-            "kernel": run.engine.mixing.description,
+            "kernel": run.engine.backend.description,
             "memory_levels": list(run.engine.decoder.memory.levels),
             "data_fingerprint": [dataset.index.fingerprint for dataset in job.train],
             "validation_fingerprint": job.validation_fingerprint,
@@ -76,11 +77,7 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
     if resumed and resumed.manifest["wandb_id"] and not folder.metadata()["wandb"]:
         folder.update(wandb={"id": resumed.manifest["wandb_id"]})
     # With the batch stated once, the file gives the same steps on any layout.
-    batch = {
-        "global_batch_size": job.layout.batch,
-        "per_device_train_batch_size": None,
-        "gradient_accumulation_steps": None,
-    }
+    batch = {"global_batch_size": job.layout.batch, "per_device_train_batch_size": None}
     write_text(folder.recipe_file, dump_recipe(redact(recipe.model_dump() | batch)))
 
 
@@ -90,9 +87,10 @@ def describe_weights(run: Run, step: int) -> dict[str, Any]:
     summary = {
         "base model": recipe.model_name_or_path,
         "parent checkpoint": recipe.parent_checkpoint,
-        "config overrides": recipe.config_overrides | recipe.config_overrides_json or None,
+        "config overrides": recipe.config_overrides or None,
         "datasets": recipe.tokenized_mds_train,
-        "teacher": recipe.teacher_name_or_path,
+        "objective": None if recipe.objective_name == "sft" else recipe.objective_name,
+        **{key.removesuffix("_name_or_path"): name for key, name in recipe.other_models.items()},
         "longest training document": run.job.longest_document,
         **{key: identity[key] for key in ("data", "global_batch_size", "learning_rate", "steps")},
     }
@@ -101,9 +99,9 @@ def describe_weights(run: Run, step: int) -> dict[str, Any]:
         "identity": identity,
         "batch_flags": batch_flags(recipe),
         "run": digest(
-            [{k: x for k, x in identity.items() if not k.startswith(resume.SCRIPT)}, str(run.folder.path.resolve())]
+            [{k: x for k, x in identity.items() if not k.startswith(SCRIPT)}, str(run.folder.path.resolve())]
         ),
-        "origin": resume.origin(recipe),
+        "origin": resuming.origin(recipe),
         "export_dtype": run.job.export_dtype,
         "export_rounding": recipe.export_rounding,
         "summary": redact(summary),

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from finetune.host import when_orphaned
+from finetune.system.host import when_orphaned
 
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 # In rising order, so that ranks agree by taking the largest. A job requeues only for lack of time.

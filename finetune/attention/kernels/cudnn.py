@@ -15,7 +15,7 @@ from torch import Tensor
 from finetune.attention.blocks import Blocks
 from finetune.attention.kernels.base import WINDOWS, Grads, Kernel, Need, join_gradients, join_outputs
 from finetune.attention.kernels.flash import INDEX_LIMIT, Flash2
-from finetune.errors import first_line
+from finetune.basics.errors import first_line
 
 # Query-key pairs x heads x head size: a causal block of 16,384 tokens with 32 heads of 128. By estimate, such a block
 # saves about 10 ms a layer, which over a model's layers repays a plan.

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from finetune.console import log
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
 from finetune.data.records.fields import normal_name
 from finetune.data.records.record import PROSE, Record
-from finetune.errors import UserError
-from finetune.text import kind_of
+from finetune.system.text import kind_of
 
 _WORDS = {
     "train": ("train", "training"),

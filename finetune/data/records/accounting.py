@@ -9,9 +9,9 @@ import re
 import shlex
 from typing import Any
 
+from finetune.basics.limits import levels, text_size
 from finetune.data.records.fields import PROMPTS, SYSTEMS, as_number, is_empty, is_turn, normal_name
 from finetune.data.records.record import BadRecord
-from finetune.limits import levels, text_size
 
 
 def _names(words: str) -> re.Pattern[str]:
@@ -64,9 +64,11 @@ def _mark(name: str, value: Any) -> str | None:
     word = single.strip().lower() if isinstance(single, str) else ""
     is_bad = (number is not None and number <= 0) or _BAD_WORDS.fullmatch(word)
     if (_VERDICTS.fullmatch(name) and is_bad) or (_OBJECTIONS.fullmatch(name) and (number or word == "x")):
-        return f"is {value!r}, which may mark an answer to avoid. Remove such examples"
+        use = ", use it with --reward_field reward or --min_reward" if name == "reward" else ""
+        return f"is {value!r}, which may mark an answer to avoid. Remove such examples{use}"
     if WEIGHTS.fullmatch(name) and number != 1 and (number is not None or isinstance(value, list)):
-        return f"is {str(value)[:40]}, and targets cannot be weighted. Remove what should not be trained"
+        use = f"use it with --advantage_field {name}" if "advantage" in name else f"keep it with --keep {name}"
+        return f"is {str(value)[:40]}, and plain targets cannot be weighted. Remove what should not be trained, {use}"
     return None
 
 
@@ -124,3 +126,7 @@ def account_for(
 
 def ignoring(name: str) -> str:
     return shlex.join(["--ignore", name])
+
+
+def rates_the_answer(name: str) -> bool:
+    return any(names.fullmatch(name) for names in (_VERDICTS, _OBJECTIONS, WEIGHTS))

@@ -47,6 +47,10 @@ class Conversation:
     ignored: frozenset[str] = frozenset()  # what the user lets go unshown
     cut_off: frozenset[int] = frozenset()  # answers that a length limit ended
 
+    @property
+    def trained_turns(self) -> list[int]:
+        return [n for n, turn in enumerate(self.messages) if turn["role"] == "assistant" and n not in self.untrained]
+
     def up_to(self, turn: int) -> "Conversation":
         """The conversation as it stood after that turn, with only that turn to train."""
         return replace(self, messages=self.messages[: turn + 1], untrained=frozenset(range(turn)))
@@ -60,15 +64,18 @@ class Conversation:
         return account_for(unused, shown, asked if long_matters else None, self.ignored)
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_turn, value))
+
+
+def as_turns(value: Any, name: str) -> Any:
+    """A table's cell may hold turns as JSON text."""
+    return parsed(value, f"'{name}'") if isinstance(value, str) and _TURNS_AS_TEXT.fullmatch(value) else value
 
 
 def _take_side(record: Record, name: str, keys: tuple[str, ...]) -> Any:
     """A prompt or an answer. Where it is an object that holds turns, its other fields become the record's."""
-    value = record.pop(name)
-    if isinstance(value, str) and _TURNS_AS_TEXT.fullmatch(value):  # a table's cell
-        return parsed(value, f"'{name}'")
+    value = as_turns(record.pop(name), name)
     if isinstance(value, dict) and not is_turn(value) and (inner := lowered(value, f"'{name}'")).keys() & keys:
         value = take(inner, keys)
         record.update(inner | record)
@@ -89,7 +96,7 @@ def _chat(record: Record, turns: list[Turn], fields: Fields) -> Conversation:
     answers = [n for n, turn in enumerate(turns) if turn.message["role"] == "assistant"]
     if not any(turns[n].trained for n in answers):
         chosen = record.get("chosen")
-        flag = "messages_field chosen" if _is_chat(chosen) and len(chosen or ()) > 1 else "completion_field chosen"
+        flag = "messages_field chosen" if is_chat(chosen) and len(chosen or ()) > 1 else "completion_field chosen"
         raise BadRecord(
             f"it has no assistant turn to train on{f'. To train on the chosen one, add --{flag}' if chosen else ''}"
         )
@@ -120,13 +127,13 @@ def _from_pair(record: Record, fields: Fields, prompt: str, completion: str) -> 
     asked, answer = _take_side(record, prompt, (*CHATS, "input")), _take_side(record, completion, (*CHATS, "output"))
     answers = (
         answer
-        if _is_chat(answer)
+        if is_chat(answer)
         else [answer if is_turn(answer) else {"role": "assistant", "content": as_text(answer, f"'{completion}'")}]
     )
-    if _is_chat(answer) and "instructions" in record and not record.keys() & SYSTEMS:
+    if is_chat(answer) and "instructions" in record and not record.keys() & SYSTEMS:
         record["system"] = record.pop("instructions")  # its name in the Responses API
     # Preference data often repeats the prompt at the start of each answer.
-    if _is_chat(asked):
+    if is_chat(asked):
         return _chat(
             record,
             read_turns(answers if answers[: len(asked)] == asked else asked + answers, fields.ignored, len(asked)),
@@ -193,7 +200,7 @@ def _find(record: Record, fields: Fields, present: str) -> dict[str, str]:
 
 
 def to_conversation(value: Any, fields: Fields) -> Conversation:
-    record = lowered({"messages": value} if _is_chat(value) else value, "a record")
+    record = lowered({"messages": value} if is_chat(value) else value, "a record")
     present = ", ".join(f"{name} (empty)" if item == "" else name for name, item in record.items()) or "none"
     unread = set(fields.ignored & record.keys()) - set(fields.named().values())
     if any(re.match("chosen|preferred", name) for name in fields.named().values()):  # the user has taken a side

@@ -9,14 +9,14 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
 
-from finetune.data.records.conversations import to_conversation
-from finetune.data.records.fields import Fields, is_empty, lowered
+from finetune.basics.errors import UserError
+from finetune.basics.limits import text_size
+from finetune.data.records.fields import Fields
+from finetune.data.records.forms import conversations_of, examples_of
+from finetune.data.records.keeping import Keeping, required
 from finetune.data.records.record import BadRecord, Record
-from finetune.data.records.tokenized import is_tokenized, read_tokenized
 from finetune.data.records.tokens import ChatEncoder, Example
-from finetune.errors import UserError
-from finetune.host import when_orphaned
-from finetune.limits import text_size
+from finetune.system.host import when_orphaned
 
 _BATCH_CHARACTERS = 2**18
 
@@ -31,6 +31,8 @@ class Outcome:
     is_chat: bool = False
     group: str | None = None  # its value of --group_by
     instructions: float = 0.0  # the share of its text that is system text and tools
+    reward: float | None = None
+    is_below: bool = False  # its reward is, of --min_reward
 
 
 @dataclass(frozen=True)
@@ -40,17 +42,12 @@ class Encoder:
     max_length: int
     too_long: str
     group_by: str | None = None
+    keeping: Keeping = field(default_factory=Keeping)
 
     def _group(self, record: Record) -> str | None:
-        """The record's value of `group_by`, which may name a field inside another, as `meta.task` does."""
         if not self.group_by:
             return None
-        value = record.value
-        fields = lowered(value, "a record") if isinstance(value, dict) else {}
-        for name in [self.group_by] if self.group_by in fields else self.group_by.split("."):
-            value = lowered(value, "a record").get(name) if isinstance(value, dict) else None
-        if is_empty(value):
-            raise BadRecord(f"it has no '{self.group_by}' for --group_by. Its fields: {', '.join(fields) or 'none'}")
+        value = required(record.value, self.group_by, "--group_by")
         return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
     def _fitted(self, whole: Outcome) -> Outcome:
@@ -60,6 +57,10 @@ class Encoder:
             return whole
         if self.too_long in ("error", "drop"):
             return Outcome(too_long=longest, is_chat=not is_plain)
+        if any(example.columns for example in whole.examples) or whole.reward is not None:
+            return Outcome(
+                problem=f"it has {longest:,} tokens, and what has a rating is never cut. Use --too_long drop"
+            )
         if self.too_long == "split":
             if not is_plain:
                 return Outcome(problem=f"it has {longest:,} tokens, and only plain text can be split. Pack it apart")
@@ -74,22 +75,29 @@ class Encoder:
             return Outcome(problem=f"its {longest:,} tokens cannot be cut to {limit:,} {why}")
         return replace(whole, examples=[example for example in shorter if example], was_cut=True)
 
+    def _outcome(self, record: Record) -> Outcome:
+        value, reward, least = record.value, self.keeping.reward_of(record.value), self.keeping.min_reward
+        if reward is not None and least is not None and reward < least:
+            return Outcome(is_below=True, reward=reward)
+        chats = conversations_of(value, self.fields)
+        examples, *rejected = examples_of(value, chats, self.fields, self.chat)
+        if rejected and (self.keeping.reward or self.keeping.advantage):
+            raise BadRecord("it is a pair, and a reward is for one answer. Leave the flags for rewards out")
+        if rejected:
+            sides = ((True, examples), (False, rejected[0]))
+            examples = [replace(each, columns={"chosen": chosen}) for chosen, side in sides for each in side]
+        if self.keeping.keep or self.keeping.is_for_rollouts:
+            examples = self.keeping.with_columns(value, examples, is_tokens=not chats)
+        whole = Outcome(examples, group=self._group(record), reward=reward if self.keeping.is_for_rollouts else None)
+        if not chats:
+            return self._fitted(whole)
+        fixed = text_size([chats[0].tools, [m for m in chats[0].messages if m["role"] == "system"]])
+        share = fixed / max(1, text_size([chats[0].tools, chats[0].messages]))
+        return self._fitted(replace(whole, is_chat=chats[0].text is None, instructions=share))
+
     def __call__(self, record: Record) -> Outcome:
-        if record.problem:
-            return Outcome(problem=record.problem)
         try:
-            if is_tokenized(record.value, self.fields):
-                return self._fitted(
-                    Outcome(read_tokenized(record.value, self.fields, self.chat), group=self._group(record))
-                )
-            chat = to_conversation(record.value, self.fields)
-            fixed = text_size([chat.tools, [m for m in chat.messages if m["role"] == "system"]])
-            share = fixed / max(1, text_size([chat.tools, chat.messages]))
-            return self._fitted(
-                Outcome(
-                    self.chat.encode(chat), is_chat=chat.text is None, group=self._group(record), instructions=share
-                )
-            )
+            return Outcome(problem=record.problem) if record.problem else self._outcome(record)
         except BadRecord as error:
             return Outcome(problem=str(error))
 
@@ -97,8 +105,8 @@ class Encoder:
 def problem_of_form(record: Record, fields: Fields) -> str | None:
     """What is wrong with a record under any tokenizer."""
     try:
-        if not record.problem and not is_tokenized(record.value, fields):
-            to_conversation(record.value, fields)
+        if not record.problem:
+            conversations_of(record.value, fields)
     except BadRecord as error:
         return str(error)
     return record.problem

@@ -5,8 +5,8 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from finetune.basics.limits import PastLimit, parse_json
 from finetune.data.records.record import BadRecord
-from finetune.limits import PastLimit, parse_json
 
 CHATS = ("messages", "conversations", "conversation", "contents")
 PROMPTS, COMPLETIONS = ("prompt", "instruction", "question"), ("completion", "output", "response", "answer")
@@ -36,6 +36,7 @@ class Fields:
     delimiter: str | None = None
     quoting: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # variables for the template, unless a record has its own
+    kept: tuple[str, ...] = ()  # fields that become columns, or that choose records. `meta.task` lies inside another
 
     def named(self) -> dict[str, str]:
         given = {"messages": self.messages, "prompt": self.prompt, "completion": self.completion, "text": self.text}
@@ -47,12 +48,12 @@ class Fields:
         usable = pair if self.named() else ["messages", "prompt", "completion", "text"]
         names = {kind: getattr(self, kind) or stored.get(kind) for kind in usable}
         ignored, options = self.ignored | set(stored.get("ignored", ())), stored.get("options", {}) | self.options
-        return replace(self, **names, ignored=ignored, options=options)
+        return replace(self, **names, ignored=ignored, options=options, kept=tuple(stored.get("kept", ())))
 
     def heads(self) -> set[str]:
         """Columns that mark a table's header line."""
         given = {name for kind, name in self.named().items() if kind != "completion"}
-        return given or {*CHATS, *PROMPTS, "text", "input_ids"}
+        return given or {*CHATS, *PROMPTS, "text", "input_ids", "chosen"}
 
 
 def normal_name(name: Any) -> str:
@@ -75,6 +76,17 @@ def lowered(value: Any, what: str, without: Container[str] = ()) -> dict[str, An
         if not is_null and result.setdefault(normal_name(key), item) != item:
             raise BadRecord(f"{what} has two fields named '{normal_name(key)}', but for their case. Rename one")
     return result
+
+
+def take_path(record: Any, path: str) -> tuple[Any, Any]:
+    """The value of a field, which may lie inside another as `meta.task` does; and the record without it."""
+    if not isinstance(record, dict):
+        return None, record
+    fields, (outer, _, inner) = lowered(record, "a record"), path.partition(".")
+    if path in fields or not inner or outer not in fields:
+        return fields.pop(path, None), fields
+    value, fields[outer] = take_path(fields[outer], inner)
+    return value, fields
 
 
 def parsed(value: Any, what: str) -> Any:

@@ -22,10 +22,10 @@ def is_tokenized(value: Any, fields: Fields) -> bool:
     present = {name for name, item in record.items() if not is_empty(item) and name not in fields.ignored}
     if "input_ids" not in present or present & {*CHATS} or (present & {*PROMPTS} and present & {*COMPLETIONS}):
         return False
-    return "text" not in present or any(_may_mark_targets(name, record[name]) for name in present)
+    return "text" not in present or any(may_mark_targets(name, record[name]) for name in present)
 
 
-def _may_mark_targets(name: str, value: Any) -> bool:
+def may_mark_targets(name: str, value: Any) -> bool:
     if name in ("input_ids", "attention_mask", "position_ids", *_FROM_THE_TOKENIZER):
         return False
     is_list = isinstance(value, list) or str(value).startswith("[")
@@ -62,11 +62,11 @@ def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder) -> list[Exa
         targets[0] = False
         last = targets & ~np.r_[targets[1:], False]
         stops, inner = (frozenset(encoder.control.intersection(own[x].tolist())) for x in (last, targets & ~last))
-        examples.append(Example(own, targets, stops, inner))
+        examples.append(Example(own, targets, stops, inner, start=int(start)))
     if not any(example.mask.any() for example in examples):
         raise BadRecord("it has no target token")
     for name, item in record.items():
-        if _may_mark_targets(name, item):
+        if may_mark_targets(name, item):
             raise BadRecord(
                 f"its field '{name}' may say which tokens are targets. Give them as 'labels' or 'loss_mask', or go "
                 f"ahead without it: {ignoring(name)}"

@@ -2,20 +2,20 @@
 
 import bisect
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from finetune.basics.limits import levels
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.record import BadRecord
 from finetune.data.records.rendering import Rendering
 from finetune.data.records.replies import Replies, Span
 from finetune.data.records.template import TEMPLATE_DATE, Template, template_text
 from finetune.data.windows import WINDOW, tokenize
-from finetune.limits import levels
 
 _BREAK = "\ufdd0"  # a non-character. Inside a special token, it keeps the tokenizer from seeing one
 
@@ -27,6 +27,8 @@ class Example:
     stop_ids: frozenset[int] = frozenset()  # the tokens that end its trained turns
     inner_ids: frozenset[int] = frozenset()  # special tokens in mid-answer, which must never be stop ids
     unused: frozenset[str] = frozenset()  # fields of its record
+    columns: dict[str, Any] = field(default_factory=dict)  # each is one value, or a list with one for each target
+    start: int = 0  # in its record's `input_ids`
 
     @property
     def is_plain(self) -> bool:
@@ -145,8 +147,7 @@ class ChatEncoder:
             return [replace(self._plain(chat.text), unused=chat.unused)]
         rendering = Rendering(self.template(bool(chat.tools)), chat := self._guarded(chat))
         unused = chat.unused | rendering.check_context()
-        turns = [n for n, m in enumerate(chat.messages) if m["role"] == "assistant" and n not in chat.untrained]
-        turns = turns[-1:] if self.last_turn_only else turns
+        turns = chat.trained_turns[-1:] if self.last_turn_only else chat.trained_turns
         for turn, refusal in sorted(rendering.missing_from_answers(set(turns)).items()):
             if turn == len(chat.messages) - 1 or turn not in turns:
                 raise refusal

@@ -4,6 +4,7 @@ import array
 import dataclasses
 import functools
 import zipfile
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,14 +12,15 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
+from finetune.basics.errors import UserError
 from finetune.batching.order import members
 from finetune.batching.trees import common_length, sort_documents
+from finetune.config.rules import FIRST_RULES
 from finetune.data.groups import find_groups, first_rule_groups, is_named
 from finetune.data.shards.reader import Shards
-from finetune.errors import UserError
-from finetune.storage import atomic_file, cache_entry
+from finetune.system.storage import atomic_file, cache_entry
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 Read = Callable[[int], np.ndarray]
 
 
@@ -35,6 +37,9 @@ class Index:
     unit: np.ndarray
     group: np.ndarray
     shared: np.ndarray  # the tokens that all of its group have in common, and at least 1; 0 if it is alone
+    # The names of the records' columns that any document has, and of those that all have:
+    columns: tuple[str, ...] = ()
+    complete_columns: tuple[str, ...] = ()
 
     def row_groups(self) -> np.ndarray:
         """A row belongs to the group of its longest document that is in one. Other rows stand alone."""
@@ -83,9 +88,10 @@ def _unit_tokens(read: Read, units: np.ndarray) -> np.ndarray:
     return np.array(sizes, np.int64)
 
 
-def scan(shards: Shards, progress: bool = True, first_rule: bool = False) -> Index:
+def scan(shards: Shards, progress: bool = True) -> Index:
     """Read and check every row."""
     fingerprint, rows, documents = xxhash.xxh3_64(), array.array("q"), array.array("q")
+    names = Counter[str]()
     for number in tqdm(range(len(shards)), "Indexing", unit="row", delay=2, disable=None if progress else True):
         row = shards[number]
         rows.extend((len(row.ids), int(row.ids.max(initial=0))))
@@ -93,30 +99,35 @@ def scan(shards: Shards, progress: bool = True, first_rule: bool = False) -> Ind
         for (ids, targets), unit in zip(row.documents(use_mask=True), row.units.tolist(), strict=True):
             fingerprint.update(np.array([len(ids)], "<i8").tobytes() + ids.astype("<i4").tobytes() + targets.tobytes())
             documents.extend((number, len(ids), int(np.count_nonzero(targets)), int(targets.argmax()), unit))
+        for columns in row.columns:
+            names.update(columns.keys())
+            fingerprint.update(repr({name: np.asarray(columns[name]).tolist() for name in sorted(columns)}).encode())
     if not documents:
         raise UserError(f"Every row of {shards.location} is empty. Write the dataset again.")
     row_length, row_max_id = np.array(rows).reshape(-1, 2).T
     row_of, length, count, first_target, units = np.array(documents).reshape(-1, 5).T
     read = _document_reader(shards, row_of)
-    if first_rule:
+    if shards.rules == FIRST_RULES:
         groups, units = first_rule_groups(map(read, range(len(units)))), np.zeros_like(units)
     else:
         groups, _ = find_groups(read, first_target, units)
     of_documents = row_of, length, count, units, groups, _shared_lengths(read, groups)
-    return Index(fingerprint.hexdigest(), row_length, row_max_id, _unit_tokens(read, units), *of_documents)
+    kept = tuple(names), tuple(name for name in names if names[name] == len(units))
+    return Index(fingerprint.hexdigest(), row_length, row_max_id, _unit_tokens(read, units), *of_documents, *kept)
 
 
-def cached_index(shards: Shards, first_rule: bool = False) -> Index:
-    path = shards.cache / "index" / f"{shards.state}-{_CACHE_VERSION}{'-first-rule' if first_rule else ''}.npz"
+def cached_index(shards: Shards) -> Index:
+    path = shards.cache / "index" / f"{shards.state}-{_CACHE_VERSION}-{shards.rules}.npz"
     with cache_entry(path) as missing:
         if missing:
             shards.check_hashes()
-            index = scan(shards, first_rule=first_rule)
+            index = scan(shards)
             with atomic_file(path) as file:
                 np.savez(file, **dataclasses.asdict(index))
             return index
     try:
         with np.load(path, allow_pickle=False) as stored:
-            return Index(**{**stored, "fingerprint": str(stored["fingerprint"])})
+            names = {key: tuple(stored[key].tolist()) for key in ("columns", "complete_columns")}
+            return Index(**{**stored, **names, "fingerprint": str(stored["fingerprint"])})
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"The cached index {path} is damaged ({error}). Delete it, and it is built again.") from None

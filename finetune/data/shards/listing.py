@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from finetune.console import command, log
+from finetune.basics.console import command, log
+from finetune.basics.errors import UserError
 from finetune.data.columns import TARGETS
 from finetune.data.shards.mds import FIRST_NEEDED, NEEDED, Column, Damaged, check_encoding
-from finetune.errors import UserError
-from finetune.storage import read_json
+from finetune.system.storage import read_json
 
 MANIFEST = "manifest.json"
 VALIDATION, HELD_OUT = "validation", "validation.jsonl"  # as shards, and as records
@@ -24,7 +24,7 @@ _PUBLIC = {
 
 
 @dataclass(frozen=True)
-class Stored:
+class ShardFile:
     path: Path
     size: int
     hashes: dict[str, str]
@@ -32,14 +32,14 @@ class Stored:
 
 @dataclass(frozen=True)
 class Shard:
-    raw: Stored
-    packed: Stored | None
+    raw: ShardFile
+    packed: ShardFile | None
     compression: str
     rows: int
     columns: tuple[Column, ...]
 
     @property
-    def on_disk(self) -> Stored:
+    def on_disk(self) -> ShardFile:
         """The library leaves unpacked copies beside compressed shards, at times half written. The original wins."""
         if self.packed and (os.path.exists(self.packed.path) or not os.path.exists(self.raw.path)):
             return self.packed
@@ -59,11 +59,11 @@ def _count(value: Any) -> int:
     return value
 
 
-def _stored(folder: Path, entry: dict[str, Any]) -> Stored:
+def _stored(folder: Path, entry: dict[str, Any]) -> ShardFile:
     name = Path(entry["basename"])
     if name.is_absolute() or ".." in name.parts or not str(name).isprintable():
         raise ValueError(f"the shard name {str(name)!r} is not a path inside the folder")
-    return Stored(folder / name, _count(entry["bytes"]), {str(k): str(v) for k, v in entry["hashes"].items()})
+    return ShardFile(folder / name, _count(entry["bytes"]), {str(k): str(v) for k, v in entry["hashes"].items()})
 
 
 def _shard(folder: Path, entry: dict[str, Any], needed: tuple[str, ...]) -> Shard:

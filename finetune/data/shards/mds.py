@@ -18,11 +18,11 @@ import numpy as np
 import xxhash
 
 from finetune.data.columns import COLUMNS
-from finetune.storage import atomic_file, write_json
+from finetune.system.storage import atomic_file, write_json
 
-UNITS = "prefix_units"
-FIRST_NEEDED = ("input_ids", "indices", "mask", UNITS)  # all that runs before identity version 2 have read
-NEEDED = (*FIRST_NEEDED, "units", *COLUMNS)
+UNITS, KEPT = "prefix_units", "record_columns"
+FIRST_NEEDED = ("input_ids", "indices", "mask", UNITS)  # all that is read under earlier rules
+NEEDED = (*FIRST_NEEDED, "units", KEPT, *COLUMNS)
 SHARD_BYTES = 64 * 2**20
 _DTYPES = {
     8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32",
@@ -119,11 +119,13 @@ _WRITTEN: dict[str, Any] = {
 }
 
 
-_WITH_UNITS = _WRITTEN | {
-    "column_encodings": [*_WRITTEN["column_encodings"], "ndarray:int64"],
-    "column_names": [*_WRITTEN["column_names"], UNITS],  # the library wants the names in alphabetical order
-    "column_sizes": [*_WRITTEN["column_sizes"], None],
-}
+_OPTIONAL = {UNITS: "ndarray:int64", KEPT: "json"}  # the library wants the names in alphabetical order
+
+
+def _written(optional: int) -> dict[str, Any]:
+    """With the first so many optional columns."""
+    more: dict[str, list[Any]] = {"encodings": [*_OPTIONAL.values()], "names": [*_OPTIONAL], "sizes": [None] * optional}
+    return _WRITTEN | {f"column_{key}": _WRITTEN[f"column_{key}"] + values[:optional] for key, values in more.items()}
 
 
 def _encode_array(values: np.ndarray, dtype: str) -> bytes:
@@ -132,9 +134,10 @@ def _encode_array(values: np.ndarray, dtype: str) -> bytes:
     return bytes([values.ndim << 2 | code]) + shape.tobytes() + values.astype(dtype).tobytes()
 
 
-def _encode_row(ids: np.ndarray, indices: np.ndarray, mask: np.ndarray, units: np.ndarray | None = None) -> bytes:
+def _encode_row(ids: np.ndarray, indices: np.ndarray, mask: np.ndarray, units: Any = None, kept: Any = None) -> bytes:
     parts = [_encode_array(indices, "<u4"), _encode_array(ids, "<u4"), _encode_array(mask, "u1")]
     parts += [] if units is None else [_encode_array(units, "<i8")]
+    parts += [] if kept is None else [json.dumps(kept).encode()]
     sizes = struct.pack(f"<{len(parts)}I", *map(len, parts))
     return b"".join([sizes, *parts[:2], struct.pack("<q", len(ids)), *parts[2:]])
 
@@ -152,11 +155,9 @@ def _shards(rows: Iterable[bytes], limit: int) -> Iterator[list[bytes]]:
         yield shard
 
 
-def write_shards(
-    folder: Path, rows: Iterable[tuple[np.ndarray, ...]], limit: int = SHARD_BYTES, with_units: bool = False
-) -> None:
-    """Write rows of (input_ids, indices, mask), and perhaps units, as shards and their index."""
-    written = _WITH_UNITS if with_units else _WRITTEN
+def write_shards(folder: Path, rows: Iterable[tuple[Any, ...]], limit: int = SHARD_BYTES, optional: int = 0) -> None:
+    """Write rows of (input_ids, indices, mask) as shards and their index. `optional` counts the columns after those."""
+    written = _written(optional)
     settings = json.dumps(written).encode()
     entries = []
     for number, shard in enumerate(_shards((_encode_row(*row) for row in rows), limit)):

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from finetune.basics.errors import UserError
+from finetune.basics.limits import ROWS_PER_EPOCH
+from finetune.config.rules import RULES
 from finetune.data.shards.index import Index, cached_index
 from finetune.data.shards.reader import Shards
-from finetune.errors import UserError
-from finetune.limits import ROWS_PER_EPOCH
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Dataset:
         """Each document's ids, and which of them are targets."""
         return self.shards[row].documents(self.use_mask)
 
+    def row_units(self, group_size: int) -> np.ndarray:
+        """Rows with the same label stay in one step: always for named units and pairs, and otherwise with grouping."""
+        return self.index.row_units(named_only=group_size == 1 and "pair" not in self.index.columns)
+
     def check_vocabulary(self, size: int) -> None:
         row = int(self.index.row_max_id.argmax())
         if self.index.row_max_id[row] >= size:
@@ -62,17 +67,15 @@ def split_weight(entry: str) -> tuple[str, str, float]:
     return match[1], match[2], weight
 
 
-def open_dataset(
-    entry: str, cache: Path, apply_masks: bool | None = None, first_rule: bool = False, first_columns: bool = False
-) -> Dataset:
+def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None, rules: int = RULES) -> Dataset:
     location, sign, weight = split_weight(entry)
-    shards = Shards(location, cache, first_columns)
+    shards = Shards(location, cache, rules)
     if apply_masks and not shards.has_mask:
         raise UserError(
             f"apply_instruct_masks is on, but {location} has no 'mask' column. "
             "Pack the data with `finetune pack`, or set apply_instruct_masks false to train on every token."
         )
-    return Dataset(shards, cached_index(shards, first_rule), shards.has_mask and apply_masks is not False, sign, weight)
+    return Dataset(shards, cached_index(shards), shards.has_mask and apply_masks is not False, sign, weight)
 
 
 def rows_per_epoch(datasets: list[Dataset], unit: str = "rows") -> list[int]:

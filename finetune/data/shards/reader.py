@@ -4,23 +4,24 @@ import bisect
 import hashlib
 import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import xxhash
 
+from finetune.basics.errors import UserError
+from finetune.config.rules import RULES
 from finetune.data.columns import COLUMNS, documents_and_targets
 from finetune.data.shards.compression import unpack
-from finetune.data.shards.listing import MANIFEST, Shard, Stored, list_shards
-from finetune.data.shards.mds import FIRST_NEEDED, NEEDED, UNITS, Damaged, read_columns
+from finetune.data.shards.listing import MANIFEST, Shard, ShardFile, list_shards
+from finetune.data.shards.mds import FIRST_NEEDED, KEPT, NEEDED, UNITS, Damaged, read_columns
 from finetune.data.shards.remote import fetch_remote, is_remote
-from finetune.errors import UserError
-from finetune.storage import cache_entry, check_version, digest, hash_file, read_json
+from finetune.system.storage import cache_entry, check_version, digest, hash_file, read_json
 
 FORMAT = "long-finetune/shards"
-FORMAT_VERSION = 2  # adds the units column
+FORMAT_VERSION = 3  # 2 adds the units, and 3 the records' columns. Shards that have none of those are still version 2
 _HASHES = {name: getattr(xxhash, name) for name in xxhash.algorithms_available}
 _HASHES |= {name: getattr(hashlib, name) for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
 
@@ -31,12 +32,24 @@ class Row:
     spans: np.ndarray  # (documents, 2), each document's start and end
     mask: np.ndarray | None  # (tokens,) bool
     units: np.ndarray  # (documents,); `data/groups.py` explains them
+    columns: tuple[dict[str, Any], ...] = ()  # each document's, if it has any
 
     def documents(self, use_mask: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each document's ids, and which of them are targets. Its first token never is."""
         targets = self.mask.copy() if use_mask and self.mask is not None else np.ones(len(self.ids), bool)
         targets[self.spans[:, 0]] = False
         return [(self.ids[start:end], targets[start:end]) for start, end in self.spans.tolist()]
+
+
+def _checked_columns(given: Any, targets: int) -> dict[str, Any]:
+    """Each is one value, or a list with a number for each target."""
+    if not isinstance(given, dict):
+        raise Damaged(f"'{KEPT}' should have an object for each document")
+    for name, value in given.items():
+        is_numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+        if not (isinstance(value, str | int | float) or (is_numbers and len(value) == targets)):
+            raise Damaged(f"a document's '{name}' should be one value, or a number for each of its {targets} targets")
+    return {name: np.array(value, np.float32) if isinstance(value, list) else value for name, value in given.items()}
 
 
 def _checked_row(values: dict[str, np.ndarray]) -> Row:
@@ -71,7 +84,13 @@ def _checked_row(values: dict[str, np.ndarray]) -> Row:
     if mask is not None and (mask.shape != ids.shape or mask.dtype.kind not in "biuf"):
         raise Damaged(f"'mask' should be {len(ids)} numbers, one per token, but is {mask.dtype} of shape {mask.shape}")
     masks = [x != 0 for x in (mask, marked) if x is not None]
-    return Row(ids.astype(np.int32), spans, np.logical_and.reduce(masks) if masks else None, units)
+    row = Row(ids.astype(np.int32), spans, np.logical_and.reduce(masks) if masks else None, units)
+    if KEPT not in values:
+        return row
+    if values[KEPT].shape != filled.shape:
+        raise Damaged(f"'{KEPT}' should have an object for each document")
+    counts = (int(targets.sum()) for _, targets in row.documents(use_mask=True))
+    return replace(row, columns=tuple(map(_checked_columns, values[KEPT][filled], counts)))
 
 
 def _is_whole(manifest: dict[str, Any]) -> bool:
@@ -97,7 +116,7 @@ def _stamp(stat: os.stat_result) -> tuple[int, ...]:
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _hash_matches(file: Stored) -> bool | None:
+def _hash_matches(file: ShardFile) -> bool | None:
     """Compare a shard with a hash from its index. None if that lists none that we can compute."""
     name = max(file.hashes.keys() & _HASHES.keys(), default=None)  # xxhash's come last, and are the fastest
     return None if name is None else hash_file(file.path, _HASHES[name]()) == file.hashes[name]
@@ -106,10 +125,10 @@ def _hash_matches(file: Stored) -> bool | None:
 class Shards:
     """Holds no open file and writes nothing to the data folder, so any number of ranks and jobs can share one."""
 
-    def __init__(self, location: str, cache: Path, first_columns: bool = False) -> None:
-        self.location, self.cache = location, cache
+    def __init__(self, location: str, cache: Path, rules: int = RULES) -> None:
+        self.location, self.cache, self.rules = location, cache, rules
         self.folder = fetch_remote(location, cache) if is_remote(location) else Path(location).expanduser()
-        self.shards = list_shards(self.folder, FIRST_NEEDED if first_columns else NEEDED)
+        self.shards = list_shards(self.folder, FIRST_NEEDED if rules < RULES else NEEDED)
         self.starts = [0, *itertools.accumulate(shard.rows for shard in self.shards)]
         self.has_mask = self.shards[0].has_mask
         self._states = [digest(_state(shard)) for shard in self.shards]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.runs.folder import RunFolder
-from finetune.storage import check_version, read_json, read_lines
+from finetune.system.storage import check_version, read_json, read_lines
 
 MOST_WRONG = 50  # answers that a report lists for each evaluation
 
@@ -32,6 +32,7 @@ class Evaluation:
         first_form = {self.summary.get("group_by") or "example": found.get("accuracy")}
         per = {"example": found.get("example_accuracy")} | self.summary.get("accuracy_per", first_form)
         figures = {f"accuracy per {unit}": per[unit] for unit in sorted(per, key=lambda unit: unit == "example")}
+        figures["accuracy of preferences"] = (found.get("pairs") or {}).get("accuracy")
         figures = {name: value for name, value in figures.items() if value is not None}
         return figures or {"loss": found["loss"]} if "loss" in found else figures
 
@@ -40,7 +41,7 @@ class Evaluation:
 
 
 def read_evaluations(folder: RunFolder) -> list[Evaluation]:
-    """Those with no --limit, oldest first: of the final model, or until then of the last checkpoint judged."""
+    """Those with no --limit, oldest first: of the final model, or until then of the last checkpoint evaluated."""
     paths, stored, whole = folder.path.glob("eval/*/summary.json"), folder.metadata(), []
     exported = stored.get("exported_step", stored.get("step")) if folder.state() == "finished" else None
     for path in sorted(paths, key=lambda path: path.stat().st_mtime):

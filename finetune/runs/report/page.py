@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from finetune.runs.report.measures import MOST_WRONG
 from finetune.runs.report.ranking import LAST, Ranking
-from finetune.runs.report.summary import Run, differing
+from finetune.runs.report.summary import RunSummary, differing
 
 CURVES = {
     "loss": "Training loss",
@@ -40,7 +40,7 @@ def _svg(figure: Figure) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _curves(runs: list[Run], key: str) -> str | None:
+def _curves(runs: list[RunSummary], key: str) -> str | None:
     """Over epochs, so that different batches line up. Runs' names never enter a plot: the table is its key."""
     figure = Figure((5.6, 3.2), layout="constrained")
     axes = figure.subplots()
@@ -59,17 +59,17 @@ def _curves(runs: list[Run], key: str) -> str | None:
                 markersize=4,
                 gid=f"run-{number}-{key}",
             )
-    axes.set(title=CURVES[key], xlabel="epoch")
+    axes.set(title=CURVES.get(key, key.replace("$", r"\$")), xlabel="epoch")
     axes.set_xlim(left=0)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     return _svg(figure) if axes.lines else None
 
 
-def _heat_map(runs: list[Run]) -> str | None:
+def _heat_map(runs: list[RunSummary]) -> str | None:
     best: dict[tuple[float, int], float] = {}
     for run in runs:
-        if run.state == "finished" and (loss := run.last("eval_loss")) is not None:
+        if run.state == "finished" and (loss := run.eval_loss) is not None:
             cell = run.settings["learning_rate"], run.settings["global_batch_size"]
             best[cell] = min(loss, best.get(cell, loss))
     if len(best) < 2:
@@ -109,7 +109,9 @@ def render_page(ranking: Ranking) -> str:
         measure="validation loss" if ranking.by == LAST else ranking.by,
         most_wrong=MOST_WRONG,
         colours=[_colour(number) for number in range(len(runs))],
-        plots=[plot for plot in (_heat_map(runs), *(_curves(runs, key) for key in CURVES)) if plot],
+        plots=[
+            plot for plot in (_heat_map(runs), *(_curves(runs, key) for key in (*CURVES, *ranking.own_metrics))) if plot
+        ],
         differing=differing(runs),
         host_keys=_HOST,
     )

@@ -7,10 +7,10 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.console import duration
-from finetune.errors import UserError
+from finetune.basics.console import duration
+from finetune.basics.errors import UserError
 from finetune.runs.report.measures import data_labels
-from finetune.runs.report.summary import Run, differing
+from finetune.runs.report.summary import RunSummary, differing
 
 LAST, BEST = "eval loss", "best eval loss"
 
@@ -33,32 +33,34 @@ def _measure(wanted: str, names: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Ranking:
-    runs: list[Run]  # finished ones first, each kind from the best down
+    runs: list[RunSummary]  # finished ones first, each kind from the best down
     figures: list[dict[str, Any]]  # each run's, by measure
-    judged: list[str]  # the measures that come from `finetune eval`
+    evaluated: list[str]  # the measures that come from `finetune eval`
     by: str
     comparable: list[bool]  # whether each run has that measure, on the same data as the others
 
     @staticmethod
-    def of(runs: list[Run], wanted: str = LAST) -> "Ranking":
+    def of(runs: list[RunSummary], wanted: str = LAST) -> "Ranking":
         labels = data_labels([each for run in runs for each in run.evaluations])
         own = [{f"{k} on {labels[e.data]}": x for e in run.evaluations for k, x in e.figures.items()} for run in runs]
-        judged = sorted({name for each in own for name in each}, key=lambda n: (n[0] != "a", "per example" in n, n))
+        evaluated = sorted({name for each in own for name in each}, key=lambda n: (n[0] != "a", "per example" in n, n))
+        of_objectives = list(dict.fromkeys(name for run in runs for name in run.own_metrics))
         figures = [
             {
                 LAST: run.eval_loss,
                 BEST: min(run.curve("eval_loss")[1], default=None),
-                **dict.fromkeys(judged),
+                **{name: run.at_its_model(name) for name in of_objectives},
+                **dict.fromkeys(evaluated),
                 **each,
             }
             for run, each in zip(runs, own, strict=True)
         ]
-        by = _measure(wanted, [LAST, BEST, *judged])
-        sign = -1 if by.startswith("accuracy") else 1
+        by = _measure(wanted, [LAST, BEST, *evaluated, *(name for name in of_objectives if name.startswith("eval_"))])
+        sign = 1 if re.search("^(best eval )?(eval )?loss|loss$|distance$", by) else -1
         measured = [run for run, each in zip(runs, figures, strict=True) if each[by] is not None]
         usual = statistics.mode([run.validation for run in measured] or [""])
         comparable = [
-            each[by] is not None and (by in judged or run.validation == usual)
+            each[by] is not None and (by in evaluated or run.validation == usual)
             for run, each in zip(runs, figures, strict=True)
         ]
         order = sorted(
@@ -66,11 +68,15 @@ class Ranking:
             key=lambda n: (not comparable[n], runs[n].state != "finished", sign * (figures[n][by] or 0)),
         )
         return Ranking(
-            [runs[n] for n in order], [figures[n] for n in order], judged, by, [comparable[n] for n in order]
+            [runs[n] for n in order], [figures[n] for n in order], evaluated, by, [comparable[n] for n in order]
         )
 
+    @property
+    def own_metrics(self) -> list[str]:
+        return list(dict.fromkeys(name for run in self.runs for name in run.own_metrics))
+
     def entries(self) -> list[dict[str, Any]]:
-        accuracies = [name for name in (self.by, *self.judged) if name.startswith("accuracy")]
+        accuracies = [name for name in (self.by, *self.evaluated) if name.startswith("accuracy")]
         entries = []
         for place, (run, figures) in enumerate(zip(self.runs, self.figures, strict=True), 1):
             seconds, tokens = run.curve("step_seconds")[1][-50:], run.curve("tokens")[1][-50:]
@@ -93,8 +99,8 @@ class Ranking:
                     "best_eval_loss": figures[BEST],
                     "best_eval_step": validated[losses.index(figures[BEST])] if losses else None,
                     "accuracy_of": accuracies[0] if accuracies else None,
-                    "judged_step": run.evaluations[0].step if run.evaluations else None,
-                    **{name: figures[name] for name in self.judged},
+                    "evaluated_step": run.evaluations[0].step if run.evaluations else None,
+                    **{name: figures[name] for name in (*self.evaluated, *self.own_metrics)},
                 }
             )
         return entries
@@ -105,8 +111,10 @@ class Ranking:
         def shown(value: Any, form: str = "") -> str:
             return "-" if value is None else format(value, form)
 
-        judged = [*self.judged, "judged step"] if self.judged else []
-        cells = [["rank", "run", "state", "progress", LAST, "best (step)", *judged, "loss", "tokens/s"]]
+        evaluated = [*self.evaluated, "evaluated step"] if self.evaluated else []
+        cells = [
+            ["rank", "run", "state", "progress", LAST, "best (step)", *evaluated, *self.own_metrics, "loss", "tokens/s"]
+        ]
         for entry in self.entries():
             left = f", {duration(entry['seconds_left'])} left" if entry["seconds_left"] else ""
             best = entry["best_eval_loss"]
@@ -115,8 +123,9 @@ class Ranking:
                 shown(entry["eval_loss"], ".4f"),
                 "-" if best is None else f"{best:.4f} ({entry['best_eval_step']})",
             ]
-            row += [shown(entry[name], ".1%" if name.startswith("accuracy") else ".4f") for name in self.judged]
-            row += [shown(entry["judged_step"])] if judged else []
+            row += [shown(entry[name], ".1%" if name.startswith("accuracy") else ".4f") for name in self.evaluated]
+            row += [shown(entry["evaluated_step"])] if evaluated else []
+            row += [shown(entry[name], ".4g") for name in self.own_metrics]
             cells.append([*row, shown(entry["loss"], ".4f"), shown(entry["tokens_per_second"], ",.0f")])
         return cells
 

@@ -2,16 +2,17 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from finetune.basics.console import log
+from finetune.basics.errors import UserError
 from finetune.config.files import read_yaml
-from finetune.console import log
-from finetune.errors import UserError
 from finetune.runs.diagnosis import Diagnosis, diagnose
-from finetune.runs.folder import RunFolder
+from finetune.runs.folder import STEP_METRICS, RunFolder
 from finetune.runs.report.measures import Evaluation, read_evaluations
 
 IsQueued = Callable[[RunFolder], object]  # asks the scheduler
@@ -19,7 +20,7 @@ _NAMES_ONLY = ("output_dir", "run_name", "wandb_group")
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSummary:
     name: str
     state: str
     metadata: dict[str, Any]
@@ -44,11 +45,20 @@ class Run:
         alike = list(itertools.takewhile(lambda x: str(x.get("validation_fingerprint")) == self.validation, attempts))
         return min(x.get("resumed_from_step", 0) for x in alike) if len(alike) < len(attempts) else 0
 
+    def at_its_model(self, key: str) -> float | None:
+        """At the step that it exported, or until then, the newest."""
+        return dict(zip(*self.curve(key), strict=True)).get(self.metadata.get("exported_step", -1), self.last(key))
+
     @property
     def eval_loss(self) -> float | None:
-        """Of the model that it exported, or until then, the newest."""
-        by_step = dict(zip(*self.curve("eval_loss"), strict=True))
-        return by_step.get(self.metadata.get("exported_step", -1), self.last("eval_loss"))
+        return self.at_its_model("eval_loss")
+
+    @property
+    def own_metrics(self) -> list[str]:
+        """Those that its objective gave, in training and in validation."""
+        lines = [line for line in self.lines if "loss" in line or "eval_loss" in line]
+        names = dict.fromkeys(key for line in lines for key, x in line.items() if isinstance(x, float))
+        return [name for name in names if name not in STEP_METRICS and not re.fullmatch(r"eval_(.*_)?loss", name)]
 
     def last(self, key: str) -> float | None:
         return next(reversed(self.curve(key)[1]), None)
@@ -70,11 +80,11 @@ def _state(folder: RunFolder, is_queued: IsQueued) -> str:
     return state or "failed"  # its job ended before training began
 
 
-def _read(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
+def _read(folder: RunFolder, name: str, is_queued: IsQueued) -> RunSummary:
     state = _state(folder, is_queued)
     recipe = next((path for path in (folder.recipe_file, folder.job / "recipe.yaml") if path.exists()), None)
     diagnosis = diagnose(folder) if state in ("failed", "dead") else None
-    return Run(
+    return RunSummary(
         name,
         state,
         folder.metadata(),
@@ -85,13 +95,13 @@ def _read(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
     )
 
 
-def _read_or_note(folder: RunFolder, name: str, is_queued: IsQueued) -> Run:
+def _read_or_note(folder: RunFolder, name: str, is_queued: IsQueued) -> RunSummary:
     """One damaged run must not hide the rest of a sweep."""
     try:
         return _read(folder, name, is_queued)
     except UserError as error:
         log.warning(f"{name} is shown as unreadable. {error}")
-        return Run(name, "unreadable", {}, {}, [], [], None)
+        return RunSummary(name, "unreadable", {}, {}, [], [], None)
 
 
 def runs_in(path: Path) -> list[Path]:
@@ -105,7 +115,7 @@ def runs_in(path: Path) -> list[Path]:
     return [path] if is_run(path) else [child for child in sorted(path.glob("*/")) if child.is_dir() and is_run(child)]
 
 
-def read_runs(paths: list[Path], is_queued: IsQueued) -> list[Run]:
+def read_runs(paths: list[Path], is_queued: IsQueued) -> list[RunSummary]:
     found: dict[Path, Path] = {}
     for path in paths:
         if not (inside := runs_in(path)):
@@ -116,6 +126,6 @@ def read_runs(paths: list[Path], is_queued: IsQueued) -> list[Run]:
     return [_read_or_note(RunFolder(path), name, is_queued) for path, name in names.items()]
 
 
-def differing(runs: list[Run]) -> list[str]:
+def differing(runs: list[RunSummary]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key not in _NAMES_ONLY)
     return [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]

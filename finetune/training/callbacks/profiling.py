@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from finetune.console import log
+from finetune.basics.console import log
 
 
 class Profiler(TrainerCallback):

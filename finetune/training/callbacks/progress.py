@@ -8,17 +8,18 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from finetune.console import counted, describe_mixture, duration, log, size, table
-from finetune.devices import device_name
+from finetune.basics.console import counted, describe_mixture, duration, log, size, table
+from finetune.basics.secrets import redact
 from finetune.planning.job import Job
 from finetune.planning.work import estimate_work, token_saving
-from finetune.training.assembly import Run
+from finetune.runs.folder import STEP_METRICS
+from finetune.system.devices import device_name
+from finetune.training.start.assembly import Run
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 _BAR_COLUMNS = 52  # left for the bar, the counts and the times
 _FIGURES = {
     "loss": "loss {:.4f}",
-    "kept_share": "kept {:.0%}",
     "grad_norm": "grad_norm {:.3g}",
     "learning_rate": "lr {:.3g}",
     "tokens_per_second": "{:,.0f} tokens/s",
@@ -52,7 +53,7 @@ def summarise(run: Run) -> str:
     placed += f"; on {device_name(run.world.device)}"
     if layout.sequence < recipe.seq_parallel_size:
         placed += f" (seq_parallel_size {recipe.seq_parallel_size} needs more ranks)"
-    epochs, peak = schedule.steps / job.order.steps_per_epoch, size(run.engine.expected_peak)
+    epochs, peak = schedule.steps / job.order.steps_per_epoch, size(run.learner.expected_peak)
     lines = {
         "Model": f"{recipe.model_name_or_path}, {job.shape.parameters / 1e6:,.4g}M parameters{_describe_adapter(job)}",
         "Data": f"{counted(sum(job.order.counts), 'row')} per epoch; longest document {job.longest_document:,} tokens",
@@ -60,15 +61,15 @@ def summarise(run: Run) -> str:
         "Batch": f"{job.step_holds} per step",
         "Steps": f"{schedule.steps:,} ({counted(epochs, 'epoch')}), {schedule.warmup:,} of warm-up",
         "Layout": placed,
-        "Kernel": run.engine.mixing.description,
+        "Kernel": run.engine.backend.description,
         "Memory": f"level {run.engine.decoder.memory}; up to {job.planner.max_tokens:,} tokens per micro-batch; "
         f"about {peak} per rank",
         "Prefixes": describe_sharing(job, token_saving(work)),
         "Output": recipe.output_dir,
     }
-    if job.teacher:
-        unit = "targets" if recipe.selection_scheme == "token" else "documents"
-        lines["Teacher"] = f"{recipe.teacher_name_or_path}; {recipe.selection_ratio:.0%} of a step's {unit} are kept"
+    if recipe.objective_name != "sft":
+        settings = (f"{key} {value}" for key, value in redact(recipe.objective_settings).items())
+        lines["Objective"] = ", ".join([recipe.objective_name, *settings])
     rows = list(lines.items())
     return table([*rows[:2], *describe_mixture(job.mixture), *rows[2:]])
 
@@ -90,11 +91,16 @@ class Progress(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         head = f"step {state.global_step}/{state.max_steps}" if state.max_steps else f"step {state.global_step}"
         if any(key.endswith("_target_tokens") for key in logs):  # a validation, under any prefix
-            log.info("  ".join([head, *(f"{key} {value:.4f}" for key, value in logs.items() if key.endswith("loss"))]))
+            shown = [key for key, x in logs.items() if isinstance(x, float) and key != "epoch"]
+            log.info("  ".join([head, *(f"{key} {logs[key]:.4f}" for key in shown)]))
         elif "loss" in logs:
             since, first = self.started
             left = (time.time() - since) / max(1, state.global_step - first) * (state.max_steps - state.global_step)
-            text = "  ".join(form.format(logs[key]) for key, form in _FIGURES.items() if key in logs)
+            figures = [form.format(logs[key]) for key, form in _FIGURES.items() if key in logs]
+            figures[1:1] = [
+                f"{key} {x:.3g}" for key, x in logs.items() if key not in STEP_METRICS and isinstance(x, float)
+            ]
+            text = "  ".join(figures)
             if self.bar is not None:
                 room = max(13, shutil.get_terminal_size().columns - _BAR_COLUMNS)
                 self.bar.set_postfix_str(f"{text}  "[: room + 2].rpartition("  ")[0])  # the figures that fit whole

@@ -1,25 +1,21 @@
 """wandb, on rank 0. It never prompts, never holds up the start for long, and never ends a run of ours."""
 
 import contextlib
-import netrc
 import os
 import shlex
 import threading
-import urllib.error
-import urllib.parse
-import urllib.request
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from finetune.basics.console import log
+from finetune.basics.errors import first_line
+from finetune.basics.secrets import redact
 from finetune.config.recipe import Recipe
-from finetune.console import log
-from finetune.errors import first_line
 from finetune.runs.folder import RunFolder
-from finetune.secrets import redact
 
-PROBE_SECONDS = 5
+LOGIN_SECONDS = 10
 
 
 def _user_settings() -> Any:
@@ -35,38 +31,23 @@ def _user_settings() -> Any:
         wandb.teardown()
 
 
-def _logged_in(settings: Any) -> bool:
-    if settings.api_key or settings.identity_token_file:
-        return True
-    try:
-        return urllib.parse.urlsplit(settings.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
-
-
-def _reachable(server: str) -> bool:
-    answered = threading.Event()
-
-    def probe() -> None:
-        with contextlib.suppress(OSError, ValueError):
-            with contextlib.suppress(urllib.error.HTTPError):  # any status is an answer
-                urllib.request.urlopen(urllib.request.Request(server, method="HEAD"), timeout=PROBE_SECONDS).close()
-            answered.set()
-
-    thread = threading.Thread(target=probe, daemon=True)  # a name lookup heeds no timeout
-    thread.start()
-    thread.join(PROBE_SECONDS)
-    return answered.is_set()
-
-
 def offline_reason(settings: Any = None) -> str | None:
     """Why a run would not log to wandb's server, if it would not."""
-    settings = settings or _user_settings()
-    if settings.mode in ("offline", "dryrun", "disabled"):
-        return f"your wandb settings say {settings.mode}"
-    if not _logged_in(settings):
-        return "there is no login (`wandb login`)"
-    return None if _reachable(settings.base_url) else "its server cannot be reached"
+    import wandb
+
+    if (mode := (settings or _user_settings()).mode) in ("offline", "dryrun", "disabled"):
+        return f"your wandb settings say {mode}"
+    reasons: list[str | None] = ["its server cannot be reached"]
+
+    def log_in() -> None:
+        try:
+            reasons.append(None if wandb.login(prompt=False) else "there is no login (`wandb login`)")
+        except Exception as error:  # its errors share no base class
+            reasons.append(f"it could not log in ({redact(first_line(error))})")
+
+    (thread := threading.Thread(target=log_in, daemon=True)).start()  # it would try again and again
+    thread.join(LOGIN_SECONDS)
+    return reasons[-1]
 
 
 class Tracker:

@@ -1,0 +1,41 @@
+"""Keys of ProLong and the stock Trainer that say what one of ours says, or have nothing to do here."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from finetune.basics.errors import UserError
+from finetune.basics.limits import ROWS_PER_EPOCH
+from finetune.config.recipe import Mapping, Recipe, setting
+
+SECTION = "Other spellings, and keys with no effect"
+
+
+class Spellings(BaseModel):
+    config_overrides_json: Mapping = setting(SECTION, {}, "JSON text that is added to `config_overrides`.")
+    gradient_accumulation_steps: int | None = setting(
+        SECTION, None, "Multiplies `per_device_train_batch_size`.", ge=1, le=ROWS_PER_EPOCH
+    )
+    gradient_checkpointing: bool = setting(SECTION, True, "False means `memory_level: none`.")
+    optim: Literal["adamw_torch", "adamw_torch_fused"] = setting(SECTION, "adamw_torch", "Both run fused AdamW.")
+    use_fast_tokenizer: bool = setting(SECTION, True, "Training reads token ids, and tokenizes nothing.")
+    remove_unused_columns: bool = setting(SECTION, False, "Other columns are never decoded.")
+    ddp_find_unused_parameters: bool = setting(SECTION, False, "Every parameter gets a gradient on every rank.")
+    per_device_eval_batch_size: int | None = setting(SECTION, None, "`per_device_max_tokens` sizes validation.", ge=1)
+
+
+KEYS = Recipe.model_fields | Spellings.model_fields  # all that a file or a flag may set
+
+
+def translated(values: dict[str, Any]) -> Recipe:
+    theirs = Spellings(**{key: value for key, value in values.items() if key in Spellings.model_fields})
+    ours = Recipe(**{key: value for key, value in values.items() if key in Recipe.model_fields})
+    changes: dict[str, Any] = {"config_overrides": ours.config_overrides | theirs.config_overrides_json}
+    if theirs.gradient_accumulation_steps:
+        rows = (ours.per_device_train_batch_size or 1) * theirs.gradient_accumulation_steps
+        changes["per_device_train_batch_size"] = rows
+    if not theirs.gradient_checkpointing:
+        if ours.memory_level not in ("auto", "none"):
+            raise UserError(f"memory_level {ours.memory_level} recomputes, so it needs gradient_checkpointing true.")
+        changes["memory_level"] = "none"
+    return Recipe(**ours.model_dump() | changes)

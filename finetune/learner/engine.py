@@ -1,0 +1,94 @@
+"""The arithmetic of a step on this rank's share of the model: losses, gradients, their norm and clipping."""
+
+import math
+import resource
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from finetune.batching.microbatch import Document, MicroBatch
+from finetune.model.build import allocate
+from finetune.model.decoder import Decoder, DeviceBatch, Loss
+from finetune.model.weights import local
+from finetune.parallel.backend import Backend, MixerFactory
+from finetune.parallel.fsdp import reshard, settle_types
+from finetune.parallel.mesh import Mesh
+
+
+def squared_norm(tensors: list[torch.Tensor]) -> float:
+    """The sum of squares. On a CPU it is taken in pieces: whole, it is 0.6% short on a shard of an 8B model's head."""
+    pieces = [piece for x in tensors for piece in (x.view(-1).split(2**16) if x.is_cpu else [x])]
+    return float(torch.stack(torch._foreach_norm(pieces)).cpu().double().square().sum()) if pieces else 0.0
+
+
+class Engine:
+    def __init__(self, decoder: Decoder, backend: Backend, mesh: Mesh) -> None:
+        self.decoder, self.backend = decoder, backend
+        self.model, self.mesh, self.device = decoder.model, mesh, mesh.world.device
+        self.parameters: dict[str, torch.nn.Parameter] = {}  # empty while the model is on the meta device
+        self._own_names = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+
+    @property
+    def own_parameters(self) -> dict[str, torch.nn.Parameter]:
+        """Those that checkpoints and the export hold: all of them, or an adapter's."""
+        named = self.parameters or dict(self.model.named_parameters())
+        return {name: named[name] for name in self._own_names}
+
+    def allocate(self, offload: bool) -> None:
+        """Give the weights their memory, once. They hold garbage until they are loaded."""
+        if not self.parameters:
+            allocate(self.model, torch.device("cpu") if offload else self.device, self.device)
+            self.parameters = dict(self.model.named_parameters())
+            settle_types(self.decoder, list(self.own_parameters.values()))
+        self.drop_gathered_weights()
+
+    def run(self, batch: MicroBatch, objective: Loss, documents: Sequence[Document] = ()) -> torch.Tensor:
+        """Return this rank's share of the loss. With gradients on, also reduce the batch's into the shards."""
+        mixers = MixerFactory(self.backend, batch).for_layer
+        loss = self.decoder.forward(DeviceBatch(batch, documents, mixers, self.device), objective)
+        if torch.is_grad_enabled():
+            loss.backward()
+        self.drop_gathered_weights()  # of layers that had no backward
+        return loss.detach()
+
+    def drop_gathered_weights(self) -> None:
+        reshard(self.decoder)
+
+    def release(self) -> None:
+        """Free the weights. FSDP's hooks may outlive the model."""
+        for parameter in self.parameters.values():
+            local(parameter).untyped_storage().resize_(0)
+        if self.device.type != "cpu":
+            torch.accelerator.empty_cache()
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [local(p.grad) for p in self.parameters.values() if p.grad is not None and local(p.grad).numel()]
+
+    def totals(self, loss: torch.Tensor) -> tuple[float, float]:
+        """The step's loss and gradient norm: the same two numbers on every rank."""
+        loss_sum, squares = self.mesh.world.all_reduce([float(loss), squared_norm(self._gradients())])
+        replicas = self.mesh.layout.ranks / self.mesh.layout.shards
+        return loss_sum, math.sqrt(squares / replicas)
+
+    def weights_are_finite(self) -> bool:
+        """On all ranks."""
+        mine = [x for parameter in self.own_parameters.values() if (x := local(parameter)).numel()]
+        extremes = torch.stack([bound for x in mine for bound in x.aminmax()]) if mine else torch.zeros(1)
+        return not self.mesh.world.all_max([not extremes.isfinite().all()])[0]
+
+    def clip(self, norm: float, limit: float) -> None:
+        if limit and norm + 1e-6 > limit:
+            for gradient in self._gradients():
+                gradient.mul_(limit / (norm + 1e-6))
+
+    def end_step(self, empty_cache: bool) -> int:
+        """Wait for the device, and return its peak memory in this step. On a CPU, that of the process so far."""
+        if self.device.type == "cpu":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        torch.accelerator.synchronize()
+        peak = torch.accelerator.max_memory_allocated()
+        torch.accelerator.reset_peak_memory_stats()
+        if empty_cache:
+            torch.accelerator.empty_cache()
+        return int(peak)

@@ -1,0 +1,56 @@
+"""From a recipe to a run that is ready to load its weights, in one function."""
+
+from dataclasses import dataclass
+
+from finetune.basics.console import set_console
+from finetune.checkpoint.assets import Product
+from finetune.config.recipe import Recipe
+from finetune.learner.blueprint import Blueprint
+from finetune.learner.engine import Engine
+from finetune.learner.learner import Learner
+from finetune.model.config import source_folder
+from finetune.model.weights import has_weights
+from finetune.objectives.base import Objective
+from finetune.parallel.environment import detect_launch
+from finetune.parallel.mesh import Mesh
+from finetune.parallel.ring import load_library
+from finetune.parallel.world import World, join
+from finetune.planning.job import Job
+from finetune.runs.folder import RunFolder
+from finetune.training.start.preflight import Start, check_run, check_start
+
+
+@dataclass
+class Run:
+    job: Job
+    folder: RunFolder
+    start: Start
+    learner: Learner
+
+    @property
+    def world(self) -> World:
+        return self.learner.world
+
+    @property
+    def engine(self) -> Engine:
+        return self.learner.engine
+
+
+def assemble_run(recipe: Recipe, objective: Objective | None) -> Run:
+    # Each rank checks what it can alone, before there is a process group that could time out.
+    launch = detect_launch()
+    set_console("info" if recipe.log_level == "passive" else recipe.log_level, launch.rank)
+    checked = check_run(recipe, launch.ranks, launch.local_ranks, objective)
+    if recipe.lora_r and not has_weights(source_folder(recipe)):  # they decide what trains beside the adapter
+        source_folder(recipe, weights=True)
+        checked = check_run(recipe, launch.ranks, launch.local_ranks, checked.job.objective)
+    job, start = checked.job, check_start(checked)
+    if job.layout.ring > 1:
+        load_library()
+
+    world = join(launch, recipe.ddp_timeout, recipe.save_timeout, recipe.trainer_args.get("use_cpu", False))
+    product = Product(recipe, job.spec, checked.tokenizer, start.stored, job.train, start.origin.files)
+    blueprint = Blueprint(
+        recipe, job.spec, Mesh(world, job.layout), product, True, job.planner, job.demand, job.second_head
+    )
+    return Run(job, checked.folder, start, Learner(blueprint))
