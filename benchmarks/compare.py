@@ -76,7 +76,7 @@ class Setup:
     micro_batch: int = 1
 
 
-def _tokenizer() -> Any:
+def stand_in_tokenizer() -> Any:
     backend = Tokenizer(models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, "<pad>"))
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
@@ -92,7 +92,7 @@ def _shape(model: Path) -> Shape:
     return shape_of(replace(read_spec(model), adapter=adapter and read_adapter(adapter)))
 
 
-def _load(model: Path, attention: str = "sdpa") -> Any:
+def load_model(model: Path, attention: str = "sdpa") -> Any:
     loaded = transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation=attention
     )
@@ -104,20 +104,35 @@ def _load(model: Path, attention: str = "sdpa") -> Any:
     return loaded
 
 
+def peer_settings(folder: Path, examples: int, micro_batch: int) -> dict[str, Any]:
+    """Every step holds all the examples."""
+    return {
+        "output_dir": str(folder), "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": examples // micro_batch,
+        "max_steps": 1, "learning_rate": 1e-4, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused",
+        "bf16": ON_GPU, "use_cpu": not ON_GPU, CHECKPOINTING: True, "logging_steps": 1, "save_strategy": "no",
+        f"{CHECKPOINTING}_kwargs": {"use_reentrant": False}, "report_to": [], "disable_tqdm": True,
+        "train_sampling_strategy": "sequential", "log_level": "error",
+    }  # fmt: skip
+
+
+def quietened(trainer: Any, callback: Any) -> Any:
+    trainer.args._n_gpu = min(1, trainer.args._n_gpu)  # one device, as ours has
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(callback)
+    return trainer
+
+
 def _peer(setup: Setup, folder: Path, model: Path, rows: list[list[Document]], steps: int, callback: Any) -> Any:
     # Sorted by length and read in order, so that a padded micro-batch wastes as little as it can.
     documents = sorted((document for row in rows for document in row), key=lambda document: len(document[0]))
     examples = [{"input_ids": ids.tolist(), "labels": np.where(mask, ids, -100).tolist()} for ids, mask in documents]
-    settings = {
-        "output_dir": str(folder), "per_device_train_batch_size": setup.micro_batch,
-        "gradient_accumulation_steps": len(documents) // setup.micro_batch,
-        "max_steps": steps, "learning_rate": 1e-4, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused",
-        "bf16": ON_GPU, "use_cpu": not ON_GPU, CHECKPOINTING: True, "logging_steps": 1, "save_strategy": "no",
-        f"{CHECKPOINTING}_kwargs": {"use_reentrant": False}, "report_to": [], "disable_tqdm": True,
-        "train_sampling_strategy": "sequential", "log_level": "error", "torch_compile": setup.compiled,
-    }  # fmt: skip
+    settings = peer_settings(folder, len(documents), setup.micro_batch) | {
+        "max_steps": steps,
+        "torch_compile": setup.compiled,
+    }
     attention = setup.attention.partition(",")[0]
-    loaded = _load(model, attention)
+    loaded = load_model(model, attention)
     if setup.name == "TRL":
         import datasets
         import trl
@@ -129,15 +144,12 @@ def _peer(setup: Setup, folder: Path, model: Path, rows: list[list[Document]], s
         }
         data = datasets.Dataset.from_list(examples)
         trainer = trl.SFTTrainer(
-            loaded, trl.SFTConfig(**settings, **own), train_dataset=data, processing_class=_tokenizer()
+            loaded, trl.SFTConfig(**settings, **own), train_dataset=data, processing_class=stand_in_tokenizer()
         )
     else:
-        collator = transformers.DataCollatorForSeq2Seq(_tokenizer())
+        collator = transformers.DataCollatorForSeq2Seq(stand_in_tokenizer())
         trainer = transformers.Trainer(loaded, transformers.TrainingArguments(**settings), collator, examples)
-    trainer.args._n_gpu = min(1, trainer.args._n_gpu)  # one device, as ours has
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(callback)
-    return trainer
+    return quietened(trainer, callback)
 
 
 def train(setup: Setup, model: Path, rows: list[list[Document]], steps: int, callback: Any) -> Any:
@@ -147,7 +159,7 @@ def train(setup: Setup, model: Path, rows: list[list[Document]], steps: int, cal
     if setup.name == TREE:
         from tree_peer import train_on_tree
 
-        train_on_tree(_load(model), [document for row in rows for document in row], steps, callback)
+        train_on_tree(load_model(model), [document for row in rows for document in row], steps, callback)
         return callback
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         if setup.name in OURS:

@@ -19,7 +19,7 @@ __all__ = ["Learner", "Objective", "Recipe", "Trainer", "UserError", "__version_
 
 _HOMES = {
     "Learner": "learner.learner",
-    "Objective": "objectives.sft",
+    "Objective": "objectives.base",
     "Recipe": "config.recipe",
     "Trainer": "training.trainer",
     "UserError": "basics.errors",

@@ -9,9 +9,10 @@ import sys
 
 import pytest
 from ranks import ROOT, TORCHRUN, Ranks, run
-from tiny import book_chats, make_tokenizer, metadata_of, write_jsonl
+from tiny import book_chats, chat, make_tokenizer, metadata_of, write_jsonl
 
 PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "traces", "adapters", "context"]
+PAGES += ["preferences", "rewards", "distillation", "objectives"]
 
 
 def blocks(page, language):
@@ -33,6 +34,13 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     os.mkdir("books")
     for name in "abc":
         (tmp_path / f"books/{name}.txt").write_text(f"{name} says that it is true. " * 20)
+    shutil.copytree(model_dir, "meta-llama/Llama-3.2-1B-Instruct")
+    pair, rollout = (json.loads(*blocks(page, "json")) for page in ("preferences", "rewards"))
+    write_jsonl("pairs.jsonl", [pair | {"prompt": f"Tide number {n}?"} for n in range(3)])
+    write_jsonl("rollouts.jsonl", [rollout | {"task": task, "reward": n} for task in "abc" for n in (0, 1)])
+    write_jsonl("rated.jsonl", [chat(f"Tide {n}?", "At six.", weight=n / 2) for n in range(3)])
+    (tmp_path / "my_losses.py").write_text(*blocks("objectives", "python"))
+    monkeypatch.syspath_prepend(tmp_path)
     for block in (block for page in PAGES for block in blocks(page, "sh")):
         for program, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
             cli(*argv) if program == "finetune" else run(*TORCHRUN, "--standalone", *argv)
@@ -49,6 +57,8 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     assert metadata_of("runs/agent-traces")["state"] == "finished"
     Ranks(1, _execute, *blocks("adapters", "python")).wait()
     Ranks(1, _execute, *blocks("python", "python")).wait()
+    Ranks(1, _execute, *blocks("learner", "python")).wait()
+    assert (tmp_path / "models/mine/adapter_model.safetensors").exists()
     assert metadata_of("runs/mine")["state"] == "finished"
     (tmp_path / "sweep.yaml").write_text(blocks("sweeps", "yaml")[0].replace("1e20", "1e12"))  # for a tiny model
     assert "batch-16_lr-1e-06" in cli("sweep", "sweep.yaml", "--dry_run")
@@ -60,7 +70,9 @@ def test_the_settings_page_is_current():
     )
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (name or page.name)

@@ -120,6 +120,7 @@ def _count_flops(settings):
 
     class Counted(Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
+            self._attempt.peak_flops = 1e9
             with Operations() as operations:
                 loss = super().training_step(model, inputs)
             self.work, work = inputs.work, Work(**{**vars(inputs.work), "computed_pairs": 0, "target_pairs": 0})
@@ -139,7 +140,6 @@ def _count_flops(settings):
                 }
             )
         )
-        trainer._peak_flops = 1e9
         trainer.train()
         (line,) = trainer.state.log_history
         assert line["mfu"] * 1e9 * line["step_seconds"] == pytest.approx(

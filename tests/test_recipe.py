@@ -24,6 +24,9 @@ def test_shipped_recipes():
         "bookclaim-lora": (16, 8, 1e-4, -1),
         "bookclaim-alora": (16, 8, 1e-4, -1),
         "agent-traces": (16, 16, 1e-5, -1),
+        "dpo": (16, 16, 5e-7, -1),
+        "policy-gradient": (16, 16, 1e-6, -1),
+        "distill": (16, 16, 1e-5, -1),
         "prolong-sft": (64, 1, 2e-5, 250),
     }
     assert {(r.save_total_limit, r.warmup_ratio, r.min_lr_ratio) for r in recipes.values()} == {(2, 0.05, 0.1)}
@@ -118,15 +121,15 @@ def test_mistakes_in_files(tmp_path, text, message):
 
 def test_the_true_batch():
     flags = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "seq_parallel_size": 8}
-    assert resolve_layout(Recipe(**flags), 8, 8).batch == 2
-    assert resolve_layout(Recipe(**flags, global_batch_size=4), 16, 8).data == 2
+    assert resolve_layout(load_recipe(**flags), 8, 8).batch == 2
+    assert resolve_layout(load_recipe(**flags, global_batch_size=4), 16, 8).data == 2
     assert resolve_layout(load_recipe("bookclaim"), 3, 3).sequence == 3
     with pytest.raises(UserError, match=r"global_batch_size alone.*per_device_max_tokens"):
-        resolve_layout(Recipe(**flags, global_batch_size=16), 8, 8)
+        resolve_layout(load_recipe(**flags, global_batch_size=16), 8, 8)
     with pytest.raises(UserError, match="Sizes that do: 1, 2, 3, 6"):
         resolve_layout(Recipe(seq_parallel_size=4, global_batch_size=2), 6, 6)
     with pytest.raises(UserError, match="set global_batch_size"):
-        resolve_layout(Recipe(**flags), 2, 2)
+        resolve_layout(load_recipe(**flags), 2, 2)
 
 
 @pytest.mark.parametrize(

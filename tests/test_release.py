@@ -15,9 +15,13 @@ from tiny import metadata_of, metrics_of
 
 import finetune
 from finetune import cli as commands
+from finetune.batching.microbatch import Document, Targets
 from finetune.checkpoint.format import _checksum
 from finetune.config.spellings import KEYS
 from finetune.data.tokenizer import load_tokenizer
+from finetune.model.decoder import Predictions
+from finetune.model.head import Head
+from finetune.objectives.base import Prepared
 
 RELEASE = ROOT / "tests" / "release"
 pytestmark = pytest.mark.core
@@ -34,9 +38,18 @@ def surface(capsys):
         "Trainer.train": finetune.Trainer.train,
         "load_recipe": finetune.load_recipe,
     }
+    for kind, names in {
+        finetune.Learner: "forward forward_backward optim_step save_state load_state save_model losses arrange",
+        finetune.Objective: "begin prepare step_loss loss for_validation",
+        Head: "cross_entropy log_probabilities sum_over",
+        Predictions: "column",
+    }.items():
+        callables |= {f"{kind.__name__}.{name}": getattr(kind, name) for name in names.split()}
+    handed = Document, Targets, Prepared
     return {
         "names": [name for name in finetune.__all__ if hasattr(finetune, name)],
         "parameters": {name: list(inspect.signature(function).parameters) for name, function in callables.items()},
+        "handed to an objective": {kind.__name__: list(kind.__dataclass_fields__) for kind in handed},
         "flags": flags,
         "defaults": {key: field.default for key, field in KEYS.items()},
         "recipes": sorted(str(path.relative_to(ROOT / "recipes")) for path in ROOT.glob("recipes/**/*.yaml")),

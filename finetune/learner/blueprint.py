@@ -11,6 +11,7 @@ from finetune.checkpoint.saved import check_base_of
 from finetune.config.files import known_key, load_recipe
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import ADAPTER, LAYOUT, MODEL, Recipe
+from finetune.config.rules import RULES
 from finetune.config.spellings import KEYS
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer
 from finetune.learner.comparison import check_training
@@ -41,6 +42,7 @@ class Blueprint:
     planner: Planner | None = None
     demand: Demand | None = None
     second_head: tuple[int, int] = (0, 0)
+    rules: int = RULES
 
 
 def _applies(key: str) -> bool:

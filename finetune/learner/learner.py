@@ -1,5 +1,6 @@
 """The Learner: forward, backward, an optimizer's step and saving, for a loop of anyone's own."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -19,8 +20,10 @@ from finetune.batching.microbatch import Document
 from finetune.batching.step import Planner, Step
 from finetune.checkpoint.assets import served_generation
 from finetune.checkpoint.state import TrainState
+from finetune.config.rules import RULES
 from finetune.learner import passes, saving
 from finetune.learner.blueprint import Blueprint, from_settings
+from finetune.learner.dither import dithered
 from finetune.learner.engine import Engine
 from finetune.learner.examples import read_examples
 from finetune.learner.exporting import Exporter
@@ -52,6 +55,7 @@ class Learner:
         self._plan, source = (model, None) if isinstance(model, Blueprint) else from_settings(model, settings)
         self.recipe, self.world, self._shape = self._plan.recipe, self._plan.mesh.world, shape_of(self._plan.spec)
         self.engine = self._build()
+        self.rank = self.world.rank
         self.step = 0  # how many times `optim_step` has been called
         self.metrics: dict[str, float] = {}  # those that the last loss gave
         self.between: passes.Between = lambda: None
@@ -143,7 +147,8 @@ class Learner:
         """The log-probability of every target of `step.documents` in turn, or its last hidden state."""
         if list(map(id, step.documents)) != list(map(id, step.planned)):
             step = self.arrange(step.documents)
-        return passes.score(self.engine, step, self.between, states)
+        with self._computing():
+            return passes.score(self.engine, step, self.between, states)
 
     def losses(self, step: Step) -> np.ndarray:
         return -self.score(step).astype(np.float64)
@@ -154,7 +159,8 @@ class Learner:
             lengths = [len(document.ids) for document in step.documents]
             counted = self._planner(lengths).arrange(step.documents, lengths, None)
             self.engine.decoder.use_levels(self._choose(Demand.of([x for each in counted.shares for x in each])))
-        outcome = passes.run_step(self.engine, step, objective, self.between)
+        with self._computing():
+            outcome = passes.run_step(self.engine, step, objective, self.between)
         self.metrics = outcome.metrics
         return outcome.shares
 
@@ -166,6 +172,9 @@ class Learner:
     def exporter(self) -> Exporter:
         assert self._plan.product
         return Exporter(self.engine, self._plan.product)
+
+    def _computing(self) -> contextlib.AbstractContextManager[None]:
+        return dithered(self.engine) if self.recipe.bf16 and self._plan.rules == RULES else contextlib.nullcontext()
 
     def _build(self) -> Engine:
         """The ranks agree on the kernels, and on how much to recompute. The stock model is then split and sharded."""

@@ -51,6 +51,13 @@ def assemble_run(recipe: Recipe, objective: Objective | None) -> Run:
     world = join(launch, recipe.ddp_timeout, recipe.save_timeout, recipe.trainer_args.get("use_cpu", False))
     product = Product(recipe, job.spec, checked.tokenizer, start.stored, job.train, start.origin.files)
     blueprint = Blueprint(
-        recipe, job.spec, Mesh(world, job.layout), product, True, job.planner, job.demand, job.second_head
+        recipe,
+        job.spec,
+        Mesh(world, job.layout),
+        product,
+        planner=job.planner,
+        demand=job.demand,
+        second_head=job.second_head,
+        rules=start.origin.rules,
     )
     return Run(job, checked.folder, start, Learner(blueprint))
