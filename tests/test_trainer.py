@@ -108,7 +108,7 @@ def test_args_tell_the_truth(settings):
     assert [args[key] for key in ("num_train_epochs", "max_steps", "bf16", "fsdp")] == [2, 6, True, ["full_shard"]]
     assert args.get("activation_checkpointing", args.get("gradient_checkpointing")) is True
     assert args["per_device_train_batch_size"] * args["gradient_accumulation_steps"] == 4
-    assert (args["optim"], args["report_to"], args["warmup_steps"]) == ("adamw_torch", ["wandb"], 1)
+    assert (args["optim"], args["report_to"], args["warmup_steps"]) == ("adamw_torch_fused", ["wandb"], 1)
 
 
 class Events(TrainerCallback):

@@ -36,7 +36,7 @@ def make_schedule(recipe: Recipe, steps_per_epoch: int) -> Schedule:
     steps = recipe.max_steps if recipe.max_steps > 0 else share_of(recipe.num_train_epochs, steps_per_epoch)
     if steps > STEPS:
         raise UserError(
-            f"The run would have {steps:,} steps, and the limit is {STEPS:,}. Lower the epochs or the budget."
+            f"The run would have {steps:,} steps, and the limit is {STEPS:,}. Lower num_train_epochs, or a budget."
         )
     warmup, decay = recipe.warmup_steps or share_of(recipe.warmup_ratio, steps), 0
     if recipe.lr_scheduler_type == "warmup_stable_decay":
