@@ -19,7 +19,7 @@ def _pieces(path: Path, codec: str, size: int) -> Iterator[bytes]:
         else:
             stream = pyarrow.input_stream(path, compression=codec)
         with stream:
-            while size >= 0 and (piece := stream.read(2**22)):
+            while size >= 0 and (piece := stream.read_buffer(2**22)):  # `read` leaks its buffer when it fails
                 size -= len(piece)
                 yield piece
         if size:
