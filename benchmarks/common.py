@@ -31,11 +31,14 @@ SHAPES = {
     "tiny": (2, 64, 128, 2, 1, 4096),
     "small": (4, 128, 448, 4, 2, 4096),
     "lexicon": (2, 32, 64, 2, 1, 65536),
+    "narrow": (2, 32, 64, 1, 1, 4096),
+    "grouped": (8, 128, 448, 8, 1, 4096),
     "wide": (4, 512, 1024, 8, 8, 8192),
     "wordy": (6, 192, 768, 6, 2, 32768),
     # Half of the next, with a smaller vocabulary. By arithmetic, the stock Trainer then needs under 60 GiB for any kind
     # at 32,768 tokens: 27 for the state of 1.8B parameters with experts, 14 for logits, and 15 for one layer's work.
     "gpu": (8, 2048, 8192, 32, 8, 32768),
+    "slice": (2, 2048, 8192, 32, 8, 32768),  # by estimate, a million tokens take an H100 three minutes
     "1b": (16, 2048, 8192, 32, 8, 128256),
     "8b": (32, 4096, 14336, 32, 8, 128256),
 }

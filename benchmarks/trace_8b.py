@@ -3,10 +3,14 @@
 It counts live tensor bytes on the rank that holds the targets, with the CUDA kernel wrapper, a GPU's tile sizes and the
 work space that FlashAttention's backward allocates. It cannot see the allocator's fragments, the driver's context,
 NCCL's buffers, or buffers that a second stream keeps alive a little longer.
+
+A row in chunks peaks early on its way back, when the store is full. So its chunks run ahead without looking back, which
+holds less than the way back does, and the trace ends after two chunks' backward.
 """
 
 import argparse
 import dataclasses
+import math
 import weakref
 from typing import Any
 from unittest import mock
@@ -24,9 +28,9 @@ from torch.utils._pytree import tree_leaves
 from finetune import load_recipe
 from finetune.attention.choice import Choice
 from finetune.attention.kernels.flash import Flash2
+from finetune.batching.microbatch import MicroBatch
 from finetune.config.layout import resolve_layout
 from finetune.learner.engine import Engine
-from finetune.model import offload
 from finetune.model.adapters import Adapter
 from finetune.model.build import empty_model
 from finetune.model.config import ModelSpec
@@ -35,14 +39,15 @@ from finetune.objectives.base import Objective
 from finetune.parallel import apply, world
 from finetune.parallel.environment import Launch
 from finetune.parallel.mesh import Mesh
-from finetune.planning.forecast import forecast
+from finetune.planning.fitting import choose, fitted
+from finetune.planning.forecast import forecast, host_room
 from finetune.planning.gpus import find_gpu
 from finetune.planning.job import build_job
-from finetune.planning.memory import USABLE_SHARE, MemoryModel
+from finetune.planning.memory import USABLE_SHARE
 from finetune.planning.synthetic import ANSWER, TAIL, synthetic_books
+from finetune.system.pages import HostPages
 
-CAPACITY = find_gpu("A100-80GB").memory * USABLE_SHARE
-PARTS = ("reference", "adapters", "longest")
+PARTS = ("reference", "adapters", "chunks")
 
 
 class Meter(TorchDispatchMode):
@@ -99,25 +104,32 @@ def make_job(ranks: int, tokens: int, name: str = "bookclaim.yaml", **settings: 
     return build_job(recipe, resolve_layout(recipe, ranks, ranks), spec, [dataset], [])
 
 
-def trace(ranks: int, tokens: int, **settings: Any) -> None:
-    job, meter = make_job(ranks, tokens, **settings), Meter()
-    model: MemoryModel = job.memory_model(on_cpu=False)
-    memory = model.choose(job.largest_micro_batch, CAPACITY)
+def _shortened(batch: MicroBatch) -> MicroBatch:
+    if len(batch.chunks) == batch.frozen + 1:
+        return batch
+    ahead = {number: dataclasses.replace(x, passes=x.passes[:1]) for number, x in batch.ahead.items()}
+    return dataclasses.replace(batch, ahead=ahead, training=batch.training[: len(ahead) + 2])
+
+
+def trace(ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.inf, **settings: Any) -> None:
+    job, meter, capacity = make_job(ranks, tokens, **settings), Meter(), find_gpu(gpu).memory * USABLE_SHARE
+    model, plan = job.memory_model(on_cpu=False), forecast(job, ranks, find_gpu(gpu), host=host)
+    memory = choose(model, capacity, host_room(job, ranks, host))
     dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
     fake = world.World(Launch("torchrun", ranks - 1, ranks, ranks - 1, ranks), torch.device("cpu"), 60, 60)
-    resize, take = torch.UntypedStorage.resize_, offload.HostPages.take
+    resize, take = torch.UntypedStorage.resize_, HostPages.take
     random = np.random.default_rng(0)
     rows = [[(random.integers(3, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)] for _ in range(2)]
     for ((ids, _),) in rows:
         ids[-TAIL:][: len(MARKER)] = MARKER
-    step = job.planner.plan(rows, True, ranks - 1)
+    step = fitted(job.planner, memory).plan(rows, True, ranks - 1)
     mesh = Mesh(fake, job.layout)
     empty = empty_model(job.spec, torch.bfloat16)
     _ = mesh.weights  # its table of ranks must be a real tensor
     with (
         mock.patch.object(apply, "choose_kernel", lambda *_: Choice(Flash2(Operators()), 0.0)),
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (resize(s, n), meter.count(s))[0]),
-        mock.patch.object(offload.HostPages, "take", lambda s: (page := take(s), meter.move_to_host(page))[0]),
+        mock.patch.object(HostPages, "take", lambda s: (page := take(s), meter.move_to_host(page))[0]),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         backend = apply.checked_backend(mesh, job.shape, job.recipe)
@@ -130,15 +142,15 @@ def trace(ranks: int, tokens: int, **settings: Any) -> None:
         with meter:
             state = [] if job.recipe.offloads else [(local(p), _moments(p)) for p in parameters]
             for batch in step.micro_batches:
-                engine.run(batch, Objective())
+                engine.run(_shortened(batch), Objective(), lambda: None)
     del state
     world.leave()
-    planned = dataclasses.replace(model, target_share=ANSWER / tokens).footprint(memory, tokens)
+    planned = dataclasses.replace(model, demand=dataclasses.replace(model.demand, targets=ANSWER)).footprint(memory)
     print(
-        f"{settings.get('name', 'bookclaim.yaml')}, {ranks} GPU(s), {tokens:,} tokens, fsdp '{job.recipe.fsdp}', "
-        f"{memory}: traced {meter.peak / 2**30:.1f} GiB, "
-        f"planned {planned.peak / 2**30:.1f}; planned for the host "
-        f"{ranks * sum(planned.host.values()) / 2**30:,.0f} GiB",
+        f"{settings.get('name', 'bookclaim.yaml')}, {ranks} x {gpu}, {tokens:,} tokens, fsdp '{job.recipe.fsdp}', "
+        f"{memory}, chunks of {memory.chunk_tokens}, {memory.stores_on_host} stores on the host: "
+        f"traced {meter.peak / 2**30:.1f} GiB, planned {planned.peak / 2**30:.1f} of {capacity / 2**30:.1f}; planned "
+        f"for the host {plan['host_memory']['total'] / 1e9:,.0f} GB; longest row {plan['longest_row']:,}",
         flush=True,
     )
 
@@ -161,19 +173,18 @@ def _faked(model: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--longest", nargs="*", type=int, default=[1, 8], help="GPU counts to find the longest row for")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
-    print(f"Usable: {CAPACITY / 2**30:.1f} GiB of an 80 GB GPU")
     if "reference" in arguments.only:
         for settings in ({}, {"memory_level": "lean"}, {"fsdp": "full_shard"}):
             trace(8, 131072, **settings)
     if "adapters" in arguments.only:
         for name in ("bookclaim-lora.yaml", "bookclaim-alora.yaml"):
             trace(1, 131072, name=name, per_device_max_tokens=131072)
-    for ranks in arguments.longest if "longest" in arguments.only else ():
-        longest = forecast(make_job(ranks, 131072), ranks, find_gpu("A100-80GB"))["longest_row"] // 1000 * 1000
-        trace(ranks, longest, global_batch_size=2, per_device_max_tokens=longest)
+    if "chunks" in arguments.only:
+        trace(1, 131072, "RTX-4090", 96e9, name="bookclaim-lora.yaml")
+        trace(1, 2**20, host=512e9, name="bookclaim-lora.yaml")
+        trace(8, 5_250_000, host=2e12)
 
 
 if __name__ == "__main__":

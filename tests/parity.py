@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 
 from finetune import Trainer, load_recipe
 from finetune.attention.kernels.delta import TorchDelta
-from finetune.batching import microbatch
+from finetune.batching import chunks
 from finetune.planning.memory import MemoryModel
 
 FP32, BF16 = 1e-5, 5e-2
@@ -132,10 +132,10 @@ def compare(trainer, rows, seen, in_step=False):
 
 
 def small_tiles():
-    """So that tiny rows span several tiles, loss chunks, runs of a recurrence and frozen parts."""
+    """So that tiny rows span several tiles, loss chunks, runs of a recurrence and frozen chunks."""
     plan = MemoryModel.plan
     MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_chunk=37)
-    TorchDelta.tokens, microbatch._SMALLEST_PART = 100, 45
+    TorchDelta.tokens, chunks.SMALLEST_FROZEN_CHUNK = 100, 45
 
 
 def _check_all(cases, prepare):

@@ -18,6 +18,10 @@ def plan(rows, ranks=1, sequence=1, budget=10**6, share=True):
     return [planner.plan(rows, True, rank) for rank in range(ranks)]
 
 
+def chunks_of(step):
+    return [chunk for batch in step.micro_batches for chunk in batch.chunks]
+
+
 def whole(ids):
     return ids, np.ones(len(ids), bool)
 
@@ -34,18 +38,18 @@ def test_a_prefix_is_shared_if_all_that_it_saves_is_worth_a_block(count, length,
     rows = [[whole(np.r_[[7] * length, n + 10, np.arange(99)])] for n in range(count)]
     (step,) = plan(rows)
     assert step.work.tokens - step.work.computed_tokens == (length * (count - 1) if shared else 0)
-    assert len(step.micro_batches[0].passes) == 1 + shared
+    assert len(step.micro_batches[0].chunks[0].passes) == 1 + shared
 
 
 @pytest.mark.parametrize(("turns", "passes"), [(1, 0), (30, 5), (200, 8), (1000, 10), (2000, 11)])
 def test_a_split_trace_costs_its_distinct_tokens_in_few_passes(turns, passes):
     rows = trace_rows(turns, said=3 if turns > 30 else 20, thought=4)
     (step,) = plan(rows)
-    assert len(step.micro_batches[0].passes) == 1 + passes
+    assert len(step.micro_batches[0].chunks[0].passes) == 1 + passes
     assert (
         sum(
             part.take.size
-            for p in step.micro_batches[0].passes
+            for p in step.micro_batches[0].chunks[0].passes
             for part in (p.queries, p.keys)
             if not isinstance(part.take, slice)
         )
@@ -59,7 +63,7 @@ def test_a_split_trace_costs_its_distinct_tokens_in_few_passes(turns, passes):
 
 
 def test_a_book_with_its_claims_takes_one_pass():
-    assert len(plan(book_rows(3, 16, 500))[0].micro_batches[0].passes) == 2
+    assert len(plan(book_rows(3, 16, 500))[0].micro_batches[0].chunks[0].passes) == 2
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -89,17 +93,17 @@ def test_kernel_calls_do_not_grow_with_documents():
     random = np.random.default_rng(0)
     system = random.integers(0, 300, 100)
     row = [(np.r_[system, random.integers(0, 300, 30)], np.arange(130) % 4 == 0) for _ in range(2000)]
-    (batch,) = plan([row])[0].micro_batches
+    (batch,) = chunks_of(plan([row])[0])
     assert len(batch.passes) == 2 and len(batch.last_passes) == 3
 
 
 def test_a_large_tree_splits_between_books_and_a_long_document_runs_alone():
     rows = [*book_rows(2, 8, 500), [whole(np.arange(2000))]]
     (step,) = plan(rows, budget=800)
-    sizes = sorted(len(batch.ids) for batch in step.micro_batches)
+    sizes = sorted(len(batch.ids) for batch in chunks_of(step))
     assert len(sizes) == 3 and sizes[1] <= 800 and sizes[2] == 2000
     (tight,) = plan(rows[:8], budget=600)
-    assert len(tight.micro_batches) > 1 and all(len(batch.ids) <= 600 for batch in tight.micro_batches)
+    assert len(tight.micro_batches) > 1 and all(len(batch.ids) <= 600 for batch in chunks_of(tight))
 
 
 def test_ranks_are_balanced_even_when_all_is_one_tree():
@@ -108,7 +112,7 @@ def test_ranks_are_balanced_even_when_all_is_one_tree():
     steps = plan(
         [[whole(np.r_[system, random.integers(0, 300, random.integers(50, 400))])] for _ in range(200)], ranks=4
     )
-    loads = [sum(len(batch.ids) for batch in step.micro_batches) for step in steps]
+    loads = [sum(len(batch.ids) for batch in chunks_of(step)) for step in steps]
     assert max(loads) < 1.15 * min(loads)
 
 
@@ -119,7 +123,7 @@ def test_every_target_is_weighed_once_on_any_layout(seed):
     steps = plan(rows, sequence * data, sequence, budget=200 + 20 * seed)
     assert len({len(step.micro_batches) for step in steps}) == 1
     found, wanted = Counter(), Counter()
-    for batch in (batch for step in steps for batch in step.micro_batches):
+    for batch in (batch for step in steps for batch in chunks_of(step)):
         at = batch.queries[batch.predicting[batch.sources]]
         for *key, weight in zip(batch.positions[at], batch.ids[at], batch.labels, batch.weights, strict=True):
             found[tuple(key)] += round(weight * steps[0].work.targets)

@@ -39,6 +39,7 @@ def draw_layout(dice, ranks):
         "memory_level": dice.choice(LEVELS),
         "per_device_max_tokens": dice.choice([None, None, 150, 400]),
         "share_prefixes": dice.random() < 0.9,
+        "chunk_tokens": dice.choice([None, None, None, 120]),
     }
 
 

@@ -63,11 +63,15 @@ def _collectives(settings):
         operations, batches = trainer.operations, len(trainer.step.micro_batches)
         assert batches > 1
         # Rank 0 holds no target. It still reduces every group, in fp32, in every micro-batch.
-        assert (sum(len(batch.labels) for batch in trainer.step.micro_batches) == 0) == (os.environ["RANK"] == "0")
+        assert (sum(len(batch.chunks[0].labels) for batch in trainer.step.micro_batches) == 0) == (
+            os.environ["RANK"] == "0"
+        )
         assert [tensors[0][0] for tensors in operations.named("reduce_scatter")] == [torch.float32] * 4 * batches
         assert [tensors[0][0] for tensors in operations.named("alltoall")] == [torch.bfloat16] * (4 + 4 + 6) * batches
         assert {tensors[0][0] for tensors in operations.named("cos")} == {torch.float32}
-        assert not operations.named("_local_scalar_dense") and not operations.named("nonzero")  # which wait for a GPU
+        # These would wait for a GPU. Only weights on a CPU have their zeros counted, before they are dithered.
+        counted = len(operations.named("count_nonzero"))
+        assert len(operations.named("_local_scalar_dense")) == len(operations.named("nonzero")) == counted
         assert all(group["fused"] for group in trainer.optimizer.param_groups)
 
 
@@ -79,7 +83,7 @@ def _kernel_calls(settings):
     for level in ("none", "light", "lean", "sparse", "offload"):
         trainer, flash = _watch(settings, memory_level=level, count_calls=True, prefix_group_size=4)
         assert flash.calls == 2 + 2 + 3, "two passes in each inner layer, three in the last, and none again in backward"
-        (batch,) = trainer.step.micro_batches
+        (batch,) = trainer.step.micro_batches[0].chunks
         rows = Counter(tensors[0][1][0] for tensors in trainer.operations.named("silu") if len(tensors) == 1)
         runs = 1 if level == "none" else 2
         assert rows == {len(batch.ids): 2 * runs + (level == "sparse"), len(batch.predicting): runs}, (

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 from transformers import TrainerCallback
 
-from finetune.model import offload
 from finetune.planning.flops import executed_flops
 from finetune.planning.timing import Clock
+from finetune.system import pages
 
 ON_CPU = {"max_steps": 1, "bf16": False, "trainer_args": {"use_cpu": True}}
 aten = torch.ops.aten
@@ -59,8 +59,9 @@ class Flops(TorchDispatchMode):
 
 def _count_flops(folder):
     cases = [("llama", "none"), ("llama", "sparse"), ("experts", "lean"), ("alora", "light"), ("lora", "lean")]
-    for kind, level in [*cases, ("window", "light"), ("hybrid", "light")]:
+    for kind, level in [*cases, ("window", "light"), ("hybrid", "light"), ("llama", "light")]:
         model, own = _model(here := folder / f"{kind}-{level}", kind)
+        own |= {"chunk_tokens": 500} if (kind, level) == ("llama", "light") else {}
         counter, rows = Flops(), claims(1, 3, 1500)
         trainer = our_trainer(here, model, rows, [During(counter)], memory_level=level, **own, **ON_CPU)
         trainer.train()
@@ -77,10 +78,11 @@ def test_flops_agree_with_torchs_counter(tmp_path):
 
 def _trace_peaks(folder, cases):
     errors = {}
-    for number, (shape, kind, level, book) in enumerate(cases):
+    for number, (shape, kind, level, book, *chunk) in enumerate(cases):
         (model, own), planned = _model(here := folder / str(number), kind, shape), []
         # Two micro-batches, so that the second runs with gradients already held, as in a real step.
         rows, budget = (claims(2, 1, book), book + 200) if book else (chats(2, 1, 900, 901), 900)
+        own |= {"chunk_tokens": chunk[0]} if chunk else {}
 
         def train(
             stop,
@@ -95,7 +97,7 @@ def _trace_peaks(folder, cases):
             trainer.train()
 
         measured = peak_bytes(train).overall
-        errors[shape, kind, level, book] = planned[0] / measured - 1
+        errors[str(cases[number])] = planned[0] / measured - 1
     assert max(map(abs, errors.values())) < 0.1, errors
 
 
@@ -104,7 +106,8 @@ PEAKS = {
     "kinds": [
         ("small", kind, level, 2048) for kind in ("experts", "hybrid", "window", "lora") for level in ("none", "lean")
     ],
-    "the frozen stream": [("small", "alora", level, book) for level, book in (("none", 2048), ("lean", 6144))],
+    "frozen chunks": [("small", "alora", level, book) for level, book in (("none", 2048), ("lean", 6144))],
+    "chunks": [("small", "llama", "lean", 4096, 1024), ("small", "window", "none", 3072, 1024)],
     "logits": [("lexicon", "llama", "lean", 0)],
 }
 
@@ -138,29 +141,30 @@ def _measure_traffic(folder, models):
         settings = own | layout | ON_CPU | {"output_dir": folder / f"run-{number}"}
         trainer = our_trainer(here, model, claims(1, 2, 600), [During(traffic)], **settings)
         trainer.train()
-        clock = Clock(trainer._run.job, trainer._run.engine.decoder.memory.levels, 2, 1.0)
+        clock = Clock(trainer._run.job, trainer._run.engine.decoder.memory, 2, 1.0)
         exchanged = torch.tensor(traffic.exchanged / 2)  # the mean of the ranks, of which one holds all the targets
         torch.distributed.all_reduce(exchanged)
         work = trainer.get_train_dataloader().dataset.plan(0).work
         assert clock.exchanged(work) == pytest.approx(float(exchanged), rel=0.05), (model, level)
-        assert clock.sharded() == pytest.approx((traffic.sharded, 0), rel=0.05), (model, level)
+        assert clock.sharded(work) == pytest.approx((traffic.sharded, 0), rel=0.05), (model, level)
 
 
 def test_traffic_agrees_with_real_collectives(tmp_path):
     cases = ("llama", "light"), ("llama", "lean"), ("hybrid", "lean"), ("alora", "light")
     models = [(_model(tmp_path / f"{kind}-{level}", kind), level) for kind, level in cases]
+    models[1][0][1]["chunk_tokens"] = 300
     Ranks(2, _measure_traffic, tmp_path, models, env={"CUDA_VISIBLE_DEVICES": ""}).wait()
 
 
 def _offload_mixed_rows(folder):
-    offload.PAGE_BYTES, taken, take = 2**16, set(), offload.HostPages.take
-    offload.HostPages.take = lambda host: (page := take(host), taken.add(page))[0]
+    pages.PAGE_BYTES, taken, take = 2**16, set(), pages.HostPages.take
+    pages.HostPages.take = lambda host: (page := take(host), taken.add(page))[0]
     rows = [row for book in (300, 1400, 700, 1000) for row in claims(1, 1, book)]
     rows = [[(ids + number % 2, mask)] for number, ((ids, mask),) in enumerate(rows)]
     settings = {"memory_level": "offload", "per_device_max_tokens": 1, "share_prefixes": False}
     trainer = our_trainer(folder, _model(folder, "llama")[0], rows, [], **settings | ON_CPU | {"max_steps": 2})
     trainer.train()
-    planned = trainer._run.job.memory_model(True).parked(("offload",) * 4, trainer._run.job.largest_micro_batch, 0)
+    planned = trainer._run.job.memory_model(True).parked(("offload",) * 4, trainer._run.job.largest_micro_batch)
     assert len(taken) == math.ceil(planned / 2**16)
 
 

@@ -63,6 +63,7 @@ def test_a_loss_that_couples_examples_is_exact(tmp_path, model_dir, ranks):
         settings |= {
             "memory_level": ["auto", *LEVELS][seed + ranks - 1],
             "per_device_max_tokens": [None, 150, 300][seed],
+            "chunk_tokens": 90 if seed == ranks else None,
         }
         cases.append((window if seed == 2 else model_dir, (awkward_rows if seed else tree_rows)(seed, 6), settings))
     Ranks(ranks, _equals_the_plain_loop, cases).wait()

@@ -225,6 +225,7 @@ def test_each_objective_equals_the_plain_loop(tmp_path, other, objective):
         turn = seed + list(KINDS).index(objective)
         more = {"seq_parallel_size": 1 + seed % 2, "fsdp": "full_shard", "memory_level": LEVELS[turn % 5]}
         more |= {"per_device_max_tokens": 130 if seed in (1, 2) else None, "log_level": "warning"}
+        more |= {"chunk_tokens": 60} if seed == list(KINDS).index(objective) % len(SETTINGS[objective]) else {}
         more |= [{}, {}, {"lora_r": 2}, {"lora_r": 2, "alora_invocation_string": "<|im_start|><|im_end|>"}][turn % 4]
         model = make_family(tmp_path / f"{seed}/model", families[seed % len(families)])
         cases.append(settings_for(tmp_path / str(seed), model, other, objective, seed, **more))

@@ -2,30 +2,26 @@ import importlib.metadata
 import json
 import types
 
-import numpy as np
 import pytest
-import torch
 from families import make_family
-from ranks import Ranks, train
-from test_engine import Operations
-from tiny import book_rows, flags, metrics_of, write_rows
+from ranks import train
+from tiny import flags, metrics_of
 
-from finetune import Recipe, Trainer, load_recipe
+from finetune import Recipe
 from finetune.attention.kernels.delta import FlaDelta
-from finetune.batching.step import Work
 from finetune.config.layout import Layout
 from finetune.model.config import ModelSpec, read_spec
 from finetune.model.shape import shape_of
 from finetune.parallel.apply import likely_kernels
-from finetune.planning.flops import executed_flops, needed_flops
-from finetune.planning.gpus import recognise
-from finetune.planning.memory import MemoryModel
+from finetune.planning.fitting import choose
+from finetune.planning.memory import Demand, MemoryModel
 
 LLAMA_8B = {
     "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
     "vocab_size": 128256, "max_position_embeddings": 131072,
     "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False, "torch_dtype": "bfloat16",
 }  # fmt: skip
+BOOK = Demand(131072, 262, 0, 131072)
 
 
 @pytest.fixture
@@ -82,8 +78,8 @@ def test_the_plan_counts_what_training_then_does(cli, settings):
 
 
 def test_auto_recomputes_only_what_it_must():
-    model = MemoryModel(shape_of(ModelSpec(LLAMA_8B, "")), Recipe(bf16=True), Layout(8, 8, 1, 8, 2), False, 0.002)
-    plans = [model.choose(131072, gibibytes * 2**30) for gibibytes in (200, 67, 40, 30, 25, 1)]
+    model = MemoryModel(shape_of(ModelSpec(LLAMA_8B, "")), Recipe(bf16=True), Layout(8, 8, 1, 8, 2), False, BOOK)
+    plans = [choose(model, gibibytes * 2**30) for gibibytes in (200, 67, 40, 30, 25, 1)]
     assert [sorted(set(plan.levels)) for plan in plans] == [
         ["none"],
         ["light", "none"],
@@ -92,76 +88,25 @@ def test_auto_recomputes_only_what_it_must():
         ["lean", "offload"],
         ["offload"],
     ]
-    faster = model.candidates()[model.candidates().index(plans[1]) - 1]
-    assert model.footprint(plans[1], 131072).peak <= 67 * 2**30 < model.footprint(faster, 131072).peak
+    faster = model.plan((*plans[1].levels[1:], "none"))
+    assert model.footprint(plans[1]).peak <= 67 * 2**30 < model.footprint(faster).peak
+    assert not any(plan.chunk_tokens or plan.stores_on_host for plan in plans)
 
 
-def test_gpus_are_known_by_their_drivers_names():
-    names = [
-        "NVIDIA A100-SXM4-80GB",
-        "NVIDIA H100 80GB HBM3",
-        "NVIDIA H100 PCIe",
-        "NVIDIA H200 NVL",
-        "NVIDIA A400",
-        "CPU",
-    ]
-    assert [gpu and gpu.name for gpu in map(recognise, names)] == [
-        "A100-80GB",
-        "H100-80GB",
-        "H100-PCIe",
-        "H200-NVL",
-        None,
-        None,
-    ]
-
-
-def _count_flops(settings):
-    """Matrix products are counted as they run, and attention's pairs by hand."""
-
-    class Counted(Trainer):
-        def training_step(self, model, inputs, num_items_in_batch=None):
-            self._attempt.peak_flops = 1e9
-            with Operations() as operations:
-                loss = super().training_step(model, inputs)
-            self.work, work = inputs.work, Work(**{**vars(inputs.work), "computed_pairs": 0, "target_pairs": 0})
-            assert sum(2 * a.numel() * b[1] for (_, a), (_, b) in operations.named("mm")) == pytest.approx(
-                executed_flops(self._run.job.shape, work, self._run.engine.decoder.memory.levels), rel=0.02
-            )
-            return loss
-
-    for level in ("none", "light", "lean", "sparse"):
-        trainer = Counted(
-            load_recipe(
-                **settings
-                | {
-                    "memory_level": level,
-                    "output_dir": settings["output_dir"] + level,
-                    "trainer_args": {"use_cpu": True},
-                }
-            )
-        )
-        trainer.train()
-        (line,) = trainer.state.log_history
-        assert line["mfu"] * 1e9 * line["step_seconds"] == pytest.approx(
-            needed_flops(trainer._run.job.shape, trainer.work)
-        )
-    rows = book_rows(1, 4, 500)
-    shared = torch.tensor([len(row[0][0]) for row in rows])
-    assert trainer.work.computed_pairs == (shared * (shared + 1) // 2).sum() - 3 * 500 * 501 // 2
-    assert trainer.work.target_pairs == sum(np.flatnonzero(row[0][1]).sum() for row in rows)
-
-
-def test_mfu_counts_only_what_is_needed(settings, tmp_path):
-    Ranks(
-        1, _count_flops, settings | {"tokenized_mds_train": str(write_rows(tmp_path / "d", book_rows(1, 4, 500)))}
-    ).wait()
+def test_the_host_bounds_a_row_in_chunks(plan):
+    one = "--gpus", 1, "--lora_r", 16, "--fsdp", "", "--max_length", 10**6, "--rows", 2, "--json"
+    found = json.loads(plan(*one, "--host_memory", "512G"))
+    assert found["fits"] and found["chunk_tokens"] and found["longest_row"] > 10**6
+    stored = found["host_memory"]["stored keys"] + found["gpu_memory"]["stored keys"]
+    assert stored == pytest.approx(10**6 * 32 * 2048 * (2 + 4), rel=0.03)
+    assert not json.loads(plan(*one, "--host_memory", "256G"))["fits"]
 
 
 def test_pinned_memory_and_determinism_are_counted(plan):
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
     qwen_7b = shape_of(ModelSpec(LLAMA_8B | sizes | {"num_hidden_layers": 28, "vocab_size": 152064}, ""))
-    model = MemoryModel(qwen_7b, Recipe(bf16=True, fsdp="full_shard offload"), Layout(8, 8, 1, 8, 2), False, 0.002)
-    host = model.footprint(model.plan(("lean",) * 28), 131072).host
+    model = MemoryModel(qwen_7b, Recipe(bf16=True, fsdp="full_shard offload"), Layout(8, 8, 1, 8, 2), False, BOOK)
+    host = model.footprint(model.plan(("lean",) * 28)).host
     mebibytes = 28 * (2 * 8 + 2 * 1 + 3 * 64) + 2 * 512  # a rank's shards take 6.1, 0.9, 32.4 and 259.9
     assert host["weights"] == host["gradients"] == pytest.approx(mebibytes * 2**20, rel=1e-4)
     assert host["optimizer state"] == qwen_7b.parameters
@@ -225,8 +170,8 @@ def test_the_plan_follows_the_kernel_that_will_run(monkeypatch, tmp_path, genera
     monkeypatch.setattr(importlib.metadata, "distributions", lambda **_: [types.SimpleNamespace(version=triton)])
     shape, recipe = shape_of(spec), Recipe(bf16=True)
     assert likely_kernels(shape, recipe, 1, generation)[1] == wanted
-    models = [MemoryModel(shape, recipe, Layout(1, 1, 1, 1, 1), False, 0.01, 1, (name,)) for name in ("torch", "fla")]
-    plain, fast = (model.parked(("offload",) * 3, 2**14, 0) for model in models)
+    models = [MemoryModel(shape, recipe, Layout(1, 1, 1, 1, 1), False, Demand(), (name,)) for name in ("torch", "fla")]
+    plain, fast = (model.parked(("offload",) * 3, 2**14) for model in models)
     assert plain - fast == 2**14 * (6 * 8 * 6 * 4 // 512), (
         "the first layer keeps a state every 512 tokens, and not 16,384"
     )

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
 from finetune.batching.blocks import Pass, Ranges
@@ -65,22 +64,12 @@ class Blocks:
 
 
 class DevicePass:
-    """Which tokens of the stream a pass takes as queries and as keys, and the blocks that they form, on a device.
+    """Which tokens of the stream a pass takes as queries and as keys, and the blocks that they form, on a device."""
 
-    `graded` lists the places of the keys that need a gradient, if not all do.
-    """
-
-    def __init__(self, plan: Pass, device: torch.device, graded: np.ndarray | None = None) -> None:
-        self.queries, self.keys = _taken(plan.queries, device), _taken(plan.keys, device)
+    def __init__(self, plan: Pass, device: torch.device) -> None:
+        self.queries, self.keys = taken(plan.queries, device), taken(plan.keys, device)
         self.blocks = Blocks(plan.queries.offsets, plan.keys.offsets, plan.causal, device, plan.window)
-        # Which of the pass's keys need a gradient, and where each lies among all that do.
-        self.sources: slice | torch.Tensor = slice(None)
-        self.slots = self.keys
-        if graded is not None:
-            sources = np.flatnonzero(np.isin(plan.keys.indices, graded))
-            self.sources = to_device(sources, device)
-            self.slots = to_device(np.searchsorted(graded, plan.keys.indices[sources]), device)
 
 
-def _taken(ranges: Ranges, device: torch.device) -> slice | torch.Tensor:
+def taken(ranges: Ranges, device: torch.device) -> slice | torch.Tensor:
     return ranges.take if isinstance(ranges.take, slice) else to_device(ranges.take, device)

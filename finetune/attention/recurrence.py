@@ -5,7 +5,7 @@ inputs. Backward runs the segments again in reverse order, and hands the gradien
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from finetune.attention.blocks import Bounds
 from finetune.attention.kernels.delta import DeltaKernel
 from finetune.attention.mixer import Exchange
 from finetune.batching.blocks import spread
-from finetune.batching.segments import Segment
+from finetune.batching.segments import ROOT, Segment
 from finetune.system.devices import to_device
 
 States = dict[int, Sequence[Tensor]]  # the place of a token -> the rule's state after it, and the last inputs up to it
@@ -35,6 +35,20 @@ class Recurrence:
     def channels(self) -> list[int]:
         """Of one head's query, key and values."""
         return [self.key_dim, self.key_dim, self.group * self.value_dim]
+
+
+@dataclass(frozen=True)
+class StateStore:
+    """One layer's states that chunks leave for later ones, and the gradients owed to them."""
+
+    on_host: bool = False
+    states: States = field(default_factory=dict)
+    owed: States = field(default_factory=dict)  # summed over the segments that start from each
+
+    def free(self, places: set[int]) -> None:
+        for place in places:
+            self.states.pop(place, None)
+            self.owed.pop(place, None)
 
 
 class Wave:
@@ -66,8 +80,8 @@ class DeltaMixer:
     exchange: Exchange
     waves: list[Wave]
     first_head: int  # of this rank
-    inherited: States  # left by the earlier parts of the stream
-    is_final: bool  # whether this is its last part
+    store: StateStore
+    handed_on: set[int]  # the states that forward leaves there
 
     def _advance(
         self, wave: Wave, x: Tensor, gates: Tensor, filters: Tensor, states: Tensor, lasts: Tensor
@@ -90,7 +104,8 @@ class DeltaMixer:
 
     def _stacked(self, known: States, places: list[int], x: Tensor) -> list[Tensor]:
         zeros = self._zeros(x)
-        return [torch.stack(side) for side in zip(*(known.get(place, zeros) for place in places), strict=True)]
+        sides = zip(*(known.get(place, zeros) for place in places), strict=True)
+        return [torch.stack([each.to(x.device) for each in side]) for side in sides]
 
     @property
     def _needed(self) -> list[int]:
@@ -99,15 +114,16 @@ class DeltaMixer:
         return sorted({segment.before for segment in segments} & {segment.end - 1 for segment in segments})
 
     def _scan(self, x: Tensor, gates: Tensor, filters: Tensor) -> tuple[Tensor, States]:
-        out, known, needed = x.new_empty(*x.shape[:2], self.sizes.channels[2]), dict(self.inherited), set(self._needed)
+        out = x.new_empty(*x.shape[:2], self.sizes.channels[2])
+        known, needed, home = dict(self.store.states), set(self._needed), "cpu" if self.store.on_host else x.device
         for wave in self.waves:
             starts = self._stacked(known, [segment.before for segment in wave.segments], x)
             out[wave.tokens], states, lasts = self._advance(wave, x[wave.tokens], gates[wave.tokens], filters, *starts)
             for segment, *left in zip(wave.segments, states, lasts, strict=True):
                 if segment.end - 1 in needed:
                     known[segment.end - 1] = left
-                if segment.ends_a_run and not self.is_final:
-                    self.inherited[segment.end - 1] = [tensor.clone() for tensor in left]
+                if segment.end - 1 in self.handed_on:
+                    self.store.states[segment.end - 1] = [tensor.to(home, copy=True) for tensor in left]
         return out, known
 
     def _to_heads(self, *tensors: Tensor) -> list[Tensor]:
@@ -126,11 +142,11 @@ class DeltaMixer:
     def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
         (grad,), (x, gates, filters, *states) = self._to_heads(grad), saved
         if states or not self._needed:
-            known = self.inherited | dict(zip(self._needed, zip(*states, strict=True), strict=True))
+            known = self.store.states | dict(zip(self._needed, zip(*states, strict=True), strict=True))
         else:
             known = self._scan(x, gates, filters)[1]
         x_grad, gates_grad, filters_grad = torch.empty_like(x), torch.empty_like(gates), torch.zeros_like(filters)
-        owed: States = {}  # the gradients of states, summed over the segments that start from them
+        owed = self.store.owed
         for wave in reversed(self.waves):
             starts = self._stacked(known, [segment.before for segment in wave.segments], x)
             leaves = [y.detach().requires_grad_() for y in (x[wave.tokens], gates[wave.tokens], filters, *starts)]
@@ -142,8 +158,10 @@ class DeltaMixer:
             filters_grad += found[2]
             for segment, *parts in zip(wave.segments, *found[3:], strict=True):
                 owed.pop(segment.end - 1, None)
-                earlier = owed.get(segment.before)
-                owed[segment.before] = [a + b for a, b in zip(earlier, parts, strict=True)] if earlier else parts
+                if earlier := owed.get(segment.before):
+                    parts = [a + b for a, b in zip(earlier, parts, strict=True)]
+                if segment.before != ROOT:
+                    owed[segment.before] = parts
         # Each rank has its own heads' share of the filters' gradient, and FSDP adds them up.
         all_filters = torch.nn.functional.pad(filters_grad, (0, 0, self.first_head, self.sizes.heads))
         by_tokens = [self.exchange.to_tokens([y], [])[0] for y in (x_grad, gates_grad)]

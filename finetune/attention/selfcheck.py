@@ -50,7 +50,7 @@ def kernel_error(kernel: Kernel, need: Need) -> float:
     random, worst = torch.Generator().manual_seed(0), 0.0
     for wanted, window in itertools.product(_WANTED, (None, 40) if WINDOWS in need.features else (None,)):
         (queries, passes), mask = attention_passes(_NODES, wanted), visible(_NODES, window)
-        passes = window_passes(_NODES, queries, window) if window else passes
+        passes = window_passes(_NODES, queries, window, _NODES[-1].last) if window else passes
         like_queries, like_keys = (len(queries), need.heads), (len(mask), need.kv_heads)
         shapes = [like_queries, like_keys, like_keys, like_queries]
         inputs = [torch.randn(*shape, need.head_dim, generator=random).to(need.dtype) for shape in shapes]

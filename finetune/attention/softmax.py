@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,44 +29,50 @@ def _add(total: Tensor, take: slice | Tensor, part: Tensor) -> None:
 
 
 class BlockAttention:
-    """The causal passes take each query once, in order. The others add more keys to some of them.
+    """The causal passes take each query once, in order. The others add more keys to some of them."""
 
-    With `graded`, backward gives the gradients of the keys and values at those places only.
-    """
-
-    def __init__(
-        self, kernel: Kernel, device: torch.device, passes: Sequence[Pass], graded: np.ndarray | None = None
-    ) -> None:
-        self.kernel, self.graded = kernel, graded
-        self.passes = [DevicePass(plan, device, graded) for plan in passes]
+    def __init__(self, kernel: Kernel, device: torch.device, passes: Sequence[Pass]) -> None:
+        self.kernel, self.passes = kernel, [DevicePass(plan, device) for plan in passes]
 
     def _run(self, each: DevicePass, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         return self.kernel.forward(q[each.queries], k[each.keys], v[each.keys], each.blocks, scale)
 
+    def merge(
+        self, each: DevicePass, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> Tensor:
+        """Let some queries see more keys. Returns the output in fp32, and changes the log-sum-exp in place."""
+        out, queries, (part, part_lse) = out.float(), each.queries, self._run(each, q, k, v, scale)
+        share = torch.sigmoid(part_lse - lse[:, queries]).T[:, :, None]  # of the softmax, that these keys take
+        out[queries] = torch.lerp(out[queries], part.float(), share)
+        lse[:, queries] = torch.logaddexp(lse[:, queries], part_lse)
+        return out
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         out, lse = join_outputs([self._run(each, q, k, v, scale) for each in self.passes if each.blocks.causal])
         for other in (each for each in self.passes if not each.blocks.causal):
-            out, queries, (part, part_lse) = out.float(), other.queries, self._run(other, q, k, v, scale)
-            share = torch.sigmoid(part_lse - lse[:, queries]).T[:, :, None]  # of the softmax, that these keys take
-            out[queries] = torch.lerp(out[queries], part.float(), share)
-            lse[:, queries] = torch.logaddexp(lse[:, queries], part_lse)
+            out = self.merge(other, q, k, v, out, lse, scale)
         return out.to(q.dtype), lse
 
+    def _gradients(self, each: DevicePass, tensors: Sequence[Tensor], scale: float) -> Grads:
+        """Given the merged output and log-sum-exp, a kernel returns exactly its own keys' share of the gradient."""
+        (grad, q, k, v, out, lse), queries, keys = tensors, each.queries, each.keys
+        return self.kernel.backward(
+            grad[queries], q[queries], k[keys], v[keys], out[queries], lse[:, queries], each.blocks, scale
+        )
+
+    def add_gradients(self, each: DevicePass, totals: list[Tensor], tensors: Sequence[Tensor], scale: float) -> None:
+        """`totals` are those of q, k and v in fp32, or of q alone. `tensors` are the arguments of `backward`."""
+        parts = self._gradients(each, tensors, scale)
+        for total, take, part in zip(totals, (each.queries, each.keys, each.keys), parts, strict=False):
+            _add(total, take, part)
+
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float) -> Grads:
-        totals: list[Tensor] = []
-        key_count = len(k) if self.graded is None else len(self.graded)
-        for each in self.passes:
-            queries, keys, blocks = each.queries, each.keys, each.blocks
-            # Given the merged output and log-sum-exp, a kernel returns exactly its own keys' share of the gradient.
-            dq, dk, dv = self.kernel.backward(
-                grad[queries], q[queries], k[keys], v[keys], out[queries], lse[:, queries], blocks, scale
-            )
-            if not totals and isinstance(each.slots, slice) and (len(dq), len(dk)) == (len(q), len(k)):
-                totals = [part.float() if len(self.passes) > 1 else part for part in (dq, dk, dv)]
-                continue
-            shapes = q.shape, *[(key_count, *k.shape[1:])] * 2
-            totals = totals or [torch.zeros(shape, device=q.device) for shape in shapes]
-            _add(totals[0], queries, dq)
-            _add(totals[1], each.slots, dk[each.sources])
-            _add(totals[2], each.slots, dv[each.sources])
+        (first, *others), tensors = self.passes, (grad, q, k, v, out, lse)
+        sizes = first.blocks.queries.bounds[-1], first.blocks.keys.bounds[-1]
+        if isinstance(first.keys, slice) and sizes == (len(q), len(k)):
+            totals = [part.float() if others else part for part in self._gradients(first, tensors, scale)]
+        else:
+            totals, others = [torch.zeros(x.shape, device=q.device) for x in (q, k, v)], self.passes
+        for each in others:
+            self.add_gradients(each, totals, tensors, scale)
         return totals[0].to(q.dtype), totals[1].to(q.dtype), totals[2].to(q.dtype)

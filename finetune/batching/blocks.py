@@ -7,7 +7,6 @@ log2(n) passes. The blocks of a pass have disjoint queries and disjoint keys, so
 them all.
 """
 
-import bisect
 import itertools
 from dataclasses import dataclass
 
@@ -40,15 +39,16 @@ class Ranges:
         offsets = np.cumsum(ends - starts)
         return Ranges(take, (0, *(offsets[np.cumsum(counts) - 1] if counts else offsets).tolist()))
 
+    @staticmethod
+    def taking(tokens: np.ndarray, sizes: np.ndarray) -> "Ranges":
+        """These tokens, in blocks of these sizes."""
+        adjacent = (np.diff(tokens) == 1).all()
+        take = slice(int(tokens[0]), int(tokens[-1]) + 1) if adjacent else tokens.astype(np.int64)
+        return Ranges(take, (0, *np.cumsum(sizes).tolist()))
+
     @property
     def indices(self) -> np.ndarray:
         return np.arange(self.take.start, self.take.stop) if isinstance(self.take, slice) else self.take
-
-    def cut(self, start: int, stop: int) -> "Ranges":
-        """Only the tokens from `start` to `stop` of those taken, in what is left of their blocks."""
-        taken = self.indices[start:stop]
-        take = slice(int(taken[0]), int(taken[-1]) + 1) if (np.diff(taken) == 1).all() else taken
-        return Ranges(take, (0, *(at - start for at in self.offsets if start < at < stop), len(taken)))
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,6 @@ class Pass:
         # With fewer queries than keys, CPU kernels align the causal mask top left and CUDA kernels bottom right.
         square = self.queries.offsets == self.keys.offsets
         assert square or self.window or not self.causal, "a causal block must be square"
-
-    def narrowed(self, limit: int) -> list["Pass"]:
-        """The same work in passes of at most `limit` keys, which bounds the kernel's work space in backward."""
-        keys, queries = self.keys.offsets, self.queries.offsets
-        if self.causal or keys[-1] <= limit:
-            return [self]
-        passes = []
-        for start in range(0, keys[-1], limit):
-            stop = min(start + limit, keys[-1])
-            asking = self.queries.cut(queries[bisect.bisect(keys, start) - 1], queries[bisect.bisect_left(keys, stop)])
-            passes.append(Pass(asking, self.keys.cut(start, stop), False))
-        return passes
 
 
 def _subtree_sizes(part: list[int], parents: list[int]) -> dict[int, int]:

@@ -1,17 +1,15 @@
 """One rank's part of a micro-batch: a slice of the token stream, the attention over all of it, and its targets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from finetune.batching.blocks import Pass, attention_passes, spread
+from finetune.batching.chunks import IDLE, Cut, Turn, cut_stream, frozen_chunk_size
 from finetune.batching.trees import Node, lay_out
 from finetune.config.layout import Layout
-
-# Frozen tokens go through a layer in this many parts, so that little but their keys and values exists for all at once.
-FROZEN_PARTS, _SMALLEST_PART = 8, 256
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Document:
 class Targets:
     """One entry for each target of each document. Equal targets inside a shared prefix share one prediction."""
 
-    prediction: np.ndarray  # indexes `MicroBatch.labels`
+    prediction: np.ndarray  # indexes `Chunk.labels`
     document: np.ndarray
     position: np.ndarray  # within that document
     weight: np.ndarray
@@ -37,21 +35,15 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Part:
-    """Tokens of the stream that go through a layer together. The ranks of a Ulysses group take equal slices."""
+class Chunk:
+    """Tokens that go through the model together, usually a whole micro-batch. Ulysses ranks take equal slices."""
 
-    places: np.ndarray  # of all of them, in the stream
+    number: int
+    nodes: list[Node]  # of the whole stream
+    places: np.ndarray  # of all of its tokens, in the stream
     ids: np.ndarray  # of this rank's
     positions: np.ndarray
     passes: tuple[Pass, ...]
-
-
-@dataclass(frozen=True)
-class MicroBatch(Part):
-    """As a `Part`, the tokens that need a gradient. Without an activated adapter, that is all of them."""
-
-    nodes: list[Node]  # of the whole stream
-    frozen: tuple[Part, ...]  # the other tokens. Each part attends only to itself and to those before it
     # The last layer works only where the loss needs it. Any of these may be empty on a rank.
     queries: np.ndarray  # the tokens of `ids` that attend there
     query_counts: tuple[int, ...]  # how many each rank of the Ulysses group has
@@ -69,13 +61,23 @@ class MicroBatch(Part):
         return np.bincount(self.targets.prediction, self.targets.weight, len(self.labels)).astype(np.float32)
 
 
-def _padding(documents: Sequence[Document], shared: Sequence[int], multiple: int) -> list[Document]:
-    """Documents that make the frozen tokens, and the others, divide evenly. There is always a token of the latter."""
-    frozen = sum(max(0, document.frozen - taken) for document, taken in zip(documents, shared, strict=True))
-    others = sum(len(document.ids) for document in documents) - sum(shared) - frozen
-    sizes = (-frozen % multiple, True), (-others % multiple if others else multiple, False)
-    no_targets = np.zeros(0, np.int64)
-    return [Document(np.zeros(n, np.int32), no_targets, 0.0, frozen=n * is_frozen) for n, is_frozen in sizes if n]
+@dataclass(frozen=True)
+class MicroBatch:
+    chunks: list[Chunk]
+    ahead: dict[int, Chunk]  # by number: a chunk's stored tokens alone, with no targets
+    idle: Chunk | None  # what runs while other ranks have a turn. It adds no loss
+    stored: list[np.ndarray]  # these four are as in a `Cut`
+    frozen: int
+    training: list[Turn]
+    scoring: list[Turn]
+
+    def turns(self, backward: bool) -> Iterator[tuple[Turn, Chunk]]:
+        for turn in self.training if backward else self.scoring:
+            if turn.chunk == IDLE:
+                assert self.idle
+                yield turn, self.idle
+            else:
+                yield turn, self.chunks[turn.chunk] if turn.has_loss else self.ahead[turn.chunk]
 
 
 def _predictors(documents: Sequence[Document], shared: Sequence[int]) -> np.ndarray:
@@ -99,71 +101,115 @@ def zigzag(nodes: list[Node], ring: int, place: int) -> np.ndarray:
     return spread(starts.ravel(), (starts + chunk).ravel())
 
 
-def _frozen_parts(
-    nodes: list[Node], places: np.ndarray, ids: np.ndarray, positions: np.ndarray, ranks: int, place: int
-) -> tuple[Part, ...]:
-    size, parts = ranks * max(_SMALLEST_PART, -(-len(places) // (FROZEN_PARTS * ranks))), []
-    for start in range(0, len(places), size):
-        own, passes = attention_passes(nodes, places[start : start + size])
-        mine = own.reshape(ranks, -1)[place]
-        parts.append(Part(own, ids[mine], positions[mine], passes))
-    return tuple(parts)
+def cut_forest(documents: Sequence[Document], shared: Sequence[int], size: int, limit: int | None, ranks: int) -> Cut:
+    """Into chunks of at most `size` tokens. `limit` is the user's bound, which holds for frozen tokens too."""
+    lengths, starts = (np.array(x, np.int64) for x in ([len(document.ids) for document in documents], shared))
+    frozen = np.array([document.frozen for document in documents], np.int64)
+    if (tokens := int((lengths - starts).sum())) <= size and not frozen.any():
+        return Cut.whole(tokens)
+    is_frozen = spread(starts, lengths) < np.repeat(frozen, lengths - starts)
+    frozen_size = frozen_chunk_size(min(int(is_frozen.sum()), max(size, *frozen)), ranks, limit)
+    return cut_stream(lay_out(lengths.tolist(), shared), is_frozen, size, frozen_size)
 
 
-def build_micro_batch(documents: Sequence[Document], shared: Sequence[int], layout: Layout, rank: int) -> MicroBatch:
-    """Lay documents out as one stream, and cut this rank's part. With none, it is a filler that adds no loss."""
+def holders(documents: Sequence[Document], shared: Sequence[int], cut: Cut) -> list[tuple[int, int]]:
+    """Each (document, chunk) where that chunk predicts a target of that document."""
+    if len(cut.places) == 1:
+        return [(number, 0) for number in range(len(documents))]
+    chunks = np.searchsorted([own[0] for own in cut.places[cut.frozen :]], _predictors(documents, shared), "right") - 1
+    owners = np.repeat(np.arange(len(documents)), [len(document.targets) for document in documents])
+    return [divmod(pair, 2**32) for pair in np.unique(owners << 32 | cut.frozen + chunks).tolist()]
+
+
+class _Stream:
+    """Documents laid out one after another, with `padding` more tokens that form a document of their own."""
+
+    def __init__(self, documents: Sequence[Document], shared: Sequence[int], padding: int) -> None:
+        if padding:
+            documents = [*documents, Document(np.zeros(padding, np.int32), np.zeros(0, np.int64), 0.0)]
+            shared = [*shared, 0]
+        lengths = np.array([len(document.ids) for document in documents])
+        counts = [len(document.targets) for document in documents]
+        self.nodes = lay_out(lengths.tolist(), shared)
+        self.ids = np.concatenate([d.ids[taken:] for d, taken in zip(documents, shared, strict=True)], dtype=np.int64)
+        self.positions, self.predictors = spread(np.array(shared), lengths), _predictors(documents, shared)
+        self.padding = np.arange(len(self.ids) - padding, len(self.ids))
+        self.labels = np.concatenate([document.ids[document.targets] for document in documents]).astype(np.int64)
+        self.targets = {
+            "document": np.repeat([document.number for document in documents], counts),
+            "position": np.concatenate([document.targets for document in documents]),
+            "weight": np.repeat([document.weight for document in documents], counts),
+            "entry": np.concatenate([d.first_target + np.arange(len(d.targets)) for d in documents]),
+        }
+
+    def _among(self, places: np.ndarray) -> np.ndarray:
+        """For each target, whether one of these tokens predicts it."""
+        is_there = np.zeros(len(self.ids), bool)
+        is_there[places] = True
+        return is_there[self.predictors]
+
+    def chunk(self, number: int, places: np.ndarray | None, has_loss: bool, layout: Layout, rank: int) -> Chunk:
+        """This rank's part of some tokens, or with None, of all."""
+        ring_place, place = divmod(rank % layout.sequence, layout.ulysses)
+        if places is not None:
+            places = np.r_[places, self.padding[: -len(places) % layout.ulysses]]
+        places, passes = attention_passes(self.nodes, places)
+        if layout.ring > 1:  # the ring library attends at every position
+            places = zigzag(self.nodes, layout.ring, ring_place)
+            last_places, last_passes = places, passes
+        elif has_loss and len(wanted := np.unique(self.predictors[self._among(places)])):
+            last_places, last_passes = attention_passes(self.nodes, wanted)
+        else:  # attention needs a query even here. Nothing reads its result, so it need not look back
+            last_places, last_passes = attention_passes(self.nodes, places[:1])
+            last_passes = last_passes[:1]
+
+        slices = places.reshape(layout.ulysses, -1)
+        bounds = [*np.searchsorted(last_places, slices[:, 0]).tolist(), len(last_places)]
+        mine, queries = slices[place], last_places[bounds[place] : bounds[place + 1]]
+        owned = self._among(mine) & has_loss
+        pairs, prediction = np.unique((self.predictors << 32 | self.labels)[owned], return_inverse=True)
+        predicting, sources = np.unique(np.searchsorted(queries, pairs >> 32), return_inverse=True)
+        return Chunk(
+            number=number,
+            nodes=self.nodes,
+            places=places,
+            ids=self.ids[mine],
+            positions=self.positions[mine],
+            passes=passes,
+            queries=np.searchsorted(mine, queries),
+            query_counts=tuple(np.diff(bounds).tolist()),
+            last_places=last_places,
+            last_passes=last_passes,
+            predicting=predicting,
+            sources=sources,
+            labels=pairs & 0xFFFFFFFF,
+            targets=Targets(prediction, **{name: values[owned] for name, values in self.targets.items()}),
+        )
+
+
+def _whole(documents: Sequence[Document], shared: Sequence[int], layout: Layout, rank: int) -> Chunk:
+    """With no documents, it is a filler that adds no loss."""
     unit = 2 * layout.ring if layout.ring > 1 else 1
     if unit > 1:  # padding at a document's end is invisible to causal attention
         documents = [replace(d, ids=np.pad(d.ids, (0, -len(d.ids) % unit))) for d in documents]
-    padding = _padding(documents, shared, unit * layout.ulysses)
-    documents, shared = [*documents, *padding], [*shared, *[0] * len(padding)]
+    tokens, multiple = sum(len(document.ids) for document in documents) - sum(shared), unit * layout.ulysses
+    return _Stream(documents, shared, -tokens % multiple if tokens else multiple).chunk(0, None, True, layout, rank)
 
-    lengths = np.array([len(document.ids) for document in documents])
-    nodes = lay_out(lengths.tolist(), shared)
-    ids = np.concatenate([d.ids[taken:] for d, taken in zip(documents, shared, strict=True)], dtype=np.int64)
-    positions, places = spread(np.array(shared), lengths), _predictors(documents, shared)
-    ring_place, place = divmod(rank % layout.sequence, layout.ulysses)
-    is_frozen = positions < np.repeat([document.frozen for document in documents], lengths - shared)
-    frozen = _frozen_parts(nodes, np.flatnonzero(is_frozen), ids, positions, layout.ulysses, place)
-    stream, passes = attention_passes(nodes, np.flatnonzero(~is_frozen) if frozen else None)
-    if layout.ring > 1:  # the ring library attends at every position
-        stream = zigzag(nodes, layout.ring, ring_place)
-        last_places, last_passes = stream, passes
-    else:  # attention needs a query even where there is no target
-        last_places, last_passes = attention_passes(nodes, np.unique(places) if len(places) else stream[:1])
-    if frozen:
-        limit = max(len(frozen[0].places), len(stream))
-        passes, last_passes = (tuple(q for p in each for q in p.narrowed(limit)) for each in (passes, last_passes))
 
-    slices = stream.reshape(layout.ulysses, -1)
-    bounds = [*np.searchsorted(last_places, slices[:, 0]).tolist(), len(last_places)]
-    mine, queries = slices[place], last_places[bounds[place] : bounds[place + 1]]
-    is_mine = np.zeros(len(ids), bool)
-    is_mine[mine] = True
-    owned, counts = is_mine[places], [len(document.targets) for document in documents]
-    labels = np.concatenate([document.ids[document.targets] for document in documents]).astype(np.int64)
-    pairs, prediction = np.unique((places << 32 | labels)[owned], return_inverse=True)
-    predicting, sources = np.unique(np.searchsorted(queries, pairs >> 32), return_inverse=True)
-    targets = Targets(
-        prediction=prediction,
-        document=np.repeat([document.number for document in documents], counts)[owned],
-        position=np.concatenate([document.targets for document in documents])[owned],
-        weight=np.repeat([document.weight for document in documents], counts)[owned],
-        entry=np.concatenate([d.first_target + np.arange(len(d.targets)) for d in documents])[owned],
-    )
-    return MicroBatch(
-        nodes=nodes,
-        frozen=frozen,
-        places=stream,
-        ids=ids[mine],
-        positions=positions[mine],
-        passes=passes,
-        queries=np.searchsorted(mine, queries),
-        query_counts=tuple(np.diff(bounds).tolist()),
-        last_places=last_places,
-        last_passes=last_passes,
-        predicting=predicting,
-        sources=sources,
-        labels=pairs & 0xFFFFFFFF,
-        targets=targets,
-    )
+def build_micro_batch(
+    documents: Sequence[Document], shared: Sequence[int], cut: Cut, layout: Layout, rank: int
+) -> MicroBatch:
+    """Lay documents out as one stream, and take this rank's part of each of its chunks."""
+    is_ever_idle = any(turn.chunk == IDLE for turn in (*cut.training, *cut.scoring))
+    idle = _whole([], [], layout, rank) if is_ever_idle else None
+    if len(cut.places) == 1:
+        chunks, ahead = [_whole(documents, shared, layout, rank)], {}
+    else:
+        stream = _Stream(documents, shared, layout.ulysses - 1)
+        chunks = [stream.chunk(n, own, n >= cut.frozen, layout, rank) for n, own in enumerate(cut.places)]
+        ahead = {
+            n: chunks[n] if n < cut.frozen else stream.chunk(n, own, False, layout, rank)
+            for n, own in enumerate(cut.stored)
+            if len(own)
+        }
+    return MicroBatch(chunks, ahead, idle, cut.stored, cut.frozen, cut.training, cut.scoring)

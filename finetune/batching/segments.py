@@ -19,10 +19,21 @@ class Segment:
     start: int
     end: int
     before: int
-    ends_a_run: bool  # whether what follows it lies in another node, or is not among the tokens asked for
 
     def __len__(self) -> int:
         return self.end - self.start
+
+
+def _before(nodes: list[Node], node: Node, start: int) -> int:
+    if start > node.start:
+        return start - 1
+    return nodes[node.parent].end - 1 if node.parent >= 0 else ROOT
+
+
+def inherited_states(nodes: list[Node], places: np.ndarray) -> np.ndarray:
+    """The states that `places` start from, and do not leave themselves."""
+    runs = zip(nodes, *(x.tolist() for x in node_runs(nodes, places)), strict=True)
+    return np.setdiff1d([_before(nodes, node, low) for node, low, high in runs if low < high], places)
 
 
 def recurrence_waves(nodes: list[Node], places: np.ndarray, limit: int) -> list[list[Segment]]:
@@ -30,11 +41,10 @@ def recurrence_waves(nodes: list[Node], places: np.ndarray, limit: int) -> list[
     depths: dict[int, int] = {}
     levels: dict[int, list[Segment]] = {}
     for node, low, high in zip(nodes, *(x.tolist() for x in node_runs(nodes, places)), strict=True):
-        last_of_parent = nodes[node.parent].end - 1 if node.parent >= 0 else ROOT
         for start, end in itertools.pairwise([*range(low, high, limit), high]):
-            before = start - 1 if start > node.start else last_of_parent
+            before = _before(nodes, node, start)
             depths[end - 1] = depths.get(before, -1) + 1
-            levels.setdefault(depths[end - 1], []).append(Segment(start, end, before, end == high))
+            levels.setdefault(depths[end - 1], []).append(Segment(start, end, before))
     waves = []
     for _, level in sorted(levels.items()):
         level.sort(key=len, reverse=True)

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from finetune.batching.balance import Rounds, balance
+from finetune.batching.balance import LargeTrees, Rounds, balance
+from finetune.batching.blocks import spread
+from finetune.batching.chunks import Cut, in_lock_step
 from finetune.batching.markers import flagged, marker_start
-from finetune.batching.microbatch import Document, MicroBatch, build_micro_batch
+from finetune.batching.microbatch import Document, MicroBatch, build_micro_batch, cut_forest, holders
 from finetune.batching.trees import find_shared
 from finetune.config.layout import Layout
 
@@ -33,6 +35,19 @@ class Work:
     computed_window_pairs: int = 0
     target_window_pairs: int = 0
     frozen_window_pairs: int = 0
+    # The tokens that also run ahead, because later chunks descend from them, and their pairs.
+    stored_tokens: int = 0
+    stored_pairs: int = 0
+    stored_window_pairs: int = 0
+    chunks: int = 0  # passes through the model that have a backward
+    chunks_ahead: int = 0  # and those that have none
+    chunked_trees: int = 0  # micro-batches that share a prefix between chunks
+
+    @property
+    def ahead(self) -> "Work":
+        """The second forward that chunks cost."""
+        counts = self.stored_tokens, self.stored_pairs, self.stored_window_pairs
+        return Work(computed_tokens=counts[0], computed_pairs=counts[1], computed_window_pairs=counts[2])
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -46,10 +61,11 @@ class Step:
     shares: list[list[Work]]  # if it was planned for no rank: for each round of micro-batches, each data group's
     rows: Sequence[tuple[int, int]] = ()  # (dataset, row)
     planned: tuple[Document, ...] = ()  # what the micro-batches hold, even if a caller has changed `documents`
-    rounds: Sequence[list[int]] = ()  # for each micro-batch in turn, which of those it holds on any rank
+    # For each micro-batch, which of those have targets in it on any rank, and in which of its turns.
+    rounds: Sequence[list[tuple[int, int]]] = ()
 
     def waiting(self, terms: str) -> list[bool]:
-        """For each micro-batch, whether a term of the loss couples one of its documents with one in a later one.
+        """For each micro-batch, whether a term of the loss couples one of its targets with one that comes later.
 
         `terms` is "step" if the whole step is one term, "document" if each document is one, or else the column whose
         value a term's documents have in common.
@@ -58,8 +74,8 @@ class Step:
         def term(number: int) -> Any:
             return {"step": None, "document": number}.get(terms, self.documents[number].columns.get(terms))
 
-        last = {term(number): turn for turn, held in enumerate(self.rounds) for number in held}
-        return [any(last[term(number)] > turn for number in held) for turn, held in enumerate(self.rounds)]
+        last = {term(number): (at, turn) for at, held in enumerate(self.rounds) for number, turn in held}
+        return [any(last[term(n)] > (at, turn) for n, turn in held) for at, held in enumerate(self.rounds)]
 
 
 @dataclass(frozen=True)
@@ -70,14 +86,33 @@ class Planner:
     pair_cost: float
     window: int | None = None  # of the model's windowed layers
     marker: tuple[int, ...] = ()  # of an activated adapter
+    chunk_tokens: int | None = None  # no more are ever in flight. Without it, a document is never cut
+    keeps_trees: bool = False  # whether a tree that is over budget runs in chunks, where that costs less
+
+    @property
+    def _limit(self) -> int | None:
+        """Chunks are padded to divide among the ranks of a group."""
+        ranks = self.layout.ulysses
+        return self.chunk_tokens and max(ranks, self.chunk_tokens - self.chunk_tokens % ranks)
 
     def _rounds(self, lengths: Sequence[int], shared: Sequence[int]) -> tuple[Rounds, list[int]]:
         """The micro-batches, and what each document still shares once trees have been split among them."""
         taken = list(shared) if self.share_prefixes and self.layout.ring == 1 else [0] * len(shared)
-        rounds = balance(lengths, taken, self.layout.data, self.max_tokens, self.pair_cost)
+        large: LargeTrees = "whole" if self._limit else "cheaper" if self.keeps_trees else "split"
+        budget = min(self.max_tokens, self._limit or self.max_tokens)
+        rounds = balance(lengths, taken, self.layout.data, budget, self.pair_cost, large)
         for run in itertools.chain.from_iterable(itertools.chain.from_iterable(rounds)):
             taken[run.start] = 0
         return rounds, taken
+
+    def _cuts(self, forests: list[tuple[list[Document], list[int]]]) -> list[Cut]:
+        """Of one round's micro-batches, one for each data group."""
+        cuts = []
+        for documents, shared in forests:
+            room = max([self.max_tokens, *(len(document.ids) for document in documents)])
+            cuts.append(cut_forest(documents, shared, min(room, self._limit or room), self._limit, self.layout.ulysses))
+        walks = in_lock_step([cut.training for cut in cuts]), in_lock_step([cut.scoring for cut in cuts])
+        return [replace(cut, training=a, scoring=b) for cut, a, b in zip(cuts, *walks, strict=True)]
 
     def plan(
         self,
@@ -123,16 +158,36 @@ class Planner:
         given, documents = documents, [documents[i] for i in order]
         rounds, shared = self._rounds([len(document.ids) for document in documents], shared)
 
-        def chosen(runs: list[range]) -> tuple[list[Document], list[int]]:
-            return [documents[i] for run in runs for i in run], [shared[i] for run in runs for i in run]
-
+        mine, shares, held = [], [], []
         work = _count_work(every, documents, shared, self.window)
-        held = [[order[i] for runs in each for run in runs for i in run] for each in rounds]
-        if rank is None:
-            shares = [[_count_work([], *chosen(runs), self.window) for runs in each] for each in rounds]
-            return Step([], work, given, shares, rounds=held)
-        mine = [build_micro_batch(*chosen(each[rank // self.layout.sequence]), self.layout, rank) for each in rounds]
-        return Step(mine, work, given, [], planned=tuple(given), rounds=held)
+        for each in rounds:
+            numbers = [[i for run in runs for i in run] for runs in each]
+            forests = [([documents[i] for i in own], [shared[i] for i in own]) for own in numbers]
+            cuts, turns = self._cuts(forests), []
+            chunked = [_count_chunks(*forest, cut, self.window) for forest, cut in zip(forests, cuts, strict=True)]
+            work = sum(chunked, work)
+            for own, forest, cut in zip(numbers, forests, cuts, strict=True):
+                turn_of = {turn.chunk: at for at, turn in enumerate(cut.training) if turn.has_loss}
+                turns += [(order[own[document]], turn_of[chunk]) for document, chunk in holders(*forest, cut)]
+            held.append(sorted(turns, key=lambda pair: pair[1]))
+            if rank is None:
+                shares.append([_count_work([], *x, self.window) + y for x, y in zip(forests, chunked, strict=True)])
+            else:
+                group = rank // self.layout.sequence
+                mine.append(build_micro_batch(*forests[group], cuts[group], self.layout, rank))
+        return Step(mine, work, given, shares, planned=() if rank is None else tuple(given), rounds=held)
+
+
+def _count_chunks(documents: list[Document], shared: list[int], cut: Cut, window: int | None) -> Work:
+    chunks = sum(turn.has_loss for turn in cut.training)
+    work = Work(chunks=chunks, chunks_ahead=len(cut.training) - chunks)
+    if not len(stored := np.concatenate(cut.stored[cut.frozen :])):
+        return work
+    seen = 1 + spread(np.array(shared), np.array([len(document.ids) for document in documents]))[stored]
+    within = int(seen.clip(max=window or 2**62).sum())
+    return work + Work(
+        stored_tokens=len(stored), stored_pairs=int(seen.sum()), stored_window_pairs=within, chunked_trees=any(shared)
+    )
 
 
 def _pairs(lengths: np.ndarray, window: int | None) -> int:

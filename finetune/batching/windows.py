@@ -48,15 +48,15 @@ def _runs(nodes: list[Node], queries: np.ndarray, window: int) -> list[_Run]:
     return runs
 
 
-def window_passes(nodes: list[Node], queries: np.ndarray, window: int) -> tuple[Pass, ...]:
-    """Passes that take the queries in turn. None has more keys than the stream, however many halos there are."""
+def window_passes(nodes: list[Node], queries: np.ndarray, window: int, limit: int) -> tuple[Pass, ...]:
+    """Passes that take the queries in turn. However many halos there are, none has more keys than `limit`."""
     groups: list[list[_Run]] = []
     room = 0
     for run in _runs(nodes, queries, window):
         size = sum(end - start for start, end in run.keys)
         if size > room:
             groups.append([])
-            room = nodes[-1].last
+            room = limit
         groups[-1].append(run)
         room -= size
     passes = []

@@ -28,6 +28,7 @@ def describe(plan: dict[str, Any]) -> str:
         ("Steps", f"{plan['steps']:,}, each of {plan['step_holds']}"),
         *describe_mixture(plan["mixture"]),
         ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
+        *([("Chunks", plan["chunks"])] if plan["chunks"] else []),
     ]
     for title, kind, where in (("GPU", "gpu_memory", f" usable on {plan['gpu']}"), ("host", "host_memory", "")):
         total, usable = plan[kind]["total"], plan[f"{kind}_usable"]
@@ -37,6 +38,10 @@ def describe(plan: dict[str, Any]) -> str:
     if plan["gpu"]:
         needs = f"{plan['longest_row_memory_level']} and {size(plan['longest_row_host_memory'])} per host"
         longest = f"{plan['longest_row']:,} tokens in this layout, with the memory level {needs}"
+        if chunk := plan["longest_row_chunk_tokens"]:
+            longest += f", in chunks of {chunk:,}"
+        elif not plan["host_memory_usable"]:
+            longest += ". For longer ones, in chunks, give --host_memory"
         lines.append(("Longest row that fits", longest if plan["longest_row"] else "none, in this layout"))
     lines += [
         ("Disk", size(plan["disk_bytes"])),

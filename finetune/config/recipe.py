@@ -246,6 +246,12 @@ class Recipe(BaseModel):
         "Computed tokens per micro-batch, over its sequence group. Unset: room for a row or a trace.",
         ge=1,
     )
+    chunk_tokens: int | None = setting(
+        LAYOUT,
+        None,
+        "The most tokens in flight on a sequence group; more run in chunks. Unset: a row only if it would not fit.",
+        ge=1,
+    )
     share_prefixes: bool = setting(LAYOUT, True, "Compute a prefix that a step's documents share only once.")
     memory_level: Literal["auto", "none", "light", "lean", "sparse", "offload"] = setting(
         LAYOUT, "auto", "How much to recompute, from fastest to smallest. `auto` takes the fastest mix that fits."

@@ -19,7 +19,7 @@ from finetune.basics.errors import UserError, first_line
 from finetune.batching.step import Planner
 from finetune.config.layout import Layout
 from finetune.model.config import ModelSpec
-from finetune.model.decoder import Decoder, DeviceBatch
+from finetune.model.decoder import Decoder, DeviceChunk
 from finetune.model.recompute import MemoryPlan
 from finetune.model.weights import local, local_span
 from finetune.objectives.base import Objective
@@ -124,8 +124,8 @@ def check_training(spec: ModelSpec, training: bool = True) -> None:
         stock, ours, cpu, wanted = both.stock, both.copy(), torch.device("cpu"), both.mean_loss()
         (batch,) = Planner(Layout(1, 1, 1, 1, 1), 1024, True, 0).plan([both.documents], True, 0).micro_batches
         decoder = Decoder(ours, MemoryPlan(("lean",) * ours.config.num_hidden_layers, 50, 50), compiled=False)
-        mixers = MixerFactory(Backend(cpu, CpuFlash(), TorchDelta()), batch).for_layer
-        (found := decoder.forward(DeviceBatch(batch, (), mixers, cpu), Objective())).backward()
+        mixers = MixerFactory(Backend(cpu, CpuFlash(), TorchDelta()), batch.chunks[0]).for_layer
+        (found := decoder.forward(DeviceChunk(batch.chunks[0], (), mixers, cpu), Objective())).backward()
     if buffers := stock.state_dict().keys() & dict(stock.named_buffers()):
         raise refusal(spec, f"it stores {min(buffers)}, which is no parameter and would be lost")
     distance, worst = both.gradient_error(ours)

@@ -1,19 +1,23 @@
 """The arithmetic of a step on this rank's share of the model: losses, gradients, their norm and clipping."""
 
+import contextlib
 import math
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from finetune.batching.microbatch import Document, MicroBatch
 from finetune.model.build import allocate
-from finetune.model.decoder import Decoder, DeviceBatch, Loss
+from finetune.model.decoder import Decoder, DeviceChunk, Loss
+from finetune.model.lora import adapters_off
 from finetune.model.weights import local
-from finetune.parallel.backend import Backend, MixerFactory
+from finetune.parallel.backend import Backend, MixerFactory, Store
 from finetune.parallel.fsdp import reshard, settle_types
 from finetune.parallel.mesh import Mesh
+
+Between = Callable[[], None]  # called before each pass through the model, where a run may stop
 
 
 def squared_norm(tensors: list[torch.Tensor]) -> float:
@@ -43,14 +47,28 @@ class Engine:
             settle_types(self.decoder, list(self.own_parameters.values()))
         self.drop_gathered_weights()
 
-    def run(self, batch: MicroBatch, objective: Loss, documents: Sequence[Document] = ()) -> torch.Tensor:
+    def run(
+        self, batch: MicroBatch, objective: Loss, between: Between, documents: Sequence[Document] = ()
+    ) -> torch.Tensor:
         """Return this rank's share of the loss. With gradients on, also reduce the batch's into the shards."""
-        mixers = MixerFactory(self.backend, batch).for_layer
-        loss = self.decoder.forward(DeviceBatch(batch, documents, mixers, self.device), objective)
-        if torch.is_grad_enabled():
-            loss.backward()
-        self.drop_gathered_weights()  # of layers that had no backward
-        return loss.detach()
+        on_host, trains, losses = self.decoder.memory.stores_on_host, torch.is_grad_enabled(), []
+        store = Store(batch, self.decoder.host(self.device) if on_host else None, on_host)
+        for turn, chunk in batch.turns(trains):
+            between()
+            has_graph, is_cut = trains and turn.has_loss, chunk is not batch.idle and len(batch.chunks) > 1
+            mixers = MixerFactory(self.backend, chunk, store if is_cut else None, writes=not has_graph)
+            inputs = DeviceChunk(chunk, documents, mixers.for_layer, self.device)
+            base_only = adapters_off(self.model) if is_cut and chunk.number < batch.frozen else contextlib.nullcontext()
+            with torch.set_grad_enabled(has_graph), base_only:
+                loss = self.decoder.forward(inputs, objective if turn.has_loss else None)
+            if has_graph:
+                loss.backward()
+            losses.append(loss.detach())
+            del loss
+            self.drop_gathered_weights()  # of layers that had no backward
+            for finished in turn.frees:
+                store.free(finished)
+        return sum(losses[1:], losses[0])
 
     def drop_gathered_weights(self) -> None:
         reshard(self.decoder)

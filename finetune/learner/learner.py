@@ -24,7 +24,7 @@ from finetune.config.rules import RULES
 from finetune.learner import passes, saving
 from finetune.learner.blueprint import Blueprint, from_settings
 from finetune.learner.dither import dithered
-from finetune.learner.engine import Engine
+from finetune.learner.engine import Between, Engine
 from finetune.learner.examples import read_examples
 from finetune.learner.exporting import Exporter
 from finetune.model.activated import act_from_marker
@@ -36,6 +36,7 @@ from finetune.objectives.base import Objective, StepLoss
 from finetune.objectives.choice import Function
 from finetune.parallel.apply import checked_backend, compute_dtype, parallelize
 from finetune.parallel.ring import load_library
+from finetune.planning.fitting import PROCESS_BYTES, choose, fitted
 from finetune.planning.job import check_ring_suits, make_planner
 from finetune.planning.memory import USABLE_SHARE, Demand, MemoryModel
 from finetune.planning.work import ROOM_FOR_BRANCHES
@@ -58,7 +59,7 @@ class Learner:
         self.rank = self.world.rank
         self.step = 0  # how many times `optim_step` has been called
         self.metrics: dict[str, float] = {}  # those that the last loss gave
-        self.between: passes.Between = lambda: None
+        self.between: Between = lambda: None
         if source:
             self.load(source.read)
 
@@ -140,8 +141,13 @@ class Learner:
         self.world.each(fill)
 
     def arrange(self, documents: list[Document]) -> Step:
-        lengths = [len(document.ids) for document in documents]
-        return self._planner(lengths).arrange(documents, lengths, self.world.rank)
+        """Unless a run has said what to expect, this also chooses the memory levels, so run the step next."""
+        lengths, decoder = [len(document.ids) for document in documents], self.engine.decoder
+        planner = self._planner(lengths)
+        if not self._plan.demand:
+            shares = [work for each in planner.arrange(documents, lengths, None).shares for work in each]
+            decoder.use_levels(self._choose(Demand.of(shares, max(lengths, default=1), planner.max_tokens)))
+        return fitted(planner, decoder.memory).arrange(documents, lengths, self.world.rank)
 
     def score(self, step: Step, states: bool = False) -> np.ndarray:
         """The log-probability of every target of `step.documents` in turn, or its last hidden state."""
@@ -155,10 +161,6 @@ class Learner:
 
     def shares(self, step: Step, objective: Objective) -> list[Tensor]:
         """Run a step, and backward too if gradients are on. Summed over all ranks, the result is its loss."""
-        if not self._plan.demand and torch.is_grad_enabled():
-            lengths = [len(document.ids) for document in step.documents]
-            counted = self._planner(lengths).arrange(step.documents, lengths, None)
-            self.engine.decoder.use_levels(self._choose(Demand.of([x for each in counted.shares for x in each])))
         with self._computing():
             outcome = passes.run_step(self.engine, step, objective, self.between)
         self.metrics = outcome.metrics
@@ -182,38 +184,31 @@ class Learner:
         if plan.mesh.layout.ring > 1:
             load_library()
         backend = checked_backend(plan.mesh, self._shape, self.recipe)
+        on_host = host.memory() / self.world.launch.local_ranks
         if device.type == "cpu":
-            capacity = host.memory() / self.world.launch.local_ranks / 2
+            room = on_host / 2, math.inf
         else:
-            capacity = torch.get_device_module(device).get_device_properties(device).total_memory * USABLE_SHARE
-        self._capacity = min(self.world.gather(capacity))  # levels differ in their collectives, so all must agree
-        self._memory = MemoryModel(
-            self._shape,
-            self.recipe,
-            plan.mesh.layout,
-            device.type == "cpu",
-            1,
-            1,
-            backend.kernel_names,
-            plan.second_head,
-        )
+            on_device = torch.get_device_module(device).get_device_properties(device).total_memory
+            room = on_device * USABLE_SHARE, on_host - PROCESS_BYTES
+        # Plans differ in their collectives, so all ranks must choose the same.
+        self._room = [min(each) for each in zip(*self.world.gather(room), strict=True)]
+        sizes = self._shape, self.recipe, plan.mesh.layout, device.type == "cpu"
+        self._memory = MemoryModel(*sizes, plan.demand or Demand(), backend.kernel_names, plan.second_head, plan.trains)
         model = empty_model(plan.spec, dtype).train(plan.trains)
         if not plan.trains:
             for parameter in model.parameters():
                 parameter.requires_grad_(False).data = parameter.data.to(dtype)
         if plan.product:  # whoever runs the model gets the one that would be served
             model.generation_config = GenerationConfig.from_dict(served_generation(plan.product))
-        decoder = parallelize(model, self.recipe, plan.mesh, self._choose(plan.demand or Demand.of([])))
+        decoder = parallelize(model, self.recipe, plan.mesh, self._choose(self._memory.demand))
         if plan.spec.marker:
             act_from_marker(model, plan.spec.marker)
         return Engine(decoder, backend, plan.mesh)
 
     def _choose(self, demand: Demand) -> MemoryPlan:
-        """The fastest levels that fit."""
-        targets, graded = demand.shares
-        model = replace(self._memory, target_share=targets, graded_share=graded)
-        memory = model.choose(demand.tokens, self._capacity)
-        self.expected_peak = model.footprint(memory, demand.tokens).peak
+        model = replace(self._memory, demand=demand)
+        memory = choose(model, *self._room)
+        self.expected_peak = model.footprint(memory).peak
         return memory
 
     def _planner(self, lengths: list[int]) -> Planner:

@@ -3,13 +3,12 @@
 A loss that is a function of the targets' log-probabilities is differentiated on the host. The cross-entropy with the
 weights -dL/dlogp then has its gradient, and adds up over ranks and micro-batches as any other does. Those weights need
 the log-probabilities of all documents that the loss couples. So a micro-batch that is coupled with a later one first
-runs forward only, and comes again at the end:
+runs forward only, and comes again at the end. So does one whose own chunks are coupled.
 
     micro-batch     1        2        3                        1           2
     runs            forward  forward  forward and backward     both again  both again
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,13 +17,11 @@ from torch import Tensor
 
 from finetune.basics.errors import UserError
 from finetune.batching.step import Step
-from finetune.learner.engine import Engine
+from finetune.learner.engine import Between, Engine
 from finetune.model.decoder import Predictions
 from finetune.model.head import Head
 from finetune.objectives.base import Objective
 from finetune.system.devices import to_device
-
-Between = Callable[[], None]  # called before each micro-batch, where a run may stop
 
 
 @dataclass(frozen=True)
@@ -92,31 +89,24 @@ def score(engine: Engine, step: Step, between: Between, states: bool = False) ->
     width = engine.model.get_output_embeddings().weight.shape[1]
     collector: _States | _LogProbs = _States(step, width) if states else _LogProbs(engine, step, Objective())
     for batch in step.micro_batches:
-        between()
-        engine.run(batch, collector)
+        engine.run(batch, collector, between)
     return engine.mesh.world.add_up(collector.values) if states else collector.values
 
 
 def run_step(engine: Engine, step: Step, objective: Objective, between: Between) -> Outcome:
     """With gradients on, the step's are added to those that are there."""
     if not objective.has_step_loss or not step.documents:
-        shares = []
-        for batch in step.micro_batches:
-            between()
-            shares.append(engine.run(batch, objective, step.documents))
-        return Outcome(shares)
+        return Outcome([engine.run(batch, objective, between, step.documents) for batch in step.micro_batches])
 
     log_probs, waiting = _LogProbs(engine, step, objective), step.waiting(objective.terms)
     for batch, waits in zip(step.micro_batches, waiting, strict=True):
-        between()
         with torch.set_grad_enabled(torch.is_grad_enabled() and not waits):
-            engine.run(batch, log_probs)
+            engine.run(batch, log_probs, between)
     if not torch.is_grad_enabled():
         log_probs.differentiate()
         return log_probs.outcome
     log_probs.is_complete = True
     for batch, waits in zip(step.micro_batches, waiting, strict=True):
         if waits:
-            between()
-            engine.run(batch, log_probs)
+            engine.run(batch, log_probs, between)
     return log_probs.outcome

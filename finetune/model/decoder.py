@@ -1,4 +1,4 @@
-"""A stock Hugging Face model, run over one micro-batch to its loss."""
+"""A stock Hugging Face model, run over one chunk to its loss."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -9,31 +9,31 @@ import torch
 from torch import Tensor
 
 from finetune.attention.mixer import Mixer
-from finetune.batching.microbatch import Document, MicroBatch
+from finetune.batching.microbatch import Chunk, Document
 from finetune.model.build import final_norm
 from finetune.model.families import family_of
 from finetune.model.head import Head
-from finetune.model.layers.driver import Context, FrozenPart, Layer
+from finetune.model.layers.driver import Context, Layer
 from finetune.model.layers.llama import LlamaStack
 from finetune.model.layers.split import LayerSplit, Stack
 from finetune.model.layers.stock import StockStack
-from finetune.model.offload import ActivationOffload, HostPages
+from finetune.model.offload import ActivationOffload
 from finetune.model.recompute import MemoryPlan
 from finetune.system.devices import to_device
+from finetune.system.pages import HostPages
 
-# (a layer, whether it is the last) -> a mixer for each frozen part, and then that of the other tokens. This is where
-# sequence parallelism comes in.
-MixersOf = Callable[[LayerSplit, bool], list[Mixer]]
+# (a layer's number, the layer, whether it is the last) -> its mixer. This is where sequence parallelism comes in.
+MixerOf = Callable[[int, LayerSplit, bool], Mixer]
 
 
 class Predictions:
-    """What an objective knows of this rank's predictions in one micro-batch. There may be none."""
+    """What an objective knows of this rank's predictions in one pass through the model. There may be none."""
 
-    def __init__(self, batch: MicroBatch, documents: Sequence[Document], device: torch.device) -> None:
-        self.labels = to_device(batch.labels, device)
+    def __init__(self, chunk: Chunk, documents: Sequence[Document], device: torch.device) -> None:
+        self.labels = to_device(chunk.labels, device)
         # They hold the step's divisor. A prediction that several documents share has the sum of their weights.
-        self.weights = to_device(batch.weights, device)
-        self.targets = batch.targets  # on the host: each document's own targets, and the prediction of each
+        self.weights = to_device(chunk.weights, device)
+        self.targets = chunk.targets  # on the host: each document's own targets, and the prediction of each
         self._documents = documents
 
     def column(self, name: str) -> Tensor:
@@ -53,17 +53,14 @@ class Loss(Protocol):
     def loss(self, head: Head, hidden: Tensor, predictions: Predictions) -> Tensor: ...
 
 
-class DeviceBatch:
-    """A micro-batch on the device. Not a dataclass, since FSDP would search one for tensors."""
+class DeviceChunk:
+    """A chunk on the device. Not a dataclass, since FSDP would search one for tensors."""
 
-    def __init__(
-        self, batch: MicroBatch, documents: Sequence[Document], mixers: MixersOf, device: torch.device
-    ) -> None:
-        self.ids, self.positions = to_device(batch.ids, device), to_device(batch.positions, device)
-        self.queries, self.predicting = to_device(batch.queries, device), to_device(batch.predicting, device)
-        self.sources, self.predictions = to_device(batch.sources, device), Predictions(batch, documents, device)
-        self.frozen = [(to_device(part.ids, device), to_device(part.positions, device)) for part in batch.frozen]
-        self.mixers = mixers
+    def __init__(self, chunk: Chunk, documents: Sequence[Document], mixer_of: MixerOf, device: torch.device) -> None:
+        self.ids, self.positions = to_device(chunk.ids, device), to_device(chunk.positions, device)
+        self.queries, self.predicting = to_device(chunk.queries, device), to_device(chunk.predicting, device)
+        self.sources, self.predictions = to_device(chunk.sources, device), Predictions(chunk, documents, device)
+        self.mixer_of = mixer_of
 
 
 class Decoder:
@@ -84,23 +81,24 @@ class Decoder:
         for layer, level in zip(self.layers, memory.levels, strict=True):
             layer.level = level
 
-    def forward(self, inputs: DeviceBatch, objective: Loss) -> Tensor:
+    def host(self, device: torch.device) -> HostPages:
+        self._host = self._host or HostPages(device)
+        return self._host
+
+    def forward(self, inputs: DeviceChunk, objective: Loss | None) -> Tensor:
         """Return this rank's share of the step's loss."""
-        with torch.no_grad():
-            frozen = [FrozenPart(*self.stack.embed(*part)) for part in inputs.frozen]
         (hidden, constants), rebuild = self.stack.embed(inputs.ids, inputs.positions), None
-        offload = None
-        if "offload" in self.memory.levels and torch.is_grad_enabled():
-            self._host = self._host or HostPages(hidden.device)
-            offload = ActivationOffload(self._host)
-        for layer, own in zip(self.layers, constants, strict=True):
+        offloads = "offload" in self.memory.levels and torch.is_grad_enabled()
+        offload = ActivationOffload(self.host(hidden.device)) if offloads else None
+        for number, (layer, own) in enumerate(zip(self.layers, constants, strict=True)):
             is_last = layer is self.layers[-1]
-            context = Context(inputs.mixers(layer.split, is_last), own, frozen)
+            context = Context(inputs.mixer_of(number, layer.split, is_last), own)
             context.only, context.rebuild_input = (inputs.queries, inputs.predicting) if is_last else None, rebuild
             with offload.layer() if offload and layer.level == "offload" and not is_last else contextlib.nullcontext():
                 hidden = layer.forward(hidden, context)
             rebuild = context.rebuild_output
-        frozen.clear()
+        if objective is None:
+            return hidden.new_zeros((), dtype=torch.float32)
         if offload:
             offload.release()
         hidden = final_norm(self.model)(hidden).index_select(0, inputs.sources)

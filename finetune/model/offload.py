@@ -8,25 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PAGE_BYTES = 2**24
-
-
-class HostPages:
-    """Pinned host memory in pages of one size, which every micro-batch uses again, and the stream that copies.
-
-    torch rounds each pinned tensor up to a power of two, and keeps it for tensors of that size alone. With rows of
-    mixed lengths, it would hold up to four times what the longest needs.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.streams = device, torch.get_device_module(device)
-        self.side = self.streams.Stream()  # all copies queue on it, so none overwrites a page that is still being read
-        self.free: list[Tensor] = []
-
-    def take(self) -> Tensor:
-        if self.free:
-            return self.free.pop()
-        return torch.empty(PAGE_BYTES, dtype=torch.uint8, pin_memory=self.device.type != "cpu")
+from finetune.system.pages import HostPages, as_bytes
 
 
 class _Parked:
@@ -38,19 +20,18 @@ class _Parked:
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Each piece on the host, with the same bytes on the device."""
         assert self.on_device is not None
-        stretches = self.on_device.view(-1).view(torch.uint8).split([len(piece) for piece in self.pieces])
+        stretches = as_bytes(self.on_device).split([len(piece) for piece in self.pieces])
         return list(zip(self.pieces, stretches, strict=True))
 
 
 class ActivationOffload:
     """Parks what a micro-batch's layers save for backward in host memory.
 
-    A layer's copies out overlap the next layer's forward, and its copies back overlap the next layer's backward. Device
-    memory is only ever allocated on the main stream, and held until that stream has waited for the copy.
+    A layer's copies out overlap the next layer's forward, and its copies back overlap the next layer's backward.
     """
 
     def __init__(self, host: HostPages) -> None:
-        self.host, self.streams, self.side = host, host.streams, host.side
+        self.host = host
         self.layers: list[list[_Parked]] = []
         self.copies: dict[int, Any] = {}  # layer -> the event that ends its copies in flight
         self.fetched: set[int] = set()
@@ -68,16 +49,9 @@ class ActivationOffload:
             self.unused, size = self.unused[size:], size - len(pieces[-1])
         return pieces
 
-    def _copy(self, layer: int, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        self.side.wait_stream(self.streams.current_stream())
-        with self.streams.stream(self.side):
-            for target, source in pairs:
-                target.copy_(source, non_blocking=True)
-        self.copies[layer] = self.side.record_event()
-
     def _wait(self, layer: int) -> None:
         if layer in self.copies:
-            self.streams.current_stream().wait_event(self.copies.pop(layer))
+            self.host.wait(self.copies.pop(layer))
 
     def release(self) -> None:
         """Let go of the device's copy of the newest parked layer."""
@@ -93,7 +67,7 @@ class ActivationOffload:
             for parked in self.layers[layer]:
                 parked.on_device = torch.empty(parked.shape, dtype=parked.dtype, device=self.host.device)
                 pairs += [(on_device, on_host) for on_host, on_device in parked.pairs()]
-            self._copy(layer, pairs)
+            self.copies[layer] = self.host.copy(pairs)
 
     def _unpack(self, parked: _Parked) -> Tensor:
         self._fetch(parked.layer)
@@ -121,5 +95,5 @@ class ActivationOffload:
             yield
         self.release()
         self.layers.append([parked for _, parked in saved.values()])
-        self._copy(number, [pair for parked in self.layers[-1] for pair in parked.pairs()])
+        self.copies[number] = self.host.copy(pair for parked in self.layers[-1] for pair in parked.pairs())
         saved.clear()

@@ -16,6 +16,9 @@ class MemoryPlan:
     levels: tuple[str, ...]  # one per layer; `layers/driver.py` describes them
     tile: int  # tokens of token-wise work done at once
     loss_chunk: int  # targets whose logits exist at once
+    chunk_tokens: int | None = None  # in flight on a sequence group, if rows are cut
+    keeps_trees: bool = False  # whether a tree that is larger than a micro-batch may run in chunks
+    stores_on_host: int = 0  # the first so many layers keep there what outlives a chunk
 
     def __str__(self) -> str:
         counts = Counter(self.levels)

@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from finetune.attention.chunked import ChunkAttention, DeviceLookback, KeyStore
 from finetune.attention.kernels.base import Kernel
 from finetune.attention.kernels.delta import DeltaKernel
-from finetune.attention.mixer import Exchange, KeyStore, Mixer, NoExchange, Softmax, SoftmaxMixer, StoringMixer
-from finetune.attention.recurrence import DeltaMixer, Recurrence, States, Wave
+from finetune.attention.mixer import Exchange, Mixer, NoExchange, Softmax, SoftmaxMixer
+from finetune.attention.recurrence import DeltaMixer, Recurrence, StateStore, Wave
 from finetune.attention.softmax import Attention, BlockAttention
-from finetune.batching.microbatch import MicroBatch, Part
-from finetune.batching.segments import recurrence_waves
+from finetune.batching.blocks import Pass
+from finetune.batching.lookback import Shelved, halo_of, look_back
+from finetune.batching.microbatch import Chunk, MicroBatch
+from finetune.batching.segments import inherited_states, recurrence_waves
 from finetune.batching.windows import window_passes
 from finetune.model.layers.split import LayerSplit
 from finetune.parallel.ring import RingAttention
 from finetune.parallel.ulysses import Heads, Ulysses
-from finetune.system.devices import to_device
+from finetune.system.pages import HostPages, HostShelf, Shelf
 
 
 @dataclass(frozen=True)
@@ -38,56 +41,101 @@ class Backend:
         return tuple(kernel.name for kernel in (self.kernel, self.delta_kernel) if kernel)
 
 
-def _exchange(heads: Heads | None, part: Part, query_counts: tuple[int, ...] | None = None) -> Exchange:
-    tokens = len(part.ids)
-    return Ulysses(heads, query_counts or [tokens] * heads.size, tokens) if heads else NoExchange()
+def _passes(chunk: Chunk, window: int | None, at_targets: bool) -> tuple[Pass, ...]:
+    queries, passes = (chunk.last_places, chunk.last_passes) if at_targets else (chunk.places, chunk.passes)
+    if not window:
+        return passes
+    return window_passes(chunk.nodes, queries, window, min(chunk.nodes[-1].last, len(chunk.places) + window))
+
+
+class Store:
+    """All that outlives a chunk of a micro-batch. That of the first `on_host` layers waits in `host`."""
+
+    def __init__(self, batch: MicroBatch, host: HostPages | None = None, on_host: int = 0) -> None:
+        self.batch, self._host, self._on_host = batch, host, on_host
+        self._shelves = Shelf(), HostShelf(host) if host else Shelf()
+        self._keys: dict[int, KeyStore] = {}
+        self._states: dict[int, StateStore] = {}
+        self._shelved: dict[int | None, Shelved] = {}
+
+    def keys(self, layer: int) -> KeyStore:
+        return self._keys.setdefault(layer, KeyStore(self._shelves[layer < self._on_host], layer, self.batch.frozen))
+
+    def states(self, layer: int) -> StateStore:
+        return self._states.setdefault(layer, StateStore(on_host=layer < self._on_host))
+
+    def shelved(self, window: int | None) -> Shelved:
+        """The tokens whose keys a layer stores. With a window, only those that it reaches from a later chunk."""
+        if window not in self._shelved:
+            places, chunks = self.batch.stored, self.batch.chunks
+            if window:
+                reached = np.concatenate([halo_of(_passes(chunk, window, False), chunk.places) for chunk in chunks])
+                places = [np.intersect1d(own, reached) for own in places]
+            self._shelved[window] = Shelved(places, chunks[0].nodes[-1].last)
+        return self._shelved[window]
+
+    @cached_property
+    def handed_on(self) -> list[set[int]]:
+        """For each chunk, the tokens after which another one takes up a recurrence's state."""
+        wanted = np.concatenate([inherited_states(chunk.nodes, chunk.places) for chunk in self.batch.chunks])
+        return [set(np.intersect1d(own, wanted).tolist()) for own in self.batch.stored]
+
+    def free(self, chunk: int) -> None:
+        for keys in self._keys.values():
+            keys.free(chunk)
+        for states in self._states.values():
+            states.free(self.handed_on[chunk])
 
 
 class MixerFactory:
-    """Layers that mix alike share their blocks on the device."""
+    """For one chunk. Layers that mix alike share their blocks on the device.
 
-    def __init__(self, backend: Backend, batch: MicroBatch) -> None:
-        self.backend, self.batch, self.parts = backend, batch, [*batch.frozen, batch]
-        self.longest = max(node.position + node.end - node.start for node in batch.nodes)
-        self._attentions: dict[tuple[int, int | None, bool], Attention] = {}
-        self._waves: dict[int, list[Wave]] = {}
+    It has no `store` if it is all of its micro-batch. Run without a graph, it `writes` there what later chunks need.
+    """
 
-    def for_layer(self, split: LayerSplit, is_last: bool) -> list[Mixer]:
+    def __init__(self, backend: Backend, chunk: Chunk, store: Store | None = None, writes: bool = False) -> None:
+        self.backend, self.chunk, self.store, self.writes = backend, chunk, store, writes
+        self.longest = max(node.position + node.end - node.start for node in chunk.nodes)
+        self._plans: dict[tuple[int | None, bool], Attention | DeviceLookback] = {}
+        self._waves: list[Wave] = []
+
+    def for_layer(self, number: int, split: LayerSplit, is_last: bool) -> Mixer:
         if isinstance(split.mixes, Recurrence):
-            states: States = {}
-            return [self._recurrent(split.mixes, number, states) for number in range(len(self.parts))]
-        store = KeyStore(self.batch.nodes[-1].last)
-        return [self._attending(split.mixes, number, store, is_last) for number in range(len(self.parts))]
+            return self._recurrent(number, split.mixes)
+        return self._attending(number, split.mixes, is_last)
 
-    @cached_property
-    def _places(self) -> list[torch.Tensor]:
-        return [to_device(part.places, self.backend.device) for part in self.parts]
+    def _exchange(self, heads: Heads | None, query_counts: tuple[int, ...] | None = None) -> Exchange:
+        tokens = len(self.chunk.ids)
+        return Ulysses(heads, query_counts or [tokens] * heads.size, tokens) if heads else NoExchange()
 
-    def _attending(self, how: Softmax, number: int, store: KeyStore, is_last: bool) -> Mixer:
-        part, batch = self.parts[number], self.batch
-        at_targets = is_last and part is batch
+    def _attending(self, number: int, how: Softmax, at_targets: bool) -> Mixer:
         window = how.window if how.window and how.window < self.longest and not self.backend.ring else None
-        if (key := (number, window, at_targets)) not in self._attentions:
-            self._attentions[key] = self._attention(part, window, at_targets)
-        exchange = _exchange(self.backend.heads, part, batch.query_counts if at_targets else None)
-        if not batch.frozen:
-            return SoftmaxMixer(self._attentions[key], exchange, how.scale)
-        return StoringMixer(self._attentions[key], exchange, how.scale, store, self._places[number], part is batch)
+        if (window, at_targets) not in self._plans:
+            self._plans[window, at_targets] = self._plan(window, at_targets)
+        attention = self._plans[window, at_targets]
+        if isinstance(attention, DeviceLookback):
+            assert self.store
+            attention = ChunkAttention(attention, self.store.keys(number), self.writes)
+        exchange = self._exchange(self.backend.heads, self.chunk.query_counts if at_targets else None)
+        return SoftmaxMixer(attention, exchange, how.scale)
 
-    def _attention(self, part: Part, window: int | None, at_targets: bool) -> Attention:
-        backend, batch = self.backend, self.batch
-        queries, passes = (batch.last_places, batch.last_passes) if at_targets else (part.places, part.passes)
+    def _plan(self, window: int | None, at_targets: bool) -> Attention | DeviceLookback:
+        backend, chunk, passes = self.backend, self.chunk, _passes(self.chunk, window, at_targets)
         if backend.kernel is None:
             return RingAttention(backend.ring, backend.device, passes)
-        graded: np.ndarray | None = batch.places if batch.frozen and part is batch else None
-        passes = window_passes(batch.nodes, queries, window) if window else passes
-        return BlockAttention(backend.kernel, backend.device, passes, graded)
+        if not self.store:
+            return BlockAttention(backend.kernel, backend.device, passes)
+        shelved = self.store.shelved(window)
+        plan, stored = look_back(passes, chunk.places, shelved), chunk.places.searchsorted(shelved.places[chunk.number])
+        return DeviceLookback(backend.kernel, backend.device, plan, chunk.number, stored)
 
-    def _recurrent(self, sizes: Recurrence, number: int, states: States) -> Mixer:
-        part, kernel, heads = self.parts[number], self.backend.delta_kernel, self.backend.delta_heads
+    def _recurrent(self, number: int, sizes: Recurrence) -> Mixer:
+        chunk, kernel, heads, store = self.chunk, self.backend.delta_kernel, self.backend.delta_heads, self.store
         assert kernel
-        if number not in self._waves:
-            waves = recurrence_waves(self.batch.nodes, part.places, kernel.tokens)
-            self._waves[number] = [Wave(wave, part.places, sizes.taps, self.backend.device) for wave in waves]
-        first_head, exchange = heads.place * heads.local if heads else 0, _exchange(heads, part)
-        return DeltaMixer(sizes, kernel, exchange, self._waves[number], first_head, states, part is self.batch)
+        if not self._waves:
+            waves = recurrence_waves(chunk.nodes, chunk.places, kernel.tokens)
+            self._waves = [Wave(wave, chunk.places, sizes.taps, self.backend.device) for wave in waves]
+        states = store.states(number) if store else StateStore()
+        handed_on = store.handed_on[chunk.number] if store and self.writes else set()
+        first_head = heads.place * heads.local if heads else 0
+        return DeltaMixer(sizes, kernel, self._exchange(heads), self._waves, first_head, states, handed_on)

@@ -59,6 +59,11 @@ def needed_flops(shape: Shape, work: Work) -> float:
     return _arithmetic(shape, work, backward=True)
 
 
+def ahead_flops(shape: Shape, work: Work) -> float:
+    """The second forward that chunks cost."""
+    return forward_flops(shape, work.ahead)
+
+
 def _finishing(shape: Shape, layer: LayerShape) -> int:
     """The products of `finish`. A stock layer with gated attention starts from its beginning, and projects again."""
     return layer.products - (layer.projections if shape.family.plain_output or layer.recurrence else 0)
@@ -87,7 +92,7 @@ def recomputed_flops(shape: Shape, work: Work, levels: tuple[str, ...]) -> float
 
 
 def executed_flops(shape: Shape, work: Work, levels: tuple[str, ...]) -> float:
-    return needed_flops(shape, work) + recomputed_flops(shape, work, levels)
+    return needed_flops(shape, work) + recomputed_flops(shape, work, levels) + ahead_flops(shape, work)
 
 
 def stock_flops(shape: Shape, work: Work, layer_forwards: int = 1) -> float:

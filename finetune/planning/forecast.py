@@ -11,6 +11,7 @@ from finetune.config.layout import resolve_layout
 from finetune.model.recompute import MemoryPlan
 from finetune.parallel.apply import likely_kernels
 from finetune.planning.concerns import concerns
+from finetune.planning.fitting import PROCESS_BYTES, choose, describe_chunks, fitted
 from finetune.planning.flops import executed_flops, plain_flops
 from finetune.planning.gpus import Gpu
 from finetune.planning.job import Job
@@ -19,11 +20,10 @@ from finetune.planning.timing import run_flops, run_hours
 from finetune.planning.work import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
 
 UTILISATION = 0.4
-PROCESS_BYTES = 3 * 2**30  # libraries, the GPU's context and a loader worker, per rank
 
 
-def _fits(model: MemoryModel, tokens: int, capacity: float) -> bool:
-    return model.footprint(model.choose(tokens, capacity), tokens).peak <= capacity
+def _fits(model: MemoryModel, capacity: float) -> bool:
+    return model.footprint(choose(model, capacity)).peak <= capacity
 
 
 def _host_memory(job: Job, footprint: Footprint, per_node: int, on_cpu: bool) -> dict[str, int]:
@@ -37,21 +37,30 @@ def _host_memory(job: Job, footprint: Footprint, per_node: int, on_cpu: bool) ->
     return parts | {"total": sum(parts.values())}
 
 
+def host_room(job: Job, per_node: int, host: float) -> float:
+    """What a node's memory leaves for each rank's tensors."""
+    return (host - _host_memory(job, Footprint({}, {}), per_node, on_cpu=False)["total"]) / per_node
+
+
 def _longest_row(job: Job, model: MemoryModel, per_node: int, capacity: float, host: float) -> dict[str, Any]:
-    """With as many targets and adapted tokens as now, however long the row, unless they are most of it."""
-    tokens = job.largest_micro_batch
+    """Chunks make the host the limit. Where its size is not known, no keys may wait there."""
 
     def at(length: int) -> tuple[MemoryPlan, int, bool]:
-        shares = model.target_share, model.graded_share
-        targets, graded = (share if share > 0.5 or length < tokens else share * tokens / length for share in shares)
-        longer = dataclasses.replace(model, target_share=targets, graded_share=graded)
-        footprint = longer.footprint(memory := longer.choose(length, capacity), length)
+        longer = dataclasses.replace(model, demand=model.demand.for_row(length))
+        footprint = longer.footprint(memory := choose(longer, capacity, host_room(job, per_node, host)))
         on_host = _host_memory(job, footprint, per_node, on_cpu=False)["total"]
-        return memory, on_host, footprint.peak <= capacity and on_host <= host
+        is_bounded = host < math.inf or not (memory.chunk_tokens or longer.demand.frozen) or not memory.stores_on_host
+        is_allowed = host < math.inf or memory.chunk_tokens == job.recipe.chunk_tokens
+        return memory, on_host, footprint.peak <= capacity and on_host <= host and is_bounded and is_allowed
 
     longest = bisect.bisect_left(range(1, 2**27), True, key=lambda length: not at(length)[2])
     memory, on_host, _ = at(max(1, longest))
-    return {"longest_row": longest, "longest_row_memory_level": str(memory), "longest_row_host_memory": on_host}
+    return {
+        "longest_row": longest,
+        "longest_row_memory_level": str(memory),
+        "longest_row_chunk_tokens": memory.chunk_tokens,
+        "longest_row_host_memory": on_host,
+    }
 
 
 def _savings(job: Job, levels: tuple[str, ...]) -> list[dict[str, Any]]:
@@ -85,15 +94,11 @@ def _suggestions(
 ) -> list[str]:
     recipe, layout, tokens = job.recipe, job.layout, job.largest_micro_batch
 
-    def fits(length: int = tokens, /, **changes: Any) -> bool:
+    def fits(length: int | None = None, /, **changes: Any) -> bool:
         other = recipe.model_copy(update={"global_batch_size": None, **changes})
-        return _fits(
-            dataclasses.replace(
-                model, recipe=other, layout=resolve_layout(other, layout.ranks, per_node, layout.batch)
-            ),
-            length,
-            capacity,
-        )
+        demand = model.demand.for_row(length) if length else model.demand
+        spread = resolve_layout(other, layout.ranks, per_node, layout.batch)
+        return _fits(dataclasses.replace(model, recipe=other, layout=spread, demand=demand), capacity)
 
     found = []
     if not fits():
@@ -134,10 +139,11 @@ def _without_offload(
 ) -> list[str]:
     """State on the GPUs takes room from activations, so dropping offload is advised only where it still saves time."""
     recipe = job.recipe.model_copy(update={"fsdp": job.recipe.fsdp.replace("offload", "").strip() or "full_shard"})
-    other, tokens = dataclasses.replace(job, recipe=recipe), job.largest_micro_batch
-    if not _fits(model := dataclasses.replace(model, recipe=recipe), tokens, capacity):
+    if not _fits(model := dataclasses.replace(model, recipe=recipe), capacity):
         return []
-    saved = 1 - sum(run_hours(other, model.choose(tokens, capacity).levels, per_node, speed).values()) / hours
+    memory = choose(model, capacity)
+    other = dataclasses.replace(job, recipe=recipe, planner=fitted(job.planner, memory))
+    saved = 1 - sum(run_hours(other, memory, per_node, speed).values()) / hours
     advice = f"The state fits on the GPUs, and offload costs {saved:.0%} of the time. Drop it: --fsdp "
     return [advice + shlex.quote(recipe.fsdp)] if saved >= 0.005 else []
 
@@ -149,13 +155,13 @@ def forecast(
     kernels = likely_kernels(job.shape, job.recipe, job.layout.ulysses, gpu.generation) if gpu else ()
     recipe, model, tokens = job.recipe, job.memory_model(gpu is None, kernels), job.largest_micro_batch
     capacity = gpu.memory * USABLE_SHARE if gpu else math.inf
-    memory = model.choose(tokens, capacity)
-    footprint = model.footprint(memory, tokens)
+    memory = choose(model, capacity, host_room(job, per_node, host))
+    footprint, job = model.footprint(memory), dataclasses.replace(job, planner=fitted(job.planner, memory))
     on_host = _host_memory(job, footprint, per_node, on_cpu=gpu is None)
     work = estimate_work(job.train, job.order, job.planner, job.schedule.steps)
     flops, savings = run_flops(job, memory.levels), _savings(job, memory.levels)
     speed = gpu.flops * utilisation if gpu else None
-    hours = run_hours(job, memory.levels, per_node, speed) if speed else {}
+    hours = run_hours(job, memory, per_node, speed) if speed else {}
     suggestions = _suggestions(job, model, per_node, capacity, savings)
     if speed and recipe.offloads:
         suggestions[:0] = _without_offload(job, model, per_node, capacity, speed, sum(hours.values()))
@@ -170,6 +176,8 @@ def forecast(
         "steps": job.schedule.steps,
         "micro_batch_tokens": tokens,
         "memory_level": str(memory),
+        "chunk_tokens": memory.chunk_tokens,
+        "chunks": describe_chunks(job.shape, memory, work),
         "gpu_memory": {**footprint.device, "total": footprint.peak},
         "gpu_memory_usable": int(capacity) if gpu else None,
         "host_memory": on_host,

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -120,17 +121,22 @@ class Job:
         in_a_step = self._most_in_a_step([dataset.index.length for dataset in self.train])
         return max(self.longest_document, min(self.planner.max_tokens, in_a_step))
 
-    @property
+    @cached_property
     def demand(self) -> Demand:
         """Bounds on a micro-batch. For a short run of an activated adapter, they are exact."""
-        tokens, steps = self.largest_micro_batch, self.schedule.steps
+        tokens, steps, longest = self.largest_micro_batch, self.schedule.steps, self.longest_document
         targets = self._most_in_a_step([dataset.targets for dataset in self.train])
+        in_a_step = self._most_in_a_step([dataset.index.length for dataset in self.train])
+        if not self.spec.marker and in_a_step <= min(tokens, self.recipe.chunk_tokens or tokens):
+            return Demand(tokens, targets, 0, longest)
+        sample = sample_steps(self.train, self.order, self.planner, steps)
+        found = Demand.of([x for step in sample for each in step.shares for x in each], longest, tokens)
         if not self.spec.marker:
-            return Demand(tokens, targets, tokens)
-        if not self.objective.is_plain or len(sampled_steps(self.train, self.order, steps)) < steps:
-            return Demand(tokens, targets, self._most_in_a_step([dataset.adapted for dataset in self.train]))
-        planned = sample_steps(self.train, self.order, self.planner, steps)
-        return replace(Demand.of([work for step in planned for each in step.shares for work in each]), tokens=tokens)
+            return Demand(tokens, targets, 0, longest, found.trees)
+        if self.objective.is_plain and len(sampled_steps(self.train, self.order, steps)) == steps:
+            return found
+        adapted = min(tokens, self._most_in_a_step([dataset.adapted for dataset in self.train]))
+        return Demand(adapted, targets, max(found.frozen, tokens - adapted), longest, found.trees)
 
     @property
     def second_head(self) -> tuple[int, int]:
@@ -139,7 +145,7 @@ class Job:
         return (second.shape.vocabulary, second.shape.hidden) if model and second and model.gives_states else (0, 0)
 
     def memory_model(self, on_cpu: bool, kernels: tuple[str, ...] = ()) -> MemoryModel:
-        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, *self.demand.shares, kernels, self.second_head)
+        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, self.demand, kernels, self.second_head)
 
     def scores_bytes(self) -> int:
         """What the second model's scores take on disk, for the rows that the run reaches."""
@@ -191,8 +197,13 @@ def check_ring_suits(shape: Shape, spec: ModelSpec, longest: int) -> None:
 
 
 def make_planner(recipe: Recipe, layout: Layout, spec: ModelSpec, budget: int) -> Planner:
+    """It is `fitted` once the device is known."""
+    if recipe.chunk_tokens and layout.ring > 1:
+        raise UserError("Ring attention cannot run in chunks. Set ring_size 1, or remove chunk_tokens.")
     shape = shape_of(spec)
-    return Planner(layout, budget, recipe.share_prefixes, pair_cost(shape), shape.window, spec.marker)
+    return Planner(
+        layout, budget, recipe.share_prefixes, pair_cost(shape), shape.window, spec.marker, recipe.chunk_tokens, True
+    )
 
 
 def build_job(

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from finetune.attention.kernels.cudnn import Cudnn
 from finetune.attention.kernels.delta import FlaDelta, TorchDelta
-from finetune.batching.microbatch import FROZEN_PARTS
+from finetune.batching.chunks import frozen_chunk_size
 from finetune.batching.step import Work
 from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
-from finetune.model.offload import PAGE_BYTES
 from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import LayerShape, Shape
+from finetune.system.pages import PAGE_BYTES
 
 # The rest of a GPU is left for the allocator's fragments, the driver's context and NCCL's buffers.
 USABLE_SHARE = 0.85
@@ -42,18 +42,28 @@ class Footprint:
 class Demand:
     """The most that a micro-batch holds, over its sequence group."""
 
-    tokens: int
-    targets: int
-    graded: int  # the tokens that need a gradient
-
-    @property
-    def shares(self) -> tuple[float, float]:
-        return min(1.0, min(self.targets, self.graded) / self.tokens), min(1.0, self.graded / self.tokens)
+    tokens: int = 1  # that need a gradient
+    targets: int = 0
+    frozen: int = 0  # the tokens before an activated adapter's marker
+    longest: int = 1  # document. The store holds no more than one path through a tree
+    trees: bool = False  # whether there are trees to run in chunks
 
     @staticmethod
-    def of(works: list[Work]) -> "Demand":
-        counts = [(work.computed_tokens, work.targets, work.computed_tokens - work.frozen_tokens) for work in works]
-        return Demand(*map(max, zip((1, 0, 0), *counts, strict=True))) if works else Demand(1, 0, 0)
+    def of(works: list[Work], longest: int, budget: int) -> "Demand":
+        """From planned micro-batches."""
+        room = max(budget, longest)
+        counts = [(w.computed_tokens - w.frozen_tokens, w.targets, w.frozen_tokens) for w in works]
+        tokens, targets, frozen = map(max, zip((1, 0, 0), *counts, strict=True)) if works else (1, 0, 0)
+        trees = any(work.computed_tokens > room or work.chunked_trees for work in works)
+        return Demand(min(tokens, room), targets, min(frozen, room), longest, trees)
+
+    def for_row(self, length: int) -> "Demand":
+        """One row of another length, with as many targets and adapted tokens as now, unless they are most of it."""
+        now = self.tokens + self.frozen
+        tokens, targets = (
+            min(x, now) * length // now if 2 * x > now or length < now else x for x in (self.tokens, self.targets)
+        )
+        return Demand(max(1, tokens), targets, length - tokens, length)
 
 
 @dataclass(frozen=True)
@@ -102,10 +112,10 @@ class MemoryModel:
     recipe: Recipe
     layout: Layout
     on_cpu: bool
-    target_share: float  # of a micro-batch's computed tokens, at most
-    graded_share: float = 1.0  # of them, those that need a gradient: with an activated adapter, few
+    demand: Demand
     kernels: tuple[str, ...] = ()  # the names of those that run
     second_head: tuple[int, int] = (0, 0)  # the vocabulary and width of a teacher whose head stays on the device
+    trains: bool = True
 
     def plan(self, levels: tuple[str, ...]) -> MemoryPlan:
         # A CPU is fastest on tiles that stay in its cache, and a GPU on large ones.
@@ -171,12 +181,22 @@ class MemoryModel:
             mixing += t.output if level == "light" else 2 * t.output + t.inputs
         return max(finishing, tokens * mixing + self._kernel_work_space(layer, tokens) + self._width * layer.trained)
 
-    def _frozen_stream(self, layer: LayerShape, tokens: float, tile: int) -> float:
-        """The most that the tokens before a marker hold on their way through a layer, but for their keys and values."""
-        t, part = self._token(layer), tokens / FROZEN_PARTS
-        attending = part * (t.inputs + t.keys_and_values + 2 * t.output * (1 + FP32 / self._width))
-        finishing = part * (t.mixed + t.hidden) + min(part, tile) * (3 * t.mlp + t.routed + t.norm)
+    def _running_ahead(self, layer: LayerShape, tokens: float, tile: int) -> float:
+        """The most that a chunk without a graph holds on its way through a layer."""
+        t = self._token(layer)
+        attending = tokens * (t.inputs + t.keys_and_values + 2 * t.output * (1 + FP32 / self._width))
+        finishing = tokens * (t.mixed + t.hidden) + min(tokens, tile) * (3 * t.mlp + t.routed + t.norm)
         return tokens * t.hidden + max(attending, finishing)
+
+    def _looking_back(self, layer: LayerShape, level: str, tokens: float, keys: float) -> float:
+        """What attention's backward holds while a chunk's queries meet the `keys` of an earlier one."""
+        if layer.recurrence or layer.window or not keys:
+            return 0
+        t, fp32 = self._token(layer), FP32 / self._width
+        own = t.hidden + t.output * (2 + fp32) + t.keys_and_values + (0 if level in ("none", "light") else t.inputs)
+        own += 0 if self.on_cpu else t.output * fp32
+        own -= 4 * t.mlp if level == "none" else 0  # which backward has freed by now
+        return tokens * own + keys * (2 * t.output + t.keys_and_values)
 
     def _pinned(self, size: int) -> int:
         """torch rounds each pinned allocation up to a power of two."""
@@ -190,6 +210,8 @@ class MemoryModel:
     def _state(self) -> dict[str, int]:
         """One rank's share of the weights, gradients and moments. Offloaded, each of the first two is pinned."""
         s, pinned = self.shape, self.recipe.offloads
+        if not self.trains:
+            return {"weights": self._shards((*s.trained_sizes, *s.frozen_sizes), self._width, pinned)}
         trained, frozen = self._shards(s.trained_sizes, FP32, pinned), self._shards(s.frozen_sizes, self._width, pinned)
         moments = ADAM_MOMENTS * self._shards(s.trained_sizes, FP32, pinned=False)
         return {"weights": trained + frozen, "gradients": trained, "optimizer state": moments}
@@ -201,88 +223,111 @@ class MemoryModel:
         layers = sizes if "shard_grad_op" in self.recipe.fsdp else sizes[:in_flight]
         return self._width * (self.shape.outer_parameters + sum(layers))
 
-    def _kept_by_inner_layers(self, inner: list[tuple[LayerShape, str]], graded: float, frozen: float) -> float:
-        """By all layers but the last. Of a frozen token, they keep only the keys and values."""
-
-        def of_layer(layer: LayerShape, level: str) -> float:
-            stored = 0 if level == "offload" else frozen * self._token(layer).keys_and_values
-            return graded * self._kept(layer, level) + stored
-
+    def _kept_by_inner_layers(self, inner: list[tuple[LayerShape, str]], tokens: float) -> float:
+        """By all layers but the last."""
         levels = [level for _, level in inner]
-        kept = sum(count * of_layer(*pair) for pair, count in Counter(inner).items())
-        on_their_way = min(levels.count("offload"), 2) * max((of_layer(x, "lean") for x, _ in set(inner)), default=0)
+        kept = sum(count * self._kept(*pair) for pair, count in Counter(inner).items())
+        on_their_way = min(levels.count("offload"), 2) * max((self._kept(x, "lean") for x, _ in set(inner)), default=0)
         without_input = max(0, levels.count("sparse") - 1) // 2  # one more may have rebuilt its input by now
         forgotten = without_input * self.shape.hidden * self._width
         rotation, ids_and_positions = 2 * self.shape.head_dim * FP32, 2 * INT64
-        return kept + on_their_way - graded * forgotten + (graded + frozen) * (rotation + ids_and_positions)
+        return tokens * (kept + on_their_way - forgotten + rotation + ids_and_positions)
 
-    def parked(self, levels: tuple[str, ...], graded: float, frozen: float) -> float:
+    def parked(self, levels: tuple[str, ...], tokens: float) -> float:
         """The bytes that wait for backward on the host, for so many of a rank's tokens."""
         offloaded = [layer for layer, level in zip(self.shape.layers[:-1], levels, strict=False) if level == "offload"]
-        return sum(
-            graded * self._kept(x, "lean") + (frozen and (graded + frozen) * self._token(x).keys_and_values)
-            for x in offloaded
-        )
+        return tokens * sum(self._kept(layer, "lean") for layer in offloaded)
 
-    def _on_host(self, levels: tuple[str, ...], graded: int, frozen: int) -> dict[str, int]:
-        host = {}
-        if parked := int(self.parked(levels, graded, frozen)):
-            host["offloaded activations"] = parked + -parked % PAGE_BYTES
-        if self.recipe.async_save:
-            host["checkpoint copy"] = CHECKPOINT_BYTES * self.shape.trained_parameters // self.layout.ranks
-        return host
+    def _in_flight(self, plan: MemoryPlan) -> tuple[int, int]:
+        """The tokens in a chunk that has a backward, and in a frozen one."""
+        tokens, frozen, limit = self.demand.tokens, self.demand.frozen, plan.chunk_tokens
+        return min(tokens, limit or tokens), min(frozen, frozen_chunk_size(frozen, self.layout.ulysses, limit))
 
-    def footprint(self, plan: MemoryPlan, micro_batch_tokens: int) -> Footprint:
+    def _stored(self, plan: MemoryPlan) -> int:
+        """The tokens in the store that are owed gradients. A row's last chunk is never there."""
+        path = min(self.demand.longest, self.demand.tokens)
+        if plan.keeps_trees or (plan.chunk_tokens and self.demand.trees):
+            return path
+        return max(0, path - self._in_flight(plan)[0])
+
+    def stores(self, plan: MemoryPlan) -> bool:
+        return bool(self.demand.frozen or self._stored(plan))
+
+    def stored_per_token(self, layer: LayerShape) -> tuple[float, float]:
+        """A rank's bytes for each token of its group: of keys and values, and of their gradients."""
+        keys = self._token(layer).keys_and_values / self.layout.sequence
+        return keys, keys * FP32 / self._width * self.trains
+
+    def _store(self, layer: LayerShape, plan: MemoryPlan, page: int) -> tuple[float, float]:
+        """One layer's store on one rank, with each tensor in whole pages; and the most that is on its way at once."""
+        (keys, owed), total, moving = self.stored_per_token(layer), 0.0, 0.0
+        kinds = zip((self._stored(plan), self.demand.frozen), self._in_flight(plan), (owed, 0), strict=True)
+        for tokens, size, gradients in (kind for kind in kinds if kind[0]):
+            if layer.recurrence:  # a state for each chunk
+                total += -(-tokens // size) * self._token(layer).essentials * self._recurrent_run / self.layout.ulysses
+                continue
+            for count, part in ((tokens // size, size), (1, tokens % size)):
+                part = min(part, layer.window or part)
+                sizes = [part * keys, part * gradients]
+                total += count * sum(x + -x % page for x in sizes)
+                moving = max(moving, 2 * sizes[0] + 3 * sizes[1] if count else 0)
+        return total, moving
+
+    def _store_parts(self, plan: MemoryPlan) -> tuple[int, int]:
+        """On the device, and on the host."""
+        layers, count = self.shape.layers, plan.stores_on_host
+        far = [(n, *self._store(layer, plan, PAGE_BYTES)) for layer, n in Counter(layers[:count]).items()]
+        near = sum(n * self._store(layer, plan, 1)[0] for layer, n in Counter(layers[count:]).items())
+        return int(near + max((moving for *_, moving in far), default=0)), int(sum(n * size for n, size, _ in far))
+
+    def _moments(self, plan: MemoryPlan) -> list[tuple[float, float, float]]:
+        """When a rank may hold the most: its (gathered weights, kept activations, working memory) at each."""
         s, width, last = self.shape, self._width, self.shape.layers[-1]
-        tokens, t = -(-micro_batch_tokens // self.layout.sequence), self._token(last)
-        graded = round(tokens * self.graded_share)
-        frozen, targets = tokens - graded, min(tokens, round(micro_batch_tokens * self.target_share))  # on one rank
+        in_flight, frozen = self._in_flight(plan)
+        tokens, t = -(-in_flight // self.layout.sequence), self._token(last)
+        targets = min(tokens, self.demand.targets)  # on one rank
         inner, level = list(zip(s.layers[:-1], plan.levels, strict=False)), plan.levels[-1]
         level = level if level == "none" else "light"
-        kept = self._kept_by_inner_layers(inner, graded, frozen)
-        kept_by_last = graded * (t.norm if level == "none" else t.hidden)
-        kept_by_last += graded * t.inputs if last.recurrence else tokens * t.keys_and_values
-        kept_by_last += targets * (self._kept(last, level) + t.norm + t.hidden)  # with the final norm and its output
+        latest = inner[-4:] or [(last, level)]  # where backward holds the most, and which have each kind of layer
+        gathered, logits = self._gathered(), min(targets, plan.loss_chunk) * s.vocabulary * 2 * FP32  # and log-softmax
+        ahead = max(frozen, 0 if self.trains else in_flight) / self.layout.sequence
+        running_ahead = gathered, 0, max(self._running_ahead(layer, ahead, plan.tile) for layer, _ in latest)
+        if not self.trains:
+            return [running_ahead, (gathered, 0, logits)]
 
+        kept = self._kept_by_inner_layers(inner, tokens)
+        kept_by_last = tokens * (t.norm if level == "none" else t.hidden)
+        kept_by_last += tokens * (t.inputs if last.recurrence else t.keys_and_values)
+        kept_by_last += targets * (self._kept(last, level) + t.norm + t.hidden)  # with the final norm and its output
         head = s.vocabulary * s.hidden if s.head_trains else 0
-        logits = min(targets, plan.loss_chunk) * s.vocabulary * 2 * FP32  # and their log-softmax
         if self.second_head[0]:  # the teacher's too, what autograd keeps of a divergence, and the teacher's states
             logits = _DIVERGENCE_COPIES * logits // 2 + targets * self.second_head[1] * width
         reducing = width * head + FP32 * last.trained  # the head's gradient waits; a layer's is being reduced
-        in_the_loss = (FP32 + width) * head + logits
-        in_the_last_layer = reducing + self._working(last, level, targets, plan.tile) + graded * 2 * t.hidden
-        latest = inner[-4:] or [(last, level)]  # where backward holds the most, and which have each kind of layer
-        in_an_inner_layer = reducing + max(self._working(*pair, graded, plan.tile) for pair in latest)
-        in_the_frozen_stream = max(self._frozen_stream(layer, frozen, plan.tile) for layer, _ in latest)
-        reducing_the_rest = (width + FP32 + FP32 / self.layout.shards) * s.outer_trained
-        gathered = self._gathered()
-        moments = [  # (gathered weights, kept activations, working memory)
-            (gathered, kept + kept_by_last, in_the_loss),
-            (gathered, kept + kept_by_last, in_the_last_layer),
-            (gathered, kept, in_an_inner_layer),
-            (gathered, kept - graded * self._kept(*latest[-1]), in_the_frozen_stream),  # which goes first
-            (0, 0, reducing_the_rest),
+        in_the_last_layer = self._working(last, level, targets, plan.tile) + tokens * 2 * t.hidden
+        earlier = max(frozen, min(in_flight, self._stored(plan))) / self.layout.sequence
+        in_an_inner_layer = max(
+            max(self._working(*pair, tokens, plan.tile), self._looking_back(*pair, tokens, earlier)) for pair in latest
+        )
+        return [
+            (gathered, kept + kept_by_last, (FP32 + width) * head + logits),
+            (gathered, kept + kept_by_last, reducing + in_the_last_layer),
+            (gathered, kept, reducing + in_an_inner_layer),
+            running_ahead,
+            (0, 0, (width + FP32 + FP32 / self.layout.shards) * s.outer_trained),  # reducing the rest
         ]
-        weights, activations, working = map(int, max(moments, key=sum))
+
+    def footprint(self, plan: MemoryPlan) -> Footprint:
+        weights, activations, working = map(int, max(self._moments(plan), key=sum))
         device = {"gathered weights": weights, "kept activations": activations, "working memory": working}
-        if self.second_head[0]:
-            device["the teacher's head"] = math.prod(self.second_head) * width
-        state, host = self._state, self._on_host(plan.levels, graded, frozen)
+        parked = int(self.parked(plan.levels, -(-self._in_flight(plan)[0] // self.layout.sequence))) * self.trains
+        on_device, on_host = self._store_parts(plan) if self.stores(plan) else (0, 0)
+        saving = self.recipe.async_save and self.trains
+        more = {"stored keys": on_device, "the teacher's head": math.prod(self.second_head) * self._width}
+        host = {
+            "offloaded activations": parked + -parked % PAGE_BYTES,
+            "stored keys": on_host,
+            "checkpoint copy": saving * CHECKPOINT_BYTES * self.shape.trained_parameters // self.layout.ranks,
+        }
+        device |= {part: size for part, size in more.items() if size}
+        state, host = self._state, {part: size for part, size in host.items() if size}
         return Footprint(device, state | host) if self.recipe.offloads else Footprint(state | device, host)
-
-    def candidates(self) -> list[MemoryPlan]:
-        """From fastest to smallest. Early layers give way first, since their activations wait the longest."""
-        count = len(self.shape.layers)
-        level = self.recipe.memory_level
-        if level != "auto":
-            return [self.plan((level,) * count)]
-        ladder = [("none", "light"), ("light", "lean"), ("lean", "sparse")]
-        ladder += [] if self.on_cpu else [("lean", "offload")]  # a CPU has nowhere to offload to
-        mixes = [(lower,) * n + (upper,) * (count - n) for upper, lower in ladder for n in range(1, count + 1)]
-        return [self.plan(levels) for levels in [("none",) * count, *mixes]]
-
-    def choose(self, tokens: int, capacity: float) -> MemoryPlan:
-        """The fastest plan that fits, or else the smallest."""
-        plans = self.candidates()
-        fitting = next((plan for plan in plans if self.footprint(plan, tokens).peak <= capacity), None)
-        return fitting or min(reversed(plans), key=lambda plan: self.footprint(plan, tokens).peak)

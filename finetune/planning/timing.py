@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from finetune.batching.step import Work
 from finetune.config.layout import local_heads
+from finetune.model.recompute import MemoryPlan
 from finetune.objectives.base import Objective
-from finetune.planning.flops import forward_flops, needed_flops, recomputed_flops
+from finetune.planning.flops import ahead_flops, forward_flops, needed_flops, recomputed_flops
 from finetune.planning.job import Job
-from finetune.planning.memory import FP32, MemoryModel
+from finetune.planning.memory import FP32, Demand, MemoryModel
 from finetune.planning.work import Counted, estimate_work, sample_steps
 
 # Bytes per second.
@@ -61,6 +62,8 @@ def run_flops(job: Job, levels: tuple[str, ...]) -> dict[str, float]:
         "arithmetic": needed_flops(job.shape, trained),
         "recomputation": recomputed_flops(job.shape, trained, levels),
     }
+    if trained.stored_tokens:
+        flops["chunks"] = ahead_flops(job.shape, trained)
     for name, (whose, rounds, times) in _forward_passes(job).items():
         flops[name] = times * sum(forward_flops(whose.shape, work) for shares in rounds for work in shares)
     if head := math.prod(job.second_head):
@@ -71,7 +74,7 @@ def run_flops(job: Job, levels: tuple[str, ...]) -> dict[str, float]:
 @dataclass(frozen=True)
 class Clock:
     job: Job
-    levels: tuple[str, ...]
+    memory: MemoryPlan
     per_node: int
     flops: float  # per second, that one GPU reaches
 
@@ -89,18 +92,19 @@ class Clock:
         """The bytes that a rank sends to the others of its Ulysses group: a mixer's inputs, output and gradients."""
         shape, layout, total = self.job.shape, self.job.layout, 0.0
         graded, last = work.computed_tokens - work.frozen_tokens, len(shape.layers) - 1
+        passing = work.computed_tokens + work.stored_tokens + graded  # forward, ahead and backward
         heads, kv_heads = local_heads(shape.heads, shape.kv_heads, layout.ulysses)
-        for number, (layer, level) in enumerate(zip(shape.layers, self.levels, strict=True)):
+        for number, (layer, level) in enumerate(zip(shape.layers, self.memory.levels, strict=True)):
             inputs, output = (heads + 2 * kv_heads) * shape.head_dim * self._width, heads * shape.head_dim * self._width
             if sizes := layer.recurrence:
                 own = -(-sizes.heads // layout.ulysses)
                 inputs = own * (sum(sizes.channels) * self._width + 2 * sizes.group * FP32)
                 output = own * sizes.channels[2] * self._width
             elif number == last:  # only the targets have queries and outputs there
-                total += (work.computed_tokens + graded) * (inputs - output) + 4 * work.computed_targets * output
+                total += passing * (inputs - output) + 4 * work.computed_targets * output
                 continue
             again = 0 if level in ("none", "light") else inputs + (0 if sizes else output)
-            total += (work.computed_tokens + graded) * (inputs + output) + graded * again
+            total += passing * (inputs + output) + graded * again
         return total / layout.ring * (1 - 1 / layout.ulysses)
 
     def _exchanging(self, work: Work) -> float:
@@ -108,45 +112,55 @@ class Clock:
         within = self.job.layout.ulysses <= self.per_node
         return self.exchanged(work) / (WITHIN_NODE if within else BETWEEN_NODES / self.per_node)
 
-    def sharded(self) -> tuple[float, float]:
+    def sharded(self, work: Work) -> tuple[float, float]:
         """The bytes that a rank sends for one micro-batch, within its shard group and to the other replicas.
 
-        The weights are gathered for forward, and again for backward, and the gradients are reduced.
+        For each chunk, the weights are gathered for forward, and again for backward, and the gradients are reduced.
         """
         shape, layout = self.job.shape, self.job.layout
         resharded = 0 if "shard_grad_op" in self.job.recipe.fsdp else sum(x.parameters for x in shape.layers[:-1])
-        gathered, reduced = self._width * (shape.parameters + resharded), FP32 * shape.trained_parameters
+        gathered = self._width * (work.chunks * (shape.parameters + resharded) + work.chunks_ahead * shape.parameters)
+        reduced = work.chunks * FP32 * shape.trained_parameters
         return (gathered + reduced) * (1 - 1 / layout.shards), 2 * reduced * (1 - layout.shards / layout.ranks)
 
-    def _sharding(self) -> float:
+    def _sharding(self, work: Work) -> float:
         """Computing hides it."""
         layout = self.job.layout
         links = [WITHIN_NODE if ranks <= self.per_node else BETWEEN_NODES for ranks in (layout.shards, layout.ranks)]
-        return sum(sent / link for sent, link in zip(self.sharded(), links, strict=True))
+        return sum(sent / link for sent, link in zip(self.sharded(work), links, strict=True))
 
     def _parking(self, work: Work) -> float:
-        """Offloaded activations go to the host and back. They overlap with computing, but that is not counted on."""
-        model = MemoryModel(self.job.shape, self.job.recipe, self.job.layout, False, 0.0)
-        parked = model.parked(self.levels, work.computed_tokens - work.frozen_tokens, work.frozen_tokens)
-        return 2 * parked / self.job.layout.sequence / TO_HOST
+        """Activations and stored keys go to the host and back. Computing overlaps that, which is not counted on."""
+        model, memory = MemoryModel(self.job.shape, self.job.recipe, self.job.layout, False, Demand()), self.memory
+        moved = 2 * model.parked(memory.levels, work.computed_tokens - work.frozen_tokens) / self.job.layout.sequence
+        size = memory.chunk_tokens or self.job.planner.max_tokens
+        for layer in self.job.shape.layers[: memory.stores_on_host]:  # each chunk fetches all that it descends from
+            keys, owed = model.stored_per_token(layer)
+            stored = work.stored_tokens + work.frozen_tokens
+            fetched = min(work.computed_pairs / size, work.chunks * stored) if not layer.window else 0
+            moved += stored * keys + fetched * (3 * keys + 2 * owed)
+        return moved / TO_HOST
 
-    def _offloading(self, rounds: int) -> float:
-        """A rank's weights go to its GPU twice for each micro-batch, and its gradients come back."""
+    def _offloading(self, rounds: list[Work]) -> float:
+        """A rank's weights go to its GPU for each forward and each backward, and its gradients come back."""
         shape, trained = self.job.shape, self.job.shape.trained_parameters
-        moved = 3 * FP32 * trained + 2 * self._width * (shape.parameters - trained)
-        return (rounds * moved / TO_HOST + trained * HOST_OPTIMIZER) / self.job.layout.shards
+        weights = FP32 * trained + self._width * (shape.parameters - trained)
+        moved = sum(work.chunks * (2 * weights + FP32 * trained) + work.chunks_ahead * weights for work in rounds)
+        return (moved / TO_HOST + trained * HOST_OPTIMIZER) / self.job.layout.shards
 
     def training(self, step: Counted) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
         for shares in step.shares:
             slowest = max(shares, key=lambda work: needed_flops(self.job.shape, work))
             needed = self._computing(needed_flops(self.job.shape, slowest))
-            again = self._computing(recomputed_flops(self.job.shape, slowest, self.levels))
+            again = self._computing(recomputed_flops(self.job.shape, slowest, self.memory.levels))
             seconds["arithmetic"] += needed
             seconds["recomputation"] += again
-            seconds["communication"] += self._exchanging(slowest) + max(0.0, self._sharding() - needed - again)
-            seconds["offloaded activations"] += self._parking(slowest) if "offload" in self.levels else 0.0
-        seconds["offload"] = self._offloading(len(step.shares)) if self.job.recipe.offloads else 0.0
+            seconds["chunks"] += (ahead := self._computing(ahead_flops(self.job.shape, slowest)))
+            unhidden = max(0.0, self._sharding(slowest) - needed - again - ahead)
+            seconds["communication"] += self._exchanging(slowest) + unhidden
+            seconds["offloaded activations"] += self._parking(slowest)
+        seconds["offload"] = self._offloading([each[0] for each in step.shares]) if self.job.recipe.offloads else 0.0
         return seconds
 
     def scoring(self, rounds: list[list[Work]]) -> float:
@@ -154,10 +168,10 @@ class Clock:
         return self._computing(sum(max(forward_flops(self.job.shape, work) for work in shares) for shares in rounds))
 
 
-def run_hours(job: Job, levels: tuple[str, ...], per_node: int, flops: float) -> dict[str, float]:
-    each = list(map(Clock(job, levels, per_node, flops).training, _trained(job)))
-    terms = ("arithmetic", "recomputation", "communication", "offload", "offloaded activations")
+def run_hours(job: Job, memory: MemoryPlan, per_node: int, flops: float) -> dict[str, float]:
+    each = list(map(Clock(job, memory, per_node, flops).training, _trained(job)))
+    terms = ("arithmetic", "recomputation", "chunks", "communication", "offload", "offloaded activations")
     seconds = {term: sum(step[term] for step in each) * job.schedule.steps / len(each) for term in terms}
     for name, (whose, rounds, times) in _forward_passes(job).items():
-        seconds[name] = times * Clock(whose, (), per_node, flops).scoring(rounds)
+        seconds[name] = times * Clock(whose, memory, per_node, flops).scoring(rounds)
     return {term: value / 3600 for term, value in seconds.items()}

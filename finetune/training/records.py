@@ -66,6 +66,7 @@ def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) ->
             "layout": {**dataclasses.asdict(job.layout), "data": job.layout.data, "offload": recipe.offloads},
             "kernel": run.engine.backend.description,
             "memory_levels": list(run.engine.decoder.memory.levels),
+            "chunk_tokens": job.planner.chunk_tokens,
             "data_fingerprint": [dataset.index.fingerprint for dataset in job.train],
             "validation_fingerprint": job.validation_fingerprint,
             "identity": run.start.identity,

@@ -18,27 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.attention.mixer import Mixer, Softmax, StoringMixer
+from finetune.attention.mixer import Mixer, Softmax
 from finetune.model.layers.split import Constants, LayerSplit
-from finetune.model.lora import adapters_off
 from finetune.model.recompute import Stage
 
 Rebuild = Callable[[], Tensor]
 
 
-class FrozenPart:
-    """Tokens before an activated adapter's marker, on their way through the base model."""
-
-    def __init__(self, hidden: Tensor, constants: list[Constants]) -> None:
-        self.hidden, self.constants = hidden, iter(constants)
-
-
 class Context:
-    """What a layer needs to know of its micro-batch. Not a dataclass, since FSDP would search one for tensors."""
+    """What a layer needs to know of its chunk. Not a dataclass, since FSDP would search one for tensors."""
 
-    def __init__(self, mixers: list[Any], constants: Constants, frozen: list[FrozenPart]) -> None:
-        *self.frozen_mixers, self.mixer = mixers
-        self.constants, self.frozen = constants, frozen
+    def __init__(self, mixer: Mixer, constants: Constants) -> None:
+        self.mixer, self.constants = mixer, constants
         self.only: tuple[Tensor, Tensor] | None = None  # in the last layer: the tokens that attend, and which predict
         self.rebuild_input: Rebuild | None = None  # offered by the layer before
         self.rebuild_output: Rebuild | None = None
@@ -106,8 +97,6 @@ class Layer:
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         """(tokens, hidden) -> the same, or (predicting tokens, hidden) for the last layer."""
-        if context.frozen:
-            self._advance_frozen(context)
         rebuild, constants = context.rebuild_input if self.level == "sparse" else None, context.constants
         with _forgetting(hidden, rebuild) if rebuild else contextlib.nullcontext():
             if context.only:
@@ -118,7 +107,7 @@ class Layer:
                 mixed = self._mix(hidden, context)
             finish = self._stage(self._finish, constants)
             (output,) = self._run(finish, hidden, mixed)
-        if self.level == "sparse" and not rebuild:
+        if self.level == "sparse" and not rebuild and torch.is_grad_enabled():
             context.rebuild_output = partial(self._rebuild_output, finish, hidden.detach(), mixed.detach())
         return output
 
@@ -146,20 +135,6 @@ class Layer:
         hidden, *constants = (x.index_select(0, queries) for x in (hidden, *context.constants))
         (q,) = self._run(self._projection("q", tuple(constants)), hidden)
         return _Mix.apply(context.mixer, q, k, v).index_select(0, predicting)
-
-    def _advance_frozen(self, context: Context) -> None:
-        """Run the base model's layer on the frozen parts. Their mixers leave what the later tokens need of them."""
-        with torch.no_grad(), adapters_off(self.split.module):
-            for part, mixer in zip(context.frozen, context.frozen_mixers, strict=True):
-                constants = next(part.constants)
-                if context.only and isinstance(mixer, StoringMixer):
-                    mixer.store_only(*self._projection("kv", constants).tiled(part.hidden))
-                    continue
-                inputs = self._projection("qkv", constants).tiled(part.hidden)
-                mixed = mixer.forward(*inputs, *self.split.mixer_weights())[0]
-                del inputs
-                if not context.only:
-                    (part.hidden,) = self._stage(self._finish, constants).tiled(part.hidden, mixed)
 
     def _rebuild_output(self, finish: Stage, hidden: Tensor, mixed: Tensor) -> Tensor:
         self.split.module.unshard()  # FSDP has already begun to gather these weights: their own backward comes next

@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 
 from finetune.basics.console import counted, describe_mixture, duration, log, size, table
 from finetune.basics.secrets import redact
+from finetune.planning.fitting import describe_chunks
 from finetune.planning.job import Job
 from finetune.planning.work import estimate_work, token_saving
 from finetune.runs.folder import STEP_METRICS
@@ -64,13 +65,14 @@ def summarise(run: Run) -> str:
         "Kernel": run.engine.backend.description,
         "Memory": f"level {run.engine.decoder.memory}; up to {job.planner.max_tokens:,} tokens per micro-batch; "
         f"about {peak} per rank",
+        "Chunks": describe_chunks(job.shape, run.engine.decoder.memory, work),
         "Prefixes": describe_sharing(job, token_saving(work)),
         "Output": recipe.output_dir,
     }
     if recipe.objective_name != "sft":
         settings = (f"{key} {value}" for key, value in redact(recipe.objective_settings).items())
         lines["Objective"] = ", ".join([recipe.objective_name, *settings])
-    rows = list(lines.items())
+    rows = [(name, text) for name, text in lines.items() if text]
     return table([*rows[:2], *describe_mixture(job.mixture), *rows[2:]])
 
 

@@ -1,6 +1,6 @@
 """From a recipe to a run that is ready to load its weights, in one function."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from finetune.basics.console import set_console
 from finetune.checkpoint.assets import Product
@@ -15,6 +15,7 @@ from finetune.parallel.environment import detect_launch
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.ring import load_library
 from finetune.parallel.world import World, join
+from finetune.planning.fitting import fitted
 from finetune.planning.job import Job
 from finetune.runs.folder import RunFolder
 from finetune.training.start.preflight import Start, check_run, check_start
@@ -60,4 +61,5 @@ def assemble_run(recipe: Recipe, objective: Objective | None) -> Run:
         second_head=job.second_head,
         rules=start.origin.rules,
     )
-    return Run(job, checked.folder, start, Learner(blueprint))
+    learner = Learner(blueprint)
+    return Run(replace(job, planner=fitted(job.planner, learner.engine.decoder.memory)), checked.folder, start, learner)

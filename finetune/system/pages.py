@@ -1,0 +1,102 @@
+"""Tensors that wait in host memory, with their copies on a stream of their own."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PAGE_BYTES = 2**24
+
+
+class HostPages:
+    """Pinned host memory in pages of one size, which every micro-batch uses again, and the stream that copies.
+
+    torch rounds each pinned tensor up to a power of two, and keeps it for tensors of that size alone. With rows of
+    mixed lengths, it would hold up to four times what the longest needs.
+
+    Device memory is only ever allocated on the main stream, and held until that stream has waited for its copy.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.streams = device, torch.get_device_module(device)
+        self.side = self.streams.Stream()  # all copies queue on it, so none overwrites a page that is still being read
+        self.free: list[Tensor] = []
+
+    def take(self) -> Tensor:
+        if self.free:
+            return self.free.pop()
+        return torch.empty(PAGE_BYTES, dtype=torch.uint8, pin_memory=self.device.type != "cpu")
+
+    def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
+        """Start copying each (target, source). Returns the event that ends it."""
+        self.side.wait_stream(self.streams.current_stream())
+        with self.streams.stream(self.side):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        return self.side.record_event()
+
+    def wait(self, event: Any) -> None:
+        self.streams.current_stream().wait_event(event)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+class Shelf:
+    """Tensors by name, which stay on the device."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[Hashable, torch.Size] = {}
+        self._tensors: dict[Hashable, Tensor] = {}
+
+    def put(self, name: Hashable, tensor: Tensor) -> None:
+        self.shapes[name], self._tensors[name] = tensor.shape, tensor
+
+    def announce(self, name: Hashable) -> None:
+        """Say that `get` will soon ask for it."""
+
+    def get(self, name: Hashable) -> Tensor:
+        """Whoever changes it must `put` it back."""
+        return self._tensors[name]
+
+    def drop(self, name: Hashable) -> None:
+        del self.shapes[name], self._tensors[name]
+
+
+class HostShelf(Shelf):
+    """The same in host memory. A copy out overlaps whatever comes before the next `put`."""
+
+    def __init__(self, host: HostPages) -> None:
+        self.host, self.shapes = host, {}
+        self._parked: dict[Hashable, tuple[torch.dtype, list[Tensor]]] = {}
+        self._arriving: dict[Hashable, tuple[Tensor, Any]] = {}
+        self._leaving: tuple[Tensor, Any] | None = None
+
+    def _pairs(self, name: Hashable, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
+        pages = self._parked[name][1]
+        return [(page[: len(x)], x) for page, x in zip(pages, as_bytes(tensor).split(PAGE_BYTES), strict=True)]
+
+    def put(self, name: Hashable, tensor: Tensor) -> None:
+        if name not in self.shapes:
+            pages = [self.host.take() for _ in range(0, tensor.nbytes, PAGE_BYTES)]
+            self.shapes[name], self._parked[name] = tensor.shape, (tensor.dtype, pages)
+        if self._leaving:
+            self.host.wait(self._leaving[1])
+        self._leaving = tensor, self.host.copy(self._pairs(name, tensor))
+
+    def announce(self, name: Hashable) -> None:
+        if name not in self._arriving:
+            tensor = torch.empty(self.shapes[name], dtype=self._parked[name][0], device=self.host.device)
+            self._arriving[name] = tensor, self.host.copy((x, page) for page, x in self._pairs(name, tensor))
+
+    def get(self, name: Hashable) -> Tensor:
+        self.announce(name)
+        tensor, event = self._arriving.pop(name)
+        self.host.wait(event)
+        return tensor
+
+    def drop(self, name: Hashable) -> None:
+        del self.shapes[name]
+        self.host.free += self._parked.pop(name)[1]
