@@ -264,7 +264,7 @@ def memory(model: Path, book: int) -> dict[str, Any]:
         return np.array(peak_bytes(lambda stop: train(Setup(name), model, claims(1, 1, length), 1, stop)))
 
     shape, results = _shape(model), {}
-    stored = 2 * len(shape.layers) * shape.kv_heads * shape.head_dim * (2 if ON_GPU else 4)
+    stored = 2 * len(shape.layers) * shape.layers[0].mixes.kv_heads * shape.layers[0].mixes.dim * (2 if ON_GPU else 4)
     print(f"  A token's keys and values take {stored:,} bytes")
     for name in ("ours, lean", "ours, sparse", *PEERS):
         short, long = peak(name, book), peak(name, 2 * book)

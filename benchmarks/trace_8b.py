@@ -34,6 +34,7 @@ from finetune.learner.engine import Engine
 from finetune.model.adapters import Adapter
 from finetune.model.build import empty_model
 from finetune.model.config import ModelSpec
+from finetune.model.packed import likely_formats
 from finetune.model.weights import local
 from finetune.objectives.base import Objective
 from finetune.parallel import apply, world
@@ -133,7 +134,8 @@ def trace(ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.in
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         backend = apply.checked_backend(mesh, job.shape, job.recipe)
-        engine = Engine(apply.parallelize(_faked(empty), job.recipe, mesh, memory), backend, mesh)
+        formats = likely_formats(_faked(empty), job.spec)
+        engine = Engine(apply.parallelize(empty, job.recipe, mesh, memory, formats), backend, mesh)
         parameters = list(engine.model.parameters())
         for parameter in parameters if job.recipe.offloads else ():
             meter.move_to_host(parameter)

@@ -76,10 +76,13 @@ def _starting_model(recipe, new_adapter):
         return model
     from peft import LoraConfig, get_peft_model
 
-    targets = recipe.lora_target_modules or sorted({name.split(".")[-4] for name in new_adapter})
+    targets = recipe.lora_target_modules or sorted(
+        {name.split(".")[-4] for name in new_adapter if ".experts" not in name}
+    )
     config = LoraConfig(
         task_type="CAUSAL_LM", r=recipe.lora_r, lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
         target_modules=targets, use_rslora=recipe.use_rslora, modules_to_save=recipe.lora_modules_to_save or None,
+        target_parameters=recipe.lora_target_parameters or None,
         alora_invocation_tokens=MARKER if recipe.alora_invocation_string else None,
     )  # fmt: skip
     model = get_peft_model(model, config)

@@ -53,7 +53,9 @@ def selected_loss(model, teacher, rows, recipe):
 
 
 def stock_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    has_no_class_for_text = AutoConfig.from_pretrained(folder).model_type in ("qwen3_vl", "mistral3")
+    kind = AutoModelForImageTextToText if has_no_class_for_text else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def with_adapter(base, adapter, on_own_class=False, **options):

@@ -7,8 +7,10 @@ import types
 import torch
 
 from finetune.attention.choice import Choice
+from finetune.attention.kernels.base import WINDOWS
 from finetune.attention.kernels.cudnn import Cudnn
 from finetune.attention.kernels.delta import FlaDelta, TorchDelta
+from finetune.attention.kernels.efficient import Efficient
 from finetune.attention.kernels.flash import Flash2, Flash3
 from finetune.attention.selfcheck import delta_by_token
 
@@ -190,6 +192,41 @@ class StrictCudnn(StrictFlash):
         return [x[None].transpose(1, 2) for x in grads]
 
 
+class StrictEfficient:
+    """torch's memory-efficient operators. Its own meta kernels check the arguments, and give the shapes."""
+
+    flash = StrictFlash(wide=True, decodes=True)
+
+    @staticmethod
+    def _checked(name, *arguments, scale):
+        q, k, v = arguments[name.endswith("backward") :][:3]
+        assert q.ndim == 4 and len(q) == 1 and q.shape[2] == k.shape[2] == v.shape[2], "it shares no key heads"
+        arguments = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in arguments]
+        return getattr(torch.ops.aten, name)(*arguments, scale=scale)
+
+    def _efficient_attention_forward(self, *arguments, scale):
+        q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, with_lse = arguments
+        assert bias is None and with_lse and mask in (0, 1) and (not mask or torch.equal(cu_q, cu_k))
+        padded = torch.full(self._checked("_efficient_attention_forward", *arguments, scale=scale)[1].shape, torch.inf)
+        out, lse, *_ = self.flash._flash_attention_forward(
+            q[0], k[0], v[0], cu_q, cu_k, max_q, max_k, dropout, bool(mask), False, scale=scale
+        )
+        for own, part in zip(padded, lse.split(cu_q.diff().tolist(), 1), strict=True):
+            own[:, : part.shape[1]] = part
+        return out[None], padded
+
+    def _efficient_attention_backward(self, *arguments, scale):
+        self._checked("_efficient_attention_backward", *arguments, scale=scale)
+        grad, q, k, v, _, out, cu_q, cu_k, max_q, max_k, padded, dropout, _, _, mask, _ = arguments
+        assert padded.shape == (len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32) and padded.is_contiguous()
+        lse = torch.cat([own[:, :size] for own, size in zip(padded, cu_q.diff(), strict=True)], 1)
+        grads = self.flash._flash_attention_backward(
+            grad[0], q[0], k[0], v[0], out[0], lse, cu_q, cu_k, max_q, max_k, dropout, bool(mask),
+            torch.empty(2, dtype=torch.uint64), None, scale=scale,
+        )  # fmt: skip
+        return *(x[None] for x in grads), None
+
+
 def strict_fla(
     q, k, v, g, beta, *, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, cu_seqlens_cpu
 ):
@@ -210,6 +247,7 @@ def stand_in(name, wide):
     return {
         "flash2": lambda: Flash2(StrictFlash(wide, index_limit=60_000), index_limit=60_000),
         "flash3": lambda: Flash3(StrictFlash3(wide)),
+        "efficient": lambda: Efficient(StrictEfficient()),
         "cudnn": lambda: Cudnn(StrictCudnn(wide), large=0),
     }[name]()
 
@@ -218,8 +256,9 @@ def use_cuda_wrappers():
     """On a CPU, train through the wrapper of the CUDA kernel that the recipe names."""
     from finetune.parallel import apply
 
-    def choose(name, need, gather, delta_kernels=None):
-        wide = need.dtype == torch.float32
+    def choose(name, need, gather, among):
+        wide, delta_kernels = need.dtype == torch.float32, FlaDelta.name in among
+        name = "flash2" if name == "efficient" and WINDOWS in need.features else name
         return Choice((TorchDelta() if wide else FlaDelta(strict_fla)) if delta_kernels else stand_in(name, wide), 0.0)
 
     if not torch.cuda.is_available():

@@ -238,9 +238,8 @@ def test_a_new_stage(stopped, tmp_path, with_optimizer):
     own = {"output_dir": tmp_path, "learning_rate": 0, "max_steps": 1, "config_overrides": "rope_theta=8e6"}
     assert "config rope_theta: was 10000.0, is now 8000000.0" in train(stopped[1] | stage | own).output()
     torch.testing.assert_close(weights_of(tmp_path), weights_of(stopped[0] / "unbroken"), rtol=0, atol=0)
-    assert (
-        json.loads((tmp_path / "checkpoint-1/manifest.json").read_text())["optimizer_updates"] == 1 + 6 * with_optimizer
-    )
+    scalars = json.loads((tmp_path / "checkpoint-1/manifest.json").read_text())["optimizer"]["scalars"]
+    assert {each["step"] for each in scalars.values()} == {1 + 6 * with_optimizer}
 
 
 def test_a_new_stage_measures_the_rounding_of_its_own_update(stopped, tmp_path):

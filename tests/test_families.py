@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import signal
 
 import numpy as np
 import plain
 import pytest
 import torch
-from families import INSTALLED, TABLE, WINDOW, make_family
+from configs import ACCEPTED, REFUSED
+from families import INSTALLED, LATENT, TABLE, WINDOW, make_family
 from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import train, train_with
 from stand_ins import use_cuda_wrappers, use_flash_attn
@@ -30,7 +32,7 @@ from finetune.data.records.tokens import Example
 from finetune.evaluation.models import find_candidate
 from finetune.evaluation.prefix_cache import PrefixCache
 from finetune.learner.comparison import check_training
-from finetune.model.config import read_spec
+from finetune.model.config import ModelSpec, make_spec, read_spec
 from finetune.model.families import FAMILIES
 from finetune.model.shape import shape_of
 from finetune.parallel.environment import Launch
@@ -43,14 +45,33 @@ def models(tmp_path_factory):
 
 
 def test_the_table_is_true(models):
-    assert {f"{kind}_text" if "vision" in row.has else kind: row.since for kind, row in TABLE.items()} == {
+    assert {read_spec(folder).text["model_type"]: TABLE[kind].since for kind, folder in models.items()} == {
         kind: family.since for kind, family in FAMILIES.items()
     }
     for kind, folder in models.items():
         shape = shape_of(spec := read_spec(folder))
-        has = shape.window, shape.layers[0].experts, shape.recurrence, spec.is_multimodal
+        has = shape.window, any(layer.experts for layer in shape.layers), shape.recurrence, spec.is_multimodal
         words = [word for word, x in zip(("window", "experts", "linear attention", "vision"), has, strict=True) if x]
         assert ", ".join(words) == TABLE[kind].has
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_published_configs_are_accepted(name):
+    config, billions, kinds = ACCEPTED[name]
+    shape = shape_of(make_spec(config, (), training=True, untested=False))
+    assert shape.parameters / 1e9 == pytest.approx(billions, abs=0.06)
+    assert {layer.mixes.kind for layer in shape.layers if not layer.recurrence} == kinds
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_others_get_their_true_reason(reason):
+    with pytest.raises(UserError, match=reason):
+        make_spec(REFUSED[reason], (), training=True, untested=True)
+
+
+def test_an_argument_of_attention_that_we_do_not_know_is_refused():
+    with pytest.raises(UserError, match="its attention takes the argument 'softcap'"):
+        shape_of(ModelSpec({"model_type": "gemma2", "num_hidden_layers": 2}, ""))
 
 
 @pytest.mark.parity
@@ -69,7 +90,8 @@ def test_every_family(tmp_path, models, ranks, levels, part):
         for seed in range(number, number + levels):
             rows = [awkward_rows(seed, 6), tree_rows(seed, 8), trace_rows(4) + book_rows(1, 3)][seed % 3]
             options = {"seq_parallel_size": 1 if levels > 1 and seed % 4 == 3 else ranks, "fsdp": "full_shard"}
-            options["memory_level"] = LEVELS[seed % len(LEVELS)]
+            options["memory_level"] = LEVELS[(seed + ranks - 1) % len(LEVELS)]
+            options["chunk_tokens"] = 150 if (seed // 3 + ranks) % 2 else None
             cases.append(case(tmp_path, model, rows, global_batch_size=len(rows), max_steps=1, **options))
     assert_parity(ranks, cases, small_tiles)
 
@@ -91,6 +113,7 @@ def test_ranks_with_no_target_and_experts_with_no_token(tmp_path, models):
 def test_through_the_cuda_wrappers(tmp_path, models):
     gpu = torch.cuda.is_available()
     variants = [("gemma3_text", "flash2", gpu), ("mistral", "cudnn", True), ("qwen3_5_text", "flash2", True)]
+    variants += [("gemma4", "auto" if gpu else "efficient", False), ("gpt_oss", "flash2", gpu)]
     variants += [] if gpu else [("olmo3", "flash3", False)]
     cases = [
         case(
@@ -136,7 +159,13 @@ class KillAt(TrainerCallback):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param("gemma3", marks=pytest.mark.core), pytest.param("mixtral", marks=pytest.mark.core), "qwen3_5"]
+    "kind",
+    [
+        pytest.param("gemma3", marks=pytest.mark.core),
+        pytest.param("mixtral", marks=pytest.mark.core),
+        "qwen3_5",
+        "gemma4",
+    ],
 )
 def test_killed_resumed_elsewhere_and_exported_in_the_stored_form(cli, settings, models, tmp_path, kind):
     settings |= {"model_name_or_path": str(models[kind]), "save_steps": 1, "fsdp": "full_shard"}
@@ -148,7 +177,9 @@ def test_killed_resumed_elsewhere_and_exported_in_the_stored_form(cli, settings,
     before, after = weights_of(models[kind]), weights_of(run)
     assert {name: x.shape for name, x in after.items()} == {name: x.shape for name, x in before.items()}
     for name in before:
-        assert torch.equal(before[name], after[name]) == any(x in name for x in ("vis", "multi_modal", "mtp")), name
+        assert torch.equal(before[name], after[name]) == any(
+            x in name for x in ("vis", "multi_modal", "mtp", "scalar")
+        ), name
     configs = [json.loads((folder / "config.json").read_text()) for folder in (run, models[kind])]
     assert all(configs[0].get(key) == configs[1].get(key) for key in ("architectures", "model_type", "vision_config"))
     assert (run / "preprocessor_config.json").exists() == ("vision" in TABLE[kind].has)
@@ -172,7 +203,17 @@ def test_eval_equals_the_stock_model(models, kind):
     assert cache.tokens_read < 1300
 
 
-@pytest.mark.parametrize(("kind", "own"), [("cohere", {}), ("gpt_neox", {}), ("granitemoe", {"num_local_experts": 3})])
+UNTESTED = {
+    "cohere": {},
+    "gpt_neox": {},
+    "granitemoe": {"num_local_experts": 3},
+    "deepseek_v2": LATENT | {"topk_method": "greedy"},
+    "glm4_moe": {key: x for key, x in LATENT.items() if not re.search("lora|head", key)},
+    "glm4_moe_lite": LATENT | {"v_head_dim": 24},
+}
+
+
+@pytest.mark.parametrize(("kind", "own"), UNTESTED.items())
 def test_an_untested_family_trains_once_it_is_allowed(cli, tmp_path, kind, own):
     rows, settings = case(tmp_path, make_family(tmp_path / "model", kind, **own), tree_rows(2, 8), max_steps=2)
     assert "--allow_untested_model true" in cli("train", *flags(settings), status=2)
@@ -193,4 +234,4 @@ def test_an_untested_family_that_would_be_wrong_is_refused(cli, settings, tmp_pa
     config = spec("b.json", model_type="bloom") and tmp_path
     (tmp_path / "b.json").rename(config / "config.json")
     message = cli("train", *flags(settings | {"model_name_or_path": config, "allow_untested_model": True}), status=2)
-    assert "'bloom' is refused: a shrunken copy of it does not run" in message
+    assert "'bloom' is refused: " in message and "transformers' attention functions" in message

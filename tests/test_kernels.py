@@ -51,7 +51,7 @@ def test_kernels_equal_dense_attention(dtype, heads):
     limit, need = 1e-5 if dtype == torch.float32 else 1e-2, kernel_need(DEVICE, dtype, *heads, 64)
     for kind in (kind for kind in KERNELS.values() if not kind.objection(need)):
         assert kernel_error(kind.for_self_check(), need) < limit, kind.name
-    for name in ("flash2", "flash3", "cudnn"):
+    for name in ("flash2", "flash3", "cudnn", "efficient"):
         assert kernel_error(stand_in(name, dtype == torch.float32), dataclasses.replace(need, device=CPU)) < limit, name
 
 
@@ -116,7 +116,8 @@ def test_a_kernel_that_fails_on_one_rank_is_used_on_none():
         (9, False, {"features": frozenset({DETERMINISTIC})}, "flash2"),
         (8, True, {}, "flash2"),
         (7, True, {}, "portable"),
-        (9, True, {"dtype": torch.float32}, "portable"),
+        (9, True, {"dtype": torch.float32}, "efficient"),
+        (9, True, {"head_dim": 512}, "efficient"),
         (9, True, {"head_dim": 100}, "portable"),
     ],
 )

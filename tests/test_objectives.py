@@ -284,7 +284,7 @@ def test_equal_rewards_cost_nothing_and_the_plan_counts_each_pass(cli, tmp_path,
     assert metrics_of(settings["output_dir"], None)[0]["computed_tokens"] == computed
     assert set(found["flops_by_part"]) == {"arithmetic", "recomputation", "sampler"}
     assert "scoring" not in plan("dpo")[0]["flops_by_part"]
-    parts = plan("dpo", per_device_max_tokens=100)[0]["flops_by_part"]
+    parts = plan("dpo", per_device_max_tokens=100, share_prefixes=False)[0]["flops_by_part"]
     assert parts["scoring"] == pytest.approx(parts["reference"] / 2, rel=0.15), "one side of each pair waits"
     targets = sum(int(row[0][1].sum()) for row in chat_rows(0))
     assert plan("distill")[0]["disk_bytes"] - plan(OWN)[0]["disk_bytes"] == 2 * targets * 48 * 4

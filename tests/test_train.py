@@ -63,10 +63,7 @@ def test_the_reference_arguments_on_8_ranks(model_dir, shards_dir, tmp_path):
         "run_name",
         "model_family",
     }
-    assert {key for key in shipped if shipped[key] != resolved[key]} == named | {
-        "save_total_limit",
-        "use_fast_tokenizer",
-    }
+    assert {key for key in shipped if shipped[key] != resolved[key]} == named | {"save_total_limit"}
 
 
 def test_torchrun_with_the_shipped_recipe_records_no_secret(model_dir, shards_dir, tmp_path):

@@ -58,6 +58,9 @@ def save_random(folder, auto_class, config, dtype=torch.float32, seed=0):
             parameter.data -= 5
         if parameter.ndim == 1 or not parameter.any():  # norms of one and biases of zero would hide mistakes
             parameter.data += 0.1 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("correction_bias", "layer_scalar")):
+            buffer += 0.1 * torch.randn_like(buffer)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -8,13 +8,14 @@ from finetune.attention.kernels.base import Declared, Kernel, Need
 from finetune.attention.kernels.cpu import CpuFlash
 from finetune.attention.kernels.cudnn import Cudnn
 from finetune.attention.kernels.delta import FlaDelta, TorchDelta
+from finetune.attention.kernels.efficient import Efficient
 from finetune.attention.kernels.flash import Flash2, Flash3
 from finetune.attention.kernels.portable import Portable
 from finetune.attention.vetting import Verdict, vet
 from finetune.basics.console import log
 from finetune.basics.errors import RunError, UserError
 
-KERNELS: dict[str, type[Kernel]] = {kind.name: kind for kind in (Flash3, Cudnn, Flash2, CpuFlash, Portable)}
+KERNELS: dict[str, type[Kernel]] = {kind.name: kind for kind in (Flash3, Cudnn, Flash2, Efficient, CpuFlash, Portable)}
 DELTA_KERNELS = {kind.name: kind for kind in (FlaDelta, TorchDelta)}
 _CUDNN_IS_FASTER = (9, 10)  # Hopper, and Blackwell's data-centre cards
 

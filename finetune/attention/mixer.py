@@ -53,6 +53,22 @@ class Softmax:
 
     scale: float  # of the scores
     window: int | None
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    sinks: str | None = None  # the name of their parameter within the layer
+    source: int | None = None  # the earlier layer whose keys and values it uses
+
+    @property
+    def dim(self) -> int:
+        """Kernels take one size, so the narrower of keys and values is padded."""
+        return max(self.key_dim, self.value_dim)
+
+    @property
+    def kind(self) -> tuple[int, int, int]:
+        """Layers of one kind share a kernel."""
+        return self.heads, self.kv_heads, self.dim
 
 
 @dataclass(frozen=True)
@@ -66,18 +82,23 @@ class SoftmaxMixer:
         out, lse = self.attention.forward(q, k, v, self.scale)
         return self.exchange.to_tokens([out], [])[0], [q, k, v, out, lse]
 
+    def _weights_grads(self, grad: Tensor, out: Tensor, essentials: Sequence[Tensor]) -> list[Tensor]:
+        return []
+
+    def _backward(self, tensors: Sequence[Tensor], essentials: Sequence[Tensor]) -> list[Tensor]:
+        grad, q, k, v, out = tensors
+        dq, dk, dv = self.attention.backward(grad, q, k, v, out, essentials[0], self.scale)
+        return [*self.exchange.to_tokens([dq], [dk, dv]), *self._weights_grads(grad, out, essentials)]
+
     def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
-        (grad,), (q, k, v, out, lse) = self.exchange.to_heads([grad], []), saved
-        dq, dk, dv = self.attention.backward(grad, q, k, v, out, lse, self.scale)
-        return self.exchange.to_tokens([dq], [dk, dv])
+        return self._backward([*self.exchange.to_heads([grad], []), *saved[:4]], self.essentials(saved))
 
     def essentials(self, saved: Sequence[Tensor]) -> list[Tensor]:
-        return [saved[-1]]  # the log-sum-exp
+        return list(saved[4:])  # from the log-sum-exp on
 
     def backward_from(
         self, grad: Tensor, inputs: list[Tensor], out: Tensor, essentials: Sequence[Tensor]
     ) -> list[Tensor]:
         grad, q, out, k, v = self.exchange.to_heads([grad, inputs[0], out], inputs[1:])
         inputs.clear()
-        dq, dk, dv = self.attention.backward(grad, q, k, v, out, essentials[0], self.scale)
-        return self.exchange.to_tokens([dq], [dk, dv])
+        return self._backward([grad, q, k, v, out], essentials)

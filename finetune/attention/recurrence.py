@@ -32,6 +32,10 @@ class Recurrence:
     taps: int  # of the convolution
 
     @property
+    def kind(self) -> "Recurrence":
+        return self
+
+    @property
     def channels(self) -> list[int]:
         """Of one head's query, key and values."""
         return [self.key_dim, self.key_dim, self.group * self.value_dim]

@@ -22,20 +22,20 @@ from finetune.data.records.tokens import ChatEncoder
 from finetune.data.shards.mixture import Dataset
 from finetune.data.tokenizer import TEMPLATE, tokenizer_files
 from finetune.model import adapters
+from finetune.model.adapters import BASE
 from finetune.model.build import empty_model, layers_of
 from finetune.model.config import ModelSpec, read_config, read_spec, source_folder
+from finetune.model.formats import NF4
 from finetune.model.lora import ADAPTER, lora_modules, peft_name, target_modules
 from finetune.model.rope import plain_rope
 from finetune.model.shape import shape_of
-from finetune.model.weights import SourceWeights
+from finetune.model.weights import UNTOUCHED, SourceWeights
 from finetune.planning.tokens import chosen_template
 from finetune.system.storage import check_version, read_json
 from finetune.system.text import read_text
 
 FORM = "stored_as.json"  # the stored tensors of each parameter that has another name or shape in the files
-UNTOUCHED = "model-untouched.safetensors"  # the source's tensors that do not train, such as a vision tower's
-BASE = "base_model.json"  # beside an adapter: which weights it needs
-VERSION = 2  # of the first and the third
+VERSION = 2  # of that file, and of an adapter's record of its base
 GENERATION = "generation_config.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
@@ -99,7 +99,9 @@ def stored_files(source: SourceWeights | Path) -> dict[str, bytes]:
         renamed = {name: pieces for name, pieces in source.form.items() if pieces[0][0] != name}
         files |= _form_file(renamed, source.kept_in_float32)
         if source.passengers:
-            files[UNTOUCHED] = save({key: source.stored(key) for key in source.passengers}, {"format": "pt"})
+            carried = {key: source.stored(key) for key in source.passengers}
+            carried |= {key: carried[key].bfloat16().contiguous() for key in carried.keys() & source.quantized}
+            files[UNTOUCHED] = save(carried, {"format": "pt"})
     return files
 
 
@@ -135,7 +137,9 @@ def _peft_settings(product: Product, model: Any, placed: Callable[[str], str]) -
     assert product.spec.adapter
     settings, modules = product.spec.adapter.resolved, lora_modules(model)
     settings["target_modules"] = target_modules(product.spec.adapter, layers_of(model))
-    if product.spec.is_multimodal:  # a pattern, so that it matches neither the vision tower nor a class that has none
+    if (
+        product.spec.is_multimodal and settings["target_modules"]
+    ):  # a pattern, so that it matches neither the vision tower nor a class that has none
         tails = "|".join(re.escape(name.removeprefix("model.")) for name in settings["target_modules"])
         settings["target_modules"] = rf"model\.language_model\.(.*\.)?({tails})"
         settings |= {
@@ -165,6 +169,9 @@ def _adapter_files(product: Product, base: SourceWeights, generation: dict[str, 
     pieces = {name: [(f"base_model.model.{placed(peft_name(name))}", shape)] for name, shape in trained}
     is_enough = not (config_differs(product.spec, base.folder) or stops_differ(generation, base.folder))
     needs = {"format_version": VERSION, "fingerprint": base.fingerprint(), "base_is_enough": is_enough, **where}
+    if product.spec.adapter and product.spec.adapter.in_4bit:
+        how = {"type": NF4.name, "block": NF4.block, "compute_dtype": "bfloat16" if recipe.bf16 else "float32"}
+        needs |= {"quantization": how, "base_is_enough": False}
     return {adapters.CONFIG: as_json(settings), BASE: as_json(needs), **_form_file(pieces, [])}
 
 

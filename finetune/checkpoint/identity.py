@@ -12,6 +12,7 @@ def describe_model(spec: ModelSpec) -> dict[str, Any]:
     described = {f"config {key}": value for key, value in spec.values.items()}
     if spec.adapter:
         described |= {f"adapter {key}": value for key, value in spec.adapter.resolved.items()}
+        described |= {"load_in_4bit": True} if spec.adapter.in_4bit else {}
     return dict(json.loads(json.dumps(described)))
 
 

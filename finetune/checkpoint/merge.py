@@ -14,7 +14,7 @@ from finetune.checkpoint.rounding import Rounding
 from finetune.checkpoint.saved import SavedModel
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
 from finetune.model.build import empty_model
-from finetune.model.lora import ADAPTER, base_name, is_adapter_weight, lora_modules
+from finetune.model.lora import ADAPTER, base_name, is_adapter_weight, lora_modules, update_of
 
 
 def export_merged(saved: SavedModel, folder: Path, rounding: Rounding, about: dict[str, Any]) -> None:
@@ -27,23 +27,35 @@ def export_merged(saved: SavedModel, folder: Path, rounding: Rounding, about: di
         )
     if saved.checkpoint:
         assets_of(saved.checkpoint)
+    write_whole(saved, folder, rounding, about, with_adapter=True)
+
+
+def write_whole(saved: SavedModel, folder: Path, rounding: Rounding, about: dict[str, Any], with_adapter: bool) -> None:
+    """The base model as training saw it, so dequantized if it was held in 4 bits."""
+    assert saved.source
     model, base = empty_model(saved.spec), saved.source.base
-    rounding = replace(rounding, in_float32=frozenset(base.kept_in_float32))
-    parameters, adapted = dict(model.named_parameters()), lora_modules(model)
+    rounding, parameters = replace(rounding, in_float32=frozenset(base.kept_in_float32)), dict(model.named_parameters())
+    own = {base_name(name): name for name in parameters if ".lora_" not in name and not is_adapter_weight(name)}
     replaced = {base_name(name): name for name in parameters if is_adapter_weight(name) and ".lora_" not in name}
+    adapted = {
+        base_name(f"{name}.{getattr(x, 'parameter_name', 'weight')}"): name for name, x in lora_modules(model).items()
+    }
+    if not with_adapter:
+        replaced = adapted = {}
     head = next(f"{name}.weight" for name, module in model.named_modules() if module is model.get_output_embeddings())
     tied = head not in base.form and not {head, base.embedding} & set(replaced)  # training either parts them
 
+    def read(name: str) -> torch.Tensor:
+        return saved.read(name, parameters[name]).float()
+
     def merged(name: str) -> torch.Tensor:
         weight = (
-            saved.read(replaced[name], parameters[replaced[name]]) if name in replaced else base.read(name)
-        ).float()
-        owner, _, kind = name.rpartition(".")
-        if owner in adapted and kind == "weight":
-            a, b = (saved.read(key, parameters[key]) for key in (f"{owner}.lora_{x}.{ADAPTER}.weight" for x in "AB"))
-            update = b @ a * adapted[owner].scaling[ADAPTER]
-            weight = weight + (update.T if adapted[owner].fan_in_fan_out else update)
-        return rounding.apply(name, weight)
+            read(replaced[name]) if name in replaced else read(own[name]) if name in own else base.read(name).float()
+        )
+        if owner := adapted.get(name):
+            factors = (read(f"{owner}.lora_{x}.{ADAPTER}.weight") for x in "AB")
+            weight = weight + update_of(model.get_submodule(owner), *factors)
+        return rounding.apply(name, weight.contiguous())
 
     assets = tokenizer_files(load_tokenizer(saved.files), None) if has_tokenizer(saved.files) else {}
     assets |= {GENERATION: as_json(saved.generation)} if saved.generation else {}

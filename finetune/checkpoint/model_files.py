@@ -16,10 +16,10 @@ from safetensors import SafetensorError, deserialize, safe_open
 from finetune import __version__
 from finetune.basics.console import log
 from finetune.basics.errors import UserError
-from finetune.checkpoint.assets import FORM, UNTOUCHED, as_json
+from finetune.checkpoint.assets import FORM, as_json
 from finetune.checkpoint.storage import write_safetensors
 from finetune.model import adapters
-from finetune.model.weights import INDEX, SINGLE_FILE, SourceWeights
+from finetune.model.weights import INDEX, SINGLE_FILE, UNTOUCHED, SourceWeights
 from finetune.system.storage import (
     atomic_file,
     check_version,
@@ -191,6 +191,8 @@ def model_damage(folder: Path, thorough: bool = False) -> str | None:
     try:
         if adapters.CONFIG in names:
             safe_open(folder / adapters.WEIGHTS, "pt")
+            if (folder / "base" / RECORD).exists():
+                return model_damage(folder / "base", thorough)
         else:
             SourceWeights(folder)
     except (UserError, SafetensorError, OSError):

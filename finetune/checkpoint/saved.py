@@ -1,17 +1,18 @@
 """A model to use and not to train: a model's folder, an adapter's folder with its base model, or a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from finetune.basics.errors import UserError
-from finetune.checkpoint.assets import BASE, FORM, VERSION, generation_of, stop_ids
+from finetune.checkpoint.assets import FORM, VERSION, generation_of, stop_ids
 from finetune.checkpoint.format import ASSETS, Checkpoint
 from finetune.checkpoint.storage import read_weight
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, rules_fingerprint
 from finetune.model import adapters
+from finetune.model.adapters import BASE
 from finetune.model.config import ModelSpec, read_spec
 from finetune.model.source import Source
 from finetune.model.weights import SourceWeights, local_span
@@ -26,6 +27,10 @@ class SavedModel:
     spec: ModelSpec
     source: Source | None  # None where the checkpoint has every weight
     checkpoint: Checkpoint | None
+
+    @property
+    def stored(self) -> SourceWeights | Path:
+        return self.source.base if self.source else self.files
 
     def is_in_checkpoint(self, name: str) -> bool:
         return bool(self.checkpoint and f"weight/{name}" in self.checkpoint.manifest["tensors"])
@@ -45,9 +50,8 @@ class SavedModel:
         weights = self.checkpoint and self.checkpoint.manifest["checksum"], self.source and self.source.fingerprint()
         tokenizer = load_tokenizer(self.files) if has_tokenizer(self.files) else None
         words = None if tokenizer is None else (rules_fingerprint(tokenizer), tokenizer.chat_template)
-        return digest(
-            [weights, self.spec.values, self.spec.adapter and self.spec.adapter.settings, words, sorted(self.stop_ids)]
-        )
+        adapter = self.spec.adapter and [self.spec.adapter.settings, self.spec.adapter.in_4bit]
+        return digest([weights, self.spec.values, adapter, words, sorted(self.stop_ids)])
 
 
 def check_base(needs: dict[str, Any], base: SourceWeights, adapter: str = "The adapter") -> None:
@@ -89,6 +93,7 @@ def open_saved(where: Path | Checkpoint, adapter_base: str | None = None, cache_
     base = folder if has_weights and not adapter_base else base_folder(named, adapter_base)
     if checkpoint:
         adapter = adapters.adapter_of(adapters.read_settings(folder, False), None, _stored_names(checkpoint))
+        adapter = replace(adapter, in_4bit=adapters.was_in_4bit(folder))
     else:
         adapter = adapters.read_adapter(folder, training=False)
     config = folder / adapters.BASE_CONFIG if (folder / adapters.BASE_CONFIG).exists() else base

@@ -1,10 +1,11 @@
 """Laying an export out so that each usual loader gives the trained model, or fails.
 
-A whole model needs nothing more. An adapter does where its run changed the stop ids or the config, since PEFT and
-servers take both from the base model:
+A whole model needs nothing more. An adapter does where its run changed the stop ids, the config or the frozen
+weights, since PEFT and servers take those from the base model:
 
     stop ids    The adapter names `base/` as its base model. That has our settings, and links to the real weights.
     config      The same, within `adapter/`. The folder itself holds the merged model, unless the adapter is activated.
+    4 bits      `base/` holds the weights that training saw, dequantized. No loader would quantize them alike.
 """
 
 import json
@@ -15,13 +16,14 @@ from typing import Any
 import torch
 
 from finetune.basics.errors import UserError
-from finetune.checkpoint.assets import BASE, GENERATION, PROCESSOR_FILES, as_json, config_differs, stops_differ
+from finetune.checkpoint.assets import GENERATION, PROCESSOR_FILES, as_json, config_differs, stops_differ
 from finetune.checkpoint.export import StoredWeights
-from finetune.checkpoint.merge import export_merged
+from finetune.checkpoint.merge import export_merged, write_whole
 from finetune.checkpoint.model_files import remove_export, served_config, write_model
 from finetune.checkpoint.saved import base_folder, check_base, open_saved
 from finetune.model import adapters
-from finetune.model.config import make_spec
+from finetune.model.adapters import BASE
+from finetune.model.config import QUANTIZATION, make_spec
 from finetune.model.weights import INDEX, SourceWeights
 
 _LINKED = "base"
@@ -58,22 +60,28 @@ def write_export(
         return
     spec = make_spec(json.loads(assets[adapters.BASE_CONFIG]), (), training=False, untested=True)
     inner = adapters.SUBFOLDER if config_differs(spec, weights.folder) else ""
-    settings, links = json.loads(assets[adapters.CONFIG]), {}
-    if inner or stops_differ(json.loads(assets[GENERATION]), weights.folder):
-        beside = (path for name in (INDEX, *PROCESSOR_FILES) if (path := weights.folder / name).exists())
-        links = {f"{_LINKED}/{path.name}": path.resolve() for path in (*weights.files.values(), *beside)}
-        linked = spec.with_vocabulary(weights.vocabulary or spec.config().vocab_size)
+    settings, needs, links = json.loads(assets[adapters.CONFIG]), json.loads(assets[BASE]), {}
+    quantized = needs.get("quantization")
+    if inner or quantized or stops_differ(json.loads(assets[GENERATION]), weights.folder):
         real = {key: settings.get(key) for key in ("base_model_name_or_path", "revision")}
         settings |= {"base_model_name_or_path": str(home.resolve() / inner / _LINKED), "revision": None}
-        assets = assets | {
-            adapters.CONFIG: as_json(settings),
-            BASE: as_json(json.loads(assets[BASE]) | real),
-            f"{_LINKED}/config.json": served_config(as_json(linked.values), spec.dtype),
-            f"{_LINKED}/{GENERATION}": assets[GENERATION],
-        }
+        assets = assets | {adapters.CONFIG: as_json(settings), BASE: as_json(needs | real)}
+        if not quantized:
+            beside = (path for name in (INDEX, *PROCESSOR_FILES) if (path := weights.folder / name).exists())
+            links = {f"{_LINKED}/{path.name}": path.resolve() for path in (*weights.paths, *beside)}
+            config = spec.with_vocabulary(weights.vocabulary or spec.config().vocab_size).values
+            config = config | ({QUANTIZATION: weights.quantization} if weights.quantization else {})
+            assets[f"{_LINKED}/config.json"] = served_config(as_json(config), spec.dtype)
+            assets[f"{_LINKED}/{GENERATION}"] = assets[GENERATION]
     if inner:
         remove_export(folder)
     write_model(folder / inner, stored.tensors(), assets, about, links)
-    if inner and not settings.get("alora_invocation_tokens"):
-        saved = open_saved(folder / inner, str(weights.folder), cache_dir)
+    merges = inner and not settings.get("alora_invocation_tokens")
+    if not (merges or quantized):
+        return
+    saved = open_saved(folder / inner, str(weights.folder), cache_dir)
+    if quantized:
+        nearest = replace(stored.rounding, dtype=getattr(torch, quantized["compute_dtype"]), stochastic=False)
+        write_whole(saved, folder / inner / _LINKED, nearest, about | {"step": 0, "summary": quantized}, False)
+    if merges:
         export_merged(saved, folder, replace(stored.rounding, dtype=getattr(torch, spec.dtype)), about)

@@ -5,7 +5,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from finetune.attention.choice import DELTA_KERNELS, choose_kernel
+from finetune.attention.choice import choose_kernel
 from finetune.basics.console import size
 from finetune.basics.errors import RunError
 from finetune.config.layout import resolve_layout
@@ -15,7 +15,7 @@ from finetune.learner.comparison import Comparison
 from finetune.learner.learner import Learner
 from finetune.model.config import ModelSpec
 from finetune.model.weights import local, local_span
-from finetune.parallel.apply import kernel_need, model_needs
+from finetune.parallel.apply import kernel_need, requests
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
 from finetune.planning.job import Job
@@ -37,10 +37,8 @@ def try_attention(device: torch.device) -> str:
 
 def try_kernels_of(job: Job, device: torch.device) -> str:
     """The same for the kernels that this model would get, with its own heads, window and recurrence."""
-    need, delta_need = model_needs(device, job.shape, job.recipe, job.layout.ulysses)
-    choices = [choose_kernel(job.recipe.attention_kernel, need, lambda verdict: [verdict])]
-    if delta_need:
-        choices.append(choose_kernel("auto", delta_need, lambda verdict: [verdict], DELTA_KERNELS))
+    asked = requests(device, job.shape, job.recipe, job.layout.ulysses).values()
+    choices = [request.choose(lambda verdict: [verdict]) for request in asked]
     return "; ".join(f"{choice.kernel.title}, error {choice.error:.0e}" for choice in choices)
 
 

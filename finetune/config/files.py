@@ -21,7 +21,7 @@ _REPLACED_STARTS = {
     "branch_from_checkpoint": ("init_from_checkpoint", "init_optimizer_state", "resume_from_checkpoint"),
     "init_from_checkpoint": ("branch_from_checkpoint",),
 }
-# Keys of ProLong, the stock Trainer and sweep files. The nearest key of ours would be bad advice for them.
+# Keys of ProLong, the stock Trainer, TRL, axolotl and sweep files. Our nearest key would be bad advice for them.
 _FOREIGN = {
     key: advice
     for keys, advice in {
@@ -31,7 +31,32 @@ _FOREIGN = {
         "save_strategy": "Set save_steps or save_minutes.",
         "overwrite_output_dir": "A run is never overwritten. To start afresh, choose a new output_dir.",
         "fp16": "Set bf16.",
-        "model_name": "Set model_name_or_path.",
+        "model_name base_model": "Set model_name_or_path.",
+        "use_peft adapter": "Set lora_r for a LoRA, and load_in_4bit as well for QLoRA.",
+        "lora_target_linear lora_task_type": "Remove it. By default a LoRA is on all linear maps of a causal model.",
+        "use_dora peft_use_dora": "DoRA is not supported. Remove it, for a plain LoRA.",
+        "peft_use_rslora": "Set use_rslora.",
+        "lora_model_dir": "Set init_from_adapter.",
+        "load_in_8bit bnb_4bit_quant_type bnb_4bit_compute_dtype bnb_4bit_use_double_quant use_bnb_nested_quant "
+        "bnb_4bit_quant_storage": "There is one way to quantize: load_in_4bit, which is NF4 in blocks of 64.",
+        "dataset_name datasets dataset_text_field": "Make shards with `finetune pack`, and set tokenized_mds_train.",
+        "max_length max_seq_length sequence_len": "Nothing is truncated. `finetune pack --max_length` sizes the rows.",
+        "packing sample_packing padding_free pad_to_sequence_len": "Remove it. Rows are packed, and never padded.",
+        "assistant_only_loss completion_only_loss train_on_inputs": "`finetune pack` marks the answers as targets. To "
+        "train on every token, set apply_instruct_masks false.",
+        "val_set_size": "Give `finetune pack` --validation_fraction, and set tokenized_mds_validation.",
+        "attn_implementation flash_attention sdp_attention xformers_attention": "Remove it, or set attention_kernel.",
+        "use_liger_kernel cut_cross_entropy chunked_cross_entropy": "Remove it. The loss is always taken in chunks.",
+        "gradient_checkpointing_kwargs activation_offloading": "Remove it, or set memory_level.",
+        "context_parallel_size sequence_parallel_degree": "Set seq_parallel_size.",
+        "micro_batch_size": "Set global_batch_size for the step, and per_device_max_tokens for memory.",
+        "num_epochs": "Set num_train_epochs.",
+        "lr_scheduler": "Set lr_scheduler_type.",
+        "optimizer": "Remove it. The optimizer is fused AdamW, unless a script gives the Trainer its own.",
+        "dtype torch_dtype": "Set bf16 for the type to compute in, and export_dtype for that of the result.",
+        "trust_remote_code": "Remove it. Code that comes with a model is never run.",
+        "neftune_noise_alpha": "Remove it. Noise differs for each copy of a token, so no prefix could be shared.",
+        "rl": "Set objective.",
         "deepspeed fsdp_config": "The words of fsdp choose sharding and offload.",
         "use_auth_token token": "Run `hf auth login`, or export HF_TOKEN.",
         "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",

@@ -12,6 +12,7 @@ _LORA_KEYS = (
     "lora_r",
     "lora_alpha",
     "lora_target_modules",
+    "lora_target_parameters",
     "lora_modules_to_save",
     "use_rslora",
     "alora_invocation_string",
@@ -129,6 +130,9 @@ class Recipe(BaseModel):
     lora_target_modules: Words = setting(
         ADAPTER, [], "Such as `q_proj`. Unset: all of the layers' linear maps, but for experts."
     )
+    lora_target_parameters: Words = setting(
+        ADAPTER, [], "Fused experts to adapt as well: `experts.gate_up_proj experts.down_proj`."
+    )
     lora_modules_to_save: Words = setting(
         ADAPTER, [], "Modules that train whole beside the adapter, such as `lm_head`."
     )
@@ -140,6 +144,7 @@ class Recipe(BaseModel):
         min_length=1,
     )
     init_from_adapter: str | None = setting(ADAPTER, None, "Go on from this PEFT adapter, with its settings.")
+    load_in_4bit: bool = setting(ADAPTER, False, "Hold the adapter's frozen base in NF4, as QLoRA does.")
 
     tokenized_mds_train: Names = setting(
         DATA, [], "Folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share. Required."
@@ -256,7 +261,7 @@ class Recipe(BaseModel):
     memory_level: Literal["auto", "none", "light", "lean", "sparse", "offload"] = setting(
         LAYOUT, "auto", "How much to recompute, from fastest to smallest. `auto` takes the fastest mix that fits."
     )
-    attention_kernel: Literal["auto", "flash3", "cudnn", "flash2", "cpu", "portable"] = setting(
+    attention_kernel: Literal["auto", "flash3", "cudnn", "flash2", "efficient", "cpu", "portable"] = setting(
         LAYOUT, "auto", "`auto` takes the first of these that suits the device and passes its self-check."
     )
     torch_compile: bool = setting(
@@ -395,6 +400,8 @@ class Recipe(BaseModel):
             raise ValueError("init_optimizer_state needs init_from_checkpoint")
         if self.load_best_model_at_end and not (self.tokenized_mds_validation and self.save_steps):
             raise ValueError("load_best_model_at_end needs tokenized_mds_validation, and save_steps above 0")
+        if self.load_in_4bit and not (self.lora_r or self.init_from_adapter):
+            raise ValueError("weights in 4 bits cannot train, so load_in_4bit needs an adapter: set lora_r")
         for key in (key for key in _LORA_KEYS if getattr(self, key)):
             if self.init_from_adapter:
                 raise ValueError(f"init_from_adapter brings its own settings, so remove {key}")

@@ -1,4 +1,4 @@
-"""Keys of ProLong and the stock Trainer that say what one of ours says, or have nothing to do here."""
+"""Keys of ProLong, TRL and the stock Trainer that say what one of ours says, or have nothing to do here."""
 
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ class Spellings(BaseModel):
     )
     gradient_checkpointing: bool = setting(SECTION, True, "False means `memory_level: none`.")
     optim: Literal["adamw_torch", "adamw_torch_fused"] = setting(SECTION, "adamw_torch", "Both run fused AdamW.")
+    lora_dropout: float = setting(SECTION, 0.0, "Only 0, since no two layouts would draw dropout alike.")
     use_fast_tokenizer: bool = setting(SECTION, True, "Training reads token ids, and tokenizes nothing.")
     remove_unused_columns: bool = setting(SECTION, False, "Other columns are never decoded.")
     ddp_find_unused_parameters: bool = setting(SECTION, False, "Every parameter gets a gradient on every rank.")
@@ -31,6 +32,11 @@ def translated(values: dict[str, Any]) -> Recipe:
     theirs = Spellings(**{key: value for key, value in values.items() if key in Spellings.model_fields})
     ours = Recipe(**{key: value for key, value in values.items() if key in Recipe.model_fields})
     changes: dict[str, Any] = {"config_overrides": ours.config_overrides | theirs.config_overrides_json}
+    if theirs.lora_dropout:
+        raise UserError(
+            f"lora_dropout is {theirs.lora_dropout}. Dropout differs for each copy of a token, so a shared prefix "
+            "could not be computed once, and no two layouts would agree. Set it to 0."
+        )
     if theirs.gradient_accumulation_steps:
         rows = (ours.per_device_train_batch_size or 1) * theirs.gradient_accumulation_steps
         changes["per_device_train_batch_size"] = rows

@@ -12,32 +12,32 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from finetune.attention.sinks import with_sinks
+
 _NAME = "long_finetune_decoding"
 
 
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scaling: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
     """Tensors are (1, heads, tokens, dim). With no mask, there is one query, or as many as keys."""
-    heads, tokens, groups = query.shape[1], query.shape[2], key.shape[1]
     if mask is not None and (window := options.get("sliding_window")):  # all earlier keys are masked
-        seen = slice(-(tokens + window - 1), None)
+        seen = slice(-(query.shape[2] + window - 1), None)
         key, value, mask = key[:, :, seen], value[:, :, seen], mask[..., seen]
+    return with_sinks(_without_sinks, module, query, key, value, mask, **options)
+
+
+def _without_sinks(_: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    heads, tokens, groups, width = query.shape[1], query.shape[2], key.shape[1], value.shape[3]
+    if width < key.shape[3]:  # flash attention takes one size
+        value = torch.nn.functional.pad(value, (0, key.shape[3] - width))
     if tokens == 1:  # a group's heads become its queries, so that the cache is not copied
         query = query.reshape(1, groups, heads // groups, -1)
     else:
         key, value = (x.repeat_interleave(heads // groups, dim=1) for x in (key, value))
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
         out = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None and tokens > 1, scale=scaling
+            query, key, value, mask, is_causal=mask is None and tokens > 1, scale=options.get("scaling")
         )
-    return out.reshape(1, heads, tokens, -1).transpose(1, 2).contiguous(), None
+    return out.reshape(1, heads, tokens, -1)[..., :width].transpose(1, 2).contiguous(), None
 
 
 def use_decoding_attention(model: Any) -> None:

@@ -17,7 +17,7 @@ from finetune.checkpoint.saved import SavedModel, open_saved
 from finetune.data.tokenizer import load_tokenizer
 from finetune.model.build import allocate, empty_model
 from finetune.model.lora import is_adapter_weight
-from finetune.model.weights import local_span
+from finetune.model.weights import load_buffers, local_span
 from finetune.runs.folder import RunFolder
 from finetune.system.hub import fetch
 
@@ -55,6 +55,7 @@ class Candidate:
         model, read = empty_model(self.saved.spec), self.reader(dtype)
         for name, parameter in model.named_parameters():  # buffers, such as rope's, stay as they are, and so does LoRA
             parameter.data = parameter.data if ".lora_" in name else parameter.data.to(dtype)
+        load_buffers(model, self.saved.stored)
         allocate(model, device, device)
         for name, parameter in model.named_parameters():
             parameter.detach().copy_(read(name, parameter))

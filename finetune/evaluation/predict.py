@@ -114,7 +114,8 @@ class Predictor:
 
     def _work_together(self, todo: list[int], world: World) -> list[dict[str, Any]]:
         layout = resolve_layout(self.recipe, world.size, world.launch.local_ranks, 1)
-        learner = Learner(Blueprint(self.recipe, self.candidate.saved.spec, Mesh(world, layout), trains=False))
+        saved = self.candidate.saved
+        learner = Learner(Blueprint(self.recipe, saved.spec, Mesh(world, layout), saved.stored, trains=False))
         learner.load(self.candidate.reader(self.dtype))
         part, todo = self.folder / f"{self.key}-0.jsonl", sorted(todo, key=lambda n: self.questions[n].prompt.tobytes())
         world.first(lambda: write_lines(part, read_lines(part)))  # without any line that a kill has torn

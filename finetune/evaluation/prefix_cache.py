@@ -21,7 +21,7 @@ from finetune.model.build import body_of
 from finetune.model.config import ModelSpec
 from finetune.model.head import Head
 from finetune.model.lora import adapters_off
-from finetune.model.shape import layer_windows
+from finetune.model.shape import own_setting
 
 # With a window, or on top of a cache, the stock model builds a (new tokens x all tokens) mask. Pieces keep that small.
 _PIECE = 512
@@ -38,7 +38,7 @@ class PrefixCache:
         self.head, self.tokens_read = Head.of(model, _PIECE), 0
         kinds = getattr(model.config, "layer_types", None) or ()
         self.recurrent = [number for number, kind in enumerate(kinds) if kind == "linear_attention"]
-        self.in_pieces = bool(self.recurrent) or any(layer_windows(model.config))
+        self.in_pieces = bool(self.recurrent or own_setting(model.config, "sliding_window"))
         if self.recurrent and Version(transformers.__version__) < Version("5.27"):
             raise UserError("eval on linear attention needs a newer cache. Run: pip install 'transformers>=5.27'")
         self._clear()

@@ -1,6 +1,7 @@
 """What a Learner is built from, and how that is found for a script that gives only a model and some settings."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from finetune.basics.console import set_console
@@ -18,6 +19,7 @@ from finetune.learner.comparison import check_training
 from finetune.model.adapters import adapter_folder
 from finetune.model.config import ModelSpec, load_spec, source_folder
 from finetune.model.source import Source
+from finetune.model.weights import SourceWeights
 from finetune.parallel.environment import detect_launch
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import join
@@ -36,6 +38,7 @@ class Blueprint:
     recipe: Recipe
     spec: ModelSpec
     mesh: Mesh
+    stored: SourceWeights | Path | None = None  # the model's files, or a checkpoint's assets
     product: Product | None = None  # if it is to be saved
     trains: bool = True  # if not, its weights are held in the compute type
     # A run knows its data beforehand. Otherwise, these follow the examples of each call.
@@ -69,4 +72,4 @@ def from_settings(model: Any, settings: dict[str, Any]) -> tuple[Blueprint, Sour
     world = join(launch, recipe.ddp_timeout, recipe.save_timeout, recipe.trainer_args.get("use_cpu", False))
     world.share_cores()
     product = Product(recipe, spec, tokenizer, source.base, [], inherited or None)
-    return Blueprint(recipe, spec, Mesh(world, layout), product), source
+    return Blueprint(recipe, spec, Mesh(world, layout), source.base, product), source

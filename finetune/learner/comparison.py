@@ -14,16 +14,18 @@ from transformers import AutoModelForCausalLM
 
 from finetune.attention.kernels.cpu import CpuFlash
 from finetune.attention.kernels.delta import TorchDelta
+from finetune.attention.mixer import Softmax
 from finetune.basics.console import log
 from finetune.basics.errors import UserError, first_line
 from finetune.batching.step import Planner
 from finetune.config.layout import Layout
+from finetune.model.build import stored_buffers
 from finetune.model.config import ModelSpec
 from finetune.model.decoder import Decoder, DeviceChunk
 from finetune.model.recompute import MemoryPlan
 from finetune.model.weights import local, local_span
 from finetune.objectives.base import Objective
-from finetune.parallel.backend import Backend, MixerFactory
+from finetune.parallel.backend import Backend, MixerFactory, Tools
 
 # Sizes, and lengths beyond which a family behaves otherwise. Each is lowered to this where the config has it.
 _SHRUNKEN = {
@@ -32,6 +34,8 @@ _SHRUNKEN = {
     "word_embed_proj_dim": 64, "num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24,
     "floor_scale": 16, "attention_chunk_size": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
     "linear_key_head_dim": 8, "linear_value_head_dim": 8, "num_hidden_layers": 6, "max_position_embeddings": 2**17,
+    "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 24,
+    "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "qk_head_dim": 16, "v_head_dim": 8,
 }  # fmt: skip
 
 
@@ -41,6 +45,8 @@ def _shrunken(spec: ModelSpec) -> Any:
     grouped = (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) < config.num_attention_heads
     sizes = {key: min(x, getattr(config, key)) for key, x in _SHRUNKEN.items() if getattr(config, key, None)}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2 if grouped else 4, "hidden_size": 64, "head_dim": 16}
+    if "qk_rope_head_dim" in sizes:  # there, `head_dim` is the part of a head that rotates
+        sizes["head_dim"] = sizes["qk_rope_head_dim"]
     changes = {config.attribute_map.get(key, key): size for key, size in sizes.items()}
     changes |= {
         key: x[: sizes["num_hidden_layers"]] for key, x in own.items() if isinstance(x, list) and len(x) == layers
@@ -62,7 +68,8 @@ class Comparison:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             self.stock = self._build(attn_implementation="eager").train(training)
-            for parameter in self.stock.parameters():  # ones and zeros would hide mistakes
+            # Ones and zeros would hide mistakes.
+            for parameter in (*self.stock.parameters(), *stored_buffers(self.stock).values()):
                 parameter.data += 0.05 * torch.randn_like(parameter)
         if getattr(self.stock.get_output_embeddings(), "bias", None) is not None:
             raise refusal(spec, "its head has a bias, which the chunked loss does not add")
@@ -121,13 +128,13 @@ def comparing(spec: ModelSpec, training: bool) -> Iterator[Comparison]:
 def check_training(spec: ModelSpec, training: bool = True) -> None:
     """On the CPU and without FSDP, so that it can come before the ranks meet."""
     with comparing(spec, training) as both, torch.enable_grad():
-        stock, ours, cpu, wanted = both.stock, both.copy(), torch.device("cpu"), both.mean_loss()
+        ours, cpu, wanted = both.copy(), torch.device("cpu"), both.mean_loss()
         (batch,) = Planner(Layout(1, 1, 1, 1, 1), 1024, True, 0).plan([both.documents], True, 0).micro_batches
-        decoder = Decoder(ours, MemoryPlan(("lean",) * ours.config.num_hidden_layers, 50, 50), compiled=False)
-        mixers = MixerFactory(Backend(cpu, CpuFlash(), TorchDelta()), batch.chunks[0]).for_layer
+        decoder = Decoder(ours, MemoryPlan(("lean",) * ours.config.num_hidden_layers, 50, 50), False, {})
+        kinds = [layer.split.mixes for layer in decoder.layers]
+        tools: dict[Any, Tools] = {x.kind: Tools(CpuFlash() if isinstance(x, Softmax) else TorchDelta()) for x in kinds}
+        mixers = MixerFactory(Backend(cpu, tools), batch.chunks[0]).for_layer
         (found := decoder.forward(DeviceChunk(batch.chunks[0], (), mixers, cpu), Objective())).backward()
-    if buffers := stock.state_dict().keys() & dict(stock.named_buffers()):
-        raise refusal(spec, f"it stores {min(buffers)}, which is no parameter and would be lost")
     distance, worst = both.gradient_error(ours)
     if not distance < 1e-3:
         side = "Its loss differs too, so tokens meet or are numbered in a way that packing does not keep"

@@ -29,9 +29,10 @@ from finetune.learner.examples import read_examples
 from finetune.learner.exporting import Exporter
 from finetune.model.activated import act_from_marker
 from finetune.model.build import empty_model
+from finetune.model.packed import formats_of
 from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import shape_of
-from finetune.model.weights import local
+from finetune.model.weights import load_buffers, local
 from finetune.objectives.base import Objective, StepLoss
 from finetune.objectives.choice import Function
 from finetune.parallel.apply import checked_backend, compute_dtype, parallelize
@@ -200,7 +201,9 @@ class Learner:
                 parameter.requires_grad_(False).data = parameter.data.to(dtype)
         if plan.product:  # whoever runs the model gets the one that would be served
             model.generation_config = GenerationConfig.from_dict(served_generation(plan.product))
-        decoder = parallelize(model, self.recipe, plan.mesh, self._choose(self._memory.demand))
+        load_buffers(model, plan.stored)
+        formats = formats_of(model, plan.spec, plan.stored)
+        decoder = parallelize(model, self.recipe, plan.mesh, self._choose(self._memory.demand), formats)
         if plan.spec.marker:
             act_from_marker(model, plan.spec.marker)
         return Engine(decoder, backend, plan.mesh)

@@ -102,8 +102,9 @@ def run_step(engine: Engine, step: Step, objective: Objective, between: Between)
     for batch, waits in zip(step.micro_batches, waiting, strict=True):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not waits):
             engine.run(batch, log_probs, between)
-    if not torch.is_grad_enabled():
+    if waiting[-1] or not torch.is_grad_enabled():
         log_probs.differentiate()
+    if not torch.is_grad_enabled():
         return log_probs.outcome
     log_probs.is_complete = True
     for batch, waits in zip(step.micro_batches, waiting, strict=True):

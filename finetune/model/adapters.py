@@ -17,12 +17,14 @@ from finetune.system.storage import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # with the run's overrides. Named config.json, it would hide the adapter
+BASE = "base_model.json"  # beside an adapter of ours: which weights it needs, and how they were quantized
 SUBFOLDER = "adapter"  # where an export keeps an adapter that is wrong on its base model's own config
 ALL_LINEAR, PATTERNS = "all-linear", ("rank_pattern", "alpha_pattern")
 # The settings that decide what an adapter computes. They are part of a run's identity.
 _DECISIVE = (
     "r", "lora_alpha", "use_rslora", "target_modules", "exclude_modules", "modules_to_save", "layers_to_transform",
     "layers_pattern", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "fan_in_fan_out",
+    "target_parameters",
 )  # fmt: skip
 _BOOKKEEPING = (
     "peft_type", "task_type", "peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
@@ -37,11 +39,12 @@ class Adapter:
     folder: str | None = None  # where its weights are, unless it is new
     modules: list[str] | None = None  # those that the folder adapts, by their names in the text model
     vocabulary: int = 0  # the rows of the embedding, if the folder holds one
+    in_4bit: bool = False  # whether its base is quantized as it loads
 
     @property
     def resolved(self) -> dict[str, Any]:
         """The settings, naming the modules that the folder has. Its patterns may have been for a multimodal model."""
-        if not self.modules:
+        if self.modules is None:
             return dict(self.settings)
         own = {key: value for key, value in self.settings.items() if not re.search("exclude|layers_", key)}
         return own | {"target_modules": self.modules}
@@ -101,12 +104,15 @@ def _by_text_names(pattern: dict[str, Any], modules: list[str]) -> dict[str, Any
 
 def adapter_of(settings: dict[str, Any], folder: str | None, tensors: Iterable[str]) -> Adapter:
     """`tensors` are the names under which PEFT stores its weights."""
-    stored = sorted(
-        name.removeprefix("base_model.model.").partition(".lora_A.")[0] for name in tensors if ".lora_A." in name
-    )
+    owners = (name.removeprefix("base_model.model.").partition(".lora_A.")[0] for name in tensors if ".lora_A." in name)
+    stored = sorted(name for name in owners if not re.search(r"\.experts(\.base_layer)*$", name))  # fused ones aside
     if (modules := sorted(map(text_model_name, stored))) != stored:
         settings = settings | {key: _by_text_names(x, stored) for key, x in settings.items() if key in PATTERNS}
     return Adapter(settings, folder, modules)
+
+
+def was_in_4bit(folder: Path) -> bool:
+    return (folder / BASE).exists() and "quantization" in read_json(folder / BASE)
 
 
 def read_adapter(folder: Path, training: bool = True) -> Adapter:
@@ -116,7 +122,8 @@ def read_adapter(folder: Path, training: bool = True) -> Adapter:
         with safe_open(folder / WEIGHTS, "pt") as file:
             names = list(file.keys())
             rows = [file.get_slice(name).get_shape()[0] for name in names if name.endswith("embed_tokens.weight")]
-            return replace(adapter_of(settings, str(folder), names), vocabulary=max(rows, default=0))
+            adapter = adapter_of(settings, str(folder), names)
+            return replace(adapter, vocabulary=max(rows, default=0), in_4bit=was_in_4bit(folder))
     except (SafetensorError, OSError) as error:
         raise UserError(
             f"Cannot read {folder / WEIGHTS}: {error}. Download it again. If there is only a .bin file, which is a "
@@ -126,7 +133,8 @@ def read_adapter(folder: Path, training: bool = True) -> Adapter:
 
 def recipe_adapter(recipe: Recipe, tokenizer: Path | None, is_old: bool = False) -> Adapter | None:
     if recipe.init_from_adapter:
-        return read_adapter(fetch(recipe.init_from_adapter, weights=True))
+        adapter = read_adapter(fetch(recipe.init_from_adapter, weights=True))
+        return replace(adapter, in_4bit=adapter.in_4bit or recipe.load_in_4bit)
     if not recipe.lora_r:
         return None
     _need_peft()
@@ -139,7 +147,8 @@ def recipe_adapter(recipe: Recipe, tokenizer: Path | None, is_old: bool = False)
         "lora_alpha": recipe.lora_alpha or 2 * recipe.lora_r,
         "use_rslora": recipe.use_rslora,
         "target_modules": sorted(targets),
+        "target_parameters": sorted(recipe.lora_target_parameters),
         "modules_to_save": sorted(recipe.lora_modules_to_save),
         "alora_invocation_tokens": marker,
     }
-    return Adapter({key: value for key, value in settings.items() if value})
+    return Adapter({key: value for key, value in settings.items() if value}, in_4bit=recipe.load_in_4bit)

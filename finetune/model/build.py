@@ -44,6 +44,12 @@ def allocate(model: Any, storage: torch.device, compute: torch.device) -> None:
         setattr(model.get_submodule(owner), attribute, tensor)
 
 
+def stored_buffers(model: Any) -> dict[str, torch.Tensor]:
+    """Values that a model's files hold and that never train, such as a router's bias."""
+    stored = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
 def body_of(model: Any) -> Any:
     """The model without its head. A few families name the wrong attribute as their base model."""
     return getattr(model, "model", model.base_model)

@@ -8,16 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.attention.mixer import Mixer
+from finetune.attention.mixer import Mixer, Softmax
 from finetune.batching.microbatch import Chunk, Document
 from finetune.model.build import final_norm
 from finetune.model.families import family_of
+from finetune.model.formats import Format
 from finetune.model.head import Head
 from finetune.model.layers.driver import Context, Layer
 from finetune.model.layers.llama import LlamaStack
-from finetune.model.layers.split import LayerSplit, Stack
+from finetune.model.layers.split import Constants, LayerSplit, Stack
 from finetune.model.layers.stock import StockStack
 from finetune.model.offload import ActivationOffload
+from finetune.model.packed import PackedLayer
 from finetune.model.recompute import MemoryPlan
 from finetune.system.devices import to_device
 from finetune.system.pages import HostPages
@@ -64,14 +66,16 @@ class DeviceChunk:
 
 
 class Decoder:
-    def __init__(self, model: Any, memory: MemoryPlan, compiled: bool) -> None:
+    def __init__(self, model: Any, memory: MemoryPlan, compiled: bool, formats: dict[str, Format]) -> None:
         self.model, self.memory = model, memory
         self.stack: Stack = LlamaStack(model) if family_of(model.config.model_type).written_out else StockStack(model)
         splits = self.stack.splits
+        self._sources = [split.mixes.source if isinstance(split.mixes, Softmax) else None for split in splits]
         self._host: HostPages | None = None
+        packed = {model.get_parameter(name): form for name, form in formats.items()}
         # The last layer works on few tokens, in shapes of its own, so compiling it would not pay.
         self.layers = [
-            Layer(split, level, memory.tile, compiled and split is not splits[-1])
+            Layer(split, PackedLayer(split.module, packed), level, memory.tile, compiled and split is not splits[-1])
             for split, level in zip(splits, memory.levels, strict=True)
         ]
 
@@ -90,13 +94,15 @@ class Decoder:
         (hidden, constants), rebuild = self.stack.embed(inputs.ids, inputs.positions), None
         offloads = "offload" in self.memory.levels and torch.is_grad_enabled()
         offload = ActivationOffload(self.host(hidden.device)) if offloads else None
+        lent: dict[int | None, Constants] = {None: ()}
         for number, (layer, own) in enumerate(zip(self.layers, constants, strict=True)):
             is_last = layer is self.layers[-1]
-            context = Context(inputs.mixer_of(number, layer.split, is_last), own)
+            mixer = inputs.mixer_of(number, layer.split, is_last)
+            context = Context(mixer, (*own, *lent[self._sources[number]]), lends=number in self._sources)
             context.only, context.rebuild_input = (inputs.queries, inputs.predicting) if is_last else None, rebuild
             with offload.layer() if offload and layer.level == "offload" and not is_last else contextlib.nullcontext():
                 hidden = layer.forward(hidden, context)
-            rebuild = context.rebuild_output
+            rebuild, lent[number] = context.rebuild_output, context.lent
         if objective is None:
             return hidden.new_zeros((), dtype=torch.float32)
         if offload:

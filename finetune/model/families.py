@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from packaging.version import Version
+
 from finetune.basics.errors import UserError
 
 
@@ -10,14 +12,18 @@ from finetune.basics.errors import UserError
 class Family:
     written_out: bool = False  # `layers/llama.py` serves it, which is a little faster than driving the stock layer
     plain_output: bool = True  # its attention ends in `o_proj` alone, with no gate that needs the projections again
-    since: str = "4.57"  # the transformers that has it
+    since: str = "4.57"  # the first transformers under which it counts as tested
 
 
 # By `model_type`. A multimodal checkpoint goes by that of its text tower.
 FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral"), Family(written_out=True)),
     **dict.fromkeys(("gemma3_text", "olmo2", "olmo3", "smollm3", "phi3", "granite"), Family()),
-    "qwen3_5_text": Family(plain_output=False, since="5.2"),
+    **dict.fromkeys(("ministral", "qwen3_vl_text"), Family(written_out=True, since="5.0")),
+    **dict.fromkeys(("gpt_oss", "deepseek_v3", "ministral3"), Family(since="5.0")),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(plain_output=False, since="5.2")),
+    "qwen3_next": Family(plain_output=False, since="5.0"),
+    "gemma4_text": Family(since="5.5"),
 }
 LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 
@@ -31,23 +37,30 @@ _ONLY_IN_TRAINING = {
 }
 _ALWAYS = {
     "attn_logit_softcapping": "softcapping of the attention scores, which the attention kernels do not apply",
-    "sink": "attention sinks, which the attention kernels do not apply",
     "bidirectional": "attention to later tokens, so that no prefix could be shared",
-    "kv_lora_rank": "latent attention, whose keys are wider than its values",
-    "kv_shared_layers": "layers that use the keys of other layers",
+    "index_topk": "a sparse indexer, which chooses other keys for each query than the attention kernels take",
+    **dict.fromkeys(("mamba_d_", "mamba_n", "state_size"), "Mamba layers, for which there is no mixer"),
     "is_encoder_decoder": "an encoder and a decoder, and only decoders can be trained",
-    "quantization_config": "quantized weights, which cannot be trained",
 }
 
 
 def family_of(model_type: str) -> Family:
     """Of a family with no tests, nothing is assumed."""
-    return FAMILIES.get("mistral" if model_type == "ministral" else model_type, Family(plain_output=False))
+    return FAMILIES.get(model_type, Family(plain_output=False))
+
+
+def is_tested(model_type: str) -> bool:
+    import transformers
+
+    return (
+        model_type in FAMILIES
+        and Version(transformers.__version__).release >= Version(FAMILIES[model_type].since).release
+    )
 
 
 def _refuse_setting(key: str, value: Any, training: bool) -> None:
     for word, reason in _ALWAYS.items():
-        if word in key:
+        if word in key and value != "vision":  # Gemma 4 looks ahead only within a picture
             raise UserError(f"The model is refused: {key} = {value} means {reason}. Choose another model.")
     trains_with = training and not key.startswith(("classifier_", "summary_"))  # of heads that a decoder lacks
     for word, (reason, off) in _ONLY_IN_TRAINING.items():
@@ -57,8 +70,6 @@ def _refuse_setting(key: str, value: Any, training: bool) -> None:
 
 def refuse_inexact(values: dict[str, Any], training: bool) -> None:
     kind = values.get("model_type", "")
-    if kind == "gpt_oss":
-        raise UserError(f"gpt_oss models are refused: they use {_ALWAYS['sink']}. Choose another model.")
     for key, value in values.items():
         if value:
             _refuse_setting(key, value, training)
@@ -81,6 +92,9 @@ def refuse_unknown(values: dict[str, Any], text_type: str, untested_allowed: boo
         if "auto_map" in values and text_type not in FAMILIES:
             fix = "The model brings code of its own, which is never run here. Choose another"
         raise UserError(f"transformers {installed} has no model of the type '{kind}'. {fix}")
+    if text_type in FAMILIES and not is_tested(text_type) and not untested_allowed:
+        since = FAMILIES[text_type].since
+        raise UserError(f"A {kind} model needs a newer transformers. Run: pip install 'transformers>={since}'")
     if text_type not in FAMILIES and not untested_allowed:
         raise UserError(
             f"The model type is '{kind}', and the tested ones are {', '.join(FAMILIES)}. To have it compared with the "

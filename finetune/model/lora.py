@@ -4,10 +4,12 @@ An activated adapter gets plain LoRA modules. The tokens before its marker go th
 """
 
 import contextlib
+import copy
 import math
 import re
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +27,12 @@ _WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.")
 
 def base_name(name: str) -> str:
     """The name that a parameter has in the model without an adapter."""
-    return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{ADAPTER})\.", ".", name)
+    return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{ADAPTER})(?=\.)", "", name)
 
 
 def peft_name(name: str) -> str:
     """The name of a parameter that trains, as PEFT stores it but for a prefix."""
-    return base_name(name).replace(f".{ADAPTER}.", ".")
+    return (name if ".lora_" in name else base_name(name)).replace(f".{ADAPTER}.", ".")
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -41,16 +43,47 @@ def lora_modules(module: nn.Module) -> dict[str, Any]:
     return {name: child for name, child in module.named_modules() if "lora_A" in child._modules}
 
 
+def is_router(name: str) -> bool:
+    return bool(re.search(r"\.(gate|router|shared_expert_gate)(\.|$)", name))
+
+
+def update_of(module: Any, a: Tensor, b: Tensor) -> Tensor:
+    """What a LoRA adds to its weight. For fused experts, PEFT stacks all of their factors in these two matrices."""
+    b = b * module.scaling[ADAPTER]
+    if not hasattr(module, "parameter_name"):
+        return (b @ a).T if module.fan_in_fan_out else b @ a
+    update = b.unflatten(1, (-1, module.num_experts)).permute(2, 0, 1) @ a.unflatten(0, (module.num_experts, -1))
+    return update if getattr(module, "_did_swap_in_out_features", False) else update.mT
+
+
+def adapted_experts(experts: Any) -> Any:
+    """A twin of fused experts whose weights have their LoRA added. PEFT's own forward needs them to be parameters."""
+    sums = {}
+    while hasattr(experts, "parameter_name"):
+        if not experts.disable_adapters:
+            factors = experts.lora_A[ADAPTER].weight, experts.lora_B[ADAPTER].weight
+            weight = experts.get_param()
+            sums[experts.parameter_name] = weight + update_of(experts, *factors).to(weight.dtype)
+        experts = experts.base_layer
+    if sums:
+        vars(experts := copy.copy(experts)).update(sums)
+    return experts
+
+
+def _through_experts(wrapper: Any, *arguments: Any, **named: Any) -> Any:
+    return adapted_experts(wrapper)(*arguments, **named)
+
+
 def all_linear(layers: nn.ModuleList) -> list[str]:
     """The short names of the layers' linear maps. Where there are experts, only those outside the MLP."""
     has_experts = any(".experts" in name for name, _ in layers.named_modules())
     names = [name for name, module in layers.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
-    names = [name for name in names if not re.search(r"\.(lora_|base_layer)", name)]  # within PEFT's own
+    names = [name for name in names if not re.search(r"\.(lora_|base_layer)", name) and not is_router(name)]
     return sorted({name.rpartition(".")[2] for name in names if not (has_experts and re.search("mlp|moe", name))})
 
 
 def target_modules(adapter: Adapter, layers: nn.ModuleList) -> list[str]:
-    given = adapter.resolved.get("target_modules") or [ALL_LINEAR]
+    given = adapter.resolved.get("target_modules", [ALL_LINEAR])
     return sorted({*given, *all_linear(layers)} - {ALL_LINEAR}) if ALL_LINEAR in given else list(given)
 
 
@@ -72,6 +105,13 @@ def add_adapter(model: Any, layers: nn.ModuleList, adapter: Adapter) -> None:
     settings["target_modules"] = target_modules(adapter, layers)
     for key in ("target_modules", "modules_to_save"):
         _check_names(model, key, settings.get(key))
+    fused = [f".{name}" for name, parameter in layers.named_parameters(prefix="model.layers") if parameter.ndim == 3]
+    for name in settings.get("target_parameters", ()):
+        if not any(".experts." in known and known.endswith(f".{name}") for known in fused):
+            raise UserError(
+                f"The adapter's target_parameters has '{name}', and the model has no fused experts of that name. "
+                "They are usually experts.gate_up_proj and experts.down_proj, under transformers 5."
+            )
     if adapter.marker and settings.get("modules_to_save"):
         raise UserError(
             "An activated adapter cannot have modules_to_save: they would change the tokens before its marker, which "
@@ -86,7 +126,9 @@ def add_adapter(model: Any, layers: nn.ModuleList, adapter: Adapter) -> None:
         raise UserError(f"PEFT cannot add this adapter: {first_line(error)} Check lora_target_modules.") from error
     inside = set(lora_modules(layers).values())
     for name, module in lora_modules(model).items():
-        if module not in inside or type(module).__name__ != "Linear":
+        if hasattr(module, "parameter_name") and module.get_param().ndim == 3:
+            module.forward = partial(_through_experts, module)
+        elif module not in inside or type(module).__name__ != "Linear":
             raise UserError(
                 f"LoRA on {name} is not supported, only on the linear maps inside the layers. Leave it out of "
                 "lora_target_modules. lora_modules_to_save can train the embedding and the head whole."

@@ -68,7 +68,7 @@ class Stage:
     function: Callable[..., tuple[Tensor, ...]]
     parameters: Sequence[nn.Parameter]  # those that train. One that it does not use gets no gradient
     tile: int
-    constants: tuple[Tensor, ...] = ()
+    constants: tuple[Tensor, ...] = ()  # few take a gradient: per-layer inputs, and another layer's keys
 
     def _tiles(self, tokens: int) -> list[slice]:
         count = max(1, -(-tokens // self.tile))
@@ -91,33 +91,42 @@ class Stage:
                 output[tile] = part
         return tuple(outputs)
 
+    @property
+    def sources(self) -> list[Tensor]:
+        """All that takes a gradient beside the inputs."""
+        return [*(x for x in self.constants if x.requires_grad), *self.parameters]
+
     def _tile_gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor], tile: slice) -> list[Any]:
         leaves = [x[tile].detach().requires_grad_() for x in inputs]
+        constants = [x[tile].detach().requires_grad_(x.requires_grad) for x in self.constants]
         with torch.enable_grad():
-            outputs = self.function(False, *leaves, *(x[tile].detach() for x in self.constants))
-        sources = [*leaves, *self.parameters]
-        return list(torch.autograd.grad(outputs, sources, [grad[tile] for grad in grads], allow_unused=True))
+            outputs = self.function(False, *leaves, *constants)
+        sources = [*leaves, *(x for x in constants if x.requires_grad), *self.parameters]
+        graded = [(output, grad[tile]) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
+        if not graded:
+            return [None] * len(sources)
+        return list(torch.autograd.grad([x for x, _ in graded], sources, [x for _, x in graded], allow_unused=True))
 
     def gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Any]:
-        """Return the gradients of the inputs, then of the parameters. Those are summed over tiles in fp32."""
-        tiles = self._tiles(len(inputs[0]))
+        """Return the gradients of the inputs, then of the sources. The parameters' are summed over tiles in fp32."""
+        tiles, every = self._tiles(len(inputs[0])), [*inputs, *self.sources]
         if len(tiles) == 1:
             return self._tile_gradients(inputs, grads, tiles[0])
-        input_grads = [x.new_empty(x.shape) for x in inputs]
-        sums: dict[int, Tensor] = {}
+        by_token, totals = len(every) - len(self.parameters), dict[int, Tensor]()
         for tile in tiles:
             found = self._tile_gradients(inputs, grads, tile)
-            for whole, part in zip(input_grads, found, strict=False):
-                whole[tile] = part
-            for number, part in enumerate(found[len(inputs) :]):
-                if part is not None:
-                    sums[number] = sums[number].add_(part) if number in sums else part.float()
+            for number, part in enumerate(found):
+                if part is not None and number < by_token:
+                    totals[number] = totals[number] if number in totals else part.new_empty(every[number].shape)
+                    totals[number][tile] = part
+                elif part is not None:
+                    totals[number] = totals[number].add_(part) if number in totals else part.float()
             del found, part
-        return input_grads + [sums[n].to(p.dtype) if n in sums else None for n, p in enumerate(self.parameters)]
+        return [totals[number].to(x.dtype) if number in totals else None for number, x in enumerate(every)]
 
     def recomputed(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run a tile at a time, keeping only the inputs for backward."""
-        return _Recomputed.apply(self, len(inputs), *inputs, *self.parameters)
+        return _Recomputed.apply(self, len(inputs), *inputs, *self.sources)
 
 
 class _Recomputed(torch.autograd.Function):

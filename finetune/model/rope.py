@@ -8,6 +8,7 @@ from finetune.basics.errors import UserError, nearest
 _ROPE: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
     "linear": (("factor",), ()),
+    "proportional": ((), ("factor",)),
     "llama3": (("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), ()),
     "yarn": (
         ("factor",),
@@ -15,7 +16,8 @@ _ROPE: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
          "truncate"),
     ),
 }  # fmt: skip
-_MULTIMODAL = ("mrope_section", "mrope_interleaved")  # how pictures use the table, which no override should lose
+# No override should lose how pictures use the table, or how Ministral 3 scales its queries.
+_CARRIED = ("mrope_section", "mrope_interleaved", "llama_4_scaling_beta")
 _BY_LENGTH = {
     "dynamic": "Set rope_scaling to yarn in config_overrides, or to null, which is the same within the model's length.",
     "longrope": "The weights were trained with it, so no other rope can stand in. Choose another model.",
@@ -61,7 +63,7 @@ def _check(values: dict[str, Any], overridden: bool) -> None:
     required, optional = _ROPE[kind]
     if missing := [key for key in required if key not in rope]:
         raise UserError(f"rope_scaling of type {kind} also needs {', '.join(missing)}.")
-    if overridden and (idle := sorted(set(rope) - {"rope_type", *required, *optional, *_MULTIMODAL})):
+    if overridden and (idle := sorted(set(rope) - {"rope_type", *required, *optional, *_CARRIED})):
         raise UserError(f"'{idle[0]}' does nothing in {kind} rope scaling.{nearest(idle[0], required + optional)}")
 
 
@@ -93,6 +95,8 @@ def with_overrides(source: dict[str, Any], changes: dict[str, Any]) -> dict[str,
             _check(plain_rope({"rope_parameters": other}), overridden=False)
         return values
     _check(values, "rope_scaling" in changes)
-    if lost := {key: value for key, value in (source.get("rope_scaling") or {}).items() if key in _MULTIMODAL}:
+    if lost := {key: value for key, value in (source.get("rope_scaling") or {}).items() if key in _CARRIED}:
+        if "llama_4_scaling_beta" in lost:
+            lost["original_max_position_embeddings"] = source["rope_scaling"].get("original_max_position_embeddings")
         values["rope_scaling"] = {"rope_type": "default", **lost, **(values["rope_scaling"] or {})}
     return values

@@ -8,20 +8,25 @@ from typing import Any
 
 from torch import nn
 
+from finetune.attention.mixer import Softmax
 from finetune.attention.recurrence import Recurrence
-from finetune.basics.errors import UserError
 from finetune.model.adapters import Adapter
 from finetune.model.build import empty_model, layers_of
 from finetune.model.config import ModelSpec
 from finetune.model.families import Family, family_of
+from finetune.model.layers.cut import read_mixes
+from finetune.model.lora import base_name
+from finetune.model.packed import likely_formats
 
 
 @dataclass(frozen=True)
 class LayerShape:
-    window: int | None
-    recurrence: Recurrence | None
+    mixes: Softmax | Recurrence
     parameters: int
     trained: int  # how many of them train
+    packed: int  # and how many are quantized
+    packed_bytes: int
+    adapted_experts: int  # the values in fused experts that have a LoRA
     # Values in the matrices that one token meets. Of experts, only those chosen count.
     products: int
     projections: int  # of the products, those that give the mixer's inputs
@@ -31,24 +36,30 @@ class LayerShape:
     norms: int  # over the hidden state
     head_norms: bool
 
+    @property
+    def window(self) -> int | None:
+        return self.mixes.window if isinstance(self.mixes, Softmax) else None
+
+    @property
+    def recurrence(self) -> Recurrence | None:
+        return None if isinstance(self.mixes, Softmax) else self.mixes
+
+    def stored_bytes(self, width: int) -> int:
+        return width * (self.parameters - self.packed) + self.packed_bytes
+
 
 @dataclass(frozen=True)
 class Shape:
     layers: tuple[LayerShape, ...]
     hidden: int
     heads: int
-    kv_heads: int
-    head_dim: int
+    layer_inputs: int  # the width of what the layers together are given beside the hidden state
     vocabulary: int
     tied: bool
     family: Family
     trained_sizes: tuple[int, ...]  # the values in each tensor that trains
-    frozen_sizes: tuple[int, ...]
+    frozen_sizes: tuple[int, ...]  # but for the quantized ones
     head_trains: bool
-
-    @property
-    def kv_parameters(self) -> int:
-        return 2 * self.hidden * self.kv_heads * self.head_dim
 
     @cached_property
     def trained_parameters(self) -> int:
@@ -56,7 +67,7 @@ class Shape:
 
     @cached_property
     def parameters(self) -> int:
-        return self.trained_parameters + sum(self.frozen_sizes)
+        return self.trained_parameters + sum(self.frozen_sizes) + sum(layer.packed for layer in self.layers)
 
     @cached_property
     def outer_parameters(self) -> int:
@@ -65,6 +76,9 @@ class Shape:
     @cached_property
     def outer_trained(self) -> int:
         return self.trained_parameters - sum(layer.trained for layer in self.layers)
+
+    def stored_bytes(self, width: int) -> int:
+        return width * self.outer_parameters + sum(layer.stored_bytes(width) for layer in self.layers)
 
     @property
     def window(self) -> int | None:
@@ -85,42 +99,35 @@ def own_setting(config: Any, key: str) -> Any:
     return getattr(config, key, None) if hasattr(_defaults(config.__class__), key) else None
 
 
-def head_dim_of(model: Any) -> int:
-    stated: Any = (module.head_dim for module in layers_of(model).modules() if hasattr(module, "head_dim"))
-    return int(next(stated, model.config.hidden_size // model.config.num_attention_heads))
+def _projections(matrices: dict[str, int], how: Softmax | Recurrence, hidden: int) -> int:
+    if isinstance(how, Recurrence):
+        return hidden * how.heads * sum(how.channels)
+    own = sum(size for name, size in matrices.items() if "self_attn." in name and "o_proj" not in name)
+    return own or hidden * (how.heads + 2 * how.kv_heads) * how.dim
 
 
-def layer_windows(config: Any) -> list[int | None]:
-    window = own_setting(config, "sliding_window")
-    kinds = own_setting(config, "layer_types") or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
-
-
-def recurrence_of(layer: Any, config: Any) -> Recurrence | None:
-    if not hasattr(layer, "linear_attn"):
-        return None
-    if not hasattr(layer.linear_attn, "in_proj_qkv") or config.hidden_act != "silu":
-        raise UserError("The model is refused: its linear attention is not that of Qwen3.5. Choose another model.")
-    heads, dims = config.linear_num_key_heads, (config.linear_key_head_dim, config.linear_value_head_dim)
-    return Recurrence(heads, config.linear_num_value_heads // heads, *dims, config.linear_conv_kernel_dim)
-
-
-def _layer_shape(layer: nn.Module, config: Any, window: int | None, attention_inputs: int) -> LayerShape:
-    named, hidden, recurrence = dict(layer.named_parameters()), config.hidden_size, recurrence_of(layer, config)
-    in_experts = sum(p.numel() for name, p in named.items() if ".experts." in name)
-    chosen = getattr(config, "num_experts_per_tok", 1) if in_experts else 0
+def _layer_shape(layer: nn.Module, config: Any, how: Softmax | Recurrence, packed: dict[Any, int]) -> LayerShape:
+    """`packed` has the bytes of each parameter that is quantized."""
+    named, hidden = dict(layer.named_parameters()), config.hidden_size
+    own = {f".{base_name(name)}": p for name, p in named.items() if ".lora_" not in name}
+    in_experts = sum(p.numel() for name, p in own.items() if ".experts." in name)
+    chosen = (getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 1)) if in_experts else 0
     offered = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or chosen or 1
-    dense = sum(p.numel() for name, p in named.items() if p.ndim == 2 and ".experts." not in name)
-    norms = [name for name, p in named.items() if "norm" in name and name.endswith("weight") and "original" not in name]
-    dense_width = getattr(config, "intermediate_size", None) or 4 * hidden
+    matrices = {name: p.numel() for name, p in own.items() if p.ndim == 2 and ".experts." not in name}
+    adapters = sum(p.numel() for name, p in named.items() if ".lora_" in name and "experts.lora" not in base_name(name))
+    routed = in_experts * chosen // offered
+    unrouted = sum(size for name, size in matrices.items() if ".mlp." in name and "_proj" in name)
+    norms = [name for name in own if "norm" in name and name.endswith("weight")]
     return LayerShape(
-        window=window,
-        recurrence=recurrence,
+        mixes=how,
         parameters=sum(p.numel() for p in named.values()),
         trained=sum(p.numel() for p in named.values() if p.requires_grad),
-        products=dense + in_experts * chosen // offered,
-        projections=hidden * (recurrence.heads * sum(recurrence.channels) if recurrence else attention_inputs),
-        mlp=in_experts * chosen // offered // (3 * hidden) or dense_width,
+        packed=sum(p.numel() for p in named.values() if p in packed),
+        packed_bytes=sum(packed.get(p, 0) for p in named.values()),
+        adapted_experts=sum(x.get_param().numel() for x in layer.modules() if hasattr(x, "parameter_name")),
+        products=sum(matrices.values()) + adapters + routed,
+        projections=_projections(matrices, how, hidden),
+        mlp=(routed + unrouted) // (3 * hidden) or getattr(config, "intermediate_size", None) or 4 * hidden,
         experts=chosen,
         sparsity=offered // chosen if chosen else 1,
         norms=sum("attn." not in name for name in norms),
@@ -130,28 +137,24 @@ def _layer_shape(layer: nn.Module, config: Any, window: int | None, attention_in
 
 @functools.cache
 def _measured(described: str) -> Shape:
-    values, adapter = json.loads(described)
-    model = empty_model(ModelSpec(values, "", adapter and Adapter(**adapter)))
-    config, heads = model.config, model.config.num_attention_heads
-    kv_heads, head_dim = own_setting(config, "num_key_value_heads") or heads, head_dim_of(model)
-    layers = zip(layers_of(model), layer_windows(config), strict=False)
+    values, adapter, quantization = json.loads(described)
+    model = empty_model(spec := ModelSpec(values, "", adapter and Adapter(**adapter), quantization))
+    config, named, layers = model.config, dict(model.named_parameters()), layers_of(model)
+    packed = {named[name]: form.size(named[name].numel()) for name, form in likely_formats(model, spec).items()}
     return Shape(
-        layers=tuple(
-            _layer_shape(layer, config, window, (heads + 2 * kv_heads) * head_dim) for layer, window in layers
-        ),
+        layers=tuple(_layer_shape(x, config, how, packed) for x, how in zip(layers, read_mixes(model), strict=True)),
         hidden=config.hidden_size,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        heads=config.num_attention_heads,
+        layer_inputs=len(layers) * (own_setting(config, "hidden_size_per_layer_input") or 0),
         vocabulary=config.vocab_size,
         tied=bool(config.tie_word_embeddings),
         family=family_of(config.model_type),
-        trained_sizes=tuple(p.numel() for p in model.parameters() if p.requires_grad),
-        frozen_sizes=tuple(p.numel() for p in model.parameters() if not p.requires_grad),
+        trained_sizes=tuple(p.numel() for p in named.values() if p.requires_grad),
+        frozen_sizes=tuple(p.numel() for p in named.values() if not p.requires_grad and p not in packed),
         head_trains=model.get_output_embeddings().weight.requires_grad,
     )
 
 
 def shape_of(spec: ModelSpec) -> Shape:
     """The points of a sweep mostly have one model, so it is built once."""
-    return _measured(json.dumps([spec.values, spec.adapter and vars(spec.adapter)], sort_keys=True))
+    return _measured(json.dumps([spec.values, spec.adapter and vars(spec.adapter), spec.quantization], sort_keys=True))

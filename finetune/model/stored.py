@@ -5,6 +5,7 @@ one. In each case a parameter's values are those of one or more stored tensors, 
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -64,7 +65,19 @@ def stored_form(model: Any, stored: list[str]) -> tuple[dict[str, Pieces], str]:
     return form, placed(next(f"{name}." for name, child in model.named_children() if child is body_of(model)))
 
 
+def buffer_key(name: str, stored: Iterable[str]) -> str:
+    """The stored name of a buffer. A vision tower may have one of the same name within it."""
+    matches = [key for key in stored if key.endswith("." + name.partition(".")[2])]
+    if not matches:
+        raise UserError(f"The model's files lack {name}. Download it again, or check config_overrides.")
+    return max(matches, key=lambda key: ("language_model" in key, -len(key)))
+
+
 def is_passenger(model: Any, key: str, body: str, multimodal: bool) -> bool:
     """Whether a stored tensor that fills no parameter still belongs in the export, as a vision tower's do."""
-    skipped = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    skipped = [
+        x for part in (model, body_of(model)) for x in getattr(part, "_keys_to_ignore_on_load_unexpected", 0) or ()
+    ]
+    if getattr(model.config, "num_nextn_predict_layers", 0):  # for speculative decoding, after the last layer
+        skipped.append(rf"\.layers\.{model.config.num_hidden_layers}\.")
     return (multimodal and not key.startswith(body)) or any(re.search(pattern, key) for pattern in skipped)

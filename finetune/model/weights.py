@@ -11,11 +11,15 @@ from safetensors import SafetensorError, safe_open
 from torch.distributed.tensor import DTensor
 
 from finetune.basics.errors import UserError
-from finetune.model.stored import Pieces, is_passenger, stored_form
+from finetune.model.build import stored_buffers
+from finetune.model.formats import Format
+from finetune.model.quantized_files import Quantized, find_quantized
+from finetune.model.stored import Pieces, buffer_key, is_passenger, stored_form
 from finetune.system.hashes import files_hash
 from finetune.system.storage import read_json
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+UNTOUCHED = "model-untouched.safetensors"  # in an export, the source's tensors that do not train
 _DERIVED = (".inv_freq", ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions saved
 
 
@@ -83,9 +87,45 @@ class SourceWeights:
         self._grown: set[str] = set()  # tables to which the model adds rows, for new tokens
         self._aliases: dict[str, str] = {}  # of tied weights
 
-    def stored(self, key: str, span: slice | None = None) -> torch.Tensor:
-        with safe_open(self.files[key], "pt") as file:
+        self.quantization = config.get("quantization_config") or config.get("text_config", {}).get(
+            "quantization_config"
+        )
+        self._raw = dict(self.files)
+        self.quantized: dict[str, Quantized] = find_quantized(self.quantization, self.shapes, self._read_raw)
+        for key, tensor in self.quantized.items():  # from here on, each counts as one plain tensor
+            path = self._raw[tensor.keys[0]]
+            for part in tensor.keys:
+                del self.files[part], self.shapes[part]
+                self._in_float32.discard(part)
+            self.files[key], self.shapes[key] = path, tensor.shape
+
+    def _read_raw(self, key: str, span: slice | None = None) -> torch.Tensor:
+        with safe_open(self._raw[key], "pt") as file:
             return file.get_tensor(key) if span is None else file.get_slice(key)[span]
+
+    def stored(self, key: str, span: slice | None = None) -> torch.Tensor:
+        return self.quantized[key].values(span or slice(None)) if key in self.quantized else self._read_raw(key, span)
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._raw.values())
+
+    def format_of(self, name: str) -> Format | None:
+        """That of a parameter which the files hold quantized, in whole blocks."""
+        formats = {self.quantized[key].format if key in self.quantized else None for key, _ in self.form[name]}
+        form, pieces = formats.pop(), self.form[name]
+        is_whole = form and (len(pieces) == 1 or all(math.prod(shape) % form.block == 0 for _, shape in pieces))
+        return form if form and is_whole and not formats and form.block_bytes % 4 == 0 else None
+
+    def read_packed(self, name: str, blocks: slice) -> torch.Tensor:
+        """Some blocks of such a parameter, as they are."""
+        parts, at = [], 0
+        for tensor in (self.quantized[key] for key, _ in self.form[name]):
+            count = tensor.format.blocks(math.prod(tensor.shape))
+            if (start := max(0, blocks.start - at)) < (stop := min(count, blocks.stop - at)):
+                parts.append(tensor.packed(slice(start, stop)))
+            at += count
+        return torch.cat(parts)
 
     def check(self, model: Any, multimodal: bool = False) -> "SourceWeights":
         """Refuse files that do not hold exactly the weights of the model, which has no adapter."""
@@ -116,7 +156,9 @@ class SourceWeights:
                 found = f"has the shape {has}" if has else "is missing"
                 raise UserError(f"The config needs {key} of shape {shape}, but in {self.folder} it {found}. {advice}")
         spare = {key for key in spare if not key.endswith(_DERIVED) or (multimodal and not key.startswith(body))}
-        for key in sorted(spare):
+        buffers = {buffer_key(name, self.files) for name in stored_buffers(model)}
+        spare |= buffers
+        for key in sorted(spare - buffers):
             if not is_passenger(model, key, body, multimodal) or key.endswith(head):
                 raise UserError(f"{self.folder} holds {key}, for which the config has no place. {advice}")
         self.passengers = sorted(spare)
@@ -162,10 +204,20 @@ class SourceWeights:
     def fingerprint(self, sampled: bool = False) -> str:
         """A hash of every byte. Records before identity version 2 have a `sampled` one, of each tensor's two ends."""
         if not sampled:
-            return files_hash(self.files.values(), self.cache_dir)
+            return files_hash(self.paths, self.cache_dir)
         hasher = xxhash.xxh3_64()
         for key in sorted(key for key in self.files if self.shapes[key]):
             count = self.shapes[key][0]
             for span in (slice(0, 1), slice(count - 1, count)):
                 hasher.update(self.stored(key, span).float().numpy().tobytes())
         return hasher.hexdigest()
+
+
+def load_buffers(model: Any, stored: SourceWeights | Path | None) -> None:
+    """From a model's files, or from a checkpoint's assets. With neither, they keep the values that they start with."""
+    for name, buffer in stored_buffers(model).items():
+        if isinstance(stored, SourceWeights):
+            buffer.copy_(stored.stored(buffer_key(name, stored.files)))
+        elif stored:
+            with safe_open(stored / UNTOUCHED, "pt") as file:
+                buffer.copy_(file.get_tensor(buffer_key(name, file.keys())))

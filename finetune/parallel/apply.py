@@ -1,19 +1,23 @@
 """Parallelism applied to a plain model from outside, in order: kernels, exchange, recomputation, sharding."""
 
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from finetune.attention.choice import DELTA_KERNELS, choose_kernel, likely_kernel
-from finetune.attention.kernels.base import DETERMINISTIC, WINDOWS, Need
+from finetune.attention.choice import DELTA_KERNELS, KERNELS, Choice, choose_kernel, likely_kernel
+from finetune.attention.kernels.base import DETERMINISTIC, WINDOWS, Declared, Need
+from finetune.attention.mixer import Softmax
 from finetune.config.layout import local_heads
 from finetune.config.recipe import Recipe
 from finetune.model.decoder import Decoder
+from finetune.model.formats import Format
 from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import Shape
 from finetune.parallel import fsdp, ring
-from finetune.parallel.backend import Backend
+from finetune.parallel.backend import Backend, Tools
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.ulysses import Heads
 
@@ -27,44 +31,59 @@ def kernel_need(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: 
     return Need(device, dtype, heads, kv_heads, dim, frozenset(features), generation)
 
 
-def model_needs(device: torch.device, shape: Shape, recipe: Recipe, ulysses: int) -> tuple[Need, Need | None]:
-    """What a model asks of its attention kernel, and of that of its recurrent layers if it has any."""
-    dtype, exact, sizes = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else [], shape.recurrence
-    local = local_heads(shape.heads, shape.kv_heads, ulysses)
-    need = kernel_need(device, dtype, *local, shape.head_dim, *exact, *([WINDOWS] if shape.window else []))
-    return need, kernel_need(
-        device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact
-    ) if sizes else None
+@dataclass(frozen=True)
+class Request:
+    """What one kind of layer asks of a kernel, and which it may have."""
+
+    need: Need
+    name: str
+    among: Mapping[str, type[Declared]]
+    heads: tuple[int, int]  # that Ulysses deals out: of queries, and of keys
+
+    def choose(self, gather: Callable[[Any], list[Any]]) -> Choice:
+        return choose_kernel(self.name, self.need, gather, self.among)
+
+
+def requests(device: torch.device, shape: Shape, recipe: Recipe, ulysses: int) -> dict[Hashable, Request]:
+    """By the kind of layer, with attention first."""
+    dtype, exact, found = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else [], {}
+    attending = [layer.mixes for layer in shape.layers if isinstance(layer.mixes, Softmax)]
+    for heads, kv_heads, dim in dict.fromkeys(how.kind for how in attending):
+        windows = {WINDOWS for how in attending if how.window and how.kind == (heads, kv_heads, dim)}
+        need = kernel_need(device, dtype, *local_heads(heads, kv_heads, ulysses), dim, *exact, *windows)
+        found[heads, kv_heads, dim] = Request(need, recipe.attention_kernel, KERNELS, (heads, kv_heads))
+    if not (sizes := shape.recurrence):
+        return {**found}
+    need = kernel_need(device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact)
+    return {**found, sizes.kind: Request(need, "auto", DELTA_KERNELS, (sizes.heads, sizes.heads))}
 
 
 def likely_kernels(shape: Shape, recipe: Recipe, ulysses: int, generation: int) -> tuple[str, ...]:
     """The names of the kernels that a GPU of this generation would run."""
-    needs = model_needs(torch.device("cpu"), shape, recipe, ulysses)
-    need, *others = (replace(x, device=torch.device("cuda"), generation=generation) for x in needs if x)
-    return likely_kernel(recipe.attention_kernel, need), *(likely_kernel("auto", x, DELTA_KERNELS) for x in others)
+    return tuple(
+        likely_kernel(x.name, replace(x.need, device=torch.device("cuda"), generation=generation), x.among)
+        for x in requests(torch.device("cpu"), shape, recipe, ulysses).values()
+    )
 
 
 def checked_backend(mesh: Mesh, shape: Shape, recipe: Recipe) -> Backend:
     """The kernels and the exchange. They come first, since the memory plan depends on which kernels pass."""
-    world, layout, dtype, device = mesh.world, mesh.layout, compute_dtype(recipe), mesh.world.device
-    need, delta_need = model_needs(device, shape, recipe, layout.ulysses)
-    group = mesh.ring if layout.ring > 1 else None
-    if group:
-        kernel, title, error = None, ring.TITLE, max(world.each(lambda: ring.check_ring(group, need)))
-    else:
-        choice = choose_kernel(recipe.attention_kernel, need, world.gather)
-        kernel, title, error = choice.kernel, f"{choice.kernel.name}: {choice.kernel.title}", choice.error
-    heads = Heads(mesh.ulysses, shape.heads, shape.kv_heads, device) if layout.ulysses > 1 else None
-    delta_kernel = delta_heads = None
-    if delta_need:
-        choice = choose_kernel("auto", delta_need, world.gather, DELTA_KERNELS)
-        delta_kernel, title, error = choice.kernel, f"{title}, with {choice.kernel.title},", max(error, choice.error)
-        delta_heads = Heads(mesh.ulysses, delta_need.kv_heads, delta_need.kv_heads, device) if heads else None
-    description = f"{title} in {str(dtype).removeprefix('torch.')}; self-check passed (error {error:.0e})"
-    return Backend(device, kernel, delta_kernel, heads, delta_heads, group, description)
+    world, layout, device = mesh.world, mesh.layout, mesh.world.device
+    group, tools, titles, error = mesh.ring if layout.ring > 1 else None, {}, [], 0.0
+    for kind, request in requests(device, shape, recipe, layout.ulysses).items():
+        if group:
+            choice = Choice(None, max(world.each(partial(ring.check_ring, group, request.need))))
+        else:
+            choice = request.choose(world.gather)
+        titles.append(f"{choice.kernel.name}: {choice.kernel.title}" if choice.kernel else ring.TITLE)
+        heads = Heads(mesh.ulysses, *request.heads, device) if layout.ulysses > 1 else None
+        tools[kind], error = Tools(choice.kernel, heads), max(error, choice.error)
+    title, dtype = ", with ".join(dict.fromkeys(titles)), str(compute_dtype(recipe)).removeprefix("torch.")
+    return Backend(device, tools, group, f"{title} in {dtype}; self-check passed (error {error:.0e})")
 
 
-def parallelize(model: Any, recipe: Recipe, mesh: Mesh, memory: MemoryPlan) -> Decoder:
-    decoder = Decoder(model, memory, recipe.torch_compile)
+def parallelize(model: Any, recipe: Recipe, mesh: Mesh, memory: MemoryPlan, formats: dict[str, Format]) -> Decoder:
+    """`formats` names the weights that are held quantized."""
+    decoder = Decoder(model, memory, recipe.torch_compile, formats)
     fsdp.shard(decoder, mesh, compute_dtype(recipe), recipe.offloads, keep_gathered="shard_grad_op" in recipe.fsdp)
     return decoder

@@ -1,5 +1,6 @@
 """The mixers of a micro-batch: which kernel, over which blocks, with which exchange between ranks."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,9 +10,9 @@ import torch
 
 from finetune.attention.chunked import ChunkAttention, DeviceLookback, KeyStore
 from finetune.attention.kernels.base import Kernel
-from finetune.attention.kernels.delta import DeltaKernel
 from finetune.attention.mixer import Exchange, Mixer, NoExchange, Softmax, SoftmaxMixer
 from finetune.attention.recurrence import DeltaMixer, Recurrence, StateStore, Wave
+from finetune.attention.sinks import SinkMixer
 from finetune.attention.softmax import Attention, BlockAttention
 from finetune.batching.blocks import Pass
 from finetune.batching.lookback import Shelved, halo_of, look_back
@@ -25,20 +26,29 @@ from finetune.system.pages import HostPages, HostShelf, Shelf
 
 
 @dataclass(frozen=True)
+class Tools:
+    """For one kind of layer."""
+
+    kernel: Any  # None under a ring, whose library calls its own
+    heads: Heads | None = None  # None without Ulysses
+
+    @property
+    def first_head(self) -> int:
+        return self.heads.place * self.heads.local if self.heads else 0
+
+
+@dataclass(frozen=True)
 class Backend:
     """How this rank's tokens meet the others', for a whole run."""
 
     device: torch.device
-    kernel: Kernel | None  # None under a ring, whose library calls its own
-    delta_kernel: DeltaKernel | None = None  # for a model with recurrent layers
-    heads: Heads | None = None  # None without Ulysses
-    delta_heads: Heads | None = None
+    tools: dict[Hashable, Tools]  # by the kind of layer
     ring: Any = None  # its process group
     description: str = ""
 
     @property
     def kernel_names(self) -> tuple[str, ...]:
-        return tuple(kernel.name for kernel in (self.kernel, self.delta_kernel) if kernel)
+        return tuple(each.kernel.name for each in self.tools.values() if each.kernel)
 
 
 def _passes(chunk: Chunk, window: int | None, at_targets: bool) -> tuple[Pass, ...]:
@@ -96,7 +106,7 @@ class MixerFactory:
     def __init__(self, backend: Backend, chunk: Chunk, store: Store | None = None, writes: bool = False) -> None:
         self.backend, self.chunk, self.store, self.writes = backend, chunk, store, writes
         self.longest = max(node.position + node.end - node.start for node in chunk.nodes)
-        self._plans: dict[tuple[int | None, bool], Attention | DeviceLookback] = {}
+        self._plans: dict[Hashable, Attention | DeviceLookback] = {}
         self._waves: list[Wave] = []
 
     def for_layer(self, number: int, split: LayerSplit, is_last: bool) -> Mixer:
@@ -110,32 +120,34 @@ class MixerFactory:
 
     def _attending(self, number: int, how: Softmax, at_targets: bool) -> Mixer:
         window = how.window if how.window and how.window < self.longest and not self.backend.ring else None
-        if (window, at_targets) not in self._plans:
-            self._plans[window, at_targets] = self._plan(window, at_targets)
-        attention = self._plans[window, at_targets]
+        tools, key = self.backend.tools[how.kind], (how.kind, window, at_targets)
+        if key not in self._plans:
+            self._plans[key] = self._plan(tools.kernel, window, at_targets)
+        attention = self._plans[key]
         if isinstance(attention, DeviceLookback):
             assert self.store
             attention = ChunkAttention(attention, self.store.keys(number), self.writes)
-        exchange = self._exchange(self.backend.heads, self.chunk.query_counts if at_targets else None)
+        exchange = self._exchange(tools.heads, self.chunk.query_counts if at_targets else None)
+        if how.sinks:
+            return SinkMixer(attention, exchange, how.scale, tools.first_head, how.heads)
         return SoftmaxMixer(attention, exchange, how.scale)
 
-    def _plan(self, window: int | None, at_targets: bool) -> Attention | DeviceLookback:
+    def _plan(self, kernel: Kernel | None, window: int | None, at_targets: bool) -> Attention | DeviceLookback:
         backend, chunk, passes = self.backend, self.chunk, _passes(self.chunk, window, at_targets)
-        if backend.kernel is None:
+        if kernel is None:
             return RingAttention(backend.ring, backend.device, passes)
         if not self.store:
-            return BlockAttention(backend.kernel, backend.device, passes)
+            return BlockAttention(kernel, backend.device, passes)
         shelved = self.store.shelved(window)
         plan, stored = look_back(passes, chunk.places, shelved), chunk.places.searchsorted(shelved.places[chunk.number])
-        return DeviceLookback(backend.kernel, backend.device, plan, chunk.number, stored)
+        return DeviceLookback(kernel, backend.device, plan, chunk.number, stored)
 
     def _recurrent(self, number: int, sizes: Recurrence) -> Mixer:
-        chunk, kernel, heads, store = self.chunk, self.backend.delta_kernel, self.backend.delta_heads, self.store
-        assert kernel
+        chunk, tools, store = self.chunk, self.backend.tools[sizes.kind], self.store
         if not self._waves:
-            waves = recurrence_waves(chunk.nodes, chunk.places, kernel.tokens)
+            waves = recurrence_waves(chunk.nodes, chunk.places, tools.kernel.tokens)
             self._waves = [Wave(wave, chunk.places, sizes.taps, self.backend.device) for wave in waves]
         states = store.states(number) if store else StateStore()
         handed_on = store.handed_on[chunk.number] if store and self.writes else set()
-        first_head = heads.place * heads.local if heads else 0
-        return DeltaMixer(sizes, kernel, self._exchange(heads), self._waves, first_head, states, handed_on)
+        exchange = self._exchange(tools.heads)
+        return DeltaMixer(sizes, tools.kernel, exchange, self._waves, tools.first_head, states, handed_on)

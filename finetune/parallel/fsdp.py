@@ -67,3 +67,5 @@ def reshard(decoder: Decoder) -> None:
     for module in (decoder.model, *(layer.split.module for layer in decoder.layers)):
         assert isinstance(module, FSDPModule)
         module.reshard()
+    for layer in decoder.layers:
+        layer.packed.empty()

@@ -1,11 +1,20 @@
 """Arithmetic that a step needs."""
 
+from finetune.attention.mixer import Softmax
 from finetune.batching.step import Work
 from finetune.model.shape import LayerShape, Shape
 
 
-def _per_pair(shape: Shape) -> int:
-    return 4 * shape.heads * shape.head_dim
+def _per_pair(layer: LayerShape) -> int:
+    how = layer.mixes
+    return 2 * how.heads * (how.key_dim + how.value_dim) if isinstance(how, Softmax) else 0
+
+
+def _for_keys(shape: Shape, layer: LayerShape) -> int:
+    """The products that the last layer needs for every token."""
+    if not isinstance(how := layer.mixes, Softmax):
+        return layer.projections
+    return 0 if how.source is not None else min(layer.projections, 2 * shape.hidden * how.kv_heads * how.dim)
 
 
 def _per_recurrent_token(layer: LayerShape) -> int:
@@ -14,11 +23,11 @@ def _per_recurrent_token(layer: LayerShape) -> int:
     return 6 * sizes.heads * sizes.group * sizes.key_dim * sizes.value_dim if sizes else 0
 
 
-def _mixing(shape: Shape, layer: LayerShape, tokens: int, pairs: int, window_pairs: int) -> int:
+def _mixing(layer: LayerShape, tokens: int, pairs: int, window_pairs: int) -> int:
     """One forward pass of a layer's mixer."""
     if layer.recurrence:
         return _per_recurrent_token(layer) * tokens
-    return _per_pair(shape) * (window_pairs if layer.window else pairs)
+    return _per_pair(layer) * (window_pairs if layer.window else pairs)
 
 
 def _passes(layer: LayerShape) -> float:
@@ -28,21 +37,21 @@ def _passes(layer: LayerShape) -> float:
 
 def pair_cost(shape: Shape) -> float:
     """The work of one query-key pair in the layers that see all keys, as a share of the matrix work of one token."""
-    full = sum(not layer.window and not layer.recurrence for layer in shape.layers)
-    return full * _per_pair(shape) / sum(2 * layer.products for layer in shape.layers)
+    full = sum(_per_pair(layer) for layer in shape.layers if not layer.window)
+    return full / sum(2 * layer.products for layer in shape.layers)
 
 
 def _arithmetic(shape: Shape, work: Work, backward: bool) -> float:
     total, frozen = 0.0, work.frozen_tokens
     for number, layer in enumerate(shape.layers, 1):
         passes, mixer_passes = (_passes(layer), 3) if backward else (1, 1)
-        mixing = _mixing(shape, layer, work.computed_tokens, work.computed_pairs, work.computed_window_pairs)
-        frozen_mixing = _mixing(shape, layer, frozen, work.frozen_pairs, work.frozen_window_pairs)
+        mixing = _mixing(layer, work.computed_tokens, work.computed_pairs, work.computed_window_pairs)
+        frozen_mixing = _mixing(layer, frozen, work.frozen_pairs, work.frozen_window_pairs)
         everywhere = layer.products
         if number == len(shape.layers):  # it finishes only the tokens that predict a target
-            everywhere = layer.projections if layer.recurrence else shape.kv_parameters
+            everywhere = _for_keys(shape, layer)
             if not layer.recurrence:
-                mixing, frozen_mixing = _mixing(shape, layer, 0, work.target_pairs, work.target_window_pairs), 0
+                mixing, frozen_mixing = _mixing(layer, 0, work.target_pairs, work.target_window_pairs), 0
         total += 2 * everywhere * (frozen + passes * (work.computed_tokens - frozen))
         total += 2 * (layer.products - everywhere) * passes * work.computed_targets
         total += frozen_mixing + mixer_passes * (mixing - frozen_mixing)
@@ -76,7 +85,7 @@ def _repeated(shape: Shape, layer: LayerShape, level: str) -> int:
         return once - layer.products
     again = once
     if shape.family.written_out or layer.recurrence:  # backward needs no values from each half's last linear maps
-        values = shape.kv_parameters // 2 if layer.head_norms and not layer.recurrence else layer.projections
+        values = _for_keys(shape, layer) // 2 if layer.head_norms and not layer.recurrence else layer.projections
         again -= values + shape.hidden * layer.mlp
     return once - layer.products + again + (0 if level == "light" else layer.projections)
 
@@ -100,7 +109,7 @@ def stock_flops(shape: Shape, work: Work, layer_forwards: int = 1) -> float:
     total = 2.0 * (2 + shape.head_trains) * shape.vocabulary * shape.hidden * work.tokens
     for layer in shape.layers:
         total += 2 * layer.products * work.tokens * (layer_forwards - 1 + _passes(layer))
-        total += _mixing(shape, layer, work.tokens, work.pairs, work.window_pairs) * (layer_forwards + 2)
+        total += _mixing(layer, work.tokens, work.pairs, work.window_pairs) * (layer_forwards + 2)
     return total
 
 

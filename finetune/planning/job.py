@@ -174,6 +174,8 @@ class Job:
         export = self.shape.trained_parameters * (4 if self.export_dtype == "float32" else 2)
         if self.spec.adapter and recipe.config_overrides:  # it is also merged
             export += self.shape.parameters * (4 if self.spec.dtype == "float32" else 2)
+        if self.spec.adapter and self.spec.adapter.in_4bit:  # its base is written as training saw it
+            export += self.shape.parameters * (2 if recipe.bf16 else 4)
         size = self.checkpoint_bytes()
         return max(most * size, at_end * size + export) - present * size + (0 if start else self.scores_bytes())
 

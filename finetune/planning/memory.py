@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from finetune.attention.kernels.cudnn import Cudnn
 from finetune.attention.kernels.delta import FlaDelta, TorchDelta
+from finetune.attention.mixer import Softmax
 from finetune.batching.chunks import frozen_chunk_size
 from finetune.batching.step import Work
 from finetune.config.layout import Layout, local_heads
@@ -89,16 +90,16 @@ class _Token:
 
 
 @functools.cache
-def _token(shape_sizes: tuple[int, int, int, int], layer: LayerShape, width: int, group: int, run: int) -> _Token:
+def _token(hidden: int, layer: LayerShape, width: int, group: int, run: int) -> _Token:
     """`group` is the size of the Ulysses group, and `run` the tokens between two stored states of a recurrence."""
-    hidden, heads, kv_heads, dim = shape_sizes
     common = hidden * width, hidden * FP32, layer.mlp * width, 3 * layer.experts * hidden * width
-    if sizes := layer.recurrence:
+    if not isinstance(sizes := layer.mixes, Softmax):
         padded, values = -(-sizes.heads // group) * group, sizes.group * sizes.value_dim
         gated_norm = sizes.heads * values * (3 * FP32 + 3 * width)
         inputs = padded * (sum(sizes.channels) * width + 2 * sizes.group * FP32)
         states = padded * values * sizes.key_dim * FP32 // run
         return _Token(*common, sizes.heads * values * width, gated_norm, padded * values * width, inputs, 0, states)
+    heads, kv_heads, dim = sizes.kind
     inner_norms = (heads + kv_heads) * dim * (FP32 + width) if layer.head_norms else 0
     padded, repeated = (count * group for count in local_heads(heads, kv_heads, group))
     queries, keys_and_values = padded * dim * width, 2 * repeated * dim * width
@@ -134,8 +135,8 @@ class MemoryModel:
         return FlaDelta.tokens if FlaDelta.name in self.kernels else TorchDelta.tokens
 
     def _token(self, layer: LayerShape) -> _Token:
-        s, run = self.shape, self._recurrent_run if layer.recurrence else 0
-        return _token((s.hidden, s.heads, s.kv_heads, s.head_dim), layer, self._width, self.layout.ulysses, run)
+        run = self._recurrent_run if layer.recurrence else 0
+        return _token(self.shape.hidden, layer, self._width, self.layout.ulysses, run)
 
     def _kept(self, layer: LayerShape, level: str) -> int:
         """Bytes that one layer keeps on the device for backward, for each token that needs a gradient."""
@@ -156,7 +157,7 @@ class MemoryModel:
         per_query_head = 2 * t.output  # gradients of keys and values, before they are summed over each group
         if self.on_cpu:
             return tokens * (t.keys_and_values if layer.window else per_query_head)
-        heads, _ = local_heads(self.shape.heads, self.shape.kv_heads, self.layout.ulysses)
+        heads = -(-self.shape.heads // self.layout.ulysses)
         # To be deterministic, flash attention sums the queries' gradient apart for each multiprocessor of a head.
         copies = -(-_MULTIPROCESSORS // heads) if self.recipe.deterministic else 1
         padded = 2 * t.output + t.inputs if Cudnn.name in self.kernels and not layer.window else 0  # cuDNN's copies
@@ -210,18 +211,31 @@ class MemoryModel:
     def _state(self) -> dict[str, int]:
         """One rank's share of the weights, gradients and moments. Offloaded, each of the first two is pinned."""
         s, pinned = self.shape, self.recipe.offloads
+        packed = self._shards(tuple(layer.packed_bytes for layer in s.layers), 1, pinned)
         if not self.trains:
-            return {"weights": self._shards((*s.trained_sizes, *s.frozen_sizes), self._width, pinned)}
+            return {"weights": packed + self._shards((*s.trained_sizes, *s.frozen_sizes), self._width, pinned)}
         trained, frozen = self._shards(s.trained_sizes, FP32, pinned), self._shards(s.frozen_sizes, self._width, pinned)
         moments = ADAM_MOMENTS * self._shards(s.trained_sizes, FP32, pinned=False)
-        return {"weights": trained + frozen, "gradients": trained, "optimizer state": moments}
+        return {"weights": trained + frozen + packed, "gradients": trained, "optimizer state": moments}
 
     def _gathered(self) -> int:
-        sizes = sorted((layer.parameters for layer in self.shape.layers), reverse=True)
+        sizes = sorted((layer.stored_bytes(self._width) for layer in self.shape.layers), reverse=True)
         # With real shards, a prefetched layer and the buffer that it arrives in lie beside the current one.
         in_flight = 3 if self.layout.shards > 1 or self.recipe.offloads else 1
         layers = sizes if "shard_grad_op" in self.recipe.fsdp else sizes[:in_flight]
-        return self._width * (self.shape.outer_parameters + sum(layers))
+        # One layer at a time is dequantized. A LoRA on experts makes its own sum of their weights, and its gradient.
+        unpacked = max(layer.packed + 2 * layer.adapted_experts for layer in self.shape.layers)
+        return self._width * (self.shape.outer_parameters + unpacked) + sum(layers)
+
+    @functools.cached_property
+    def _constants(self) -> int:
+        """A token's rotary phases, id and position, per-layer inputs, and the keys that layers lend, with gradients."""
+        layers = self.shape.layers
+        attending = [layer.mixes for layer in layers if isinstance(layer.mixes, Softmax)]
+        sources = {how.source for how in attending if how.source is not None}
+        lent = sum(2 * self._token(layers[number]).keys_and_values for number in sources)
+        inputs = self.shape.layer_inputs * (2 * FP32 + 4 * self._width)  # with what their norm keeps
+        return 2 * FP32 * sum({how.dim for how in attending}) + 2 * INT64 + lent + inputs
 
     def _kept_by_inner_layers(self, inner: list[tuple[LayerShape, str]], tokens: float) -> float:
         """By all layers but the last."""
@@ -230,8 +244,7 @@ class MemoryModel:
         on_their_way = min(levels.count("offload"), 2) * max((self._kept(x, "lean") for x, _ in set(inner)), default=0)
         without_input = max(0, levels.count("sparse") - 1) // 2  # one more may have rebuilt its input by now
         forgotten = without_input * self.shape.hidden * self._width
-        rotation, ids_and_positions = 2 * self.shape.head_dim * FP32, 2 * INT64
-        return tokens * (kept + on_their_way - forgotten + rotation + ids_and_positions)
+        return tokens * (kept + on_their_way - forgotten + self._constants)
 
     def parked(self, levels: tuple[str, ...], tokens: float) -> float:
         """The bytes that wait for backward on the host, for so many of a rank's tokens."""
@@ -296,6 +309,7 @@ class MemoryModel:
             return [running_ahead, (gathered, 0, logits)]
 
         kept = self._kept_by_inner_layers(inner, tokens)
+        kept += width * sum(layer.adapted_experts for layer, own in inner if own == "none")
         kept_by_last = tokens * (t.norm if level == "none" else t.hidden)
         kept_by_last += tokens * (t.inputs if last.recurrence else t.keys_and_values)
         kept_by_last += targets * (self._kept(last, level) + t.norm + t.hidden)  # with the final norm and its output

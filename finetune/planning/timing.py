@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from finetune.attention.mixer import Softmax
 from finetune.batching.step import Work
 from finetune.config.layout import local_heads
 from finetune.model.recompute import MemoryPlan
@@ -85,7 +86,7 @@ class Clock:
     def _computing(self, flops: float) -> float:
         """A sequence group's seconds. Ranks beyond the number of heads hold only padding, and are no help."""
         shape, layout = self.job.shape, self.job.layout
-        busy = shape.heads / local_heads(shape.heads, shape.kv_heads, layout.ulysses)[0] * layout.ring
+        busy = shape.heads / -(-shape.heads // layout.ulysses) * layout.ring
         return flops / (self.flops * busy)
 
     def exchanged(self, work: Work) -> float:
@@ -93,17 +94,18 @@ class Clock:
         shape, layout, total = self.job.shape, self.job.layout, 0.0
         graded, last = work.computed_tokens - work.frozen_tokens, len(shape.layers) - 1
         passing = work.computed_tokens + work.stored_tokens + graded  # forward, ahead and backward
-        heads, kv_heads = local_heads(shape.heads, shape.kv_heads, layout.ulysses)
         for number, (layer, level) in enumerate(zip(shape.layers, self.memory.levels, strict=True)):
-            inputs, output = (heads + 2 * kv_heads) * shape.head_dim * self._width, heads * shape.head_dim * self._width
-            if sizes := layer.recurrence:
-                own = -(-sizes.heads // layout.ulysses)
-                inputs = own * (sum(sizes.channels) * self._width + 2 * sizes.group * FP32)
-                output = own * sizes.channels[2] * self._width
-            elif number == last:  # only the targets have queries and outputs there
+            if isinstance(how := layer.mixes, Softmax):
+                heads, kv_heads = local_heads(how.heads, how.kv_heads, layout.ulysses)
+                inputs, output = (heads + 2 * kv_heads) * how.dim * self._width, heads * how.dim * self._width
+            else:
+                own = -(-how.heads // layout.ulysses)
+                inputs = own * (sum(how.channels) * self._width + 2 * how.group * FP32)
+                output = own * how.channels[2] * self._width
+            if number == last and not layer.recurrence:  # only the targets have queries and outputs there
                 total += passing * (inputs - output) + 4 * work.computed_targets * output
                 continue
-            again = 0 if level in ("none", "light") else inputs + (0 if sizes else output)
+            again = 0 if level in ("none", "light") else inputs + (0 if layer.recurrence else output)
             total += passing * (inputs + output) + graded * again
         return total / layout.ring * (1 - 1 / layout.ulysses)
 
@@ -118,8 +120,9 @@ class Clock:
         For each chunk, the weights are gathered for forward, and again for backward, and the gradients are reduced.
         """
         shape, layout = self.job.shape, self.job.layout
-        resharded = 0 if "shard_grad_op" in self.job.recipe.fsdp else sum(x.parameters for x in shape.layers[:-1])
-        gathered = self._width * (work.chunks * (shape.parameters + resharded) + work.chunks_ahead * shape.parameters)
+        whole, kept = shape.stored_bytes(self._width), "shard_grad_op" in self.job.recipe.fsdp
+        resharded = 0 if kept else sum(layer.stored_bytes(self._width) for layer in shape.layers[:-1])
+        gathered = work.chunks * (whole + resharded) + work.chunks_ahead * whole
         reduced = work.chunks * FP32 * shape.trained_parameters
         return (gathered + reduced) * (1 - 1 / layout.shards), 2 * reduced * (1 - layout.shards / layout.ranks)
 
@@ -144,7 +147,7 @@ class Clock:
     def _offloading(self, rounds: list[Work]) -> float:
         """A rank's weights go to its GPU for each forward and each backward, and its gradients come back."""
         shape, trained = self.job.shape, self.job.shape.trained_parameters
-        weights = FP32 * trained + self._width * (shape.parameters - trained)
+        weights = (FP32 - self._width) * trained + shape.stored_bytes(self._width)
         moved = sum(work.chunks * (2 * weights + FP32 * trained) + work.chunks_ahead * weights for work in rounds)
         return (moved / TO_HOST + trained * HOST_OPTIMIZER) / self.job.layout.shards
 

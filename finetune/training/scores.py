@@ -94,7 +94,8 @@ class Scores:
         job, saved = self.run.job.second, self.second.saved
         assert job
         recipe = job.recipe.model_copy(update={"torch_compile": False})
-        learner = Learner(Blueprint(recipe, job.spec, self.run.engine.mesh, trains=False, planner=job.planner))
+        stored = saved.stored if saved else self.run.start.stored
+        learner = Learner(Blueprint(recipe, job.spec, self.run.engine.mesh, stored, trains=False, planner=job.planner))
         learner.between = self.run.learner.between
         if saved:
             learner.load(saved.read)

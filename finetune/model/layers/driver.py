@@ -20,6 +20,7 @@ from torch import Tensor
 
 from finetune.attention.mixer import Mixer, Softmax
 from finetune.model.layers.split import Constants, LayerSplit
+from finetune.model.packed import PackedLayer
 from finetune.model.recompute import Stage
 
 Rebuild = Callable[[], Tensor]
@@ -28,8 +29,9 @@ Rebuild = Callable[[], Tensor]
 class Context:
     """What a layer needs to know of its chunk. Not a dataclass, since FSDP would search one for tensors."""
 
-    def __init__(self, mixer: Mixer, constants: Constants) -> None:
-        self.mixer, self.constants = mixer, constants
+    def __init__(self, mixer: Mixer, constants: Constants, lends: bool) -> None:
+        self.mixer, self.constants, self.lends = mixer, constants, lends
+        self.lent: Constants = ()  # the layer's keys and values, if it lends them to later ones
         self.only: tuple[Tensor, Tensor] | None = None  # in the last layer: the tokens that attend, and which predict
         self.rebuild_input: Rebuild | None = None  # offered by the layer before
         self.rebuild_output: Rebuild | None = None
@@ -51,8 +53,8 @@ class _Mix(torch.autograd.Function):
 class _ProjectAndMix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mixer: Mixer, projection: Stage, hidden: Tensor, *others: Tensor) -> Tensor:
-        """`others` has the projection's parameters, and then the mixer's weights."""
-        mixed, saved = mixer.forward(*projection.tiled(hidden), *others[len(projection.parameters) :])
+        """`others` has the projection's sources, and then the mixer's weights."""
+        mixed, saved = mixer.forward(*projection.tiled(hidden), *others[len(projection.sources) :])
         ctx.mixer, ctx.projection = mixer, projection
         ctx.save_for_backward(hidden, mixed, *mixer.essentials(saved))  # `finish` saves the first two as well
         return mixed
@@ -90,15 +92,18 @@ class _Compiled:
 
 
 class Layer:
-    def __init__(self, split: LayerSplit, level: str, tile: int, compiled: bool) -> None:
-        self.split, self.level, self.tile = split, level, tile
+    def __init__(self, split: LayerSplit, packed: PackedLayer, level: str, tile: int, compiled: bool) -> None:
+        self.split, self.packed, self.level, self.tile = split, packed, level, tile
         self._project = _Compiled(split.project) if compiled else split.project
         self._finish = _Compiled(split.finish) if compiled else split.finish
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         """(tokens, hidden) -> the same, or (predicting tokens, hidden) for the last layer."""
+        self.packed.before(hidden)
         rebuild, constants = context.rebuild_input if self.level == "sparse" else None, context.constants
         with _forgetting(hidden, rebuild) if rebuild else contextlib.nullcontext():
+            if context.lends:  # before the rest, so that its backward comes while FSDP still holds the weights
+                context.lent = self._run(self._projection("kv", constants), hidden)
             if context.only:
                 mixed, (queries, predicting) = self._mix_at_targets(hidden, context, *context.only), context.only
                 hidden, *rest = (x.index_select(0, queries[predicting]) for x in (hidden, *constants))
@@ -109,6 +114,7 @@ class Layer:
             (output,) = self._run(finish, hidden, mixed)
         if self.level == "sparse" and not rebuild and torch.is_grad_enabled():
             context.rebuild_output = partial(self._rebuild_output, finish, hidden.detach(), mixed.detach())
+        self.packed.after(output)
         return output
 
     def _stage(self, function: Callable[..., tuple[Tensor, ...]], constants: Constants) -> Stage:
@@ -124,7 +130,7 @@ class Layer:
         projection, weights = self._projection("qkv", context.constants), self.split.mixer_weights()
         if self.level in ("none", "light"):
             return _Mix.apply(context.mixer, *self._run(projection, hidden), *weights)
-        return _ProjectAndMix.apply(context.mixer, projection, hidden, *projection.parameters, *weights)
+        return _ProjectAndMix.apply(context.mixer, projection, hidden, *projection.sources, *weights)
 
     def _mix_at_targets(self, hidden: Tensor, context: Context, queries: Tensor, predicting: Tensor) -> Tensor:
         """The mixer's output for the predicting tokens."""
@@ -134,9 +140,10 @@ class Layer:
         k, v = self._run(self._projection("kv", context.constants), hidden)
         hidden, *constants = (x.index_select(0, queries) for x in (hidden, *context.constants))
         (q,) = self._run(self._projection("q", tuple(constants)), hidden)
-        return _Mix.apply(context.mixer, q, k, v).index_select(0, predicting)
+        return _Mix.apply(context.mixer, q, k, v, *self.split.mixer_weights()).index_select(0, predicting)
 
     def _rebuild_output(self, finish: Stage, hidden: Tensor, mixed: Tensor) -> Tensor:
         self.split.module.unshard()  # FSDP has already begun to gather these weights: their own backward comes next
+        self.packed.fill()
         with torch.no_grad():
             return finish.tiled(hidden, mixed)[0]

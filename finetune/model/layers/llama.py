@@ -4,16 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.attention.mixer import Softmax
+from finetune.model.layers.cut import read_mixes
 from finetune.model.layers.pointwise import feed_forward, rms_norm, rotate, rotation
 from finetune.model.layers.split import Constants
 from finetune.model.recompute import last_linear
-from finetune.model.shape import layer_windows
 
 
 class LlamaSplit:
-    def __init__(self, module: Any, window: int | None) -> None:
-        self.module, self.mixes = module, Softmax(float(module.self_attn.scaling), window)
+    def __init__(self, module: Any, mixes: Any) -> None:
+        self.module, self.mixes = module, mixes
 
     def project(
         self, values_needed: bool, hidden: Tensor, *constants: Tensor, names: str = "qkv"
@@ -40,7 +39,7 @@ class LlamaSplit:
 class LlamaStack:
     def __init__(self, model: Any) -> None:
         self.body = model.model
-        self.splits = list(map(LlamaSplit, self.body.layers, layer_windows(model.config)))
+        self.splits = list(map(LlamaSplit, self.body.layers, read_mixes(model)))
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, list[Constants]]:
         return self.body.embed_tokens(ids), [rotation(self.body.rotary_emb, positions)] * len(self.splits)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from finetune.model.layers.wrapping import idle_gradients, with_a_token
+from finetune.model.lora import adapted_experts
 from finetune.model.recompute import has_hooks, last_linear, no_values
 
 
@@ -89,7 +90,7 @@ class _FromExperts(torch.autograd.Function):
 
 def _fused_experts(block: Any, x: Tensor, values_needed: bool) -> Tensor:
     """The router's weights scale what goes into the last matrices, so that backward needs nothing from after them."""
-    experts, (_, weights, chosen) = block.experts, block.gate(x)  # both (tokens, chosen)
+    experts, (_, weights, chosen) = adapted_experts(block.experts), block.gate(x)  # both (tokens, chosen)
     in_turn, order = chosen.flatten().sort(stable=True)  # the copies, expert by expert
     ends = torch.searchsorted(in_turn, torch.arange(len(experts.down_proj), device=x.device), right=True).int()
     owners, places = order // chosen.shape[1], order.argsort().view(chosen.shape)
@@ -104,7 +105,10 @@ def feed_forward(mlp: Any, x: Tensor, values_needed: bool) -> Tensor:
     if not hasattr(mlp, "experts"):
         return last_linear(mlp.down_proj, mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x), values_needed)
     compiler_refuses = torch.compiler.is_compiling() and x.dtype != torch.bfloat16  # grouped products in fp32
-    if hasattr(mlp.experts, "gate_up_proj") and not compiler_refuses:
-        return _fused_experts(mlp, with_a_token(x), values_needed)[: len(x)]
+    if not isinstance(mlp.experts, torch.nn.ModuleList) and not compiler_refuses:
+        routed = _fused_experts(mlp, with_a_token(x), values_needed)[: len(x)]
+        if not hasattr(mlp, "shared_expert"):
+            return routed
+        return routed + mlp.shared_expert_gate(x).sigmoid() * feed_forward(mlp.shared_expert, x, True)
     output = mlp(with_a_token(x)[None])
     return idle_gradients(mlp, (output[0] if isinstance(output, tuple) else output)[0, : len(x)])

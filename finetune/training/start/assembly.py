@@ -55,6 +55,7 @@ def assemble_run(recipe: Recipe, objective: Objective | None) -> Run:
         recipe,
         job.spec,
         Mesh(world, job.layout),
+        start.stored,
         product,
         planner=job.planner,
         demand=job.demand,
