@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 STREAMING_VENV ?= $(VENV)-streaming
 BIN := $(VENV)/bin
+# UV=1 installs with uv, which is faster, but does not read pip's settings.
+INSTALL = $(if $(UV),$(BIN)/uv pip install --python $(1)/bin/python,$(1)/bin/pip install) --quiet
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 # Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1, and the widest ones with SLOW=1.
 # ARGS goes to pytest or to the demo.
 TIER := $(if $(SLOW),, and not slow)
@@ -18,16 +21,21 @@ install-streaming: $(STREAMING_VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints/main.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints/main.txt -e '.[dev]'
+	$(if $(UV),$(BIN)/pip install --quiet -c constraints/main.txt uv)
+	$(call INSTALL,$(VENV)) -c constraints/main.txt -e '.[dev]'
 	touch $@
 
 $(VENV)/.benchmark: $(VENV)/.installed
-	$(BIN)/pip install --quiet -c constraints/main.txt -e '.[benchmark]'
+	$(call INSTALL,$(VENV)) -c constraints/main.txt -e '.[benchmark]'
 	touch $@
 
-$(STREAMING_VENV)/.installed: pyproject.toml constraints/streaming.txt
-	$(PYTHON) -m venv $(STREAMING_VENV)
-	$(STREAMING_VENV)/bin/pip install --quiet -c constraints/streaming.txt -e '.[streaming,ring,test]' 'moto[server]'
+# Only what differs. The rest, torch too, is borrowed from the first environment.
+$(STREAMING_VENV)/.installed: $(VENV)/.installed constraints/streaming.txt constraints/streaming-alone.txt
+	$(PYTHON) -m venv --clear $(STREAMING_VENV)
+	$(call INSTALL,$(STREAMING_VENV)) -r constraints/streaming.txt
+	$(call INSTALL,$(STREAMING_VENV)) --no-deps -r constraints/streaming-alone.txt
+	($(BIN)/python -c '$(SITE)'; echo '$(CURDIR)'; echo '$(CURDIR)/tests/no_vision') \
+		>"$$($(STREAMING_VENV)/bin/python -c '$(SITE)')/borrowed.pth"
 	touch $@
 
 demo: install
@@ -38,7 +46,7 @@ test: install
 
 # The real mosaicml-streaming, and those tests again under transformers 4.57. SLOW=1 runs the whole core of the suite.
 test-streaming: install install-streaming
-	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/pytest -n 2 -m '(streaming or core)$(TIER)' \
+	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/python -m pytest -n 2 -m '(streaming or core)$(TIER)' \
 		$(if $(SLOW),,$(VERSION_BOUND)) $(ARGS)
 
 # A real Ray cluster on loopback, and Open MPI, which must be installed.

@@ -46,28 +46,41 @@ MARKER = [1, 2]  # of an activated adapter. Each claim begins with it
 ON_GPU = torch.cuda.is_available()
 
 
-KINDS = ("llama", "window", "experts", "hybrid")
+KINDS = ("llama", "window", "experts", "hybrid", "hybrid_experts", "next", "sinks", "gemma4", "latent", "ministral3")
 
 
 def make_config(shape: str, kind: str = "llama") -> Any:
-    """The other kinds have the published models' patterns of layers, and as much work for a token as the Llama."""
+    """The other kinds have the published models' patterns of layers, and about as much work for a token as the Llama."""
     sizes = dict(zip(_KEYS, SHAPES[shape], strict=True))
-    heads, layers = sizes["num_attention_heads"], range(1, sizes["num_hidden_layers"] + 1)
-    dim, every = sizes["hidden_size"] // heads, min(6 if kind == "window" else 4, len(layers))
-    other = "sliding_attention" if kind == "window" else "linear_attention"
-    pattern = [other if number % every else "full_attention" for number in layers]
+    heads, count, half = sizes["num_attention_heads"], sizes["num_hidden_layers"], sizes["intermediate_size"] // 2
+    dim = sizes["hidden_size"] // heads
+
+    def pattern(other: str, every: int) -> dict[str, Any]:
+        kinds = [f"{other}_attention" if n % min(every, count) else "full_attention" for n in range(1, count + 1)]
+        return {"layer_types": kinds} | ({"sliding_window": 1024 if ON_GPU else 512} if other == "sliding" else {})
+
     recurrent = {"num_key_heads": heads // 2, "num_value_heads": heads, "key_head_dim": dim, "value_head_dim": dim}
+    hybrid = pattern("linear", 4) | {f"linear_{key}": x for key, x in recurrent.items()}
+    # TRL alone would add a balancing loss.
+    routed = {"num_experts_per_tok": 2, "moe_intermediate_size": half, "router_aux_loss_coef": 0.0}
+    both = hybrid | routed | {"num_experts": 8, "shared_expert_intermediate_size": half}
+    latent = {"q_lora_rank": 2 * dim, "kv_lora_rank": 2 * dim, "qk_nope_head_dim": dim, "qk_rope_head_dim": dim // 2}
+    latent |= {"v_head_dim": dim, "head_dim": dim // 2, "num_key_value_heads": heads, "first_k_dense_replace": 1}
+    gemma4 = {"global_head_dim": 512 if ON_GPU else 2 * dim, "hidden_size_per_layer_input": dim}
     family, own = {
         "llama": ("llama", {}),
-        "window": ("gemma3_text", {"layer_types": pattern, "sliding_window": 1024 if ON_GPU else 512}),
-        # TRL alone would add a balancing loss.
-        "experts": ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}),
-        "hybrid": ("qwen3_5_text", {"layer_types": pattern, **{f"linear_{key}": x for key, x in recurrent.items()}}),
+        "window": ("gemma3_text", pattern("sliding", 6)),
+        "experts": ("qwen3_moe", routed | {"num_experts": 8}),
+        "hybrid": ("qwen3_5_text", hybrid),
+        "hybrid_experts": ("qwen3_5_moe_text", both),
+        "next": ("qwen3_next", both),
+        "sinks": ("gpt_oss", pattern("sliding", 2) | routed | {"num_local_experts": 8, "intermediate_size": half}),
+        "gemma4": ("gemma4_text", pattern("sliding", 6) | gemma4 | {"vocab_size_per_layer_input": sizes["vocab_size"]}),
+        "latent": ("deepseek_v3", latent | routed | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1}),
+        "ministral3": ("ministral3", {}),
     }[kind]
-    own |= {"moe_intermediate_size": sizes["intermediate_size"] // 2} if kind == "experts" else {}
-    return AutoConfig.for_model(
-        family, **sizes, **own, head_dim=dim, max_position_embeddings=2**23, tie_word_embeddings=False
-    )
+    common = {"head_dim": dim, "max_position_embeddings": 2**23, "tie_word_embeddings": False}
+    return AutoConfig.for_model(family, **sizes | common | own)
 
 
 def make_model(folder: Path, shape: str, seed: int = 0, kind: str = "llama") -> Path:

@@ -54,6 +54,7 @@ OURS = {"ours": "light", "ours, lean": "lean", "ours, sparse": "sparse", "ours, 
 HAS_TRL = bool(importlib.util.find_spec("trl"))
 HAS_TREE = HAS_TRL and Version(importlib.metadata.version("trl")) >= Version("1.20")
 PEERS = ("TRL", "Trainer") if HAS_TRL else ("Trainer",)
+IN_4BIT = "in-4bit"  # a file in the folder of a model that every trainer quantizes
 TREE = "TreeRow"  # it is timed on the dense kind, where documents share prefixes
 _RENAMED = hasattr(transformers.TrainingArguments, "activation_checkpointing")
 CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
@@ -93,14 +94,21 @@ def _shape(model: Path) -> Shape:
 
 
 def load_model(model: Path, attention: str = "sdpa") -> Any:
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation=attention
-    )
+    own: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": attention}
+    if attention == "sdpa" and read_spec(model).text["model_type"] == "gpt_oss":  # which knows no sinks
+        own["attn_implementation"] = "eager"
+    if (model / IN_4BIT).exists():
+        own["dtype"] = torch.bfloat16 if ON_GPU else torch.float32
+        own["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=own["dtype"]
+        )
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, **own)
     if adapter := adapter_of(model):
         from peft import PeftModel
 
         # Frozen weights in the compute type, as users load them for LoRA.
-        return PeftModel.from_pretrained(loaded.bfloat16() if ON_GPU else loaded, adapter, is_trainable=True)
+        base = loaded.bfloat16() if ON_GPU and not (model / IN_4BIT).exists() else loaded
+        return PeftModel.from_pretrained(base, adapter, is_trainable=True)
     return loaded
 
 
@@ -164,7 +172,7 @@ def train(setup: Setup, model: Path, rows: list[list[Document]], steps: int, cal
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         if setup.name in OURS:
             settings = {"max_steps": steps, "memory_level": OURS[setup.name], "torch_compile": setup.compiled}
-            settings["init_from_adapter"] = adapter_of(model)
+            settings |= {"init_from_adapter": adapter_of(model), "load_in_4bit": (model / IN_4BIT).exists()}
             trainer = our_trainer(Path(scratch), model, rows, [callback], **settings)
         else:
             trainer = _peer(setup, Path(scratch), model, rows, steps, callback)
@@ -282,7 +290,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="gpu" if ON_GPU else "cpu")
     parser.add_argument("--kind", choices=KINDS, default="llama")
-    parser.add_argument("--adapter", choices=["lora", "alora"], help="all trainers start from the same one")
+    parser.add_argument("--adapter", choices=["lora", "alora", "qlora"], help="all trainers start from the same one")
     parser.add_argument("--book", type=int, default=32768 if ON_GPU else 4096, help="tokens in a book")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=["one", "sixteen", "chats", "trace", "rollouts", "memory"])
@@ -300,6 +308,8 @@ def main() -> None:
         model = make_model(Path(scratch), arguments.shape, kind=arguments.kind)
         if arguments.adapter:
             make_adapter(model, activated=arguments.adapter == "alora")
+        if arguments.adapter == "qlora":
+            (model / IN_4BIT).touch()
         short = (16, 64) if ON_GPU else (1, 4, 16)  # the peers' micro-batch sizes to try
         cases = {
             "one": ("One claim per book", lambda: speed(model, claims(1, 1, book), (1,), 3, arguments)),

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -63,3 +64,18 @@ def cli(capsys):
         return captured.out if "--json" in argv else captured.out + captured.err
 
     return run
+
+
+@pytest.fixture(scope="module")
+def forked_commands():
+    """Scripts' and sweeps' `python -m finetune` start in a moment, since they are forked as ranks are."""
+    from forked import serving
+
+    with serving() as variables, pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the tests import is never garbage, and would be walked by each collection

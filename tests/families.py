@@ -27,6 +27,11 @@ TABLE = {
 }
 INSTALLED = [kind for kind, row in TABLE.items() if Version(transformers.__version__) >= Version(row.since)]
 
+# Where a test is long, those that are built as another one is wait for SLOW=1.
+_ALIKE = ("qwen3_5_moe_text", "qwen3_next", "gemma4_text", "ministral", "ministral3")
+DISTINCT = [kind for kind in INSTALLED if kind not in _ALIKE]
+ALIKE = [kind for kind in INSTALLED if kind in _ALIKE]
+
 WINDOW, _MIXED = 37, ["sliding_attention", "full_attention", "sliding_attention"]
 _GEMMA = {
     "sliding_window": WINDOW, "layer_types": _MIXED, "query_pre_attn_scalar": 11, "final_logit_softcapping": 3.0,

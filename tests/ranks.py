@@ -3,14 +3,14 @@
 They fork from a server that has already imported torch, so a launch takes about a second.
 """
 
-import gc
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -20,21 +20,18 @@ from tiny import flags
 
 ROOT = Path(__file__).parent.parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "finetune.training.trainer",
-        "finetune.cli",
-        "pytest",
-        "torch._dynamo",
-        "transformers.models.llama.modeling_llama",
-        "transformers.integrations",
-    ]
-)
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["preloaded"])
+
+
+def fork(function, *arguments):
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # before 3.13, it preloads without them
+        multiprocessing.forkserver.ensure_running()
+    (process := CONTEXT.Process(target=function, args=arguments)).start()
+    return process
 
 
 def _rank(function, arguments, env, folder, cwd):
-    gc.freeze()  # or each full collection walks, and so copies, all that the server imported
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
@@ -65,9 +62,7 @@ class Ranks:
             common["CUDA_VISIBLE_DEVICES"] = ""
         for rank in range(size):
             own = {key: str(value) for key, value in {**common, "RANK": rank, "LOCAL_RANK": rank % per_node}.items()}
-            process = _CONTEXT.Process(target=_rank, args=(function, arguments, own, self._folder.name, os.getcwd()))
-            process.start()
-            self.processes.append(process)
+            self.processes.append(fork(_rank, function, arguments, own, self._folder.name, os.getcwd()))
 
     def output(self, rank="*"):
         return "".join(path.read_text() for path in sorted(Path(self._folder.name).glob(f"{rank}.txt")))

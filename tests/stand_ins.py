@@ -4,6 +4,7 @@ import itertools
 import sys
 import types
 
+import pytest
 import torch
 
 from finetune.attention.choice import Choice
@@ -193,7 +194,7 @@ class StrictCudnn(StrictFlash):
 
 
 class StrictEfficient:
-    """torch's memory-efficient operators. Its own meta kernels check the arguments, and give the shapes."""
+    """torch's memory-efficient operators. The real ones check the arguments, and give the shape of the log-sum-exp."""
 
     flash = StrictFlash(wide=True, decodes=True)
 
@@ -201,13 +202,15 @@ class StrictEfficient:
     def _checked(name, *arguments, scale):
         q, k, v = arguments[name.endswith("backward") :][:3]
         assert q.ndim == 4 and len(q) == 1 and q.shape[2] == k.shape[2] == v.shape[2], "it shares no key heads"
-        arguments = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in arguments]
-        return getattr(torch.ops.aten, name)(*arguments, scale=scale)
+        with pytest.raises(NotImplementedError, match="CPU"):  # which comes only once the arguments fit its schema
+            getattr(torch.ops.aten, name)(*arguments, scale=scale)
 
     def _efficient_attention_forward(self, *arguments, scale):
         q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, with_lse = arguments
         assert bias is None and with_lse and mask in (0, 1) and (not mask or torch.equal(cu_q, cu_k))
-        padded = torch.full(self._checked("_efficient_attention_forward", *arguments, scale=scale)[1].shape, torch.inf)
+        self._checked("_efficient_attention_forward", *arguments, scale=scale)
+        on_meta = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in arguments]
+        padded = torch.full(torch.ops.aten._efficient_attention_forward(*on_meta)[1].shape, torch.inf)
         out, lse, *_ = self.flash._flash_attention_forward(
             q[0], k[0], v[0], cu_q, cu_k, max_q, max_k, dropout, bool(mask), False, scale=scale
         )

@@ -7,7 +7,7 @@ import numpy as np
 import plain
 import pytest
 import torch
-from families import INSTALLED, make_family
+from families import ALIKE, DISTINCT, INSTALLED, make_family
 from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import Ranks, train, train_with
 from safetensors.torch import load
@@ -41,10 +41,17 @@ def adapter_of(folder):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("activated", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_every_family(tmp_path, activated):
+@pytest.mark.parametrize(
+    ("activated", "kinds"),
+    [
+        pytest.param(False, INSTALLED, marks=pytest.mark.slow),
+        pytest.param(True, ALIKE, marks=pytest.mark.slow),
+        (True, DISTINCT),
+    ],
+)
+def test_every_family(tmp_path, activated, kinds):
     cases = []
-    for seed, kind in enumerate(INSTALLED, activated):
+    for seed, kind in enumerate(kinds, activated):
         model, rows = make_family(tmp_path / kind, kind), (awkward_rows if seed % 2 else tree_rows)(seed, 8)
         own = {"lora_r": 3, "seq_parallel_size": 1 if seed % 4 == 3 else 2, "memory_level": LEVELS[seed % 5]}
         own |= {"alora_invocation_string": INVOCATION} if activated else {}

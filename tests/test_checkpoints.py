@@ -239,7 +239,7 @@ def test_a_new_stage(stopped, tmp_path, with_optimizer):
     assert "config rope_theta: was 10000.0, is now 8000000.0" in train(stopped[1] | stage | own).output()
     torch.testing.assert_close(weights_of(tmp_path), weights_of(stopped[0] / "unbroken"), rtol=0, atol=0)
     scalars = json.loads((tmp_path / "checkpoint-1/manifest.json").read_text())["optimizer"]["scalars"]
-    assert {each["step"] for each in scalars.values()} == {1 + 6 * with_optimizer}
+    assert {each["step"]["value"] for each in scalars.values()} == {1 + 6 * with_optimizer}
 
 
 def test_a_new_stage_measures_the_rounding_of_its_own_update(stopped, tmp_path):

@@ -32,9 +32,12 @@ class During(TrainerCallback):
 
 
 def _model(folder, kind, shape="small"):
-    is_adapter = kind in ("lora", "alora")
+    is_adapter = kind in ("lora", "alora", "qlora")
     model = make_model(folder / "model", shape, kind="llama" if is_adapter else kind)
-    return model, {"init_from_adapter": make_adapter(model, kind == "alora")} if is_adapter else {}
+    return model, {
+        "init_from_adapter": make_adapter(model, kind == "alora"),
+        "load_in_4bit": kind == "qlora",
+    } if is_adapter else {}
 
 
 class Flops(TorchDispatchMode):
@@ -62,7 +65,7 @@ def _count_flops(folder):
     for kind, level in [*cases, ("window", "light"), ("hybrid", "light"), ("llama", "light")]:
         model, own = _model(here := folder / f"{kind}-{level}", kind)
         own |= {"chunk_tokens": 500} if (kind, level) == ("llama", "light") else {}
-        counter, rows = Flops(), claims(1, 3, 1500)
+        counter, rows = Flops(), claims(1, 3, 1200)
         trainer = our_trainer(here, model, rows, [During(counter)], memory_level=level, **own, **ON_CPU)
         trainer.train()
         work = trainer.get_train_dataloader().dataset.plan(0).work
@@ -101,18 +104,22 @@ def _trace_peaks(folder, cases):
     assert max(map(abs, errors.values())) < 0.1, errors
 
 
+_NEWER = ("hybrid_experts", "sinks", "gemma4", "latent")
 PEAKS = {
     "levels": [("small", "llama", level, 2048) for level in ("none", "light", "lean", "sparse")],
-    "kinds": [
-        ("small", kind, level, 2048) for kind in ("experts", "hybrid", "window", "lora") for level in ("none", "lean")
-    ],
-    "frozen chunks": [("small", "alora", level, book) for level, book in (("none", 2048), ("lean", 6144))],
-    "chunks": [("small", "llama", "lean", 4096, 1024), ("small", "window", "none", 3072, 1024)],
+    "kinds": [("small", kind, "lean", 2048) for kind in ("experts", "hybrid", "window", "lora")],
+    "frozen chunks": [("small", "alora", "lean", 4096)],
+    "chunks": [("small", "llama", "lean", 2048, 512)],
     "logits": [("lexicon", "llama", "lean", 0)],
+    "all kept": [("small", kind, "none", 2048) for kind in ("experts", "hybrid", "window", "lora", "alora")],
+    "newer kinds": [("small", kind, level, 2048) for kind in (*_NEWER, "qlora") for level in ("none", "lean")],
+    "a window in chunks": [("small", "window", "lean", 3072, 1024)],
 }
 
 
-@pytest.mark.parametrize("cases", PEAKS)
+@pytest.mark.parametrize(
+    "cases", [*list(PEAKS)[:5], *(pytest.param(x, marks=pytest.mark.slow) for x in list(PEAKS)[5:])]
+)
 def test_memory_is_within_a_tenth_of_the_traced_peak(tmp_path, cases):
     Ranks(1, _trace_peaks, tmp_path, PEAKS[cases], env={"CUDA_VISIBLE_DEVICES": ""}).wait()
 

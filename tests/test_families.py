@@ -213,11 +213,14 @@ UNTESTED = {
 }
 
 
-@pytest.mark.parametrize(("kind", "own"), UNTESTED.items())
-def test_an_untested_family_trains_once_it_is_allowed(cli, tmp_path, kind, own):
-    rows, settings = case(tmp_path, make_family(tmp_path / "model", kind, **own), tree_rows(2, 8), max_steps=2)
-    assert "--allow_untested_model true" in cli("train", *flags(settings), status=2)
-    assert_parity(2, [(rows, settings | {"allow_untested_model": True, "seq_parallel_size": 2, "fsdp": "full_shard"})])
+@pytest.mark.parity
+def test_an_untested_family_trains_once_it_is_allowed(cli, tmp_path):
+    cases, allowed = [], {"allow_untested_model": True, "seq_parallel_size": 2, "fsdp": "full_shard"}
+    for kind, own in UNTESTED.items():
+        rows, settings = case(tmp_path, make_family(tmp_path / kind, kind, **own), tree_rows(2, 8), max_steps=2)
+        assert "--allow_untested_model true" in cli("train", *flags(settings), status=2)
+        cases.append((rows, settings | allowed))
+    assert_parity(2, cases)
 
 
 def test_an_untested_family_that_would_be_wrong_is_refused(cli, settings, tmp_path):

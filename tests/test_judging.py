@@ -9,7 +9,7 @@ from tiny import book_chats, write_jsonl
 from finetune.system.storage import read_lines
 
 
-def test_a_sweep_is_judged_and_no_measure_replaces_another(cli, model_dir, tmp_path):
+def test_a_sweep_is_judged_and_no_measure_replaces_another(forked_commands, cli, model_dir, tmp_path):
     records, sweep = book_chats(2, 4), tmp_path / "sweep"
     records[0]["messages"][0]["content"] += " <script>alert(1)</script>"
     chats = write_jsonl(tmp_path / "chats.jsonl", records)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from families import INSTALLED, make_family
+from families import ALIKE, DISTINCT, INSTALLED, make_family
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
 from tiny import chat, flags, make_adapter, make_model, metrics_of, weights_of, write_jsonl
@@ -90,7 +90,7 @@ def _train_and_load(base, folder, results):
         transformers.logging.set_verbosity_error()
 
 
-@pytest.mark.parametrize("kind", INSTALLED)
+@pytest.mark.parametrize("kind", [*DISTINCT, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ALIKE)])
 def test_every_loader_gives_the_validated_model_or_fails(tmp_path, kind):
     results = list(RESULTS)
     if kind not in ("llama", "gemma3", "qwen3_5"):  # the others take turns

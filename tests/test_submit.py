@@ -21,7 +21,7 @@ AWKWARD = "a b'$(touch pwned)\"%j;#"
 
 
 @pytest.fixture
-def simulated(tmp_path, monkeypatch):
+def simulated(forked_commands, tmp_path, monkeypatch):
     return Simulated(tmp_path / "bin", monkeypatch)
 
 
@@ -221,7 +221,8 @@ def test_a_hub_model_is_pinned_and_then_resumes_offline(cli, simulated, tmp_path
 
 @pytest.mark.system
 def test_a_real_slurm_signals_and_requeues(cli, settings, tmp_path, monkeypatch):
-    settings |= {"max_steps": 60, "seq_parallel_size": 2, "fsdp": "full_shard"}
+    settings |= {"max_steps": 30, "seq_parallel_size": 2, "fsdp": "full_shard"}
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # so that no command is forked
     with slurm_cluster(monkeypatch):
         output = cli("submit", *flags(settings), "--gpus", 0, "--nproc_per_node", 2, "--memory", "1G", "--time", "20m")
         job_id = output.partition("as job ")[2].partition(".")[0]

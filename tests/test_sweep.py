@@ -17,6 +17,7 @@ from finetune import Trainer, load_recipe
 from finetune.runs.folder import RunFolder
 from finetune.system.storage import write_json, write_text
 
+pytestmark = pytest.mark.usefixtures("forked_commands")
 GRID = {"learning_rate": [1e-5, 3e-3], "global_batch_size": [2, 4]}
 
 
@@ -30,7 +31,7 @@ def write_sweep(folder, settings, grid=GRID, **more):
 
 
 @pytest.fixture(scope="module")
-def swept(tmp_path_factory, model_dir, shards_dir):
+def swept(forked_commands, tmp_path_factory, model_dir, shards_dir):
     """A 2 x 2 sweep that was killed in its second point, and run again."""
     folder = tmp_path_factory.mktemp("sweep")
     settings = {

@@ -58,6 +58,8 @@ def save_random(folder, auto_class, config, dtype=torch.float32, seed=0):
             parameter.data -= 5
         if parameter.ndim == 1 or not parameter.any():  # norms of one and biases of zero would hide mistakes
             parameter.data += 0.1 * torch.randn_like(parameter)
+        if name.endswith("k_norm.weight") and config.model_type.startswith("gemma4"):  # which scales no scores itself
+            parameter.data *= len(parameter) ** -0.5
     for name, buffer in model.named_buffers():
         if name.endswith(("correction_bias", "layer_scalar")):
             buffer += 0.1 * torch.randn_like(buffer)

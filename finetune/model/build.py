@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from finetune.basics.errors import UserError, first_line
@@ -14,11 +15,22 @@ from finetune.model.lora import add_adapter
 _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f", "embedding_norm")
 
 
+class _LargeOnMeta(TorchFunctionMode):
+    """accelerate moves a parameter to the meta device only once it has been allocated, and fused experts take 30 GB."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.empty, torch.zeros):
+            on_meta = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if on_meta.numel() >= 2**24:
+                return on_meta
+        return function(*args, **(kwargs or {}))
+
+
 def empty_model(spec: ModelSpec, frozen_dtype: torch.dtype = torch.float32) -> Any:
     """Parameters are on the meta device, in fp32 unless an adapter freezes them. Buffers, such as rope's, are real."""
     config = spec.config()
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _LargeOnMeta():
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     except Exception as error:  # a family may raise anything over sizes that do not suit it
         raise UserError(f"The model cannot be built: {first_line(error)}. Check config_overrides.") from error

@@ -64,7 +64,10 @@ class Format:
 
     def unpack(self, packed: Tensor) -> Tensor:
         """(blocks, bytes) -> (blocks, values), in fp32."""
-        codes, scales = packed[:, :-_SCALE_BYTES], packed.view(torch.float32)[:, -1:]
+        codes, scales = (
+            packed[:, :-_SCALE_BYTES],
+            packed[:, -_SCALE_BYTES:].flatten().clone().view(torch.float32)[:, None],
+        )
         if self.bits == 8:
             return codes.view(torch.float8_e4m3fn).float().mul_(scales)
         return torch.nn.functional.embedding(codes.int(), _pairs(self.name, packed.device)).flatten(1).mul_(scales)

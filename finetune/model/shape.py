@@ -44,6 +44,9 @@ class LayerShape:
     def recurrence(self) -> Recurrence | None:
         return None if isinstance(self.mixes, Softmax) else self.mixes
 
+    def __hash__(self) -> int:
+        return self.parameters  # planning hashes layers by the million
+
     def stored_bytes(self, width: int) -> int:
         return width * (self.parameters - self.packed) + self.packed_bytes
 
@@ -141,8 +144,9 @@ def _measured(described: str) -> Shape:
     model = empty_model(spec := ModelSpec(values, "", adapter and Adapter(**adapter), quantization))
     config, named, layers = model.config, dict(model.named_parameters()), layers_of(model)
     packed = {named[name]: form.size(named[name].numel()) for name, form in likely_formats(model, spec).items()}
+    shapes = [_layer_shape(layer, config, how, packed) for layer, how in zip(layers, read_mixes(model), strict=True)]
     return Shape(
-        layers=tuple(_layer_shape(x, config, how, packed) for x, how in zip(layers, read_mixes(model), strict=True)),
+        layers=tuple(shapes[shapes.index(each)] for each in shapes),  # equal ones are one object, and quick to compare
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
         layer_inputs=len(layers) * (own_setting(config, "hidden_size_per_layer_input") or 0),

@@ -17,15 +17,15 @@ from finetune.planning.memory import MemoryModel
 PROCESS_BYTES = 3 * 2**30  # of the host, per rank: libraries, the GPU's context and a loader worker
 
 
-def _ladder(model: MemoryModel) -> list[tuple[str, ...]]:
-    """From fastest to smallest. Early layers give way first, since their activations wait the longest."""
+def _rungs(model: MemoryModel) -> list[list[tuple[str, ...]]]:
+    """From fastest to smallest. On each rung, early layers give way first, since their activations wait the longest."""
     count, level = len(model.shape.layers), model.recipe.memory_level
     if level != "auto":
-        return [(level,) * count]
-    rungs = [("none", "light"), ("light", "lean"), ("lean", "sparse")]
-    rungs += [] if model.on_cpu else [("lean", "offload")]  # a CPU has nowhere to offload to
-    mixes = [(lower,) * n + (upper,) * (count - n) for upper, lower in rungs for n in range(1, count + 1)]
-    return [("none",) * count, *mixes]
+        return [[(level,) * count]]
+    pairs = [("none", "light"), ("light", "lean"), ("lean", "sparse")]
+    pairs += [] if model.on_cpu else [("lean", "offload")]  # a CPU has nowhere to offload to
+    mixes = [[(lower,) * n + (upper,) * (count - n) for n in range(1, count + 1)] for upper, lower in pairs]
+    return [[("none",) * count], *mixes]
 
 
 def _chunk_sizes(model: MemoryModel) -> list[int]:
@@ -35,15 +35,21 @@ def _chunk_sizes(model: MemoryModel) -> list[int]:
     return [largest >> halvings for halvings in range(5)]
 
 
-def _candidates(model: MemoryModel) -> Iterator[MemoryPlan]:
-    """Rows are cut only when all else has failed, since each of their tokens then runs forward twice."""
-    ladder, chunk = _ladder(model), model.recipe.chunk_tokens
-    for keeps_trees in [True, False] if model.demand.trees and not chunk else [False]:
-        yield from (replace(model.plan(levels), chunk_tokens=chunk, keeps_trees=keeps_trees) for levels in ladder)
+def _candidates(model: MemoryModel, capacity: float) -> Iterator[MemoryPlan]:
+    """Those that fit the device. Rows are cut only when all else has failed, since they then run forward twice."""
+    rungs, chunk = _rungs(model), model.recipe.chunk_tokens
+    ways = [(rungs, chunk, keeps) for keeps in ([True, False] if model.demand.trees and not chunk else [False])]
     if not chunk and model.layout.ring == 1:
-        uniform = [levels for levels in ladder if len(set(levels)) == 1][:3]
-        for size in _chunk_sizes(model):
-            yield from (replace(model.plan(levels), chunk_tokens=size) for levels in uniform)
+        ways += [([rung[-1:] for rung in rungs[:3]], size, False) for size in _chunk_sizes(model)]
+    for own, size, keeps_trees in ways:
+        for rung in own:
+            plans = [replace(model.plan(levels), chunk_tokens=size, keeps_trees=keeps_trees) for levels in rung]
+
+            def fits(plan: MemoryPlan) -> bool:
+                return model.footprint(_placed(model, plan, capacity)).peak <= capacity
+
+            if fits(plans[-1]):
+                yield from (_placed(model, x, capacity) for x in plans[bisect.bisect_left(plans, True, key=fits) :])
 
 
 def _placed(model: MemoryModel, plan: MemoryPlan, capacity: float) -> MemoryPlan:
@@ -64,13 +70,12 @@ def _placed(model: MemoryModel, plan: MemoryPlan, capacity: float) -> MemoryPlan
 def choose(model: MemoryModel, capacity: float, host: float = math.inf) -> MemoryPlan:
     """The fastest plan that fits a rank's device and its share of the host. Or else the device, or the smallest."""
     on_device = None
-    for candidate in _candidates(model):
-        footprint = model.footprint(plan := _placed(model, candidate, capacity))
-        if footprint.peak <= capacity:
+    for plan in _candidates(model, capacity):
+        if (footprint := model.footprint(plan)).peak <= capacity:
             if sum(footprint.host.values()) <= host:
                 return plan
             on_device = on_device or plan
-    whole = (replace(model.plan(levels), chunk_tokens=model.recipe.chunk_tokens) for levels in _ladder(model)[::-1])
+    whole = (replace(model.plan(rung[-1]), chunk_tokens=model.recipe.chunk_tokens) for rung in _rungs(model)[::-1])
     return on_device or min((_placed(model, plan, capacity) for plan in whole), key=lambda x: model.footprint(x).peak)
 
 
