@@ -50,7 +50,7 @@ KINDS = ("llama", "window", "experts", "hybrid", "hybrid_experts", "next", "sink
 
 
 def make_config(shape: str, kind: str = "llama") -> Any:
-    """The other kinds have the published models' patterns of layers, and about as much work for a token as the Llama."""
+    """The other kinds have the published models' patterns of layers, and about the Llama's work for a token."""
     sizes = dict(zip(_KEYS, SHAPES[shape], strict=True))
     heads, count, half = sizes["num_attention_heads"], sizes["num_hidden_layers"], sizes["intermediate_size"] // 2
     dim = sizes["hidden_size"] // heads
