@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 # UV=1 installs with uv, which is faster, but does not read pip's settings.
 INSTALL = $(if $(UV),$(BIN)/uv pip install --python $(1)/bin/python,$(1)/bin/pip install) --quiet
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
+HIDE := import sys; sys.modules.update(dict.fromkeys(["bitsandbytes", "datasets", "peft", "trl"]))
 # Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1, and the widest ones with SLOW=1.
 # ARGS goes to pytest or to the demo.
 TIER := $(if $(SLOW),, and not slow)
@@ -29,12 +30,12 @@ $(VENV)/.benchmark: $(VENV)/.installed
 	$(call INSTALL,$(VENV)) -c constraints/main.txt -e '.[benchmark]'
 	touch $@
 
-# Only what differs. The rest, torch too, is borrowed from the first environment.
+# Only what differs. The rest, torch too, is borrowed from the first environment, but for what needs transformers 5.
 $(STREAMING_VENV)/.installed: $(VENV)/.installed constraints/streaming.txt constraints/streaming-alone.txt
 	$(PYTHON) -m venv --clear $(STREAMING_VENV)
 	$(call INSTALL,$(STREAMING_VENV)) -r constraints/streaming.txt
 	$(call INSTALL,$(STREAMING_VENV)) --no-deps -r constraints/streaming-alone.txt
-	($(BIN)/python -c '$(SITE)'; echo '$(CURDIR)'; echo '$(CURDIR)/tests/no_vision') \
+	printf '%s\n' "$$($(BIN)/python -c '$(SITE)')" '$(CURDIR)' '$(CURDIR)/tests/no_vision' '$(HIDE)' \
 		>"$$($(STREAMING_VENV)/bin/python -c '$(SITE)')/borrowed.pth"
 	touch $@
 

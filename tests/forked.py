@@ -31,7 +31,7 @@ def _command(connection):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     connection.sendall(f"{os.getpid()}\n".encode())
     sys.argv = ["finetune", *argv]
-    sys.stdout.reconfigure(line_buffering=True)
+    sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
     sys.exit(main(argv))
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from families import make_family
 from parity import LEVELS, Gradients, case, compare, small_tiles
-from peft import AutoPeftModelForCausalLM, PeftModel
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
 from tiny import book_rows, flags, make_model, tree_rows, weights_of, with_markers
@@ -21,7 +20,7 @@ from finetune.model.config import read_spec
 from finetune.model.source import Source
 from finetune.model.weights import local
 
-bnb = pytest.importorskip("bitsandbytes")
+bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
 EXPERTS = {"lora_target_parameters": "experts.gate_up_proj experts.down_proj"}
 IDS = torch.tensor([np.random.default_rng(0).integers(3, 300, 40).tolist()])
 
@@ -98,9 +97,9 @@ def test_what_is_served_is_what_was_trained(cli, settings, tmp_path):
     cli("export", run, "--merge", "--output_dir", tmp_path / "merged")
     cli("export", run / "checkpoint-3", "--output_dir", tmp_path / "again")
     for served in (
-        AutoPeftModelForCausalLM.from_pretrained(run),
-        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "again"),
-        PeftModel.from_pretrained(theirs, run).train(),
+        peft.AutoPeftModelForCausalLM.from_pretrained(run),
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "again"),
+        peft.PeftModel.from_pretrained(theirs, run).train(),
         plain.stock_model(tmp_path / "merged"),
         *(find_candidate(str(x)).load(torch.device("cpu"), torch.float32) for x in (run, run / "checkpoint-3")),
     ):
