@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch import nn
-
 from finetune.attention.mixer import Softmax
 from finetune.attention.recurrence import Recurrence
 from finetune.model.adapters import Adapter
@@ -109,7 +107,7 @@ def _projections(matrices: dict[str, int], how: Softmax | Recurrence, hidden: in
     return own or hidden * (how.heads + 2 * how.kv_heads) * how.dim
 
 
-def _layer_shape(layer: nn.Module, config: Any, how: Softmax | Recurrence, packed: dict[Any, int]) -> LayerShape:
+def _layer_shape(layer: Any, config: Any, how: Softmax | Recurrence, packed: dict[Any, int]) -> LayerShape:
     """`packed` has the bytes of each parameter that is quantized."""
     named, hidden = dict(layer.named_parameters()), config.hidden_size
     own = {f".{base_name(name)}": p for name, p in named.items() if ".lora_" not in name}

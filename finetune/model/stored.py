@@ -75,9 +75,8 @@ def buffer_key(name: str, stored: Iterable[str]) -> str:
 
 def is_passenger(model: Any, key: str, body: str, multimodal: bool) -> bool:
     """Whether a stored tensor that fills no parameter still belongs in the export, as a vision tower's do."""
-    skipped = [
-        x for part in (model, body_of(model)) for x in getattr(part, "_keys_to_ignore_on_load_unexpected", 0) or ()
-    ]
+    listed = (getattr(part, "_keys_to_ignore_on_load_unexpected", None) for part in (model, body_of(model)))
+    skipped = [pattern for patterns in listed for pattern in patterns or ()]
     if getattr(model.config, "num_nextn_predict_layers", 0):  # for speculative decoding, after the last layer
         skipped.append(rf"\.layers\.{model.config.num_hidden_layers}\.")
     return (multimodal and not key.startswith(body)) or any(re.search(pattern, key) for pattern in skipped)

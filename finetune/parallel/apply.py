@@ -46,16 +46,17 @@ class Request:
 
 def requests(device: torch.device, shape: Shape, recipe: Recipe, ulysses: int) -> dict[Hashable, Request]:
     """By the kind of layer, with attention first."""
-    dtype, exact, found = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else [], {}
+    dtype, exact = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else []
+    found: dict[Hashable, Request] = {}
     attending = [layer.mixes for layer in shape.layers if isinstance(layer.mixes, Softmax)]
     for heads, kv_heads, dim in dict.fromkeys(how.kind for how in attending):
         windows = {WINDOWS for how in attending if how.window and how.kind == (heads, kv_heads, dim)}
         need = kernel_need(device, dtype, *local_heads(heads, kv_heads, ulysses), dim, *exact, *windows)
         found[heads, kv_heads, dim] = Request(need, recipe.attention_kernel, KERNELS, (heads, kv_heads))
-    if not (sizes := shape.recurrence):
-        return {**found}
-    need = kernel_need(device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact)
-    return {**found, sizes.kind: Request(need, "auto", DELTA_KERNELS, (sizes.heads, sizes.heads))}
+    if sizes := shape.recurrence:
+        need = kernel_need(device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact)
+        found[sizes.kind] = Request(need, "auto", DELTA_KERNELS, (sizes.heads, sizes.heads))
+    return found
 
 
 def likely_kernels(shape: Shape, recipe: Recipe, ulysses: int, generation: int) -> tuple[str, ...]:

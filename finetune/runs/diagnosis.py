@@ -19,7 +19,7 @@ class Cause:
 OUT_OF_MEMORY = Cause(
     "Out of memory",
     r"(?<!host )out of memory|OutOfMemoryError|can't allocate memory",
-    "Set memory_level to lean, sparse or offload, lower per_device_max_tokens, raise seq_parallel_size, "
+    "Set memory_level to lean, sparse or offload, set chunk_tokens, raise seq_parallel_size, "
     "or add offload to fsdp. `finetune plan` shows what fits.",
 )
 LOST_RANK = Cause(
