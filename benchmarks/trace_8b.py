@@ -35,7 +35,7 @@ from finetune.model.adapters import Adapter
 from finetune.model.build import empty_model
 from finetune.model.config import ModelSpec
 from finetune.model.packed import likely_formats
-from finetune.model.weights import local
+from finetune.model.shards import local
 from finetune.objectives.base import Objective
 from finetune.parallel import apply, world
 from finetune.parallel.environment import Launch
@@ -126,7 +126,7 @@ def trace(ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.in
     step = fitted(job.planner, memory).plan(rows, True, ranks - 1)
     mesh = Mesh(fake, job.layout)
     empty = empty_model(job.spec, torch.bfloat16)
-    _ = mesh.weights  # its table of ranks must be a real tensor
+    _ = mesh.weights, mesh.ulysses, mesh.tensor, mesh.experts  # their tables of ranks must be real tensors
     with (
         mock.patch.object(apply, "choose_kernel", lambda *_: Choice(Flash2(Operators()), 0.0)),
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (resize(s, n), meter.count(s))[0]),
@@ -135,7 +135,7 @@ def trace(ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.in
     ):
         backend = apply.checked_backend(mesh, job.shape, job.recipe)
         formats = likely_formats(_faked(empty), job.spec)
-        engine = Engine(apply.parallelize(empty, job.recipe, mesh, memory, formats), backend, mesh)
+        engine = Engine(apply.parallelize(empty, job.shape, job.recipe, mesh, memory, formats), backend, mesh)
         parameters = list(engine.model.parameters())
         for parameter in parameters if job.recipe.offloads else ():
             meter.move_to_host(parameter)

@@ -16,6 +16,7 @@ from transformers import TrainerCallback
 from finetune import Trainer, load_recipe
 from finetune.attention.kernels.delta import TorchDelta
 from finetune.batching import chunks
+from finetune.model.shards import local, shard_of
 from finetune.planning.memory import MemoryModel
 
 FP32, BF16 = 1e-5, 5e-2
@@ -27,13 +28,12 @@ def whole(sharded):
     """Named tensors, in one collective. Many `full_tensor()` in a row can make gloo's threads free one string twice."""
     if not sharded:
         return {}
-    group = next(iter(sharded.values())).device_mesh.get_all_groups()[-1]
-    ranks = [None] * group.size()
-    dist.all_gather_object(ranks, {name: x.detach().to_local().cpu().numpy() for name, x in sharded.items()}, group)
-    return {
-        name: torch.cat([torch.from_numpy(pieces[name]) for pieces in ranks], x.placements[-1].dim)
-        for name, x in sharded.items()
-    }
+    ranks = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, {name: (shard_of(x).spans, local(x).cpu().numpy()) for name, x in sharded.items()})
+    tensors = {name: torch.full(x.shape, torch.nan, dtype=x.dtype) for name, x in sharded.items()}
+    for name, (spans, values) in (item for pieces in ranks for item in pieces.items()):
+        tensors[name][spans] = torch.from_numpy(values)
+    return tensors
 
 
 class Gradients(TrainerCallback):

@@ -18,7 +18,7 @@ from tiny import assert_same_run, book_rows, flags, make_model, metadata_of, met
 from transformers import TrainerCallback
 
 from finetune.cli import main
-from finetune.model.weights import local
+from finetune.model.shards import local
 
 
 class At(TrainerCallback):

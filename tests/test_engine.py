@@ -16,7 +16,7 @@ from finetune import Trainer, load_recipe
 from finetune.attention.choice import Choice
 from finetune.attention.kernels.flash import Flash2
 from finetune.learner.engine import squared_norm
-from finetune.model.weights import local
+from finetune.model.shards import local
 from finetune.parallel import apply
 
 

@@ -16,6 +16,7 @@ from finetune.checkpoint.format import named_checkpoint
 from finetune.checkpoint.model_files import write_model
 from finetune.checkpoint.rounding import Rounding
 from finetune.cli import main
+from finetune.model.shards import Shard
 
 pytestmark = pytest.mark.core
 
@@ -114,7 +115,10 @@ def test_stochastic_rounding_keeps_a_small_update_and_leaves_the_rest_exact(dtyp
     up, down = (torch.nextafter(rounded, torch.full_like(rounded, end)).float() for end in (torch.inf, -torch.inf))
     assert ((down < trained) & (trained < up)).all(), "each value goes to one of its two neighbours"
 
-    parts = [rounding.apply("w", trained[a:b], a) for a, b in ((0, 3), (3, 1100), (1100, 1100), (1100, 1501))]
+    shape, width = tuple(trained.shape), trained.shape[1]
+    rows = (0, 3), (3, 1100), (1100, 1100), (1100, 1501)
+    parts = [rounding.apply("w", trained[a:b], Shard(shape, (a, 0), (b - a, width))) for a, b in rows]
+    assert torch.equal(rounding.apply("w", trained[3:9, 5:20], Shard(shape, (3, 5), (6, 15))), rounded[3:9, 5:20])
     assert torch.equal(torch.cat(parts), rounded)
     assert not torch.equal(rounding.apply("v", trained), rounded)
     assert not torch.equal(Rounding(dtype, True, seed=2).apply("w", trained), rounded)

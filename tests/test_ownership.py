@@ -25,7 +25,8 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from finetune import Trainer, UserError, load_recipe
 from finetune.basics.errors import RunError
-from finetune.model.weights import SourceWeights, local
+from finetune.model.shards import local
+from finetune.model.weights import SourceWeights
 from finetune.runs.folder import RunFolder
 from finetune.system.storage import read_json
 

@@ -169,7 +169,7 @@ def test_the_plan_follows_the_kernel_that_will_run(monkeypatch, tmp_path, genera
     monkeypatch.setattr(FlaDelta, "missing", classmethod(lambda cls: None))
     monkeypatch.setattr(importlib.metadata, "distributions", lambda **_: [types.SimpleNamespace(version=triton)])
     shape, recipe = shape_of(spec), Recipe(bf16=True)
-    assert likely_kernels(shape, recipe, 1, generation)[1] == wanted
+    assert likely_kernels(shape, recipe, Layout(1, 1, 1, 1, 1), generation)[1] == wanted
     models = [MemoryModel(shape, recipe, Layout(1, 1, 1, 1, 1), False, Demand(), (name,)) for name in ("torch", "fla")]
     plain, fast = (model.parked(("offload",) * 3, 2**14) for model in models)
     assert plain - fast == 2**14 * (6 * 8 * 6 * 4 // 512), (

@@ -150,7 +150,7 @@ class _Stream:
 
     def chunk(self, number: int, places: np.ndarray | None, has_loss: bool, layout: Layout, rank: int) -> Chunk:
         """This rank's part of some tokens, or with None, of all."""
-        ring_place, place = divmod(rank % layout.sequence, layout.ulysses)
+        ring_place, place = divmod(rank // layout.tensor % layout.sequence, layout.ulysses)
         if places is not None:
             places = np.r_[places, self.padding[: -len(places) % layout.ulysses]]
         places, passes = attention_passes(self.nodes, places)
@@ -167,8 +167,12 @@ class _Stream:
         bounds = [*np.searchsorted(last_places, slices[:, 0]).tolist(), len(last_places)]
         mine, queries = slices[place], last_places[bounds[place] : bounds[place + 1]]
         owned = self._among(mine) & has_loss
+        predicting = np.unique(np.searchsorted(queries, self.predictors[owned]))
+        if layout.tensor > 1:  # the group's ranks finish the same tokens, and each takes the loss of some
+            turns = np.searchsorted(queries[predicting], self.predictors) % layout.tensor
+            owned &= turns == rank % layout.tensor
         pairs, prediction = np.unique((self.predictors << 32 | self.labels)[owned], return_inverse=True)
-        predicting, sources = np.unique(np.searchsorted(queries, pairs >> 32), return_inverse=True)
+        sources = np.searchsorted(queries[predicting], pairs >> 32)
         return Chunk(
             number=number,
             nodes=self.nodes,

@@ -173,7 +173,7 @@ class Planner:
             if rank is None:
                 shares.append([_count_work([], *x, self.window) + y for x, y in zip(forests, chunked, strict=True)])
             else:
-                group = rank // self.layout.sequence
+                group = rank // self.layout.group
                 mine.append(build_micro_batch(*forests[group], cuts[group], self.layout, rank))
         return Step(mine, work, given, shares, planned=() if rank is None else tuple(given), rounds=held)
 

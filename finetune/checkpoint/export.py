@@ -14,7 +14,7 @@ from finetune.checkpoint.format import ASSETS, Checkpoint
 from finetune.checkpoint.model_files import FILE_BYTES, Shapes, Tensors, plan_files
 from finetune.checkpoint.rounding import Rounding
 from finetune.checkpoint.storage import read_weight
-from finetune.model.weights import local, local_span
+from finetune.model.shards import Shard, local, shard_of
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
 
@@ -83,21 +83,24 @@ def export_live(
     write: Callable[[StoredWeights], None],
 ) -> None:
     """Export on all ranks. Those that hold the first copy of the weights send each tensor to rank 0 as it asks."""
-    rank, shards, group = mesh.world.rank, mesh.layout.shards, mesh.shards_on_host
+    rank, holders, group = mesh.world.rank, mesh.layout.holders, mesh.holders_on_host
+    shards = mesh.world.gather({name: shard_of(parameter) for name, parameter in parameters.items()})[:holders]
 
     def gather(name: str) -> torch.Tensor:
-        whole = parameters[name]
-        mine = rounding.apply(name, local(whole), local_span(whole).start)
-        piece = mine.new_zeros(-(-len(whole) // shards), *whole.shape[1:])
-        piece[: len(mine)] = mine
-        pieces = mine.new_empty(shards if rank == 0 else 0, *piece.shape)
-        dist.gather(piece, list(pieces) if rank == 0 else None, dst=0, group=group)
-        return pieces.flatten(0, 1)[: len(whole)]
+        places = [each[name] for each in shards]
+        mine = rounding.apply(name, local(parameters[name]), places[rank]).flatten()
+        piece = torch.nn.functional.pad(mine, (0, max(math.prod(place.sizes) for place in places) - len(mine)))
+        pieces = [torch.empty_like(piece) for _ in places] if rank == 0 else None
+        dist.gather(piece, pieces, dst=0, group=group)
+        whole = mine.new_empty(places[0].shape if pieces else 0)
+        for place, part in zip(places, pieces or (), strict=False):
+            whole[place.spans] = part[: math.prod(place.sizes)].view(place.sizes)
+        return whole
 
     stored = StoredWeights({name: list(p.shape) for name, p in parameters.items()}, assets, rounding, gather)
     if rank == 0:
         write(stored)
-    elif rank < shards:
+    elif rank < holders:
         for key in (key for held in stored.tensors().files.values() for key in held):
             stored.parameter_of(key)
     mesh.world.gather(None)
@@ -105,7 +108,7 @@ def export_live(
 
 def surviving_update(
     parameters: dict[str, torch.nn.Parameter],
-    starting_value: Callable[[str, torch.Tensor, slice], torch.Tensor],
+    starting_value: Callable[[str, torch.Tensor, Shard], torch.Tensor],
     rounding: Rounding,
     world: World,
 ) -> dict[str, float]:
@@ -116,12 +119,12 @@ def surviving_update(
     """
     sums = torch.zeros(5, dtype=torch.float64)
     for name, parameter in parameters.items():
-        span, rows = local_span(parameter), max(1, _MEASURED_AT_ONCE // parameter.shape[1:].numel())
-        for first in range(span.start, span.stop, rows):
-            trained = local(parameter)[first - span.start :][:rows].cpu()
-            start = starting_value(name, parameter, slice(first, first + len(trained))).float()
-            true, left = ((x - start).flatten() for x in (trained, rounding.apply(name, trained, first).float()))
+        shard, rows = shard_of(parameter), max(1, _MEASURED_AT_ONCE // parameter.shape[1:].numel())
+        for first in range(0, shard.sizes[0], rows):
+            trained, part = local(parameter)[first : first + rows].cpu(), shard.some_rows(first, rows)
+            start = starting_value(name, parameter, part).float()
+            true, left = ((x - start).flatten() for x in (trained, rounding.apply(name, trained, part).float()))
             parts = true.count_nonzero(), left.count_nonzero(), true.dot(true), left.dot(true), left.dist(true) ** 2
-            sums += torch.tensor([float(part) for part in parts], dtype=torch.float64)
+            sums += torch.tensor([float(x) for x in parts], dtype=torch.float64) / shard.replicas
     moved, changed, length, along, error = map(sum, zip(*world.gather(sums.tolist()), strict=True))
     return {"changed": changed / moved, "along": along / length, "error": math.sqrt(error / length)} if length else {}

@@ -17,7 +17,7 @@ from finetune.basics.errors import UserError
 from finetune.system.storage import check_version, digest, hash_file, read_json, sync_folder, write_json, writing
 
 FORMAT = "long-finetune/checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 ASSETS = "model"  # the sub-folder with the config and tokenizer, from which an export needs nothing else
 
@@ -70,7 +70,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
     if manifest.get("format") != FORMAT or manifest.get("checksum") != _checksum(manifest):
         raise BadCheckpoint(f"{path / MANIFEST} is damaged, or is not a checkpoint's")
     check_version(path, manifest, FORMAT_VERSION)
-    return Checkpoint(path, _from_version_1(manifest) if manifest["format_version"] == 1 else manifest)
+    for migrate in (_from_version_1, _from_version_2)[manifest["format_version"] - 1 :]:
+        manifest = migrate(manifest)
+    return Checkpoint(path, manifest)
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -83,6 +85,19 @@ def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
         "trainer": manifest["trainer"] | {"best_step": None, "best_elsewhere": None, "skipped_steps": 0},
         "export_rounding": "stochastic",
     }
+
+
+def _from_version_2(manifest: dict[str, Any]) -> dict[str, Any]:
+    """There, each piece of a tensor was a run of whole rows."""
+
+    def placed(shape: list[int], pieces: list[dict[str, Any]]) -> dict[str, Any]:
+        rest = shape[1:]
+        boxes = [
+            {"file": x["file"], "offsets": [x["row"]] + [0] * len(rest), "sizes": [x["rows"], *rest]} for x in pieces
+        ]
+        return {"shape": shape, "pieces": boxes}
+
+    return manifest | {"tensors": {name: placed(**entry) for name, entry in manifest["tensors"].items()}}
 
 
 def _checksum(manifest: dict[str, Any]) -> str:

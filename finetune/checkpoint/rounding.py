@@ -14,6 +14,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from finetune.model.shards import Shard
+
 _PIECE = 2**20  # elements rounded at once
 _PER_COUNTER = 8  # Philox gives this many 32-bit draws for each value of its counter
 
@@ -35,11 +37,18 @@ class Rounding:
         draws = generator.random_raw(math.ceil((skipped + count) / 2)).astype("<u8", copy=False).view("<u4")
         return torch.from_numpy((draws[skipped : skipped + count] >> 8).astype(np.float32)) / 2**24
 
-    def apply(self, name: str, values: Tensor, start: int = 0) -> Tensor:
-        """Round the part of an fp32 tensor that begins at `start` on its first axis. The result is on the host."""
+    def apply(self, name: str, values: Tensor, shard: Shard | None = None) -> Tensor:
+        """Round an fp32 tensor, or a shard of one. The result is on the host."""
         if not self.stochastic or self.dtype_of(name) == torch.float32:
             return values.to("cpu", self.dtype_of(name))
-        flat, first = values.reshape(-1), start * math.prod(values.shape[1:])
+        if not shard or shard.has_whole_rows:
+            return self._rounded(name, values, shard.first if shard else 0)
+        rows = torch.zeros(len(values), *shard.shape[1:])
+        shard.crop(rows).copy_(values)
+        return shard.crop(self._rounded(name, rows, shard.first)).contiguous()
+
+    def _rounded(self, name: str, values: Tensor, first: int) -> Tensor:
+        flat = values.reshape(-1)
         result = torch.empty(flat.shape, dtype=self.dtype)
         for at in range(0, len(flat), _PIECE):
             exact = flat[at : at + _PIECE].cpu()
@@ -51,8 +60,8 @@ class Rounding:
         return result.view(values.shape)
 
 
-def for_computing(name: str, values: Tensor, dtype: torch.dtype, start: int = 0) -> Tensor:
+def for_computing(name: str, values: Tensor, dtype: torch.dtype, shard: Shard | None = None) -> Tensor:
     """Exported values in the type that validation or `eval` computes in, without losing their update a second time."""
     if dtype in (values.dtype, torch.float32) or ".lora_" in name:  # an adapter's matrices are all update
         return values
-    return Rounding(dtype, True, 0).apply(name, values.float(), start)
+    return Rounding(dtype, True, 0).apply(name, values.float(), shard)

@@ -14,8 +14,9 @@ from finetune.data.tokenizer import has_tokenizer, load_tokenizer, rules_fingerp
 from finetune.model import adapters
 from finetune.model.adapters import BASE
 from finetune.model.config import ModelSpec, read_spec
+from finetune.model.shards import shard_of
 from finetune.model.source import Source
-from finetune.model.weights import SourceWeights, local_span
+from finetune.model.weights import SourceWeights
 from finetune.system.hub import fetch
 from finetune.system.storage import check_version, digest, read_json
 
@@ -37,7 +38,7 @@ class SavedModel:
 
     def read(self, name: str, parameter: Tensor) -> Tensor:
         if self.checkpoint and (self.is_in_checkpoint(name) or not self.source):
-            return read_weight(self.checkpoint, name, local_span(parameter))
+            return (shard := shard_of(parameter)).crop(read_weight(self.checkpoint, name, shard.rows))
         assert self.source
         return self.source.read(name, parameter)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from finetune.basics.errors import UserError
 from finetune.checkpoint.format import Checkpoint
 from finetune.checkpoint.storage import load_tensors
-from finetune.model.weights import local
+from finetune.model.shards import local
 
 
 def is_scalar(value: Any) -> bool:

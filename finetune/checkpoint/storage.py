@@ -27,6 +27,7 @@ from torch.futures import Future
 
 from finetune.basics.errors import UserError
 from finetune.checkpoint.format import Checkpoint
+from finetune.model.shards import Shard
 from finetune.system.storage import atomic_file
 
 _CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -92,7 +93,11 @@ class Share(_Passive, dcp.StorageWriter):  # type: ignore[misc]
             if tensor.numel():
                 self.tensors[name] = tensor.to("cpu", copy=True) if self.copy else tensor
                 file = f"{'model' if name.startswith('weight/') else 'optimizer'}-{self.rank:05}.safetensors"
-                self.pieces[name] = {"file": file, "row": item.tensor_data.chunk.offsets[0], "rows": len(tensor)}
+                self.pieces[name] = {
+                    "file": file,
+                    "offsets": [*item.tensor_data.chunk.offsets],
+                    "sizes": [*tensor.shape],
+                }
         return _done([])
 
     def write(self, folder: Path) -> dict[str, Any]:
@@ -109,22 +114,24 @@ class _Reader(_Passive, dcp.StorageReader):  # type: ignore[misc]
 
     def read_metadata(self) -> Metadata:  # type: ignore[override]
         def describe(shape: list[int], pieces: list[dict[str, Any]]) -> Any:
-            rest = shape[1:]
-            chunks = [
-                ChunkStorageMetadata(torch.Size([p["row"]] + [0] * len(rest)), torch.Size([p["rows"], *rest]))
-                for p in pieces
-            ]
+            chunks = [ChunkStorageMetadata(torch.Size(p["offsets"]), torch.Size(p["sizes"])) for p in pieces]
             return TensorStorageMetadata(TensorProperties(dtype=torch.float32), torch.Size(shape), chunks)
 
         return Metadata({name: describe(**entry) for name, entry in self.tensors.items()})
 
     def read_data(self, plan: Any, planner: Any) -> Future[Any]:
         for item in plan.items:
-            name, start = item.storage_index.fqn, item.storage_offsets[0]
-            piece = next(p for p in self.tensors[name]["pieces"] if p["row"] == item.storage_index.offset[0])
-            if item.lengths[0]:
+            if math.prod(item.lengths):
+                name, spans = (
+                    item.storage_index.fqn,
+                    tuple(
+                        slice(start, start + size)
+                        for start, size in zip(item.storage_offsets, item.lengths, strict=True)
+                    ),
+                )
+                piece = next(p for p in self.tensors[name]["pieces"] if p["offsets"] == [*item.storage_index.offset])
                 with safe_open(self.folder / piece["file"], "pt") as file:
-                    planner.resolve_tensor(item).detach().copy_(file.get_slice(name)[start : start + item.lengths[0]])
+                    planner.resolve_tensor(item).detach().copy_(file.get_slice(name)[spans])
         return _done(None)
 
 
@@ -161,8 +168,9 @@ def read_weight(checkpoint: Checkpoint, parameter: str, span: slice = slice(None
     start, stop, _ = span.indices(entry["shape"][0])
     result = torch.empty(stop - start, *entry["shape"][1:])
     for piece in entry["pieces"]:
-        low, high = max(start, piece["row"]), min(stop, piece["row"] + piece["rows"])
+        place = Shard(tuple(entry["shape"]), tuple(piece["offsets"]), tuple(piece["sizes"]))
+        first, low, high = place.rows.start, max(start, place.rows.start), min(stop, place.rows.stop)
         if low < high:
             with safe_open(checkpoint.path / piece["file"], "pt") as file:
-                result[low - start : high - start] = file.get_slice(name)[low - piece["row"] : high - piece["row"]]
+                place.crop(result[low - start : high - start]).copy_(file.get_slice(name)[low - first : high - first])
     return result

@@ -14,12 +14,18 @@ from finetune.learner.blueprint import Blueprint
 from finetune.learner.comparison import Comparison
 from finetune.learner.learner import Learner
 from finetune.model.config import ModelSpec
-from finetune.model.weights import local, local_span
+from finetune.model.shape import shape_of
+from finetune.model.shards import local, shard_of
 from finetune.parallel.apply import kernel_need, requests
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
 from finetune.planning.job import Job
 
+# Every token takes both, so that bf16 cannot change the routing.
+_EXPERTS = {
+    "model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+    "mlp_only_layers": [0],
+}  # fmt: skip
 _TINY = {  # small enough that `Comparison` shrinks it no further
     "model_type": "llama", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
     "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -37,7 +43,7 @@ def try_attention(device: torch.device) -> str:
 
 def try_kernels_of(job: Job, device: torch.device) -> str:
     """The same for the kernels that this model would get, with its own heads, window and recurrence."""
-    asked = requests(device, job.shape, job.recipe, job.layout.ulysses).values()
+    asked = requests(device, job.shape, job.recipe, job.layout).values()
     choices = [request.choose(lambda verdict: [verdict]) for request in asked]
     return "; ".join(f"{choice.kernel.title}, error {choice.error:.0e}" for choice in choices)
 
@@ -60,14 +66,24 @@ def try_collective(world: World, name: str) -> str:
     return f"{size(4 * count)} per rank in {1000 * seconds:.0f} ms ({size(4 * count / seconds)}/s)"
 
 
-def try_training(world: World) -> str:
-    """Train a tiny model on documents that branch, sequence-parallel and sharded over all ranks."""
+def has_fused_experts() -> bool:
+    return bool(shape_of(ModelSpec(_TINY | _EXPERTS, "float32")).layers[-1].fused_experts)
+
+
+def try_training(world: World, split: bool = False) -> str:
+    """Train a tiny model on documents that branch, sequence-parallel and sharded over all ranks.
+
+    With `split`, it has experts, and pairs of ranks also divide those, its heads and its MLP.
+    """
+    parts = 2 if split else 1
     recipe = Recipe(
-        seq_parallel_size=world.size, fsdp="full_shard", memory_level="lean", bf16=world.device.type != "cpu"
-    )
-    spec, layout = ModelSpec(_TINY, "float32"), resolve_layout(recipe, world.size, world.launch.local_ranks)
+        seq_parallel_size=world.size // parts, tensor_parallel_size=parts, expert_parallel_size=parts,
+        fsdp="full_shard", memory_level="lean", bf16=world.device.type != "cpu",
+    )  # fmt: skip
+    spec = ModelSpec(_TINY | _EXPERTS if split else _TINY, "float32")
+    layout = resolve_layout(recipe, world.size, world.launch.local_ranks)
     both, learner = Comparison(spec, training=True), Learner(Blueprint(recipe, spec, Mesh(world, layout)))
-    learner.load(lambda name, parameter: local(both.stock.get_parameter(name))[local_span(parameter)])
+    learner.load(lambda name, parameter: local(both.stock.get_parameter(name))[shard_of(parameter).spans])
     examples, losses = [{"input_ids": ids, "mask": mask} for ids, mask in both.documents], []
     both.mean_loss()
     for number in range(4):

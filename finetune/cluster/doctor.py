@@ -122,6 +122,8 @@ def check_machine(launch: Launch) -> list[Result]:
         ]
         remedy = "Mend the checks above first. If they all passed, do not train: report this, with `--json`."
         results.append(_try("training", partial(diagnostics.try_training, world), remedy))
+        if world.launch.local_ranks % 2 == 0 and diagnostics.has_fused_experts():
+            results.append(_try("tensor and experts", partial(diagnostics.try_training, world, split=True), remedy))
         for rank, theirs in enumerate(world.gather(results)):
             bad = [r for r in theirs if r.status == "failed" and r not in results]
             results += [Result(f"{r.name} on rank {rank}", r.status, r.detail, r.remedy) for r in bad]

@@ -51,6 +51,8 @@ def describe(plan: dict[str, Any]) -> str:
         ),
         ("FLOPs", f"{plan['flops']:.2e}"),
     ]
+    if plan["traffic"]:
+        lines += [("Sent by a rank", f"{size(sum(plan['traffic'].values()))} a step"), *parts(plan["traffic"])]
     if plan["gpu"]:
         lines.append(
             ("Hours", f"{hours(plan['hours'])} at {plan['utilisation']:.0%} of the GPUs' peak, by the slowest rank")

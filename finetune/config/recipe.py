@@ -245,6 +245,16 @@ class Recipe(BaseModel):
         "keeps gathered weights until backward. Add `offload` to keep state on the host. "
         "Empty or `no_shard`: replicas.",
     )
+    tensor_parallel_size: int = setting(
+        LAYOUT,
+        1,
+        "Ranks of one node that split attention and the MLP. With data and sequence, it gives all ranks.",
+        ge=1,
+        le=RANKS,
+    )
+    expert_parallel_size: int = setting(
+        LAYOUT, 1, "Spread the experts over this many of the job's ranks, and send tokens to them.", ge=1, le=RANKS
+    )
     per_device_max_tokens: int | None = setting(
         LAYOUT,
         None,
@@ -400,6 +410,8 @@ class Recipe(BaseModel):
             raise ValueError("init_optimizer_state needs init_from_checkpoint")
         if self.load_best_model_at_end and not (self.tokenized_mds_validation and self.save_steps):
             raise ValueError("load_best_model_at_end needs tokenized_mds_validation, and save_steps above 0")
+        if self.torch_compile and max(self.tensor_parallel_size, self.expert_parallel_size) > 1:
+            raise ValueError("torch_compile cannot trace the exchanges of tensor or expert parallelism, so remove it")
         if self.load_in_4bit and not (self.lora_r or self.init_from_adapter):
             raise ValueError("weights in 4 bits cannot train, so load_in_4bit needs an adapter: set lora_r")
         for key in (key for key in _LORA_KEYS if getattr(self, key)):

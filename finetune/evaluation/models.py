@@ -17,7 +17,8 @@ from finetune.checkpoint.saved import SavedModel, open_saved
 from finetune.data.tokenizer import load_tokenizer
 from finetune.model.build import allocate, empty_model
 from finetune.model.lora import is_adapter_weight
-from finetune.model.weights import load_buffers, local_span
+from finetune.model.shards import shard_of
+from finetune.model.weights import load_buffers
 from finetune.runs.folder import RunFolder
 from finetune.system.hub import fetch
 
@@ -43,11 +44,11 @@ class Candidate:
         exported = saved.checkpoint and rounding_of(saved.checkpoint.manifest, assets_of(saved.checkpoint))
 
         def read(name: str, parameter: torch.Tensor) -> torch.Tensor:
-            value, first = saved.read(name, parameter), local_span(parameter).start
+            value, shard = saved.read(name, parameter), shard_of(parameter)
             if exported and saved.is_in_checkpoint(name):
-                value = exported.apply(name, value, first)
+                value = exported.apply(name, value, shard)
             is_base = saved.spec.adapter and not is_adapter_weight(name)  # rounded to the nearest, as in training
-            return value if is_base else for_computing(name, value, dtype, first)
+            return value if is_base else for_computing(name, value, dtype, shard)
 
         return read
 

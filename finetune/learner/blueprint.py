@@ -18,10 +18,12 @@ from finetune.data.tokenizer import has_tokenizer, load_tokenizer
 from finetune.learner.comparison import check_training
 from finetune.model.adapters import adapter_folder
 from finetune.model.config import ModelSpec, load_spec, source_folder
+from finetune.model.shape import shape_of
 from finetune.model.source import Source
 from finetune.model.weights import SourceWeights
 from finetune.parallel.environment import detect_launch
 from finetune.parallel.mesh import Mesh
+from finetune.parallel.splitting import check_split
 from finetune.parallel.world import join
 from finetune.planning.memory import Demand
 from finetune.planning.tokens import with_new_tokens
@@ -60,6 +62,7 @@ def from_settings(model: Any, settings: dict[str, Any]) -> tuple[Blueprint, Sour
     recipe, launch = load_recipe(model_name_or_path=model, **{"log_level": "warning", **settings}), detect_launch()
     set_console("info" if recipe.log_level == "passive" else recipe.log_level, launch.rank)
     layout, spec = resolve_layout(recipe, launch.ranks, launch.local_ranks, 1), load_spec(recipe)
+    check_split(shape_of(spec), layout)
     words = source_folder(recipe, recipe.tokenizer_name)
     tokenizer = load_tokenizer(words) if has_tokenizer(words) else None
     if tokenizer is not None and recipe.tokenizer_name:

@@ -23,7 +23,7 @@ from finetune.model.build import stored_buffers
 from finetune.model.config import ModelSpec
 from finetune.model.decoder import Decoder, DeviceChunk
 from finetune.model.recompute import MemoryPlan
-from finetune.model.weights import local, local_span
+from finetune.model.shards import local, shard_of
 from finetune.objectives.base import Objective
 from finetune.parallel.backend import Backend, MixerFactory, Tools
 
@@ -39,7 +39,7 @@ _SHRUNKEN = {
 }  # fmt: skip
 
 
-def _shrunken(spec: ModelSpec) -> Any:
+def shrunken(spec: ModelSpec) -> Any:
     config = spec.config()
     own, layers = config.to_dict(), config.num_hidden_layers
     grouped = (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) < config.num_attention_heads
@@ -80,7 +80,7 @@ class Comparison:
 
     def _build(self, **options: Any) -> Any:
         """Each has a config of its own, since a model keeps its choice of attention there."""
-        return AutoModelForCausalLM.from_config(_shrunken(self.spec), dtype=torch.float32, **options)
+        return AutoModelForCausalLM.from_config(shrunken(self.spec), dtype=torch.float32, **options)
 
     def copy(self) -> Any:
         with torch.random.fork_rng([]):
@@ -104,10 +104,10 @@ class Comparison:
         errors, squares = {}, 0.0
         for (name, wanted), found in zip(self.stock.named_parameters(), ours.parameters(), strict=True):
             right, own = (torch.zeros_like(p) if p.grad is None else p.grad for p in (wanted, found))
-            right = right[local_span(found)]
+            right, copies = right[(shard := shard_of(found)).spans], shard.replicas
             errors[name], squares = (
-                float(torch.dist(right, local(own).cpu())) ** 2,
-                squares + float(right.square().sum()),
+                float(torch.dist(right, local(own).cpu())) ** 2 / copies,
+                squares + float(right.square().sum()) / copies,
             )
         difference, length = add_up([sum(errors.values()), squares])
         return math.sqrt(difference / length), max(errors, key=errors.__getitem__)

@@ -15,7 +15,7 @@ import torch
 import xxhash
 
 from finetune.learner.engine import Engine
-from finetune.model.weights import local, local_span
+from finetune.model.shards import local, shard_of
 
 _PERIOD = 1_048_573  # a prime, so that no two rows of a matrix get the same noise
 _HALF_A_STEP = 2**15
@@ -28,18 +28,27 @@ def _noise(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.tile(once, 2)).to(device)
 
 
+def _pieces(name: str, parameter: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Of this rank's part, each with its noise. A CPU is fastest on small ones, and a GPU on few large ones."""
+    own, shard = local(parameter), shard_of(parameter)
+    start, periods = (xxhash.xxh32_intdigest(name.encode()) + shard.first) % _PERIOD, 1 if own.is_cpu else 16
+    if shard.has_whole_rows:
+        own, noise, whole = own.view(-1), _noise(own.device)[start : start + _PERIOD], own.numel() // _PERIOD * _PERIOD
+        for piece in (*own[:whole].view(-1, _PERIOD).split(periods), own[whole:]):
+            yield piece, noise[: piece.shape[-1]]
+        return
+    starts = (start + shard.offsets[1] + shard.shape[1] * torch.arange(len(own), device=own.device)) % _PERIOD
+    stretches, rows = _noise(own.device).unfold(0, own.shape[1], 1), max(1, periods * _PERIOD // own.shape[1])
+    for piece, own_starts in zip(own.split(rows), starts.split(rows), strict=True):
+        yield piece, stretches[own_starts]
+
+
 def _shift(name: str, parameter: torch.Tensor, sign: int) -> None:
-    own, first = local(parameter).view(-1), local_span(parameter).start * parameter.shape[1:].numel()
-    start = (xxhash.xxh32_intdigest(name.encode()) + first) % _PERIOD
-    noise, whole = _noise(own.device)[start : start + _PERIOD], len(own) // _PERIOD * _PERIOD
-    periods = own[:whole].view(-1, _PERIOD)
-    # A CPU is fastest on pieces that stay in its cache, and a GPU on few large ones.
-    for piece in (*periods.split(1 if own.is_cpu else 16), own[whole:]):
-        bits, own_noise = piece.view(torch.int32), noise[: piece.shape[-1]]
-        if own.is_cpu and piece.count_nonzero() == piece.numel():
-            bits.add_(own_noise, alpha=sign)
+    for piece, noise in _pieces(name, parameter):
+        if piece.is_cpu and piece.count_nonzero() == piece.numel():
+            piece.view(torch.int32).add_(noise, alpha=sign)
         else:  # the bits just below those of 0 spell NaN
-            bits.addcmul_(own_noise, piece != 0, value=sign)
+            piece.view(torch.int32).addcmul_(noise, piece != 0, value=sign)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import math
 import resource
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +13,7 @@ from finetune.batching.microbatch import Document, MicroBatch
 from finetune.model.build import allocate
 from finetune.model.decoder import Decoder, DeviceChunk, Loss
 from finetune.model.lora import adapters_off
-from finetune.model.weights import local
+from finetune.model.shards import local, shard_of
 from finetune.parallel.backend import Backend, MixerFactory, Store
 from finetune.parallel.fsdp import reshard, settle_types
 from finetune.parallel.mesh import Mesh
@@ -58,6 +59,8 @@ class Engine:
             has_graph, is_cut = trains and turn.has_loss, chunk is not batch.idle and len(batch.chunks) > 1
             mixers = MixerFactory(self.backend, chunk, store if is_cut else None, writes=not has_graph)
             inputs = DeviceChunk(chunk, documents, mixers.for_layer, self.device)
+            if self.mesh.layout.experts > 1:  # experts exchange each tile's tokens, so all ranks need as many tiles
+                inputs.most_tokens = [int(x) for x in self.mesh.world.all_max(inputs.most_tokens)]
             base_only = adapters_off(self.model) if is_cut and chunk.number < batch.frozen else contextlib.nullcontext()
             with torch.set_grad_enabled(has_graph), base_only:
                 loss = self.decoder.forward(inputs, objective if turn.has_loss else None)
@@ -85,9 +88,12 @@ class Engine:
 
     def totals(self, loss: torch.Tensor) -> tuple[float, float]:
         """The step's loss and gradient norm: the same two numbers on every rank."""
-        loss_sum, squares = self.mesh.world.all_reduce([float(loss), squared_norm(self._gradients())])
-        replicas = self.mesh.layout.ranks / self.mesh.layout.shards
-        return loss_sum, math.sqrt(squares / replicas)
+        by_replicas = defaultdict[int, list[torch.Tensor]](list)
+        for gradient in (p.grad for p in self.parameters.values() if p.grad is not None and local(p.grad).numel()):
+            by_replicas[shard_of(gradient).replicas].append(local(gradient))
+        mine = sum(squared_norm(gradients) / replicas for replicas, gradients in by_replicas.items())
+        loss_sum, squares = self.mesh.world.all_reduce([float(loss), mine])
+        return loss_sum, math.sqrt(squares)
 
     def weights_are_finite(self) -> bool:
         """On all ranks."""

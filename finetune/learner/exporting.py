@@ -15,7 +15,8 @@ from finetune.checkpoint.rounding import Rounding, for_computing
 from finetune.checkpoint.serving import write_export
 from finetune.learner.engine import Engine
 from finetune.model.config import export_dtype
-from finetune.model.weights import SourceWeights, local, local_span
+from finetune.model.shards import local, shard_of
+from finetune.model.weights import SourceWeights
 from finetune.parallel.apply import compute_dtype
 
 
@@ -60,8 +61,8 @@ class Exporter:
         try:
             for name, parameter in engine.own_parameters.items():
                 if rounding.dtype_of(name) != torch.float32 or dtype != torch.float32:
-                    true[name], first = local(parameter).to("cpu", copy=True), local_span(parameter).start
-                    local(parameter).copy_(for_computing(name, rounding.apply(name, true[name], first), dtype, first))
+                    true[name], shard = local(parameter).to("cpu", copy=True), shard_of(parameter)
+                    local(parameter).copy_(for_computing(name, rounding.apply(name, true[name], shard), dtype, shard))
             engine.drop_gathered_weights()
             yield
         finally:

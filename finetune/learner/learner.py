@@ -32,7 +32,8 @@ from finetune.model.build import empty_model
 from finetune.model.packed import formats_of
 from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import shape_of
-from finetune.model.weights import load_buffers, local
+from finetune.model.shards import local
+from finetune.model.weights import load_buffers
 from finetune.objectives.base import Objective, StepLoss
 from finetune.objectives.choice import Function
 from finetune.parallel.apply import checked_backend, compute_dtype, parallelize
@@ -203,7 +204,7 @@ class Learner:
             model.generation_config = GenerationConfig.from_dict(served_generation(plan.product))
         load_buffers(model, plan.stored)
         formats = formats_of(model, plan.spec, plan.stored)
-        decoder = parallelize(model, self.recipe, plan.mesh, self._choose(self._memory.demand), formats)
+        decoder = parallelize(model, self._shape, self.recipe, plan.mesh, self._choose(self._memory.demand), formats)
         if plan.spec.marker:
             act_from_marker(model, plan.spec.marker)
         return Engine(decoder, backend, plan.mesh)

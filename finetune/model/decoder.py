@@ -63,11 +63,15 @@ class DeviceChunk:
         self.queries, self.predicting = to_device(chunk.queries, device), to_device(chunk.predicting, device)
         self.sources, self.predictions = to_device(chunk.sources, device), Predictions(chunk, documents, device)
         self.mixer_of = mixer_of
+        self.most_tokens = [len(chunk.ids), len(chunk.predicting)]  # that an inner layer finishes, and the last
 
 
 class Decoder:
     def __init__(self, model: Any, memory: MemoryPlan, compiled: bool, formats: dict[str, Format]) -> None:
         self.model, self.memory = model, memory
+        if getattr(model.config, "_experts_implementation", None) == "auto":
+            # For few tokens, as in the last layer, `auto` would copy an expert's weights for each of them.
+            model.config._experts_implementation = "grouped_mm"
         self.stack: Stack = LlamaStack(model) if family_of(model.config.model_type).written_out else StockStack(model)
         splits = self.stack.splits
         self._sources = [split.mixes.source if isinstance(split.mixes, Softmax) else None for split in splits]
@@ -98,7 +102,9 @@ class Decoder:
         for number, (layer, own) in enumerate(zip(self.layers, constants, strict=True)):
             is_last = layer is self.layers[-1]
             mixer = inputs.mixer_of(number, layer.split, is_last)
-            context = Context(mixer, (*own, *lent[self._sources[number]]), lends=number in self._sources)
+            context = Context(
+                mixer, (*own, *lent[self._sources[number]]), number in self._sources, inputs.most_tokens[is_last]
+            )
             context.only, context.rebuild_input = (inputs.queries, inputs.predicting) if is_last else None, rebuild
             with offload.layer() if offload and layer.level == "offload" and not is_last else contextlib.nullcontext():
                 hidden = layer.forward(hidden, context)

@@ -12,15 +12,20 @@ from finetune.basics.errors import UserError
 class Family:
     written_out: bool = False  # `layers/llama.py` serves it, which is a little faster than driving the stock layer
     plain_output: bool = True  # its attention ends in `o_proj` alone, with no gate that needs the projections again
+    splits: bool = False  # tensor parallelism is exact, by its own plan in transformers
     since: str = "4.57"  # the first transformers under which it counts as tested
 
 
 # By `model_type`. A multimodal checkpoint goes by that of its text tower.
 FAMILIES = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral"), Family(written_out=True)),
-    **dict.fromkeys(("gemma3_text", "olmo2", "olmo3", "smollm3", "phi3", "granite"), Family()),
-    **dict.fromkeys(("ministral", "qwen3_vl_text"), Family(written_out=True, since="5.0")),
-    **dict.fromkeys(("gpt_oss", "deepseek_v3", "ministral3"), Family(since="5.0")),
+    **dict.fromkeys(
+        ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral"), Family(written_out=True, splits=True)
+    ),
+    **dict.fromkeys(("gemma3_text", "smollm3", "granite"), Family(splits=True)),
+    **dict.fromkeys(("olmo2", "olmo3", "phi3"), Family()),
+    **dict.fromkeys(("ministral", "qwen3_vl_text"), Family(written_out=True, splits=True, since="5.0")),
+    **dict.fromkeys(("gpt_oss", "deepseek_v3"), Family(since="5.0")),
+    "ministral3": Family(splits=True, since="5.0"),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(plain_output=False, since="5.2")),
     "qwen3_next": Family(plain_output=False, since="5.0"),
     "gemma4_text": Family(since="5.5"),

@@ -52,7 +52,8 @@ def update_of(module: Any, a: Tensor, b: Tensor) -> Tensor:
     b = b * module.scaling[ADAPTER]
     if not hasattr(module, "parameter_name"):
         return (b @ a).T if module.fan_in_fan_out else b @ a
-    update = b.unflatten(1, (-1, module.num_experts)).permute(2, 0, 1) @ a.unflatten(0, (module.num_experts, -1))
+    count, own = module.num_experts, getattr(module.get_base_layer(), "own", slice(None))  # this rank's experts
+    update = b.unflatten(1, (-1, count)).permute(2, 0, 1)[own] @ a.unflatten(0, (count, -1))[own]
     return update if getattr(module, "_did_swap_in_out_features", False) else update.mT
 
 

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finetune.basics.errors import UserError
 from finetune.model.build import layers_of
 from finetune.model.config import ModelSpec
 from finetune.model.formats import NF4, Format, published_format
 from finetune.model.lora import base_name, is_router
+from finetune.model.shards import gather_weights, local
 from finetune.model.weights import SourceWeights
 
 SUFFIX = "_packed"  # of the parameter's name
@@ -61,7 +63,7 @@ class _Weight:
     values: Tensor | None = None  # (blocks, values)
 
     def fill(self) -> None:
-        packed, shape = getattr(self.owner, self.name + SUFFIX).view(torch.uint8), self.idle.shape
+        packed, shape = local(getattr(self.owner, self.name + SUFFIX)).view(torch.uint8), self.idle.shape
         if self.values is None:
             self.values = torch.empty(len(packed), self.form.block, dtype=self.idle.dtype, device=packed.device)
         self.values.untyped_storage().resize_(self.values.nbytes)
@@ -97,9 +99,16 @@ class PackedLayer:
             layer.register_forward_pre_hook(lambda _, inputs: self.before(inputs[0]))
             layer.register_forward_hook(lambda _, inputs, out: self.after(out[0] if isinstance(out, tuple) else out))
 
+    def keep_part(self, experts: nn.Module, ranks: int) -> None:
+        """This rank will hold the blocks of only some of these experts."""
+        for weight in (weight for weight in self.weights if weight.owner is experts):
+            weight.idle = weight.idle.chunk(ranks)[0]
+            if weight.idle.numel() % weight.form.block:
+                raise UserError("A quantized block would lie on two ranks. Lower expert_parallel_size.")
+
     def fill(self) -> None:
         if self.weights and not self.is_filled:
-            self.layer.unshard()  # in backward, this comes before FSDP's own hook
+            gather_weights(self.layer)  # in backward, this comes before FSDP's own hook
             for weight in self.weights:
                 weight.fill()
             self.is_filled = True

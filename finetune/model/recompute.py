@@ -54,8 +54,10 @@ def last_linear(module: Any, x: Tensor, values_needed: bool) -> Tensor:
         return module(x)
     if "lora_A" in module._modules:  # PEFT's, of which `model/lora.py` admits only the plain kind
         narrow = module.lora_A[ADAPTER](x) * module.scaling[ADAPTER]
-        return last_linear(module.base_layer, x, False) + last_linear(module.lora_B[ADAPTER], narrow, False)
-    return _GradientOnly.apply(x, module.weight, module.bias) if type(module) is nn.Linear else module(x)
+        result = last_linear(module.base_layer, x, False) + last_linear(module.lora_B[ADAPTER], narrow, False)
+    else:
+        result = _GradientOnly.apply(x, module.weight, module.bias) if type(module) is nn.Linear else module(x)
+    return module.add_up(result, False) if "add_up" in vars(module) else result  # over a tensor group
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,13 @@ class Stage:
     """
 
     function: Callable[..., tuple[Tensor, ...]]
-    parameters: Sequence[nn.Parameter]  # those that train. One that it does not use gets no gradient
+    parameters: Sequence[Tensor]  # those that train. One that it does not use gets no gradient
     tile: int
     constants: tuple[Tensor, ...] = ()  # few take a gradient: per-layer inputs, and another layer's keys
+    most_tokens: int = 0  # on any rank, where all need as many tiles
 
     def _tiles(self, tokens: int) -> list[slice]:
-        count = max(1, -(-tokens // self.tile))
+        count = max(1, -(-max(tokens, self.most_tokens) // self.tile))
         return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
     def whole(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -82,9 +85,9 @@ class Stage:
         """Run a tile at a time. The caller has turned gradients off."""
         tokens = len(inputs[0])
         outputs: list[Tensor] = []
-        for tile in self._tiles(tokens):
+        for tile in (tiles := self._tiles(tokens)):
             parts = self.function(True, *(x[tile].detach() for x in (*inputs, *self.constants)))
-            if tokens <= self.tile:
+            if len(tiles) == 1:
                 return parts
             outputs = outputs or [part.new_empty(tokens, *part.shape[1:]) for part in parts]
             for output, part in zip(outputs, parts, strict=True):

@@ -13,7 +13,7 @@ from finetune.model.build import empty_model, layers_of
 from finetune.model.config import ModelSpec
 from finetune.model.families import Family, family_of
 from finetune.model.layers.cut import read_mixes
-from finetune.model.lora import base_name
+from finetune.model.lora import base_name, is_router
 from finetune.model.packed import likely_formats
 
 
@@ -24,6 +24,9 @@ class LayerShape:
     trained: int  # how many of them train
     packed: int  # and how many are quantized
     packed_bytes: int
+    in_matrices: int  # of them, those in plain linear maps
+    in_experts: int
+    fused_experts: int  # how many experts there are, if each of their weights is one tensor for all
     adapted_experts: int  # the values in fused experts that have a LoRA
     # Values in the matrices that one token meets. Of experts, only those chosen count.
     products: int
@@ -61,6 +64,8 @@ class Shape:
     trained_sizes: tuple[int, ...]  # the values in each tensor that trains
     frozen_sizes: tuple[int, ...]  # but for the quantized ones
     head_trains: bool
+    outer_parameters: int  # outside the layers
+    outer_trained: int
 
     @cached_property
     def trained_parameters(self) -> int:
@@ -69,14 +74,6 @@ class Shape:
     @cached_property
     def parameters(self) -> int:
         return self.trained_parameters + sum(self.frozen_sizes) + sum(layer.packed for layer in self.layers)
-
-    @cached_property
-    def outer_parameters(self) -> int:
-        return self.parameters - sum(layer.parameters for layer in self.layers)
-
-    @cached_property
-    def outer_trained(self) -> int:
-        return self.trained_parameters - sum(layer.trained for layer in self.layers)
 
     def stored_bytes(self, width: int) -> int:
         return width * self.outer_parameters + sum(layer.stored_bytes(width) for layer in self.layers)
@@ -125,6 +122,9 @@ def _layer_shape(layer: Any, config: Any, how: Softmax | Recurrence, packed: dic
         trained=sum(p.numel() for p in named.values() if p.requires_grad),
         packed=sum(p.numel() for p in named.values() if p in packed),
         packed_bytes=sum(packed.get(p, 0) for p in named.values()),
+        in_matrices=sum(size for name, size in matrices.items() if not is_router(name)),
+        in_experts=in_experts,
+        fused_experts=offered * any(p.ndim == 3 and ".experts." in name for name, p in own.items()),
         adapted_experts=sum(x.get_param().numel() for x in layer.modules() if hasattr(x, "parameter_name")),
         products=sum(matrices.values()) + adapters + routed,
         projections=_projections(matrices, how, hidden),
@@ -153,6 +153,8 @@ def _measured(described: str) -> Shape:
         family=family_of(config.model_type),
         trained_sizes=tuple(p.numel() for p in named.values() if p.requires_grad),
         frozen_sizes=tuple(p.numel() for p in named.values() if not p.requires_grad and p not in packed),
+        outer_parameters=sum(p.numel() for p in named.values()) - sum(each.parameters for each in shapes),
+        outer_trained=sum(p.numel() for p in named.values() if p.requires_grad) - sum(each.trained for each in shapes),
         head_trains=model.get_output_embeddings().weight.requires_grad,
     )
 

@@ -13,7 +13,8 @@ from finetune.model.formats import NF4, need_bitsandbytes, quantize
 from finetune.model.lora import AdapterWeights, base_name, is_adapter_weight, new_weight
 from finetune.model.packed import SUFFIX, likely_formats
 from finetune.model.quantized_files import Quantized
-from finetune.model.weights import SourceWeights, local, local_span
+from finetune.model.shards import local, shard_of
+from finetune.model.weights import SourceWeights
 
 _QUANTIZED_AT_ONCE = 2**24  # values
 
@@ -57,9 +58,11 @@ class Source:
             return self._in_4bit(name).packed(blocks).view(parameter.dtype)
         return self.base.read_packed(base_name(name), blocks).view(parameter.dtype)
 
-    def read(self, name: str, parameter: Tensor, span: slice | None = None) -> Tensor:
-        """Some rows of a parameter: by default, those that this rank holds."""
-        span = span or local_span(parameter)
+    def read(self, name: str, parameter: Tensor) -> Tensor:
+        """This rank's part of a parameter."""
+        return (shard := shard_of(parameter)).crop(self.rows(name, parameter, shard.rows))
+
+    def rows(self, name: str, parameter: Tensor, span: slice) -> Tensor:
         if self.adapter and is_adapter_weight(name):
             return self.adapter.read(name)[span]
         if ".lora_" in name:

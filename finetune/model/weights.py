@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
-from torch.distributed.tensor import DTensor
 
 from finetune.basics.errors import UserError
 from finetune.model.build import stored_buffers
@@ -21,21 +20,6 @@ from finetune.system.storage import read_json
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 UNTOUCHED = "model-untouched.safetensors"  # in an export, the source's tensors that do not train
 _DERIVED = (".inv_freq", ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions saved
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a tensor, sharing its memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def local_span(tensor: torch.Tensor) -> slice:
-    """Which part of the whole tensor's first axis `local` holds."""
-    start = 0
-    if isinstance(tensor, DTensor):
-        mesh = tensor.device_mesh
-        start = min(len(tensor), -(-len(tensor) // mesh.size(mesh.ndim - 1)) * mesh.get_local_rank(mesh.ndim - 1))
-    return slice(start, start + len(local(tensor)))
 
 
 def has_weights(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Parallelism applied to a plain model from outside, in order: kernels, exchange, recomputation, sharding."""
+"""Parallelism applied to a plain model from outside, in order: kernels, recomputation, splitting, sharding."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ import torch
 from finetune.attention.choice import DELTA_KERNELS, KERNELS, Choice, choose_kernel, likely_kernel
 from finetune.attention.kernels.base import DETERMINISTIC, WINDOWS, Declared, Need
 from finetune.attention.mixer import Softmax
-from finetune.config.layout import local_heads
+from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
 from finetune.model.decoder import Decoder
 from finetune.model.formats import Format
@@ -18,7 +18,11 @@ from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import Shape
 from finetune.parallel import fsdp, ring
 from finetune.parallel.backend import Backend, Tools
+from finetune.parallel.experts import spread_experts
 from finetune.parallel.mesh import Mesh
+from finetune.parallel.split_weights import SplitWeights
+from finetune.parallel.splitting import gathered_shape, part_of_heads, split_sizes
+from finetune.parallel.tensor import split_layer
 from finetune.parallel.ulysses import Heads
 
 
@@ -44,14 +48,14 @@ class Request:
         return choose_kernel(self.name, self.need, gather, self.among)
 
 
-def requests(device: torch.device, shape: Shape, recipe: Recipe, ulysses: int) -> dict[Hashable, Request]:
+def requests(device: torch.device, shape: Shape, recipe: Recipe, layout: Layout) -> dict[Hashable, Request]:
     """By the kind of layer, with attention first."""
     dtype, exact = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else []
     found: dict[Hashable, Request] = {}
-    attending = [layer.mixes for layer in shape.layers if isinstance(layer.mixes, Softmax)]
+    attending = [layer.mixes for layer in gathered_shape(shape, layout).layers if isinstance(layer.mixes, Softmax)]
     for heads, kv_heads, dim in dict.fromkeys(how.kind for how in attending):
         windows = {WINDOWS for how in attending if how.window and how.kind == (heads, kv_heads, dim)}
-        need = kernel_need(device, dtype, *local_heads(heads, kv_heads, ulysses), dim, *exact, *windows)
+        need = kernel_need(device, dtype, *local_heads(heads, kv_heads, layout.ulysses), dim, *exact, *windows)
         found[heads, kv_heads, dim] = Request(need, recipe.attention_kernel, KERNELS, (heads, kv_heads))
     if sizes := shape.recurrence:
         need = kernel_need(device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact)
@@ -59,11 +63,11 @@ def requests(device: torch.device, shape: Shape, recipe: Recipe, ulysses: int) -
     return found
 
 
-def likely_kernels(shape: Shape, recipe: Recipe, ulysses: int, generation: int) -> tuple[str, ...]:
+def likely_kernels(shape: Shape, recipe: Recipe, layout: Layout, generation: int) -> tuple[str, ...]:
     """The names of the kernels that a GPU of this generation would run."""
     return tuple(
         likely_kernel(x.name, replace(x.need, device=torch.device("cuda"), generation=generation), x.among)
-        for x in requests(torch.device("cpu"), shape, recipe, ulysses).values()
+        for x in requests(torch.device("cpu"), shape, recipe, layout).values()
     )
 
 
@@ -71,7 +75,7 @@ def checked_backend(mesh: Mesh, shape: Shape, recipe: Recipe) -> Backend:
     """The kernels and the exchange. They come first, since the memory plan depends on which kernels pass."""
     world, layout, device = mesh.world, mesh.layout, mesh.world.device
     group, tools, titles, error = mesh.ring if layout.ring > 1 else None, {}, [], 0.0
-    for kind, request in requests(device, shape, recipe, layout.ulysses).items():
+    for kind, request in requests(device, shape, recipe, layout).items():
         if group:
             choice = Choice(None, max(world.each(partial(ring.check_ring, group, request.need))))
         else:
@@ -83,8 +87,25 @@ def checked_backend(mesh: Mesh, shape: Shape, recipe: Recipe) -> Backend:
     return Backend(device, tools, group, f"{title} in {dtype}; self-check passed (error {error:.0e})")
 
 
-def parallelize(model: Any, recipe: Recipe, mesh: Mesh, memory: MemoryPlan, formats: dict[str, Format]) -> Decoder:
+def _split(decoder: Decoder, mesh: Mesh, tensor: int, experts: int) -> None:
+    for layer in decoder.layers:
+        module = layer.split.module
+        if tensor > 1:
+            split_layer(module, decoder.model.config.base_model_tp_plan, by_tensor := SplitWeights(mesh.tensor))
+            module.split_by_tensor, layer.split.mixes = by_tensor, part_of_heads(layer.split.mixes, tensor)
+        by_expert = SplitWeights(mesh.experts) if experts > 1 else None
+        if by_expert or mesh.layout.tensor > 1:
+            tensor_group = mesh.tensor.get_group("tensor") if mesh.layout.tensor > 1 else None
+            spread_experts(module, layer.packed, by_expert, tensor_group)
+        if by_expert and by_expert.places:
+            module.split_by_expert = by_expert
+
+
+def parallelize(
+    model: Any, shape: Shape, recipe: Recipe, mesh: Mesh, memory: MemoryPlan, formats: dict[str, Format]
+) -> Decoder:
     """`formats` names the weights that are held quantized."""
     decoder = Decoder(model, memory, recipe.torch_compile, formats)
+    _split(decoder, mesh, *split_sizes(shape, mesh.layout))
     fsdp.shard(decoder, mesh, compute_dtype(recipe), recipe.offloads, keep_gathered="shard_grad_op" in recipe.fsdp)
     return decoder

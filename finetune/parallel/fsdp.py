@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
-    FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
@@ -16,39 +15,58 @@ from torch.distributed.fsdp import (
 from finetune.model.decoder import Decoder
 from finetune.model.layers.driver import Layer
 from finetune.parallel.mesh import Mesh
+from finetune.parallel.split_weights import SplitWeights
 
 
-def _gather_around(runner: Decoder | Layer, module: Any) -> None:
+def _gather_around(runner: Any, module: Any) -> None:
     """Make FSDP treat `runner.forward` as a forward of `module`: gather its weights first, reduce after backward."""
     # FSDP wraps only what it finds on the module, so the method is put there for a moment.
-    module.borrowed = runner.forward
+    module.borrowed = module.showing_parts(runner.forward) if isinstance(module, SplitWeights) else runner.forward
     register_fsdp_forward_method(module, "borrowed")
     vars(runner)["forward"] = vars(module).pop("borrowed")
 
 
+def _units(layer: Layer) -> list[Any]:
+    """FSDP's units within a layer: the layer itself, and its weights that are split among ranks."""
+    module = layer.split.module
+    return [module, *(child for child in module.children() if isinstance(child, SplitWeights))]
+
+
+def _shard_layer(layer: Layer, mesh: Mesh, **options: Any) -> None:
+    module, *parts = _units(layer)
+    for part in parts:  # FSDP finds a unit's weights among its children, so it has them for a moment
+        part.owners = torch.nn.ModuleList({owner: None for owner, _ in part.places})
+        fully_shard(part, mesh=part.sharded_over, ignored_params={*part.parameters()} - part.weights, **options)
+        del part.owners
+        _gather_around(layer, part)
+        _gather_around(module, part)
+    fully_shard(module, mesh=mesh.weights, ignored_params={x for part in parts for x in part.weights}, **options)
+    _gather_around(layer, module)
+
+
 def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep_gathered: bool) -> None:
-    """Shard each layer as a group. The embedding, last norm and head are one more, so a tied pair stays one."""
+    """Shard each layer as a unit. The embedding, last norm and head are one more, so a tied pair stays one."""
     pin = mesh.world.device.type != "cpu"
     options: dict[str, Any] = {
-        "mesh": mesh.weights,
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=pin) if offload else OffloadPolicy(),
     }
     for layer in decoder.layers:
         # Backward starts at the last layer, so that one need not be gathered again.
         reshard = not keep_gathered and layer is not decoder.layers[-1]
-        fully_shard(layer.split.module, reshard_after_forward=reshard, **options)
-        _gather_around(layer, layer.split.module)
-    fully_shard(decoder.model, reshard_after_forward=False, **options)
+        _shard_layer(layer, mesh, reshard_after_forward=reshard, **options)
+    fully_shard(decoder.model, mesh=mesh.weights, reshard_after_forward=False, **options)
     _gather_around(decoder, decoder.model)
 
-    modules = [decoder.model, *(layer.split.module for layer in decoder.layers)]
-    for module in modules:
+    in_turn = [[decoder.model], *map(_units, decoder.layers)]
+    for unit in itertools.chain.from_iterable(in_turn):
         # Each target's weight already holds the divisor, so gradients are summed over ranks, not averaged.
-        module.set_gradient_divide_factor(1.0)
-        module.set_force_sum_reduction_for_comms(True)
-    for module, following in itertools.pairwise(modules):
-        module.set_modules_to_forward_prefetch([following])
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    for units, following in itertools.pairwise(in_turn):
+        units[0].set_modules_to_forward_prefetch(following)
+        if len(units) > 1:  # by itself, FSDP looks only one unit ahead
+            following[-1].set_modules_to_backward_prefetch(units)
 
 
 def settle_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None:
@@ -64,8 +82,10 @@ def settle_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None
 
 def reshard(decoder: Decoder) -> None:
     """Drop the gathered weights that a forward with no backward leaves. After an update they would be stale."""
-    for module in (decoder.model, *(layer.split.module for layer in decoder.layers)):
-        assert isinstance(module, FSDPModule)
-        module.reshard()
+    decoder.model.reshard()
     for layer in decoder.layers:
         layer.packed.empty()
+        for unit in _units(layer):
+            unit.reshard()
+            if isinstance(unit, SplitWeights):
+                unit.hide_parts()

@@ -1,4 +1,11 @@
-"""Every grid of ranks that a layout needs, as process groups. All ranks must ask for them in the same order."""
+"""One grid of ranks, viewed along the axes that each kind of parallelism needs. Neighbours differ on the last axis.
+
+    tokens      data     x ring  x ulysses x tensor
+    weights     replica  x shard
+    split ones  replica  x shard x tensor            or  replica x shard x expert
+
+All ranks must ask for the views in the same order.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,33 +23,47 @@ class Mesh:
     world: World
     layout: Layout
 
-    def _along(self, grid: np.ndarray, axis: int, purpose: str) -> Any:
-        """This rank's group among the ranks that differ only along one axis of a grid."""
-        return self.world.split(np.moveaxis(grid, axis, -1).reshape(-1, grid.shape[axis]).tolist(), purpose)
+    def _view(self, **sizes: int) -> DeviceMesh:
+        grid = np.arange(self.layout.ranks).reshape(*sizes.values())
+        groups = [
+            self.world.split(np.moveaxis(grid, axis, -1).reshape(-1, size).tolist(), name)
+            for axis, (name, size) in enumerate(sizes.items())
+        ]
+        return DeviceMesh.from_group(groups, self.world.device.type, grid.tolist(), mesh_dim_names=tuple(sizes))
+
+    @cached_property
+    def _tokens(self) -> DeviceMesh:
+        layout = self.layout
+        return self._view(data=layout.data, ring=layout.ring, ulysses=layout.ulysses, tensor=layout.tensor)
 
     @property
-    def _token_grid(self) -> np.ndarray:
-        return np.arange(self.layout.ranks).reshape(self.layout.data, self.layout.ring, self.layout.ulysses)
-
-    @cached_property
     def ring(self) -> Any:
-        return self._along(self._token_grid, 1, "ring")
+        return self._tokens.get_group("ring")
 
-    @cached_property
+    @property
     def ulysses(self) -> Any:
-        return self._along(self._token_grid, 2, "ulysses")
+        return self._tokens.get_group("ulysses")
+
+    def _for_weights(self, **split: int) -> DeviceMesh:
+        """With one replica, there is no such axis."""
+        parts = int(np.prod([*split.values()]))
+        shards = self.layout.shards_beside(parts)
+        replicas = self.layout.ranks // (shards * parts)
+        return self._view(**({"replica": replicas} if replicas > 1 else {}), shard=shards, **split)
 
     @cached_property
     def weights(self) -> DeviceMesh:
-        """FSDP's mesh: (replicas, shards), or just the shards where there is one replica."""
-        grid, kind = np.arange(self.layout.ranks).reshape(-1, self.layout.shards), self.world.device.type
-        shards = self._along(grid, 1, "shard")
-        if len(grid) == 1:
-            return DeviceMesh.from_group(shards, kind, mesh_dim_names=("shard",))
-        groups = [self._along(grid, 0, "replicate"), shards]
-        return DeviceMesh.from_group(groups, kind, grid.tolist(), mesh_dim_names=("replicate", "shard"))
+        return self._for_weights()
 
     @cached_property
-    def shards_on_host(self) -> Any:
+    def tensor(self) -> DeviceMesh:
+        return self._for_weights(tensor=self.layout.tensor)
+
+    @cached_property
+    def experts(self) -> DeviceMesh:
+        return self._for_weights(expert=self.layout.experts)
+
+    @cached_property
+    def holders_on_host(self) -> Any:
         """The ranks that hold one copy of the weights between them, for tensors in host memory."""
-        return self.world.on_host(self.world.save_timeout, "export", self.layout.shards)
+        return self.world.on_host(self.world.save_timeout, "export", self.layout.holders)

@@ -14,12 +14,13 @@ def _idle_ranks(job: Job) -> list[str]:
     busy = sorted(sum(bool(work.computed_tokens) for work in step.shares[0]) for step in steps if step.shares)
     if not busy or (usual := busy[len(busy) // 2]) == layout.data:
         return []
-    sequence = next(n for n in range(1, layout.ranks + 1) if layout.ranks % n == 0 and layout.ranks // n <= usual)
+    groups = layout.ranks // layout.tensor
+    sequence = next(n for n in range(1, groups + 1) if groups % n == 0 and groups // n <= usual)
     ulysses = max(n for n in range(1, heads + 1) if sequence % n == 0)  # beyond the heads, it would only pad them
     flags = f"--seq_parallel_size {sequence}" + (f" --ring_size {sequence // ulysses}" if ulysses < sequence else "")
     batch = -(-layout.batch * layout.data // usual)
     return [
-        f"{(layout.data - usual) * layout.sequence} of the {layout.ranks} ranks are idle: a step has work for only "
+        f"{(layout.data - usual) * layout.group} of the {layout.ranks} ranks are idle: a step has work for only "
         f"{usual} of the {layout.data} data groups. To use them with the same steps: {flags}. Or take fewer ranks, or "
         f"larger steps with --global_batch_size {batch}."
     ]

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 import math
 import shlex
 from typing import Any
@@ -10,13 +11,14 @@ from finetune.basics.console import size
 from finetune.config.layout import resolve_layout
 from finetune.model.recompute import MemoryPlan
 from finetune.parallel.apply import likely_kernels
+from finetune.parallel.splitting import split_sizes
 from finetune.planning.concerns import concerns
 from finetune.planning.fitting import PROCESS_BYTES, choose, describe_chunks, fitted
 from finetune.planning.flops import executed_flops, plain_flops
 from finetune.planning.gpus import Gpu
 from finetune.planning.job import Job
 from finetune.planning.memory import FP32, USABLE_SHARE, Footprint, MemoryModel
-from finetune.planning.timing import run_flops, run_hours
+from finetune.planning.timing import run_flops, run_hours, step_traffic
 from finetune.planning.work import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
 
 UTILISATION = 0.4
@@ -104,7 +106,7 @@ def _suggestions(
     if not fits():
         auto = {"memory_level": "auto"}
         sharded = {**auto, "fsdp": "full_shard offload" if recipe.offloads else "full_shard"}
-        spread = {**sharded, "seq_parallel_size": layout.ranks}
+        spread = {**sharded, "seq_parallel_size": layout.ranks // layout.tensor}
         for changes in (
             auto,
             sharded,
@@ -148,11 +150,33 @@ def _without_offload(
     return [advice + shlex.quote(recipe.fsdp)] if saved >= 0.005 else []
 
 
+def _other_meshes(
+    job: Job, model: MemoryModel, per_node: int, capacity: float, speed: float, hours: float
+) -> list[str]:
+    """Tensor and expert parallelism, where they save a twentieth of the time, or make the job fit. The steps stay."""
+    layout, found, fits_now = job.layout, [], _fits(model, capacity)
+    tensors = [n for n in (1, 2, 4, 8) if layout.group % n == 0 and per_node % n == 0]
+    for tensor, experts in itertools.product(tensors, {1, layout.experts, per_node, layout.ranks}):
+        other = dataclasses.replace(layout, sequence=layout.group // tensor, tensor=tensor, experts=experts)
+        if other == layout or layout.ring > 1 or split_sizes(job.shape, other) != (tensor, experts):
+            continue
+        changed = dataclasses.replace(model, layout=other)
+        if changed.footprint(memory := choose(changed, capacity)).peak <= capacity:
+            variant = dataclasses.replace(job, layout=other, planner=fitted(job.planner, memory))
+            found.append((sum(run_hours(variant, memory, per_node, speed).values()), tensor, experts))
+    if not found or (fits_now and min(found)[0] > 0.95 * hours) or job.recipe.torch_compile:
+        return []
+    time, tensor, experts = min(found)
+    flags = f"--seq_parallel_size {layout.group // tensor} --tensor_parallel_size {tensor} " * (tensor != layout.tensor)
+    flags = (flags + f"--expert_parallel_size {experts}" * (experts != layout.experts)).strip()
+    return [f"It takes {1 - time / hours:.0%} less time with: {flags}" if fits_now else f"It also fits with: {flags}"]
+
+
 def forecast(
     job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTILISATION, host: float = math.inf
 ) -> dict[str, Any]:
     """With no `gpu`, for CPU ranks, whose memory and speed are not known. `host` is each node's memory."""
-    kernels = likely_kernels(job.shape, job.recipe, job.layout.ulysses, gpu.generation) if gpu else ()
+    kernels = likely_kernels(job.shape, job.recipe, job.layout, gpu.generation) if gpu else ()
     recipe, model, tokens = job.recipe, job.memory_model(gpu is None, kernels), job.largest_micro_batch
     capacity = gpu.memory * USABLE_SHARE if gpu else math.inf
     memory = choose(model, capacity, host_room(job, per_node, host))
@@ -165,6 +189,8 @@ def forecast(
     suggestions = _suggestions(job, model, per_node, capacity, savings)
     if speed and recipe.offloads:
         suggestions[:0] = _without_offload(job, model, per_node, capacity, speed, sum(hours.values()))
+    if speed:
+        suggestions += _other_meshes(job, model, per_node, capacity, speed, sum(hours.values()))
     if on_host["total"] > host:
         suggestions.insert(0, "The host's memory is too small. Offload less, drop async_save, or use more nodes.")
     return {
@@ -194,6 +220,7 @@ def forecast(
         "utilisation": utilisation,
         "hours": sum(hours.values()) if gpu else None,
         "hours_by_part": hours,
+        "traffic": step_traffic(job, memory, per_node),
         "savings": savings,
         "suggestions": suggestions + concerns(job, on_cpu=gpu is None),
     }

@@ -26,6 +26,7 @@ from finetune.model.config import ModelSpec, export_dtype, load_spec, source_fol
 from finetune.model.shape import Shape, shape_of
 from finetune.objectives.base import Objective
 from finetune.objectives.choice import make_objective
+from finetune.parallel.splitting import check_split
 from finetune.planning.flops import pair_cost
 from finetune.planning.inputs import check_inputs
 from finetune.planning.invocation import with_marker
@@ -220,6 +221,7 @@ def build_job(
     """The objective is by default the recipe's."""
     objective = objective or make_objective(recipe)
     shape = shape_of(spec)
+    check_split(shape, layout)
     if spec.marker:
         train, validation = (_with_markers(recipe, spec, each) for each in (train, validation))
     for dataset in (*train, *validation):

@@ -14,6 +14,7 @@ from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
 from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import LayerShape, Shape
+from finetune.parallel.splitting import gathered_shape
 from finetune.system.pages import PAGE_BYTES
 
 # The rest of a GPU is left for the allocator's fragments, the driver's context and NCCL's buffers.
@@ -23,6 +24,7 @@ ADAM_MOMENTS = 2
 CHECKPOINT_BYTES = (1 + ADAM_MOMENTS) * FP32  # per parameter
 _RECURRENCE_COPIES = 40  # of its output in fp32, that backward holds for a run; measured with the torch code
 _DIVERGENCE_COPIES = 9  # of a chunk's logits in fp32; measured
+_SPREAD_COPIES = 5  # of a token, for each of its experts
 _WIDEST_FOR_EXPERTS = 4  # times the usual tile
 _MULTIPROCESSORS = 132  # of an H100, which has the most of the common cards
 
@@ -90,9 +92,9 @@ class _Token:
 
 
 @functools.cache
-def _token(hidden: int, layer: LayerShape, width: int, group: int, run: int) -> _Token:
+def _token(hidden: int, layer: LayerShape, width: int, group: int, run: int, copies: float) -> _Token:
     """`group` is the size of the Ulysses group, and `run` the tokens between two stored states of a recurrence."""
-    common = hidden * width, hidden * FP32, layer.mlp * width, 3 * layer.experts * hidden * width
+    common = hidden * width, hidden * FP32, layer.mlp * width, int(copies * layer.experts * hidden * width)
     if not isinstance(sizes := layer.mixes, Softmax):
         padded, values = -(-sizes.heads // group) * group, sizes.group * sizes.value_dim
         gated_norm = sizes.heads * values * (3 * FP32 + 3 * width)
@@ -109,7 +111,7 @@ def _token(hidden: int, layer: LayerShape, width: int, group: int, run: int) -> 
 
 @dataclass(frozen=True)
 class MemoryModel:
-    shape: Shape
+    whole: Shape
     recipe: Recipe
     layout: Layout
     on_cpu: bool
@@ -117,6 +119,10 @@ class MemoryModel:
     kernels: tuple[str, ...] = ()  # the names of those that run
     second_head: tuple[int, int] = (0, 0)  # the vocabulary and width of a teacher whose head stays on the device
     trains: bool = True
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return gathered_shape(self.whole, self.layout)
 
     def plan(self, levels: tuple[str, ...]) -> MemoryPlan:
         # A CPU is fastest on tiles that stay in its cache, and a GPU on large ones.
@@ -136,7 +142,9 @@ class MemoryModel:
 
     def _token(self, layer: LayerShape) -> _Token:
         run = self._recurrent_run if layer.recurrence else 0
-        return _token(self.shape.hidden, layer, self._width, self.layout.ulysses, run)
+        # Spread experts also have a buffer on either side of each exchange.
+        copies = 3 if self.layout.experts == self.layout.tensor == 1 else _SPREAD_COPIES / self.layout.tensor
+        return _token(self.shape.hidden, layer, self._width, self.layout.ulysses, run, copies)
 
     def _kept(self, layer: LayerShape, level: str) -> int:
         """Bytes that one layer keeps on the device for backward, for each token that needs a gradient."""
@@ -210,13 +218,17 @@ class MemoryModel:
     @functools.cached_property
     def _state(self) -> dict[str, int]:
         """One rank's share of the weights, gradients and moments. Offloaded, each of the first two is pinned."""
-        s, pinned = self.shape, self.recipe.offloads
+        s, pinned = self.whole, self.recipe.offloads
+        # Without FSDP, a rank still holds only its part of what is split.
+        own = self.shape.stored_bytes(FP32) / s.stored_bytes(FP32) if self.layout.shards == 1 else 1
         packed = self._shards(tuple(layer.packed_bytes for layer in s.layers), 1, pinned)
-        if not self.trains:
-            return {"weights": packed + self._shards((*s.trained_sizes, *s.frozen_sizes), self._width, pinned)}
-        trained, frozen = self._shards(s.trained_sizes, FP32, pinned), self._shards(s.frozen_sizes, self._width, pinned)
+        frozen = packed + self._shards(s.frozen_sizes, self._width, pinned)
+        trained = self._shards(s.trained_sizes, FP32 if self.trains else self._width, pinned)
         moments = ADAM_MOMENTS * self._shards(s.trained_sizes, FP32, pinned=False)
-        return {"weights": trained + frozen + packed, "gradients": trained, "optimizer state": moments}
+        state = {"weights": trained + frozen} | (
+            {"gradients": trained, "optimizer state": moments} if self.trains else {}
+        )
+        return {part: int(own * size) for part, size in state.items()}
 
     def _gathered(self) -> int:
         sizes = sorted((layer.stored_bytes(self._width) for layer in self.shape.layers), reverse=True)
@@ -302,7 +314,10 @@ class MemoryModel:
         inner, level = list(zip(s.layers[:-1], plan.levels, strict=False)), plan.levels[-1]
         level = level if level == "none" else "light"
         latest = inner[-4:] or [(last, level)]  # where backward holds the most, and which have each kind of layer
-        gathered, logits = self._gathered(), min(targets, plan.loss_chunk) * s.vocabulary * 2 * FP32  # and log-softmax
+        gathered, logits = (
+            self._gathered(),
+            min(-(-targets // self.layout.tensor), plan.loss_chunk) * s.vocabulary * 2 * FP32,
+        )  # and log-softmax
         ahead = max(frozen, 0 if self.trains else in_flight) / self.layout.sequence
         running_ahead = gathered, 0, max(self._running_ahead(layer, ahead, plan.tile) for layer, _ in latest)
         if not self.trains:

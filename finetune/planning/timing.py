@@ -5,13 +5,19 @@ Only the optimizer's rate was measured. The bandwidths are typical of a node of 
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from finetune.attention.mixer import Softmax
 from finetune.batching.step import Work
 from finetune.config.layout import local_heads
 from finetune.model.recompute import MemoryPlan
+from finetune.model.shape import LayerShape, Shape
 from finetune.objectives.base import Objective
+from finetune.parallel.splitting import gathered_shape, split_sizes
 from finetune.planning.flops import ahead_flops, forward_flops, needed_flops, recomputed_flops
 from finetune.planning.job import Job
 from finetune.planning.memory import FP32, Demand, MemoryModel
@@ -83,15 +89,19 @@ class Clock:
     def _width(self) -> int:
         return 2 if self.job.recipe.bf16 else FP32
 
+    @cached_property
+    def _shape(self) -> Shape:
+        return gathered_shape(self.job.shape, self.job.layout)
+
     def _computing(self, flops: float) -> float:
         """A sequence group's seconds. Ranks beyond the number of heads hold only padding, and are no help."""
-        shape, layout = self.job.shape, self.job.layout
-        busy = shape.heads / -(-shape.heads // layout.ulysses) * layout.ring
+        heads, layout = self._shape.heads, self.job.layout
+        busy = self.job.shape.heads / -(-heads // layout.ulysses) * layout.ring
         return flops / (self.flops * busy)
 
     def exchanged(self, work: Work) -> float:
         """The bytes that a rank sends to the others of its Ulysses group: a mixer's inputs, output and gradients."""
-        shape, layout, total = self.job.shape, self.job.layout, 0.0
+        shape, layout, total = self._shape, self.job.layout, 0.0
         graded, last = work.computed_tokens - work.frozen_tokens, len(shape.layers) - 1
         passing = work.computed_tokens + work.stored_tokens + graded  # forward, ahead and backward
         for number, (layer, level) in enumerate(zip(shape.layers, self.memory.levels, strict=True)):
@@ -109,35 +119,89 @@ class Clock:
             total += passing * (inputs + output) + graded * again
         return total / layout.ring * (1 - 1 / layout.ulysses)
 
+    def _passes(self, work: Work) -> list[tuple[LayerShape, float, float, float]]:
+        """For each layer, how many of a rank's tokens it finishes forward, backward, and again for backward."""
+        graded, each, count = work.computed_tokens - work.frozen_tokens, [], self.job.layout.sequence
+        for number, (layer, level) in enumerate(zip(self._shape.layers, self.memory.levels, strict=True), 1):
+            is_last = number == len(self._shape.layers)
+            forward, backward = (
+                (work.computed_targets,) * 2 if is_last else (work.computed_tokens + work.stored_tokens, graded)
+            )
+            again = backward * (0 if level == "none" else 1.5 if level == "sparse" and not is_last else 1)
+            each.append((layer, forward / count, backward / count, again / count))
+        return each
+
+    def added_up(self, work: Work) -> float:
+        """The bytes that a rank sends within its tensor group. Running again, a written-out MLP needs no sum."""
+        ranks, shape = self.job.layout.tensor, self._shape
+        sums = sum(
+            2 * (forward + backward) + again * (1 if shape.family.written_out and not layer.experts else 2)
+            for layer, forward, backward, again in self._passes(work)
+        )
+        return sums * shape.hidden * self._width * 2 * (1 - 1 / ranks)
+
+    def routed(self, work: Work) -> float:
+        """The bytes that a rank sends to other ranks' experts and back, if the routing is even."""
+        layout = self.job.layout
+        copies = sum(layer.experts * sum(tokens) for layer, *tokens in self._passes(work)) / layout.tensor
+        return 2 * copies * self._shape.hidden * self._width * (1 - 1 / layout.experts)
+
+    def _link(self, neighbours: int) -> float:
+        """For each rank, where all ranks of a node send at once."""
+        return WITHIN_NODE if neighbours <= self.per_node else BETWEEN_NODES / self.per_node
+
     def _exchanging(self, work: Work) -> float:
-        """Nothing hides it."""
-        within = self.job.layout.ulysses <= self.per_node
-        return self.exchanged(work) / (WITHIN_NODE if within else BETWEEN_NODES / self.per_node)
+        """Nothing hides these."""
+        layout = self.job.layout
+        by_heads = self.exchanged(work) / self._link(layout.ulysses * layout.tensor)
+        return by_heads + self.added_up(work) / WITHIN_NODE + self.routed(work) / self._link(layout.experts)
+
+    @cached_property
+    def _units(self) -> list[tuple[int, float, float, float]]:
+        """FSDP's kinds of weight: in how many parts each is split, and a part's bytes: stored, resharded, trained."""
+        shape, (tensor, experts) = self.job.shape, split_sizes(self.job.shape, self.job.layout)
+        units: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
+        units[1] += self._width * shape.outer_parameters, 0, FP32 * shape.outer_trained
+        for number, layer in enumerate(shape.layers, 1):
+            reshards = "shard_grad_op" not in self.job.recipe.fsdp and number < len(shape.layers)
+            rest = layer.parameters - layer.in_matrices - layer.in_experts
+            for parts, values in ((tensor, layer.in_matrices), (experts, layer.in_experts), (1, rest)):
+                stored = layer.stored_bytes(self._width) * values / layer.parameters / parts
+                units[parts] += stored, stored * reshards, FP32 * values / parts * (layer.trained == layer.parameters)
+            units[1] += 0, 0, FP32 * layer.trained * (layer.trained < layer.parameters)
+        return [(parts, *sizes) for parts, sizes in units.items()]
+
+    def _sharded(self, work: Work) -> Iterator[tuple[int, float, float]]:
+        layout = self.job.layout
+        for parts, stored, resharded, trained in self._units:
+            shards, reduced = layout.shards_beside(parts), work.chunks * trained
+            gathered = work.chunks * (stored + resharded) + work.chunks_ahead * stored
+            replicas = layout.ranks // (shards * parts)
+            yield parts, (gathered + reduced) * (1 - 1 / shards), 2 * reduced / shards * (1 - 1 / replicas)
 
     def sharded(self, work: Work) -> tuple[float, float]:
         """The bytes that a rank sends for one micro-batch, within its shard group and to the other replicas.
 
         For each chunk, the weights are gathered for forward, and again for backward, and the gradients are reduced.
         """
-        shape, layout = self.job.shape, self.job.layout
-        whole, kept = shape.stored_bytes(self._width), "shard_grad_op" in self.job.recipe.fsdp
-        resharded = 0 if kept else sum(layer.stored_bytes(self._width) for layer in shape.layers[:-1])
-        gathered = work.chunks * (whole + resharded) + work.chunks_ahead * whole
-        reduced = work.chunks * FP32 * shape.trained_parameters
-        return (gathered + reduced) * (1 - 1 / layout.shards), 2 * reduced * (1 - layout.shards / layout.ranks)
+        _, within, between = zip(*self._sharded(work), strict=True)
+        return sum(within), sum(between)
 
     def _sharding(self, work: Work) -> float:
-        """Computing hides it."""
-        layout = self.job.layout
-        links = [WITHIN_NODE if ranks <= self.per_node else BETWEEN_NODES for ranks in (layout.shards, layout.ranks)]
-        return sum(sent / link for sent, link in zip(self.sharded(work), links, strict=True))
+        """Computing hides it. Each ring of ranks crosses between two nodes once, and a node has one for each part."""
+        layout, seconds = self.job.layout, 0.0
+        for parts, within, between in self._sharded(work):
+            rings = min(parts, self.per_node), min(parts * layout.shards_beside(parts), self.per_node)
+            for sent, ranks, count in zip((within, between), (layout.shards, layout.ranks), rings, strict=True):
+                seconds += sent / (WITHIN_NODE if ranks <= self.per_node else BETWEEN_NODES / count)
+        return seconds
 
     def _parking(self, work: Work) -> float:
         """Activations and stored keys go to the host and back. Computing overlaps that, which is not counted on."""
         model, memory = MemoryModel(self.job.shape, self.job.recipe, self.job.layout, False, Demand()), self.memory
         moved = 2 * model.parked(memory.levels, work.computed_tokens - work.frozen_tokens) / self.job.layout.sequence
         size = memory.chunk_tokens or self.job.planner.max_tokens
-        for layer in self.job.shape.layers[: memory.stores_on_host]:  # each chunk fetches all that it descends from
+        for layer in self._shape.layers[: memory.stores_on_host]:  # each chunk fetches all that it descends from
             keys, owed = model.stored_per_token(layer)
             stored = work.stored_tokens + work.frozen_tokens
             fetched = min(work.computed_pairs / size, work.chunks * stored) if not layer.window else 0
@@ -178,3 +242,13 @@ def run_hours(job: Job, memory: MemoryPlan, per_node: int, flops: float) -> dict
     for name, (whose, rounds, times) in _forward_passes(job).items():
         seconds[name] = times * Clock(whose, memory, per_node, flops).scoring(rounds)
     return {term: value / 3600 for term, value in seconds.items()}
+
+
+def step_traffic(job: Job, memory: MemoryPlan, per_node: int) -> dict[str, int]:
+    """The bytes that a rank sends in an average step, by the kind of parallelism."""
+    clock, sample = Clock(job, memory, per_node, 1.0), _trained(job)
+    works = [work for step in sample for shares in step.shares for work in shares]
+    kinds = {"sequence": clock.exchanged, "tensor": clock.added_up, "experts": clock.routed}
+    totals = {name: sum(map(sent, works)) for name, sent in kinds.items()}
+    totals["weights"] = sum(sum(clock.sharded(work)) for work in works)
+    return {name: round(total / len(sample) / job.layout.data) for name, total in totals.items() if total}

@@ -12,6 +12,7 @@ step and its output is small, so every level keeps that output and no level runs
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from finetune.attention.mixer import Mixer, Softmax
 from finetune.model.layers.split import Constants, LayerSplit
 from finetune.model.packed import PackedLayer
 from finetune.model.recompute import Stage
+from finetune.model.shards import gather_weights
 
 Rebuild = Callable[[], Tensor]
 
@@ -29,8 +31,8 @@ Rebuild = Callable[[], Tensor]
 class Context:
     """What a layer needs to know of its chunk. Not a dataclass, since FSDP would search one for tensors."""
 
-    def __init__(self, mixer: Mixer, constants: Constants, lends: bool) -> None:
-        self.mixer, self.constants, self.lends = mixer, constants, lends
+    def __init__(self, mixer: Mixer, constants: Constants, lends: bool, most_tokens: int) -> None:
+        self.mixer, self.constants, self.lends, self.most_tokens = mixer, constants, lends, most_tokens
         self.lent: Constants = ()  # the layer's keys and values, if it lends them to later ones
         self.only: tuple[Tensor, Tensor] | None = None  # in the last layer: the tokens that attend, and which predict
         self.rebuild_input: Rebuild | None = None  # offered by the layer before
@@ -110,7 +112,7 @@ class Layer:
                 constants = tuple(rest)
             else:
                 mixed = self._mix(hidden, context)
-            finish = self._stage(self._finish, constants)
+            finish = replace(self._stage(self._finish, constants), most_tokens=context.most_tokens)
             (output,) = self._run(finish, hidden, mixed)
         if self.level == "sparse" and not rebuild and torch.is_grad_enabled():
             context.rebuild_output = partial(self._rebuild_output, finish, hidden.detach(), mixed.detach())
@@ -118,7 +120,13 @@ class Layer:
         return output
 
     def _stage(self, function: Callable[..., tuple[Tensor, ...]], constants: Constants) -> Stage:
-        return Stage(function, [p for p in self.split.module.parameters() if p.requires_grad], self.tile, constants)
+        trained = [  # as their modules see them, which of a weight that is split among ranks is a part
+            getattr(owner, name)
+            for owner in self.split.module.modules()
+            for name, parameter in owner._parameters.items()
+            if parameter is not None and parameter.requires_grad
+        ]
+        return Stage(function, trained, self.tile, constants)
 
     def _run(self, stage: Stage, *inputs: Tensor) -> tuple[Tensor, ...]:
         return stage.whole(*inputs) if self.level == "none" and torch.is_grad_enabled() else stage.recomputed(*inputs)
@@ -143,7 +151,7 @@ class Layer:
         return _Mix.apply(context.mixer, q, k, v, *self.split.mixer_weights()).index_select(0, predicting)
 
     def _rebuild_output(self, finish: Stage, hidden: Tensor, mixed: Tensor) -> Tensor:
-        self.split.module.unshard()  # FSDP has already begun to gather these weights: their own backward comes next
+        gather_weights(self.split.module)  # FSDP has already begun to: their own backward comes next
         self.packed.fill()
         with torch.no_grad():
             return finish.tiled(hidden, mixed)[0]

@@ -105,7 +105,7 @@ def feed_forward(mlp: Any, x: Tensor, values_needed: bool) -> Tensor:
     if not hasattr(mlp, "experts"):
         return last_linear(mlp.down_proj, mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x), values_needed)
     compiler_refuses = torch.compiler.is_compiling() and x.dtype != torch.bfloat16  # grouped products in fp32
-    if not isinstance(mlp.experts, torch.nn.ModuleList) and not compiler_refuses:
+    if not (isinstance(mlp.experts, torch.nn.ModuleList) or hasattr(mlp.experts, "is_spread") or compiler_refuses):
         routed = _fused_experts(mlp, with_a_token(x), values_needed)[: len(x)]
         if not hasattr(mlp, "shared_expert"):
             return routed

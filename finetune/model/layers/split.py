@@ -5,9 +5,6 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from finetune.attention.mixer import Softmax
-from finetune.attention.recurrence import Recurrence
-
 Constants = tuple[Tensor, ...]  # what a layer knows of each token beside its hidden state, such as its rotary phases
 
 
@@ -19,8 +16,7 @@ class LayerSplit(Protocol):
 
     module: Any  # the stock layer, which owns the weights
 
-    @property
-    def mixes(self) -> Softmax | Recurrence: ...
+    mixes: Any  # a `Softmax` or a `Recurrence`, for this rank's part of a tensor group's heads
 
     def project(
         self, values_needed: bool, hidden: Tensor, *constants: Tensor, names: str = "qkv"

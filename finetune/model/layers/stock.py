@@ -67,9 +67,9 @@ class StockSplit:
 
     def _run(self, hidden: Tensor, constants: Constants, cut: tuple[Tensor, ...]) -> Tensor:
         positional, named = self.call.arguments(tuple(map(with_a_token, constants)))
-        # Not through `__call__`, whose FSDP hooks already surround both halves.
-        output = (self.finisher if cut else self.module).forward(
-            with_a_token(hidden)[None], *positional, **named, cut=tuple(map(with_a_token, cut))
+        module = self.finisher if cut else self.module
+        output = type(module).forward(  # and not through FSDP's hooks, which already surround both halves
+            module, with_a_token(hidden)[None], *positional, **named, cut=tuple(map(with_a_token, cut))
         )
         return (output[0] if isinstance(output, tuple) else output)[0, : len(hidden)].clone()  # FSDP warns of a view
 
@@ -94,9 +94,6 @@ class StockStack:
     def __init__(self, model: Any) -> None:
         config, self.opening = model.config, Opening(model)
         cut_attention(config)
-        if getattr(config, "_experts_implementation", None) == "auto":
-            # For few tokens, as in the last layer, `auto` would copy an expert's weights for each of them.
-            config._experts_implementation = "grouped_mm"
         plain_output = family_of(config.model_type).plain_output
         self.splits = [
             StockSplit(layer, how, plain_output) if isinstance(how, Softmax) else DeltaSplit(layer, how)

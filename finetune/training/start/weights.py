@@ -14,8 +14,9 @@ from finetune.checkpoint.state import TrainState
 from finetune.checkpoint.storage import read_weight
 from finetune.learner.learner import Learner
 from finetune.model.adapters import adapter_folder
+from finetune.model.shards import Shard, local, shard_of
 from finetune.model.source import Source
-from finetune.model.weights import grown_rows, local, local_span
+from finetune.model.weights import grown_rows
 from finetune.training.start import identity, resuming
 from finetune.training.start.assembly import Run
 
@@ -39,11 +40,12 @@ def exported_checkpoint(run: Run) -> Checkpoint | None:
     return named_checkpoint(path) if path.is_dir() else None
 
 
-def starting_value(start: Source | Checkpoint, name: str, parameter: torch.Tensor, span: slice) -> torch.Tensor:
-    """Some of the first axis of a weight at step 0."""
+def starting_value(start: Source | Checkpoint, name: str, parameter: torch.Tensor, shard: Shard) -> torch.Tensor:
+    """A part of a weight at step 0."""
     if isinstance(start, Source):
-        return start.read(name, parameter, span)
-    return grown_rows(partial(read_weight, start, name), start.weight_shapes[name][0], len(parameter), span)
+        return shard.crop(start.rows(name, parameter, shard.rows))
+    stored = start.weight_shapes[name][0]
+    return shard.crop(grown_rows(partial(read_weight, start, name), stored, len(parameter), shard.rows))
 
 
 def _has_grown(checkpoint: Checkpoint, name: str, parameter: torch.Tensor) -> bool:
@@ -73,7 +75,7 @@ class Weights:
             )
         grown = {} if optimizer else {name: p for name, p in own.items() if _has_grown(checkpoint, name, p)}
         for name, parameter in grown.items():
-            local(parameter).copy_(starting_value(checkpoint, name, parameter, local_span(parameter)))
+            local(parameter).copy_(starting_value(checkpoint, name, parameter, shard_of(parameter)))
         run.world.each(lambda: TrainState({k: p for k, p in own.items() if k not in grown}, optimizer).load(checkpoint))
 
     def _parent(self) -> Checkpoint:
@@ -100,7 +102,7 @@ class Weights:
         def read(name: str, parameter: torch.Tensor) -> torch.Tensor:
             start = stage if stage and name in stage.weight_shapes else source
             assert start
-            return starting_value(start, name, parameter, local_span(parameter))
+            return starting_value(start, name, parameter, shard_of(parameter))
 
         other.load(read)
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from finetune.basics.errors import UserError, first_line
 from finetune.checkpoint.state import is_scalar
-from finetune.model.weights import local
+from finetune.model.shards import local
 
 
 def _stand_in(parameter: Any) -> nn.Parameter:
