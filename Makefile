@@ -47,8 +47,8 @@ test: install
 
 # The real mosaicml-streaming, and those tests again under transformers 4.57. SLOW=1 runs the whole core of the suite.
 test-streaming: install install-streaming
-	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) $(STREAMING_VENV)/bin/python -m pytest -n 2 -m '(streaming or core)$(TIER)' \
-		$(if $(SLOW),,$(VERSION_BOUND)) $(ARGS)
+	PYTHON_WITH_TRANSFORMERS_5=$(abspath $(BIN)/python) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(STREAMING_VENV)/bin/python -m pytest \
+		-p xdist -p timeout -n 2 -m '(streaming or core)$(TIER)' $(if $(SLOW),,$(VERSION_BOUND)) $(ARGS)
 
 # A real Ray cluster on loopback, and Open MPI, which must be installed.
 test-launchers: install

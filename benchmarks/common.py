@@ -41,6 +41,7 @@ SHAPES = {
     "slice": (2, 2048, 8192, 32, 8, 32768),  # by estimate, a million tokens take an H100 three minutes
     "1b": (16, 2048, 8192, 32, 8, 128256),
     "8b": (32, 4096, 14336, 32, 8, 128256),
+    "70b": (80, 8192, 28672, 64, 8, 128256),
 }
 MARKER = [1, 2]  # of an activated adapter. Each claim begins with it
 ON_GPU = torch.cuda.is_available()

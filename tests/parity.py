@@ -82,7 +82,7 @@ def _starting_model(recipe, new_adapter):
     config = LoraConfig(
         task_type="CAUSAL_LM", r=recipe.lora_r, lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
         target_modules=targets, use_rslora=recipe.use_rslora, modules_to_save=recipe.lora_modules_to_save or None,
-        target_parameters=recipe.lora_target_parameters or None,
+        exclude_modules=".*vision.*", target_parameters=recipe.lora_target_parameters or None,
         alora_invocation_tokens=MARKER if recipe.alora_invocation_string else None,
     )  # fmt: skip
     model = get_peft_model(model, config)
@@ -119,7 +119,10 @@ def compare(trainer, rows, seen, in_step=False):
     if recipe.bf16 and trainer._run.job.shape.recurrence:
         tolerance *= 2  # in bf16, the stock model's own gradient is 9% off on these
     assert [line["loss"] for line in lines] == pytest.approx(wanted.losses, rel=tolerance / (10 if recipe.bf16 else 1))
-    assert [line["grad_norm"] for line in lines] == pytest.approx(wanted.norms, rel=tolerance)
+    assert (norms := [line["grad_norm"] for line in lines]) == pytest.approx(wanted.norms, rel=tolerance), (
+        norms,
+        wanted.norms,
+    )
     assert [line["learning_rate"] for line in lines] == pytest.approx(wanted.rates)
     assert [line["tokens"] for line in lines] == [sum(len(ids) for row in step for ids, _ in row) for step in steps]
     for found, gradient in zip(seen.steps, wanted.gradients, strict=True):

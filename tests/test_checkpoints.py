@@ -328,7 +328,7 @@ FAILURES = {
     "full disk": (fill_disk, "optimizer-00001.safetensors: No space left on device"),
     "nan": (poison, "Step 4 is not finite"),
     "killed": (Signal(signal.SIGKILL), "A rank or node was lost"),
-    "out of memory": (exhaust, "per_device_max_tokens"),
+    "out of memory": (exhaust, "set chunk_tokens"),
     "crash": (crash, "ValueError: the first real cause"),
 }
 

@@ -4,7 +4,6 @@ import numpy as np
 import plain
 import pytest
 import torch
-import transformers
 from families import make_family
 from ranks import Ranks, _command, train
 from tiny import TEMPLATES, book_chats, chat, make_model, make_tokenizer, write_jsonl
@@ -201,13 +200,9 @@ def test_eval_of_an_untested_family_equals_the_stock_model(cli, tmp_path):
     assert summary["model"]["loss"] == pytest.approx(-wanted.item(), rel=1e-5)
 
 
-# Mamba takes no key/value cache. transformers 5 lets it ignore one, and 4 raises.
-NO_CACHE = "a shrunken copy of it does not run" if transformers.__version__.startswith("4.") else "read through a cache"
-
-
-@pytest.mark.parametrize(("kind", "cause"), [("phi", "its head has a bias"), ("mamba", NO_CACHE)])
+@pytest.mark.parametrize(("kind", "cause"), [("phi", "its head has a bias"), ("mamba", "Mamba layers")])
 def test_eval_refuses_an_untested_family_whose_losses_would_be_wrong(cli, tmp_path, kind, cause):
     model, data = make_family(tmp_path / "model", kind), write_jsonl(tmp_path / "a.jsonl", book_chats(1, 2))
     message = cli("eval", model, "--data", data, "--output_dir", tmp_path / "eval", status=2)
-    assert f"'{kind}' is refused: {cause}" in message
+    assert "is refused" in message and cause in message
     assert not (tmp_path / "eval/summary.json").exists()

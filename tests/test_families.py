@@ -134,7 +134,7 @@ def test_through_the_cuda_wrappers(tmp_path, models):
 def test_ring(tmp_path, models):
     layout, cases = {"seq_parallel_size": 2, "ring_size": 2, "max_steps": 1}, []
     for kind, model in models.items():
-        long, short = (case(tmp_path, model, book_rows(1, 4, n), **layout) for n in (90, WINDOW - 30))
+        long, short = (case(tmp_path, model, book_rows(2, 4, n), **layout) for n in (90, WINDOW - 30))
         refused = {"yes": [], "within the window": [long], "no": [long, short]}[TABLE[kind].ring]
         for _, settings in refused:
             with pytest.raises(UserError, match=r"Ring attention cannot run .* Set ring_size 1"):

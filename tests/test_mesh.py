@@ -109,7 +109,14 @@ def test_a_checkpoint_resumes_on_any_layout_and_exports_the_same_bytes(cli, sett
     train_with(settings | {"expert_parallel_size": 3}, KillAt(3), ranks=3, ok=False)
     train(settings | {"tensor_parallel_size": 2, "fsdp": ""}, ranks=2)
     for run in ("run", "unbroken"):
-        cli("export", tmp_path / run / "checkpoint-3", "--output_dir", tmp_path / f"{run}-32", "--dtype", "float32")
+        cli(
+            "export",
+            tmp_path / run / "checkpoint-3",
+            "--output_dir",
+            tmp_path / f"{run}-32",
+            "--export_dtype",
+            "float32",
+        )
     torch.testing.assert_close(weights_of(tmp_path / "run-32"), weights_of(tmp_path / "unbroken-32"), rtol=0, atol=5e-5)
     cli("export", tmp_path / "run/checkpoint-3", "--output_dir", tmp_path / "again")
     assert (tmp_path / "again/model.safetensors").read_bytes() == (tmp_path / "run/model.safetensors").read_bytes()
@@ -144,7 +151,7 @@ class Sent(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name, groups = function.__name__, [x for x in args if isinstance(x, torch.ScriptObject)]
-        if groups and torch.distributed.ProcessGroup.unbox(groups[0]).size() > 1:
+        if function.namespace == "c10d" and torch.distributed.ProcessGroup.unbox(groups[0]).size() > 1:
             if "alltoall" in name:
                 self.total += args[1].nbytes * (1 - args[4][torch.distributed.get_rank()] / max(1, sum(args[4])))
             elif "allreduce" in name:

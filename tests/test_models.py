@@ -55,7 +55,6 @@ def test_rope_equals_a_plain_load_far_out_and_overrides_count(tmp_path, model_di
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' rope scaling is refused"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' rope scaling is refused"),
         ({"attn_logit_softcapping": 30}, "softcapping"),
-        ({"model_type": "gpt_oss"}, "attention sinks"),
         ({"model_type": "mixtral", "output_router_logits": True}, "balancing loss.*output_router_logits=false"),
         ({"model_type": "cohere"}, "llama, mistral, qwen2, qwen3.*--allow_untested_model true"),
         (

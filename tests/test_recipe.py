@@ -22,6 +22,7 @@ def test_shipped_recipes():
         "bookclaim": (2, 1, 1e-6, -1),
         "bookclaim-fast": (16, 8, 1e-6, -1),
         "bookclaim-lora": (16, 8, 1e-4, -1),
+        "bookclaim-qlora": (16, 8, 1e-4, -1),
         "bookclaim-alora": (16, 8, 1e-4, -1),
         "agent-traces": (16, 16, 1e-5, -1),
         "dpo": (16, 16, 5e-7, -1),

@@ -22,6 +22,7 @@ from finetune.basics.errors import UserError, first_line, nearest
 from finetune.model.adapters import ALL_LINEAR, WEIGHTS, Adapter, text_model_name
 
 ADAPTER = "default"  # PEFT's name for a model's only adapter
+_LATENT = "kv_b_proj"  # its input has no axis on which PEFT could find an activated adapter's marker
 _WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
@@ -85,7 +86,8 @@ def all_linear(layers: nn.ModuleList) -> list[str]:
 
 def target_modules(adapter: Adapter, layers: nn.ModuleList) -> list[str]:
     given = adapter.resolved.get("target_modules", [ALL_LINEAR])
-    return sorted({*given, *all_linear(layers)} - {ALL_LINEAR}) if ALL_LINEAR in given else list(given)
+    every = set(all_linear(layers)) - ({_LATENT} if adapter.marker else set())
+    return sorted({*given, *every} - {ALL_LINEAR}) if ALL_LINEAR in given else list(given)
 
 
 def _check_names(model: Any, key: str, wanted: Any) -> None:
@@ -118,6 +120,9 @@ def add_adapter(model: Any, layers: nn.ModuleList, adapter: Adapter) -> None:
             "An activated adapter cannot have modules_to_save: they would change the tokens before its marker, which "
             "must stay the base model's. Remove lora_modules_to_save."
         )
+    unserved = [*settings.get("target_parameters", ()), *(x for x in settings["target_modules"] if _LATENT in x)]
+    if adapter.marker and unserved:
+        raise UserError(f"PEFT cannot serve an activated adapter on {unserved[0]}. Leave that out of its targets.")
     config = LoraConfig(**settings)
     try:
         with warnings.catch_warnings():

@@ -40,12 +40,19 @@ def _at_home(experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Te
     return experts(with_a_token(x), with_a_token(chosen), with_a_token(weights))[: len(x)]
 
 
+def _shares(leaving: Tensor, arriving: Tensor, copies: int) -> tuple[list[int], list[int]]:
+    """How many go to each rank, and come from each. The host waits for the device here, once a layer."""
+    sent, received = torch.stack([leaving.sum(1), arriving.sum(1)]).tolist()
+    assert sum(sent) == copies, "a token chose an expert that no rank has"
+    return sent, received
+
+
 def _dispatched(experts: Experts, group: Any, each: int, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """Every rank has `each` experts."""
     ranks, (in_turn, order) = group.size(), chosen.flatten().sort(stable=True)  # a token's copies, expert by expert
     counts = torch.searchsorted(in_turn, torch.arange(ranks * each + 1, device=x.device)).diff().view(ranks, each)
     arriving = _swapped(counts, [1] * ranks, [1] * ranks, group)
-    sent, received = torch.stack([counts.sum(1), arriving.sum(1)]).tolist()
+    sent, received = _shares(counts, arriving, len(order))
     copies = _Swap.apply(x.index_select(0, order // chosen.shape[1]), sent, received, group)
     own = (
         torch.arange(each, device=x.device).repeat(ranks).repeat_interleave(arriving.flatten(), output_size=len(copies))

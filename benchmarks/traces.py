@@ -1,8 +1,9 @@
-"""Llama-3.1-8B through the real training step, on fake tensors and a fake process group. No GPU is involved.
+"""Large models through the real training step, on fake tensors and a fake process group. No GPU is involved.
 
 It counts live tensor bytes on the rank that holds the targets, with the CUDA kernel wrapper, a GPU's tile sizes and the
 work space that FlashAttention's backward allocates. It cannot see the allocator's fragments, the driver's context,
-NCCL's buffers, or buffers that a second stream keeps alive a little longer.
+NCCL's buffers, or buffers that a second stream keeps alive a little longer. Experts get equal shares of the tokens, and
+`Rule` stands in for flash-linear-attention.
 
 A row in chunks peaks early on its way back, when the store is full. So its chunks run ahead without looking back, which
 holds less than the way back does, and the trace ends after two chunks' backward.
@@ -19,7 +20,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from common import MARKER, make_config
-from torch._subclasses.fake_tensor import FakeTensorMode
+from configs import QWEN_35B
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,17 +30,18 @@ from torch.utils._pytree import tree_leaves
 
 from finetune import load_recipe
 from finetune.attention.choice import Choice
+from finetune.attention.kernels.delta import FlaDelta
 from finetune.attention.kernels.flash import Flash2
 from finetune.batching.microbatch import MicroBatch
 from finetune.config.layout import resolve_layout
 from finetune.learner.engine import Engine
+from finetune.model import packed
 from finetune.model.adapters import Adapter
 from finetune.model.build import empty_model
-from finetune.model.config import ModelSpec
-from finetune.model.packed import likely_formats
+from finetune.model.config import ModelSpec, make_spec
 from finetune.model.shards import local
 from finetune.objectives.base import Objective
-from finetune.parallel import apply, world
+from finetune.parallel import apply, experts, world
 from finetune.parallel.environment import Launch
 from finetune.parallel.mesh import Mesh
 from finetune.planning.fitting import choose, fitted
@@ -48,7 +52,7 @@ from finetune.planning.memory import USABLE_SHARE
 from finetune.planning.synthetic import ANSWER, TAIL, synthetic_books
 from finetune.system.pages import HostPages
 
-PARTS = ("reference", "adapters", "chunks")
+PARTS = ("reference", "adapters", "chunks", "quantized", "mesh")
 
 
 class Meter(TorchDispatchMode):
@@ -97,12 +101,42 @@ class Operators:
         return result
 
 
-def make_job(ranks: int, tokens: int, name: str = "bookclaim.yaml", **settings: Any) -> Any:
+class Rule(torch.autograd.Function):
+    """The tensors that the library's chunked delta rule keeps, and those that it makes on the way."""
+
+    @staticmethod
+    def _work_space(k: torch.Tensor, v: torch.Tensor, copies: int) -> list[torch.Tensor]:
+        states = v.new_empty(copies, -(-v.shape[1] // 64), v.shape[2], k.shape[3], v.shape[3])
+        return [states, v.new_empty(3 * copies, *v.shape)]
+
+    @staticmethod
+    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: torch.Tensor) -> Any:
+        ctx.save_for_backward(q.clone(), k.clone(), v, *rest, v.new_empty(*v.shape[:3], 64))
+        return (Rule._work_space(k, v, 1), v.clone(), rest[-1].clone())[1:]
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> Any:
+        *inputs, _solved = ctx.saved_tensors
+        return (Rule._work_space(*inputs[1:3], 2), *map(torch.empty_like, inputs))[1:]
+
+
+def _kernel(_name: str, _need: Any, _gather: Any, among: Any) -> Choice:
+    rule = FlaDelta(lambda *inputs, initial_state, **_: Rule.apply(*inputs, initial_state))
+    return Choice(rule if rule.name in among else Flash2(Operators()), 0.0)
+
+
+def _even_shares(_counts: torch.Tensor, _arriving: torch.Tensor, copies: int) -> tuple[list[int], list[int]]:
+    shares = [len(part) for part in np.array_split(np.empty(copies, bool), len(_counts))]
+    return shares, shares
+
+
+def make_job(model: str, ranks: int, tokens: int, name: str = "bookclaim.yaml", **settings: Any) -> Any:
     recipe = load_recipe(name, **settings)
     lora = {"r": recipe.lora_r, "alora_invocation_tokens": MARKER if recipe.alora_invocation_string else None}
-    spec = ModelSpec(make_config("8b").to_dict(), "bfloat16", Adapter(lora) if recipe.lora_r else None)
-    dataset = synthetic_books([(tokens - TAIL, 1)] * 2, spec.marker)
-    return build_job(recipe, resolve_layout(recipe, ranks, ranks), spec, [dataset], [])
+    spec = make_spec(QWEN_35B if model == "35b" else make_config(model).to_dict(), [], True, False)
+    spec = ModelSpec(spec.values, "bfloat16", Adapter(lora, in_4bit=recipe.load_in_4bit) if recipe.lora_r else None)
+    dataset = synthetic_books([(tokens - TAIL, 1)] * recipe.global_batch_size, spec.marker)
+    return build_job(recipe, resolve_layout(recipe, ranks, min(ranks, 8)), spec, [dataset], [])
 
 
 def _shortened(batch: MicroBatch) -> MicroBatch:
@@ -112,15 +146,24 @@ def _shortened(batch: MicroBatch) -> MicroBatch:
     return dataclasses.replace(batch, ahead=ahead, training=batch.training[: len(ahead) + 2])
 
 
-def trace(ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.inf, **settings: Any) -> None:
-    job, meter, capacity = make_job(ranks, tokens, **settings), Meter(), find_gpu(gpu).memory * USABLE_SHARE
-    model, plan = job.memory_model(on_cpu=False), forecast(job, ranks, find_gpu(gpu), host=host)
-    memory = choose(model, capacity, host_room(job, ranks, host))
+def trace(
+    name_of_model: str, ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.inf, **settings: Any
+) -> None:
+    job, meter, capacity = (
+        make_job(name_of_model, ranks, tokens, **settings),
+        Meter(),
+        find_gpu(gpu).memory * USABLE_SHARE,
+    )
+    model, plan = job.memory_model(on_cpu=False), forecast(job, min(ranks, 8), find_gpu(gpu), host=host)
+    memory = choose(model, capacity, host_room(job, min(ranks, 8), host))
     dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
     fake = world.World(Launch("torchrun", ranks - 1, ranks, ranks - 1, ranks), torch.device("cpu"), 60, 60)
     resize, take = torch.UntypedStorage.resize_, HostPages.take
     random = np.random.default_rng(0)
-    rows = [[(random.integers(3, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)] for _ in range(2)]
+    rows = [
+        [(random.integers(3, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)]
+        for _ in range(max(2, job.layout.data))
+    ]
     for ((ids, _),) in rows:
         ids[-TAIL:][: len(MARKER)] = MARKER
     step = fitted(job.planner, memory).plan(rows, True, ranks - 1)
@@ -128,13 +171,16 @@ def trace(ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.in
     empty = empty_model(job.spec, torch.bfloat16)
     _ = mesh.weights, mesh.ulysses, mesh.tensor, mesh.experts  # their tables of ranks must be real tensors
     with (
-        mock.patch.object(apply, "choose_kernel", lambda *_: Choice(Flash2(Operators()), 0.0)),
+        mock.patch.object(apply, "choose_kernel", _kernel),
+        mock.patch.object(experts, "_shares", _even_shares),
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (resize(s, n), meter.count(s))[0]),
         mock.patch.object(HostPages, "take", lambda s: (page := take(s), meter.move_to_host(page))[0]),
+        mock.patch.dict(packed._BLOCKS_AT_ONCE, cpu=packed._BLOCKS_AT_ONCE["gpu"]),
+        mock.patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__)),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         backend = apply.checked_backend(mesh, job.shape, job.recipe)
-        formats = likely_formats(_faked(empty), job.spec)
+        formats = packed.likely_formats(_faked(empty), job.spec)
         engine = Engine(apply.parallelize(empty, job.shape, job.recipe, mesh, memory, formats), backend, mesh)
         parameters = list(engine.model.parameters())
         for parameter in parameters if job.recipe.offloads else ():
@@ -149,7 +195,7 @@ def trace(ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.in
     world.leave()
     planned = dataclasses.replace(model, demand=dataclasses.replace(model.demand, targets=ANSWER)).footprint(memory)
     print(
-        f"{settings.get('name', 'bookclaim.yaml')}, {ranks} x {gpu}, {tokens:,} tokens, fsdp '{job.recipe.fsdp}', "
+        f"{name_of_model}, {ranks} x {gpu}, {tokens:,} tokens, {settings}, "
         f"{memory}, chunks of {memory.chunk_tokens}, {memory.stores_on_host} stores on the host: "
         f"traced {meter.peak / 2**30:.1f} GiB, planned {planned.peak / 2**30:.1f} of {capacity / 2**30:.1f}; planned "
         f"for the host {plan['host_memory']['total'] / 1e9:,.0f} GB; longest row {plan['longest_row']:,}",
@@ -179,14 +225,20 @@ def main() -> None:
     arguments = parser.parse_args()
     if "reference" in arguments.only:
         for settings in ({}, {"memory_level": "lean"}, {"fsdp": "full_shard"}):
-            trace(8, 131072, **settings)
+            trace("8b", 8, 131072, **settings)
     if "adapters" in arguments.only:
         for name in ("bookclaim-lora.yaml", "bookclaim-alora.yaml"):
-            trace(1, 131072, name=name, per_device_max_tokens=131072)
+            trace("8b", 1, 131072, name=name, per_device_max_tokens=131072)
     if "chunks" in arguments.only:
-        trace(1, 131072, "RTX-4090", 96e9, name="bookclaim-lora.yaml")
-        trace(1, 2**20, host=512e9, name="bookclaim-lora.yaml")
-        trace(8, 5_250_000, host=2e12)
+        trace("8b", 1, 131072, "RTX-4090", 96e9, name="bookclaim-lora.yaml")
+        trace("8b", 1, 2**20, host=512e9, name="bookclaim-lora.yaml")
+        trace("8b", 8, 5_250_000, host=2e12)
+    if "quantized" in arguments.only:
+        trace("8b", 1, 131072, "RTX-4090", 96e9, name="bookclaim-qlora.yaml", per_device_max_tokens=131072)
+        trace("35b", 1, 262144, name="bookclaim-qlora.yaml", per_device_max_tokens=262144)
+    if "mesh" in arguments.only:
+        trace("70b", 32, 131072, fsdp="full_shard", seq_parallel_size=8, tensor_parallel_size=2)
+        trace("35b", 16, 131072, fsdp="full_shard", expert_parallel_size=8)
 
 
 if __name__ == "__main__":
