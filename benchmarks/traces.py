@@ -173,6 +173,7 @@ def trace(
     with (
         mock.patch.object(apply, "choose_kernel", _kernel),
         mock.patch.object(experts, "_shares", _even_shares),
+        mock.patch.object(world.World, "all_max", lambda _, values: values),
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (resize(s, n), meter.count(s))[0]),
         mock.patch.object(HostPages, "take", lambda s: (page := take(s), meter.move_to_host(page))[0]),
         mock.patch.dict(packed._BLOCKS_AT_ONCE, cpu=packed._BLOCKS_AT_ONCE["gpu"]),

@@ -19,13 +19,15 @@ COMMANDS = {
     "sweep": "Run a grid of settings",
     "report": "Show and compare runs, and say why one failed",
     "eval": "Measure loss and accuracy on held-out data",
+    "generate": "Sample replies to prompts, as a file that pack reads",
+    "probes": "Write questions that test whether a long context works",
     "export": "Turn a checkpoint into a Hugging Face model or adapter",
     "doctor": "Check the installation, the devices and a recipe",
 }
 
 
 def _usage() -> str:
-    commands = "".join(f"  {name:<9}{text}\n" for name, text in COMMANDS.items())
+    commands = "".join(f"  {name:<10}{text}\n" for name, text in COMMANDS.items())
     return (
         f"usage: finetune COMMAND [--help] ...\n\nFine-tune open language models on very long examples.\n\n{commands}"
     )

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import Ranks
-from tiny import MARKER, write_rows
+from tiny import make_tokenizer, write_rows
 from transformers import TrainerCallback
 
 from finetune import Trainer, load_recipe
@@ -79,11 +79,12 @@ def _starting_model(recipe, new_adapter):
     targets = recipe.lora_target_modules or sorted(
         {name.split(".")[-4] for name in new_adapter if ".experts" not in name}
     )
+    marker = make_tokenizer().encode(recipe.alora_invocation_string, add_special_tokens=False)
     config = LoraConfig(
         task_type="CAUSAL_LM", r=recipe.lora_r, lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
         target_modules=targets, use_rslora=recipe.use_rslora, modules_to_save=recipe.lora_modules_to_save or None,
         exclude_modules=".*vision.*", target_parameters=recipe.lora_target_parameters or None,
-        alora_invocation_tokens=MARKER if recipe.alora_invocation_string else None,
+        alora_invocation_tokens=marker or None,
     )  # fmt: skip
     model = get_peft_model(model, config)
     for name, value in new_adapter.items():

@@ -19,6 +19,7 @@ class Result:
 
 def rate(recipe, step, steps):
     warmup, floor = recipe.warmup_steps or math.ceil(recipe.warmup_ratio * steps), recipe.min_lr_ratio
+    warmup *= steps > 1
     if step < warmup:
         return recipe.learning_rate * step / warmup
     return recipe.learning_rate * (

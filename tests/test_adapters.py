@@ -12,6 +12,7 @@ from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import Ranks, train, train_with
 from safetensors.torch import load
 from test_families import KillAt
+from test_generate import assert_decodes_as
 from tiny import (
     MARKER,
     awkward_rows,
@@ -29,8 +30,8 @@ from tiny import (
 
 from finetune import Trainer, load_recipe
 from finetune.data.records.tokens import Example
+from finetune.decoding.prefix_cache import PrefixCache
 from finetune.evaluation.models import find_candidate
-from finetune.evaluation.prefix_cache import PrefixCache
 
 INVOCATION = "<|im_start|><|im_end|>"
 IDS = torch.arange(20, 80)[None]
@@ -161,14 +162,15 @@ def test_eval_equals_peft(tmp_path, kind, marker):
     adapter = make_adapter(tmp_path / "adapter", base, alora_invocation_tokens=marker)
     stock, candidate = plain.with_adapter(base, adapter), find_candidate(str(adapter))
     cache = PrefixCache(candidate.load(torch.device("cpu"), torch.float32), candidate.saved.spec.marker)
+    prompts = []
     for number, ((ids, mask),) in enumerate(book_rows(1, 4, 300)):
         ids[200:202] = MARKER  # in the book, so that its tail is adapted in some documents and not in others
         if number % 2:
             ids[301:303] = MARKER
         wanted = -plain.log_probabilities(stock, ids, mask).detach().numpy()
         assert cache.losses(Example(ids, mask)) == pytest.approx(wanted, rel=1e-4)
-        reply, _ = cache.generate(ids[:-5], set(), 3)
-        assert reply == stock(input_ids=torch.tensor([[*ids[:-5], *reply[:-1]]])).logits[0, -3:].argmax(-1).tolist()
+        prompts.append(ids[:-5])
+    assert_decodes_as(stock, cache, [*prompts, ids[:100]])
 
 
 def test_the_commands_take_an_activated_adapter(cli, settings, model_dir, tmp_path):

@@ -16,4 +16,4 @@ assert not {"torch", "transformers", "numpy"} & set(sys.modules)
 import finetune.batching.step, finetune.data.pack, finetune.cluster.sweeps, finetune.runs.report.page
 assert "torch" not in sys.modules
 """
-    assert run(sys.executable, "-c", script).count("usage:") == 11
+    assert run(sys.executable, "-c", script).count("usage:") == 13

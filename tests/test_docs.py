@@ -11,8 +11,8 @@ import pytest
 from ranks import ROOT, TORCHRUN, Ranks, run
 from tiny import book_chats, chat, make_tokenizer, metadata_of, write_jsonl
 
-PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "traces", "adapters", "context"]
-PAGES += ["preferences", "rewards", "distillation", "objectives"]
+PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "evaluation", "traces", "adapters", "context"]
+PAGES += ["preferences", "rewards", "distillation", "objectives", "generating"]
 
 
 def blocks(page, language):
@@ -33,13 +33,15 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     write_jsonl("traces.jsonl", [json.loads(*blocks("traces", "json")) | {"task": task} for task in "abc"])
     os.mkdir("books")
     for name in "abc":
-        (tmp_path / f"books/{name}.txt").write_text(f"{name} says that it is true. " * 20)
+        (tmp_path / f"books/{name}.txt").write_text(f"{name} says that it is true. " * 150)
     shutil.copytree(model_dir, "meta-llama/Llama-3.2-1B-Instruct")
     pair, rollout = (json.loads(*blocks(page, "json")) for page in ("preferences", "rewards"))
     write_jsonl("pairs.jsonl", [pair | {"prompt": f"Tide number {n}?"} for n in range(3)])
     write_jsonl("rollouts.jsonl", [rollout | {"task": task, "reward": n} for task in "abc" for n in (0, 1)])
     write_jsonl("rated.jsonl", [chat(f"Tide {n}?", "At six.", weight=n / 2) for n in range(3)])
     (tmp_path / "my_losses.py").write_text(*blocks("objectives", "python"))
+    write_jsonl("prompts.jsonl", [json.loads(*blocks("generating", "json"))])
+    (tmp_path / "checks.py").write_text(*blocks("generating", "python"))
     monkeypatch.syspath_prepend(tmp_path)
     for block in (block for page in PAGES for block in blocks(page, "sh")):
         for program, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):

@@ -12,10 +12,13 @@ from finetune.cli import main
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
+from finetune.decoding.prefix_cache import PrefixCache
+from finetune.decoding.sampler import Request, Sampler, Sampling
+from finetune.evaluation.answers import TAGGED, AnswerKey, answer_in
 from finetune.evaluation.describe import describe
-from finetune.evaluation.prefix_cache import PrefixCache
 from finetune.evaluation.questions import read_questions
-from finetune.evaluation.score import TAGGED, AnswerKey, wilson
+from finetune.evaluation.score import check_fields, summarize
+from finetune.runs.outcomes import wilson
 from finetune.system.storage import read_lines
 
 pytestmark = pytest.mark.core
@@ -27,18 +30,23 @@ def questions(records):
     )
 
 
+def scored(asked, predictions):
+    lines = list(map(AnswerKey(TAGGED).judge, asked, predictions))
+    return summarize(lines, "pair"), lines
+
+
 @pytest.mark.parity
 def test_a_book_is_read_once_with_the_same_outputs(model_dir, monkeypatch):
-    monkeypatch.setattr("finetune.evaluation.prefix_cache._PIECE", 7)
+    monkeypatch.setattr("finetune.decoding.prefix_cache._PIECE", 7)
     records = book_chats(2, 4)
     records.append({"messages": records[-1]["messages"] + chat("and?", "yes")["messages"]})
     model, asked = plain.stock_model(model_dir), questions(records)
     cache = PrefixCache(plain.stock_model(model_dir).to("cuda" if torch.cuda.is_available() else "cpu"))
     for question in asked:
-        (example,), prompt = question.examples, torch.tensor(question.prompt, dtype=torch.long)[None]
-        assert cache.losses(example).sum() == pytest.approx(
-            plain.row_loss(model, [(example.ids, example.mask)])[0].item(), rel=1e-5
-        )
+        prompt = torch.tensor(question.prompt, dtype=torch.long)[None]
+        for example in question.examples:
+            wanted = plain.row_loss(model, [(example.ids, example.mask)])[0].item()
+            assert cache.losses(example).sum() == pytest.approx(wanted, rel=1e-5)
         alone = model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
@@ -47,7 +55,7 @@ def test_a_book_is_read_once_with_the_same_outputs(model_dir, monkeypatch):
             eos_token_id=-1,
             pad_token_id=1,
         )
-        assert cache.generate(question.prompt, set(), 6) == (alone[0, -6:].tolist(), True)
+        assert Sampler(cache, Sampling(6)).all_replies([Request(question.prompt)])[0].ids == alone[0, -6:].tolist()
     assert cache.tokens_read < 0.5 * sum(len(question.prompt) for question in asked)
 
 
@@ -65,7 +73,7 @@ def test_scoring():
         {"index": n, "reply": reply, "cut_off": n == 5, "loss_sum": n, "target_tokens": 5}
         for n, reply in enumerate(replies)
     ]
-    found, lines = AnswerKey(TAGGED, "pair").score(asked, predictions)
+    found, lines = scored(asked, predictions)
     assert [line["correct"] for line in lines] == [True, True, True, False, False, False]
     assert [found[key] for key in ("accuracy", "example_accuracy", "unparsable", "cut_off", "loss")] == [
         1 / 3,
@@ -160,18 +168,18 @@ def test_decoding_needs_neither_a_plan_nor_a_matrix_of_scores(model_dir, monkeyp
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", checked)
     cache, book = PrefixCache(plain.stock_model(model_dir)), np.arange(2000, dtype=np.int32) % 300
     for claim in (book[:700], book[9:700]):
-        cache.generate(np.r_[book, claim], set(), 3)
-    assert max(lengths) == 2702
+        Sampler(cache, Sampling(3)).all_replies([Request(np.r_[book, claim])])
+    assert max(lengths) == 2700
 
 
 def test_a_trace_may_end_in_a_call_and_be_grouped_by_a_nested_field():
     call = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [{"name": "tide", "arguments": {"at": 6}}]}
     record = {"messages": [{"role": "user", "content": "When?"}, call], "meta": {"Task": 7}}
     encoder = ChatEncoder(make_tokenizer(), (TEMPLATES / "qwen3.jinja").read_text())
-    (question,), scorer = read_questions([Record("1", record, 0)], encoder, Fields()), AnswerKey(None, "meta.task")
-    scorer.check([question])
+    (question,) = read_questions([Record("1", record, 0)], encoder, Fields())
+    check_fields([question], "meta.task", [])
     assert question.fields == {"meta.task": 7}
-    assert scorer.answer(question.reference) == '<call>{"name": "tide", "arguments": {"at": 6}}</call>'
+    assert answer_in(question.reference, None) == '<call>{"name": "tide", "arguments": {"at": 6}}</call>'
 
 
 def test_a_model_that_always_says_true():
@@ -179,7 +187,7 @@ def test_a_model_that_always_says_true():
         {"index": n, "reply": "<answer>TRUE</answer>", "cut_off": False, "loss_sum": 1, "target_tokens": 1}
         for n in range(8)
     ]
-    found, lines = AnswerKey(TAGGED, "pair").score(questions(book_chats(2, 4)), predictions)
+    found, lines = scored(questions(book_chats(2, 4)), predictions)
     assert lines[0]["prompt_end"].endswith("claim 0<|im_end|>\n<|im_start|>assistant\n")
     assert lines[0]["reference"] == "<answer>FALSE</answer>"
     about = {"data": "d", "group_by": "pair", "answer_pattern": TAGGED, "model": found | {"weights": "w"}}

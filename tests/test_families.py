@@ -14,6 +14,7 @@ from families import INSTALLED, LATENT, TABLE, WINDOW, make_family
 from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import train, train_with
 from stand_ins import use_cuda_wrappers, use_flash_attn
+from test_generate import assert_decodes_as
 from tiny import (
     assert_same_run,
     awkward_rows,
@@ -29,8 +30,8 @@ from finetune import UserError, load_recipe
 from finetune.cluster.doctor import check_recipe
 from finetune.config.layout import Layout
 from finetune.data.records.tokens import Example
+from finetune.decoding.prefix_cache import PrefixCache
 from finetune.evaluation.models import find_candidate
-from finetune.evaluation.prefix_cache import PrefixCache
 from finetune.learner.comparison import check_training
 from finetune.model.config import ModelSpec, make_spec, read_spec
 from finetune.model.families import FAMILIES
@@ -193,14 +194,15 @@ def test_killed_resumed_elsewhere_and_exported_in_the_stored_form(cli, settings,
 @pytest.mark.core
 @pytest.mark.parametrize("kind", INSTALLED)
 def test_eval_equals_the_stock_model(models, kind):
-    stock = plain.stock_model(models[kind])
+    stock, prompts = plain.stock_model(models[kind]), []
     cache = PrefixCache(find_candidate(str(models[kind])).load(torch.device("cpu"), torch.float32))
     for ((ids, mask),) in book_rows(1, 3, 600):
         wanted = -plain.log_probabilities(stock, ids, mask).detach().numpy()
         assert cache.losses(Example(ids, mask)) == pytest.approx(wanted, rel=1e-4)
-        reply, _ = cache.generate(ids[:-5], set(), 3)
-        assert reply == stock(torch.tensor([[*ids[:-5], *reply[:-1]]])).logits[0, -3:].argmax(-1).tolist()
-    assert cache.tokens_read < 1300
+        assert cache.tokens_read < 1300
+        prompts += [ids[:-5], ids[: 540 - len(prompts)]]
+    for together in (prompts, [prompts[0][:50], prompts[0][20:25], prompts[0][:50]]):
+        assert_decodes_as(stock, cache, together)
 
 
 UNTESTED = {

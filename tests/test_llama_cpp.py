@@ -21,6 +21,7 @@ from transformers import AutoTokenizer
 
 from finetune.data.shards.mixture import open_dataset
 from finetune.system.hub import fetch
+from finetune.system.storage import read_lines
 
 SOURCE = Path(os.environ.get("LLAMA_CPP", ""))
 pytestmark = pytest.mark.skipif(
@@ -76,6 +77,7 @@ def _serving(*arguments):
     server = subprocess.Popen(["llama-server", *map(str, (*arguments, *options))])
     try:
         until(is_up)
+        ask.url = f"http://127.0.0.1:{port}"
         yield ask
     finally:
         server.kill()
@@ -114,3 +116,20 @@ def test_llama_cpp_serves_the_validated_model(cli, tmp_path, kind, more):
     losses = [-reply["completion_probabilities"][0]["logprob"] for reply in forced]
     assert sum(losses) / len(losses) == pytest.approx(metrics_of(folder)[-1]["eval_loss"], rel=1e-3)
     assert forced[-1]["stop_type"] == "eos"
+
+
+def test_generate_through_llama_cpp(cli, tmp_path):
+    model = Path(shutil.copytree(fetch(SMOL, weights=True), tmp_path / "model"))
+    prompts = [{"prompt": "Say yes, and nothing else."}, {"prompt": "Name three rivers."}]
+    argv = "generate", model, "--data", write_jsonl(tmp_path / "a.jsonl", prompts), "--max_new_tokens", 12
+    cli(*argv, "--output", tmp_path / "ours.jsonl", "--temperature", 0)
+    with _serving("-m", _converted(model)) as ask:
+        cli(*argv, "--output", tmp_path / "theirs.jsonl", "--temperature", 0, "--server", ask.url)
+        for name in "bc":
+            cli(*argv, "--output", tmp_path / f"{name}.jsonl", "--num_generations", 3, "--server", f"{ask.url}/v1")
+    ours, theirs, b, c = (read_lines(tmp_path / f"{name}.jsonl") for name in ("ours", "theirs", "b", "c"))
+    assert {line["finish_reason"] for line in theirs} == {"stop", "length"}
+    for own, served in zip(ours, theirs, strict=True):
+        assert served.pop("logprobs") == pytest.approx(own.pop("logprobs"), abs=2e-2) and served == own
+    texts = [[line["messages"][-1]["content"] for line in lines] for lines in (b, c)]
+    assert texts[0] == texts[1] and len(set(texts[0])) > 2

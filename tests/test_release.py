@@ -39,7 +39,8 @@ def surface(capsys):
         "load_recipe": finetune.load_recipe,
     }
     for kind, names in {
-        finetune.Learner: "forward forward_backward optim_step save_state load_state save_model losses arrange",
+        finetune.Learner: "forward forward_backward generate optim_step save_state load_state save_model losses "
+        "arrange",
         finetune.Objective: "begin prepare step_loss loss for_validation",
         Head: "cross_entropy log_probabilities sum_over",
         Predictions: "column",

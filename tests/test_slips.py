@@ -1,12 +1,13 @@
 """A newcomer's slips: the right thing in the wrong place, and settings that are allowed but seldom meant."""
 
 import io
+import json
 import re
 import types
 
 import pytest
 from ranks import train
-from tiny import book_chats, flags, write_jsonl
+from tiny import book_chats, flags, make_model, metrics_of, write_jsonl
 
 from finetune.training.callbacks.progress import Progress
 
@@ -19,17 +20,26 @@ def packed(cli, model_dir, tmp_path, monkeypatch):
     return cli("pack", "chats.jsonl", "--tokenizer", model_dir, *options.split())
 
 
-def test_a_run_that_would_change_nothing_is_told_so(cli, packed, settings):
+def test_a_run_of_one_step_learns(packed, settings):
     assert "1 row will give few steps" in packed
-    assert "no weight will change" not in cli("plan", *flags(settings))
-    settings["tokenized_mds_train"] = "data"
-    assert "no weight will change" in cli("plan", *flags(settings))
-    assert "no weight will change" in train(settings).output()
+    train(settings | {"tokenized_mds_train": "data"})
+    assert [line["learning_rate"] for line in metrics_of(settings["output_dir"])] == [settings["learning_rate"]]
 
 
-def test_documents_beyond_the_model_s_positions(cli, settings):
+def test_documents_beyond_the_model_s_positions(cli, settings, tmp_path):
     assert "is made for" not in cli("plan", *flags(settings))
     assert "is made for 16." in cli("plan", *flags(settings), "--config_overrides", "max_position_embeddings=16")
+    teacher = make_model(tmp_path / "teacher", max_position_embeddings=16)
+    assert "would mean nothing" in cli("plan", *flags(settings), "--teacher_name_or_path", teacher, status=2)
+
+
+def test_a_folder_with_one_file_in_two_forms(cli, model_dir, tmp_path):
+    (tmp_path / "in").mkdir()
+    files = write_jsonl(tmp_path / "in/a.jsonl", book_chats(1)), tmp_path / "in/a.json"
+    files[1].write_text(json.dumps(book_chats(1)))
+    argv = "--tokenizer", model_dir, "--max_length", 500, "--output_dir", tmp_path / "data"
+    assert "may hold the same records" in cli("pack", tmp_path / "in", *argv, status=2)
+    cli("pack", *files, *argv)
 
 
 def test_records_and_shards_in_each_other_s_place(cli, packed, model_dir):

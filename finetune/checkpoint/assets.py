@@ -204,7 +204,7 @@ def served_generation(product: Product) -> dict[str, Any]:
     return generation | ({"eos_token_id": list(dict.fromkeys(stops))} if stops else {})
 
 
-def _served_template(product: Product) -> str | None:
+def served_template(product: Product) -> str | None:
     """That of the data, or else an earlier stage's. With None, the tokenizer keeps its own."""
     chosen, inherited = chosen_template(product.recipe, product.datasets), product.inherited
     if not chosen and inherited and not product.recipe.tokenizer_name and (inherited / TEMPLATE).exists():
@@ -216,7 +216,7 @@ def build_assets(product: Product) -> dict[str, bytes]:
     tokenizer, source = product.tokenizer, product.stored
     if tokenizer is None:
         log.warning("The model comes with no tokenizer, so the export has none. Set tokenizer_name to add one.")
-    files = {} if tokenizer is None else tokenizer_files(tokenizer, _served_template(product))
+    files = {} if tokenizer is None else tokenizer_files(tokenizer, served_template(product))
     if files and (length := _extended_length(product)):
         files["tokenizer_config.json"] = as_json(
             json.loads(files["tokenizer_config.json"]) | {"model_max_length": length}

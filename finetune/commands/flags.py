@@ -130,7 +130,7 @@ def _delimiter(text: str) -> str:
     return text
 
 
-def _variables(text: str) -> dict[str, Any]:
+def mapping(text: str) -> dict[str, Any]:
     from finetune.config.recipe import as_mapping
 
     try:
@@ -145,7 +145,7 @@ def add_record_flags(parser: Parser) -> None:
     parser.flag(
         "--chat_template_kwargs",
         "variables for the template, as enable_thinking=false",
-        type=_variables,
+        type=mapping,
         metavar="KEY=VALUE",
     )
     parser.flag("--template_date", "the date that a template sees", type=date.fromisoformat, metavar="YYYY-MM-DD")
@@ -175,6 +175,18 @@ def add_record_flags(parser: Parser) -> None:
     )
     for kind in ("messages", "prompt", "completion", "text"):
         parser.flag(f"--{kind}_field", f"the field that holds the {kind}, if it has an unusual name", metavar="NAME")
+
+
+def new_file(path: Path, overwrite: bool, inputs: list[str]) -> Path:
+    """For a command's `--output`."""
+    path = path.expanduser()
+    if path.suffix.lower() != ".jsonl" or path.is_dir():
+        raise UserError(f"--output takes the name of a .jsonl file, and not {path}.")
+    if any(Path(name).expanduser().resolve() == path.resolve() for name in inputs):
+        raise UserError(f"{path} is also the input. Give --output another name.")
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} exists. Give --output another name, or add --overwrite.")
+    return path
 
 
 def recipe_of(arguments: argparse.Namespace) -> "Recipe":

@@ -38,6 +38,8 @@ def _describe(ranking: "Ranking") -> str:
     runs, sections = ranking.runs, [table(ranking.cells())]
     if len(runs) > 1:
         sections[0] += f"\nRanked by {ranking.by}; --rank_by chooses another measure."
+    for measure, sentences in ranking.verdicts().items():
+        sections.append(printable("\n  ".join([f"By {measure}:", *sentences])))
     drawn = [run for run in runs if run.curve("loss")[0]][: len(_MARKERS)]
     if drawn and "utf" in (sys.stdout.encoding or "").lower():
         if len(drawn) > 1:

@@ -316,6 +316,10 @@ class Recipe(BaseModel):
     max_eval_rows: int | None = setting(
         LOGGING, None, "Evaluate on this many evenly spaced rows of each dataset.", ge=1
     )
+    sample_prompts: Names = setting(
+        LOGGING, [], "Questions, or files of records, to answer at each validation, into `samples.jsonl`."
+    )
+    sample_max_new_tokens: int = setting(LOGGING, 128, "The longest of those replies.", ge=1)
     do_train: bool = setting(LOGGING, True, "False only prints the model's loss on the validation data.")
     logging_steps: int = setting(
         LOGGING, 1, "Log every so many steps, and the last. A line describes its own step.", ge=1

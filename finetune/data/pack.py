@@ -15,7 +15,7 @@ import xxhash
 
 from finetune.basics.console import log
 from finetune.basics.errors import UserError
-from finetune.data.groups import common_opening, find_groups, is_named
+from finetune.data.groups import common_opening, find_groups, is_named, join_marked
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
 from finetune.data.records.record import Record
@@ -117,15 +117,14 @@ def _with_the_common_book(spool: Spool, groups: np.ndarray, units: np.ndarray) -
     return np.where(np.isin(groups, groups[having]), groups[having].min(), groups)
 
 
-def _note_parted_books(spool: Spool, held: np.ndarray) -> None:
-    """Warn if `--group_by` names something narrower than a book, which then lies on both sides of the split."""
-    by_text, _ = find_groups(spool.ids, np.array(spool.first_targets), np.zeros(len(held), np.int64))
-    if count := np.count_nonzero(np.isin(by_text[held], by_text[~held])):
-        log.warning(
-            f"{count:,} of the {np.count_nonzero(held):,} held-out documents share their prompt, or most of their "
-            "opening, with a training document of another group. To keep those together, give --group_by a wider "
-            "field, or leave it out."
-        )
+def _joined_by_book(spool: Spool, groups: np.ndarray) -> np.ndarray:
+    """Named groups may be narrower than a book, which must not lie on both sides of the split."""
+    by_text, _ = find_groups(spool.ids, np.array(spool.first_targets), np.zeros(len(groups), np.int64))
+    joined = join_marked(np.c_[groups, by_text + len(groups)].tolist())
+    if np.ptp(joined):
+        return joined
+    log.warning("All groups share one text or prompt, so the held-out ones do too. Only their own parts are new.")
+    return groups
 
 
 def pack(
@@ -141,13 +140,9 @@ def pack(
         groups, opening = find_groups(spool.ids, np.array(spool.first_targets), units)
         held = np.zeros(len(lengths), bool)
         if settings.validation_fraction:
-            held = hold_out(
-                _with_the_common_book(spool, groups, units) if opening else groups,
-                settings.validation_fraction,
-                settings.seed,
-            )
-            if is_named(units).any():
-                _note_parted_books(spool, held)
+            apart = _with_the_common_book(spool, groups, units) if opening else groups
+            apart = _joined_by_book(spool, groups) if is_named(units).any() else apart
+            held = hold_out(apart, settings.validation_fraction, settings.seed)
         units[np.array(spool.pieces, bool)] = 0
         stop_ids = spool.stop_ids - spool.inner_ids or spool.stop_ids
         version = FORMAT_VERSION if spool.has_columns else 2  # an older release would pass the columns over

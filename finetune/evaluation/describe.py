@@ -1,8 +1,13 @@
 """An evaluation's summary, as people read it."""
 
+import itertools
 from typing import Any
 
 from finetune.basics.console import printable, table
+from finetune.runs.outcomes import shown
+
+_CALLS = {"parse": "calls that parse", "name": "  and have the right name", "arguments": "  and the right arguments"}
+_MOST_COMBINATIONS = 100  # that are printed
 
 
 def _share(value: float | None) -> str:
@@ -18,6 +23,9 @@ def _answers(found: dict[str, Any], group_by: str | None) -> dict[str, str]:
     if group_by:
         rows[f"accuracy per {group_by}"] = _accuracy(found["accuracy"], found["groups"], found["interval"])
     rows["accuracy per example"] = _accuracy(found["example_accuracy"], found["answered"], found["example_interval"])
+    rows |= {f"accuracy {name}": shown(own, "accuracy") for name, own in (found.get("turns") or {}).items()}
+    rows |= {_CALLS[part]: shown(own, "accuracy") for part, own in (found.get("calls") or {}).items()}
+    rows |= {"score": shown(found["score"], "score")} if found.get("score") else {}
     for name, own in found["classes"].items():
         rows[f"  where the answer is {name[:30]!r}"] = f"{own['accuracy']:.1%} of {own['examples']}"
     given = ", ".join(f"{count} x {name[:20]!r}" for name, count in list(found["answers"].items())[:4])
@@ -31,10 +39,40 @@ def _column(found: dict[str, Any], group_by: str | None) -> dict[str, str]:
         rows[f"  at positions {span['start']:,} to {span['end'] - 1:,}"] = (
             f"{span['loss']:.4f} of {span['tokens']:,} tokens"
         )
+    if cut := found.get("cut_context"):
+        rows["with the full context"] = f"{cut['full_loss']:.4f} of {cut['tokens']:,} tokens"
+        rows["the same, with a cut one"] = f"{cut['cut_loss']:.4f}"
+        rows["  which is higher by"] = shown(cut["gain"] | {"count": None}, "loss")
     for key, name in (("pairs", "chosen is the likelier"), ("pairs_against_base", "chosen has gained more")):
         if pairs := found.get(key):
             rows[name] = _accuracy(pairs["accuracy"], pairs["count"], pairs["interval"]) + f", by {pairs['margin']:.3g}"
     return rows | (_answers(found, group_by) if found["accuracy"] is not None else {})
+
+
+def _breakdowns(summary: dict[str, Any]) -> list[str]:
+    """A table for each field, and one for their combinations. With replies, the loss is left to summary.json."""
+    roles = {"base_model": "base: ", "model": ""}
+    by = {
+        prefix: {str(x["where"]): x for x in summary[role].get("by", ())}
+        for role, prefix in roles.items()
+        if role in summary
+    }
+    rows, tables = list(by[""].values()), []
+    measures = [name for name in (rows[0] if rows else ()) if name != "where" and any(row[name] for row in rows)]
+    columns = [(prefix, name) for name in measures[:-1] or measures for prefix in by]
+    for keys, own in itertools.groupby(rows, lambda row: list(row["where"])):
+        cells = [
+            [
+                *map(str, x["where"].values()),
+                *(shown(by[of].get(str(x["where"]), {}).get(name), name) for of, name in columns),
+            ]
+            for x in own
+        ]
+        if len(keys) > 1 and len(cells) > _MOST_COMBINATIONS:
+            tables.append(f"The {len(cells):,} combinations of {', '.join(keys)} are in summary.json.")
+        else:
+            tables.append(table([[*keys, *(prefix + name for prefix, name in columns)], *cells]))
+    return tables
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -45,8 +83,14 @@ def describe(summary: dict[str, Any]) -> str:
     lines.append(f"{model['examples']} records of {summary['data']}.")
     if model["loss_by_position"]:
         lines[-1] += f" Plain text is cut into documents of {summary['max_length']:,} tokens."
+    if model.get("cut_context"):
+        lines[-1] += f" A cut context has {summary['cut_context']:,} tokens, and grows to twice that."
     if model["accuracy"] is not None:
-        answers = f"matched by {summary['answer_pattern']}" if summary["answer_pattern"] else "compared whole"
+        answers = (
+            f"matched by {summary['answer_pattern']}"
+            if summary["answer_pattern"]
+            else "compared whole, or as calls or numbers"
+        )
         lines[-1] += f" Answers are {answers}. In brackets is the 95% interval."
     if model.get("chance") is not None:
         each = f" and {_share(model['example_chance'])} per example" if unit else ""
@@ -54,4 +98,4 @@ def describe(summary: dict[str, Any]) -> str:
             f"Chance is {_share(model['chance'])} per {unit or 'example'}{each}. "
             f"The best constant answer gets {_share(model['best_constant'])} per {unit or 'example'}."
         )
-    return printable("\n".join(lines))
+    return printable("\n\n".join([*_breakdowns(summary), "\n".join(lines)]))

@@ -1,22 +1,30 @@
 """The model to evaluate, from a Hub name, a folder, an adapter, a run or a checkpoint."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from finetune.basics.console import log
 from finetune.basics.errors import UserError
+from finetune.batching.markers import marker_start
 from finetune.checkpoint.export import assets_of, rounding_of
 from finetune.checkpoint.format import MANIFEST, list_checkpoints, named_checkpoint
 from finetune.checkpoint.model_files import holds_model
 from finetune.checkpoint.rounding import for_computing
 from finetune.checkpoint.saved import SavedModel, open_saved
+from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.data.tokenizer import load_tokenizer
+from finetune.decoding.prefix_cache import PrefixCache
+from finetune.learner.comparison import comparing, refusal
 from finetune.model.build import allocate, empty_model
+from finetune.model.config import ModelSpec, make_spec
 from finetune.model.lora import is_adapter_weight
+from finetune.model.shape import shape_of
 from finetune.model.shards import shard_of
 from finetune.model.weights import load_buffers
 from finetune.runs.folder import RunFolder
@@ -28,15 +36,42 @@ class Candidate:
     name: str
     saved: SavedModel
     run: Path | None
+    overrides: dict[str, Any] | None = None  # of its config, if they changed it
+
+    def overridden(self, overrides: dict[str, Any]) -> "Candidate":
+        spec = self.saved.spec
+        changed = replace(spec, values=make_spec(spec.values, [overrides], False, True).values) if overrides else spec
+        if changed.config().to_dict() == spec.config().to_dict():
+            return self
+        if shape_of(changed).parameters != shape_of(spec).parameters:
+            raise UserError(f"--config_overrides changes the sizes of {self.name}, so its weights would not fit.")
+        return replace(self, saved=replace(self.saved, spec=changed), overrides=overrides)
 
     @property
     def weights(self) -> str:
         """Its name, with the step that a run exported."""
         step = RunFolder(self.run).metadata().get("exported_step") if self.run and not self.saved.checkpoint else None
-        return self.name if step is None else f"{self.name}, step {step}"
+        name = self.name if step is None else f"{self.name}, step {step}"
+        return f"{name}, with {json.dumps(self.overrides)}" if self.overrides else name
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.saved.files)
+
+    def check(self, encoder: ChatEncoder, prompts: list[tuple[str, np.ndarray]]) -> None:
+        """Each prompt comes after its place in the data."""
+        if not self.saved.spec.is_tested:
+            check_cache(self.saved.spec)
+        context, marker = self.saved.spec.positions, self.saved.spec.marker
+        if beyond := [place for place, ids in prompts if len(ids) > context]:
+            log.warning(
+                f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of {self.name}. "
+                "They are read whole."
+            )
+        if lacking := [place for place, ids in prompts if marker and marker_start(ids, marker) == len(ids)]:
+            raise UserError(
+                f"{len(lacking)} prompt(s), such as {lacking[0]}, lack the adapter's marker, so the base model would "
+                f"answer them. It is {encoder.tokenizer.decode(marker)!r}. Use the template that it was trained with."
+            )
 
     def reader(self, dtype: torch.dtype) -> Callable[[str, torch.Tensor], torch.Tensor]:
         """(name, parameter) -> this rank's part of that weight, as it would be served."""
@@ -82,3 +117,18 @@ def find_candidate(name: str, adapter_base: str | None = None) -> Candidate:
     return Candidate(
         str(checkpoint.path), open_saved(checkpoint, adapter_base), run if RunFolder(run).metadata() else None
     )
+
+
+def check_cache(spec: ModelSpec) -> None:
+    """For a family with no tests: through the cache, a shrunken copy must get each of the stock model's losses."""
+    errors = []
+    with comparing(spec, training=False) as both, torch.no_grad():
+        cache = PrefixCache(both.copy())
+        for ids, _ in both.documents:
+            for targets in (15, 1):  # the second cuts the cache back and reads one token, as decoding does
+                mask = np.arange(len(ids)) >= len(ids) - targets
+                errors.append(cache.losses(Example(ids, mask)) - both.losses(ids, mask).numpy())
+    if not (error := np.abs(np.concatenate(errors)).max()) < 1e-4:
+        raise refusal(
+            spec, f"read through a cache, a shrunken copy's losses are up to {error:.1e} off the stock model's"
+        )

@@ -4,69 +4,48 @@ Where replies are wanted, each rank holds the whole model and takes some of the 
 both its losses and its replies. Where only losses are, the ranks are one Learner, which may shard model and row.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-import xxhash
-from tqdm import tqdm
 
-from finetune.batching.order import members
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
-from finetune.data.groups import join_marked, prefix_marks
 from finetune.data.records.tokens import ChatEncoder
+from finetune.decoding.prefix_cache import PrefixCache
+from finetune.decoding.sampler import Request, Sampler, Sampling
+from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
 from finetune.evaluation.models import Candidate
-from finetune.evaluation.prefix_cache import PrefixCache
 from finetune.evaluation.questions import Question
 from finetune.learner.blueprint import Blueprint
 from finetune.learner.learner import Learner
 from finetune.parallel.apply import compute_dtype
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
-from finetune.system.storage import append_line, digest, read_lines, write_lines
+from finetune.system.storage import digest
 
 _AT_ONCE = 64  # questions
 FIRST_BIN = 64  # positions. Each later bin is as long as all before it
 
 
-def _share(questions: list[Question], todo: list[int], world: World) -> list[int]:
-    """Whole books go to the least busy rank. A book is divided only when there are fewer books than ranks."""
-    groups = join_marked(prefix_marks(questions[number].prompt) for number in todo)
-    books = [[todo[i] for i in group] for group in members(groups)]
-    parts = -(-world.size // max(1, len(books)))
-    pieces = sorted((book[part::parts] for book in books for part in range(parts)), key=len, reverse=True)
-    shares: list[list[int]] = [[] for _ in range(world.size)]
-    for piece in pieces:
-        min(shares, key=len).extend(sorted(piece, key=lambda number: questions[number].prompt.tobytes()))
-    return shares[world.rank]
-
-
-def _of_losses(question: Question, each: list[np.ndarray]) -> dict[str, Any]:
-    """`each` has those of its examples, and then of its rejected ones."""
-    losses = np.concatenate([np.zeros(0), *each[: len(question.examples)]])
-    line = {"reply": None, "cut_off": False, "loss_sum": float(losses.sum()), "target_tokens": len(losses)}
+def _of_losses(question: Question, each: list[np.ndarray]) -> Line:
+    """`each` has those of `question.scored`."""
+    count = len(question.examples)
+    losses, others = (np.concatenate([np.zeros(0), *part]) for part in (each[:count], each[count:]))
+    line: Line = {"reply": None, "cut_off": False, "loss_sum": float(losses.sum()), "target_tokens": len(losses)}
     if question.rejected:
-        return line | {"rejected_loss_sum": float(np.concatenate(each[len(question.examples) :]).sum(dtype=float))}
+        return line | {"rejected_loss_sum": float(others.sum())}
+    if question.cut:
+        full = sum(float(losses[where].sum()) for where in question.cut_targets)
+        line["cut_context"] = {"tokens": len(others), "full_loss_sum": full, "cut_loss_sum": float(others.sum())}
     if question.reference is None:
         positions = np.concatenate([np.zeros(0, int), *(np.flatnonzero(e.mask) for e in question.examples)])
         bins = np.searchsorted(FIRST_BIN << np.arange(24), positions, "right")
-        return line | {"loss_by_bin": np.bincount(bins, losses).tolist(), "tokens_by_bin": np.bincount(bins).tolist()}
+        line |= {"loss_by_bin": np.bincount(bins, losses).tolist(), "tokens_by_bin": np.bincount(bins).tolist()}
     return line
-
-
-def _prediction(
-    question: Question, cache: PrefixCache, encoder: ChatEncoder, stops: set[int], limit: int
-) -> dict[str, Any]:
-    line = _of_losses(question, list(map(cache.losses, (*question.examples, *question.rejected))))
-    if question.reference is None:
-        return line
-    stops = stops.union(*(example.stop_ids - example.inner_ids for example in question.examples))
-    reply, cut_off = cache.generate(question.prompt, stops, limit)
-    return line | {"reply": encoder.backend.decode(reply, False), "cut_off": cut_off}
 
 
 @dataclass(frozen=True)
@@ -86,62 +65,66 @@ class Predictor:
 
     @cached_property
     def key(self) -> str:
-        content = xxhash.xxh3_64()
-        for question in self.questions:
-            for array in (
-                question.prompt,
-                *(part for e in (*question.examples, *question.rejected) for part in (e.ids, e.mask)),
-            ):
-                content.update(len(array).to_bytes(8, "little") + array.tobytes())
-            content.update(b"text" if question.reference is None else b"chat")
-        return digest([self.candidate.saved.fingerprint(), content.hexdigest(), self.limit, str(self.dtype)])
+        def parts() -> Iterator[np.ndarray | bytes]:
+            for question in self.questions:
+                yield question.prompt
+                yield from (part for example in question.scored for part in (example.ids, example.mask))
+                yield b"text" if question.reference is None else b"chat"
 
-    def on_disk(self) -> dict[int, dict[str, Any]]:
-        return {line["index"]: line for path in self.folder.glob(f"{self.key}-*.jsonl") for line in read_lines(path)}
+        return digest([self.candidate.saved.fingerprint(), fingerprint(parts()), self.limit, str(self.dtype)])
 
-    def _work(self, mine: list[int], world: World) -> list[dict[str, Any]]:
-        if not mine:
-            return []
-        part, stops = self.folder / f"{self.key}-{world.rank}.jsonl", self.candidate.saved.stop_ids
-        cache = PrefixCache(self.candidate.load(world.device, self.dtype), self.candidate.saved.spec.marker)
-        write_lines(part, lines := read_lines(part))  # without any line that a kill has torn
-        for number in tqdm(mine, "Evaluating", unit="example", disable=True if world.rank else None):
-            lines.append(
-                {"index": number, **_prediction(self.questions[number], cache, self.encoder, stops, self.limit)}
-            )
-            append_line(part, lines[-1])
-        return lines
+    def _in_order(self, numbers: list[int]) -> list[int]:
+        return sorted(numbers, key=lambda number: self.questions[number].prompt.tobytes())
 
-    def _work_together(self, todo: list[int], world: World) -> list[dict[str, Any]]:
+    def _alone(self, mine: list[int], world: World) -> Iterator[Line]:
+        saved, backend, lines = self.candidate.saved, self.encoder.backend, dict[int, Line]()
+        cache = PrefixCache(self.candidate.load(world.device, self.dtype), saved.spec.marker)
+
+        def find_losses(number: int) -> None:
+            question = self.questions[number]
+            lines[number] = {"index": number, **_of_losses(question, list(map(cache.losses, question.scored)))}
+
+        asked = [number for number in mine if self.questions[number].reference is not None]
+        for number in self._in_order(sorted({*mine} - {*asked})):
+            find_losses(number)
+            yield lines.pop(number)
+        requests = [Request(self.questions[n].prompt, self.questions[n].stop_ids | saved.stop_ids) for n in asked]
+        for batch in Sampler(cache, Sampling(self.limit, vocabulary=backend.get_vocab_size())).replies(
+            requests, lambda n: find_losses(asked[n])
+        ):
+            for n, reply in batch.items():
+                yield lines.pop(asked[n]) | {"reply": reply.text(backend), "cut_off": reply.cut_off}
+
+    def _together(self, todo: list[int], world: World) -> Iterator[Line]:
         layout = resolve_layout(self.recipe, world.size, world.launch.local_ranks, 1)
-        saved = self.candidate.saved
+        saved, todo = self.candidate.saved, self._in_order(todo)
         learner = Learner(Blueprint(self.recipe, saved.spec, Mesh(world, layout), saved.stored, trains=False))
         learner.load(self.candidate.reader(self.dtype))
-        part, todo = self.folder / f"{self.key}-0.jsonl", sorted(todo, key=lambda n: self.questions[n].prompt.tobytes())
-        world.first(lambda: write_lines(part, read_lines(part)))  # without any line that a kill has torn
-        lines: list[dict[str, Any]] = []
-        for at in tqdm(range(0, len(todo), _AT_ONCE), "Evaluating", unit="batch", disable=True if world.rank else None):
+        for at in range(0, len(todo), _AT_ONCE):
             asked = {number: self.questions[number] for number in todo[at : at + _AT_ONCE]}
-            examples = [each for question in asked.values() for each in (*question.examples, *question.rejected)]
+            examples = [each for question in asked.values() for each in question.scored]
             found = iter(learner.forward([{"input_ids": each.ids, "mask": each.mask} for each in examples]))
             for number, question in asked.items():
-                losses = [-next(found).double().numpy() for _ in (*question.examples, *question.rejected)]
-                lines.append({"index": number, **_of_losses(question, losses)})
-                world.first(lambda: append_line(part, lines[-1]))
+                yield {
+                    "index": number,
+                    **_of_losses(question, [-next(found).double().numpy() for _ in question.scored]),
+                }
         learner.engine.release()
-        return lines
 
-    def predict(self, world: World) -> list[dict[str, Any]]:
+    def predict(self, world: World) -> list[Line]:
         """Return a prediction for each question."""
-        done, numbers = world.first(self.on_disk), range(len(self.questions))
+        journal = Journal(self.folder, self.key)
+        done, numbers = world.first(journal.read), range(len(self.questions))
         todo, spec = [number for number in numbers if number not in done], self.candidate.saved.spec
         is_sharded = self.recipe.seq_parallel_size > 1 or bool(self.recipe.fsdp)
         # The cache takes more untested families than training does, and targets before an adapter's marker.
         suits = spec.is_tested and not spec.marker and all(question.reference is None for question in self.questions)
-        if todo and (is_sharded or suits):
-            found = self._work_together(todo, world)
+        if is_sharded or suits:
+            lines = self._together(todo, world)
+            found = list(lines) if world.rank and todo else journal.record(lines, len(todo), 0, "Evaluating")
         else:
-            mine = _share(self.questions, todo, world)
-            found = [line for lines in world.each(lambda: self._work(mine, world)) for line in lines]
+            mine = share_of([question.prompt for question in self.questions], todo, world.rank, world.size)
+            each = world.each(lambda: journal.record(self._alone(mine, world), len(mine), world.rank, "Evaluating"))
+            found = [line for own in each for line in own]
         done |= {line["index"]: line for line in found}
         return [done[number] for number in numbers]

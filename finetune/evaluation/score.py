@@ -1,9 +1,6 @@
-"""Replies -> answers -> accuracy. Scoring is apart from generating, so another pattern or grouping costs nothing."""
+"""Judged predictions -> an evaluation's figures, as a whole and broken down."""
 
-import math
-import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import fmean
 from typing import Any
@@ -11,91 +8,103 @@ from typing import Any
 from finetune.basics.errors import UserError
 from finetune.evaluation.predict import FIRST_BIN
 from finetune.evaluation.questions import Question
+from finetune.runs.outcomes import Line, estimate, record_of
 
 _MOST_CLASSES = 12  # with more kinds of answer than this, they are taken for free text
-TAGGED = r"<answer>(.*?)</answer>"
+_LENGTHS = ("prompt_length", "length")  # names for the prompt's tokens, unless the records have such a field
 
 
-def wilson(right: int, count: int, z: float = 1.96) -> list[float]:
-    """The 95% interval of a proportion."""
-    centre, spread = right + z * z / 2, z * math.sqrt(right * (count - right) / count + z * z / 4)
-    return [max(0.0, (centre - spread) / (count + z * z)), min(1.0, (centre + spread) / (count + z * z))]
-
-
-@dataclass(frozen=True)
-class AnswerKey:
-    pattern: str | None
-    group_by: str | None
-
-    def answer(self, text: str) -> str | None:
-        """The pattern's last match, or its first group. Case and spacing do not count."""
-        if not self.pattern:
-            text = re.sub(r"^.*?</think>", "", text, flags=re.DOTALL)  # the prompt may have opened it
-        else:
-            matches = list(re.finditer(self.pattern, text, re.DOTALL | re.IGNORECASE))
-            text = (matches[-1][1 if matches[-1].re.groups else 0] or "") if matches else ""
-        return " ".join(text.split()).casefold() or None
-
-    def check(self, questions: list[Question]) -> None:
-        for question in (question for question in questions if question.reference is not None):
-            if self.answer(question.reference or "") is None:
-                raise UserError(
-                    f"{question.place}: its own answer does not match --answer_pattern. Correct the pattern."
-                )
-            if self.group_by and self.group_by not in question.fields:
+def check_fields(questions: list[Question], group_by: str | None, by: list[str]) -> None:
+    wanted = {name: "--by" for name in by if name not in _LENGTHS or any(name in x.fields for x in questions)}
+    for question in questions:
+        grouping = {group_by: "--group_by"} if group_by and question.reference is not None else {}
+        for name, flag in (wanted | grouping).items():
+            if name not in question.fields:
                 known = ", ".join(question.fields) or "none"
-                raise UserError(
-                    f"{question.place} has no field '{self.group_by}' for --group_by. Its short fields: {known}."
-                )
+                raise UserError(f"{question.place} has no field '{name}' for {flag}. Its short fields: {known}.")
 
-    def _line(self, question: Question, prediction: dict[str, Any]) -> dict[str, Any]:
-        line = prediction | {"place": question.place, "fields": question.fields}
-        if question.reference is None:
-            return line
-        answer, expected = self.answer(prediction["reply"]), self.answer(question.reference)
-        shown = {"prompt_end": question.prompt_end, "reference": question.reference}
-        return line | shown | {"answer": answer, "expected": expected, "correct": answer == expected}
 
-    def _accuracies(self, lines: list[dict[str, Any]]) -> dict[str, Any]:
-        groups = defaultdict(list)
+def _accuracies(lines: list[Line], group_by: str | None) -> dict[str, Any]:
+    """Classes and chance are for records of one answer."""
+    groups = defaultdict(list)
+    for line in lines:
+        groups[line["fields"][group_by] if group_by else record_of(line)].append(line)
+    whole, each = (estimate(lines, f"accuracy per {unit}") or {} for unit in (group_by or "example", "example"))
+    expected, hits = Counter(x["expected"] for x in lines), Counter(x["expected"] for x in lines if x["correct"])
+    has_classes = len(lines) == each["count"] and not any("calls" in line for line in lines)
+    classes = (
+        sorted(expected) if has_classes and 1 < len(expected) <= min(_MOST_CLASSES, max(2, len(lines) // 2)) else []
+    )
+    constant = Counter(g[0]["expected"] for g in groups.values() if len({line["expected"] for line in g}) == 1)
+    turns = {name: estimate(lines, f"accuracy {name}") for name in ("per turn", "of last turns")}
+    calls = {part: estimate(lines, f"calls {part}") for part in ("parse", "name", "arguments")}
+    return {
+        "groups": len(groups),
+        "accuracy": whole["value"],
+        "interval": whole["interval"],
+        "chance": fmean(len(classes) ** -len(group) for group in groups.values()) if classes else None,
+        "best_constant": max(constant.values(), default=0) / len(groups),
+        "answered": each["count"],
+        "example_accuracy": each["value"],
+        "example_interval": each["interval"],
+        "example_chance": 1 / len(classes) if classes else None,
+        "answers": dict(Counter(x["answer"] for x in lines if x["answer"] is not None).most_common(_MOST_CLASSES)),
+        "classes": {name: {"examples": expected[name], "accuracy": hits[name] / expected[name]} for name in classes},
+        "turns": turns if len(lines) > each["count"] else None,
+        "calls": calls if calls["parse"] else None,
+        "score": estimate(lines, "score"),
+    }
+
+
+def summarize(lines: list[Line], group_by: str | None) -> dict[str, Any]:
+    answered, loss = [line for line in lines if "answer" in line], estimate(lines, "loss") or {}
+    return {
+        "examples": len(set(map(record_of, lines))),
+        "loss": loss["value"],
+        "loss_interval": loss["interval"],
+        **(_accuracies(answered, group_by) if answered else {"accuracy": None}),
+        "unparsable": sum(line["answer"] is None for line in answered),
+        "cut_off": sum(line["cut_off"] for line in lines),
+        "loss_by_position": _by_position(lines),
+        "cut_context": _cut_context(lines),
+        "pairs": preferences(lines),
+    }
+
+
+def _value(line: Line, name: str) -> Any:
+    """A prompt's length is rounded up to a power of two."""
+    return line["fields"].get(name, 1 << (line.get("prompt_tokens", 1) - 1).bit_length())
+
+
+def _order(value: Any) -> tuple[float, str]:
+    try:
+        return float(value), ""
+    except ValueError:
+        return float("inf"), value
+
+
+def breakdown(lines: list[Line], names: list[str], measures: list[str]) -> list[dict[str, Any]]:
+    """A row for each value of each field, and then for each combination of them all."""
+    rows = []
+    for keys in [*([name] for name in names), *([names] if len(names) > 1 else [])]:
+        cells = defaultdict(list)
         for line in lines:
-            groups[line["fields"][self.group_by] if self.group_by else line["index"]].append(line)
-        right = sum(all(line["correct"] for line in group) for group in groups.values())
-        correct, expected = sum(line["correct"] for line in lines), Counter(line["expected"] for line in lines)
-        classes = sorted(expected) if 1 < len(expected) <= min(_MOST_CLASSES, max(2, len(lines) // 2)) else []
-        constant = Counter(g[0]["expected"] for g in groups.values() if len({line["expected"] for line in g}) == 1)
-        hits = Counter(line["expected"] for line in lines if line["correct"])
-        return {
-            "groups": len(groups),
-            "accuracy": right / len(groups),
-            "interval": wilson(right, len(groups)),
-            "chance": fmean(len(classes) ** -len(group) for group in groups.values()) if classes else None,
-            "best_constant": max(constant.values(), default=0) / len(groups),
-            "answered": len(lines),
-            "example_accuracy": correct / len(lines),
-            "example_interval": wilson(correct, len(lines)),
-            "example_chance": 1 / len(classes) if classes else None,
-            "answers": dict(Counter(x["answer"] for x in lines if x["answer"] is not None).most_common(_MOST_CLASSES)),
-            "classes": {
-                name: {"examples": expected[name], "accuracy": hits[name] / expected[name]} for name in classes
-            },
-        }
+            cells[tuple(_value(line, key) for key in keys)].append(line)
+        for values in sorted(cells, key=lambda values: list(map(_order, values))):
+            found = {measure: estimate(cells[values], measure) for measure in measures}
+            rows.append({"where": dict(zip(keys, values, strict=True)), **found})
+    return rows
 
-    def score(
-        self, questions: list[Question], predictions: list[dict[str, Any]]
-    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        lines = [self._line(*pair) for pair in zip(questions, predictions, strict=True)]
-        answered = [line for line in lines if "answer" in line]
-        summary = {
-            "examples": len(lines),
-            "loss": sum(line["loss_sum"] for line in lines) / sum(line["target_tokens"] for line in lines),
-            **(self._accuracies(answered) if answered else {"accuracy": None}),
-            "unparsable": sum(line["answer"] is None for line in answered),
-            "cut_off": sum(line["cut_off"] for line in lines),
-            "loss_by_position": _by_position(lines),
-            "pairs": preferences(lines),
-        }
-        return summary, lines
+
+def _cut_context(lines: list[Line]) -> dict[str, Any] | None:
+    """Of plain text: the mean loss of the same tokens with all of their context and with a cut one."""
+    own = [line | line["cut_context"] for line in lines if "cut_context" in line]
+    if not own:
+        return None
+    gains = [x | {"loss_sum": x["cut_loss_sum"] - x["full_loss_sum"], "target_tokens": x["tokens"]} for x in own]
+    tokens = sum(line["tokens"] for line in own)
+    losses = {f"{kind}_loss": sum(line[f"{kind}_loss_sum"] for line in own) / tokens for kind in ("full", "cut")}
+    return {"tokens": tokens, **losses, "gain": estimate(gains, "loss")}
 
 
 def _by_position(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -111,19 +120,17 @@ def _by_position(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def preferences(lines: list[dict[str, Any]], base: list[dict[str, Any]] | None = None) -> dict[str, Any] | None:
+def preferences(lines: list[Line], base: list[Line] | None = None) -> dict[str, Any] | None:
     """How often, and by how much, the chosen answer is the likelier. With `base`, more than it is there."""
 
-    def margins(own: list[dict[str, Any]]) -> list[float]:
-        return [line["rejected_loss_sum"] - line["loss_sum"] for line in own if "rejected_loss_sum" in line]
+    def pairs(own: list[Line]) -> list[Line]:
+        return [line for line in own if "rejected_loss_sum" in line]
 
-    if not (found := margins(lines)):
+    lines = pairs(lines)
+    if base:
+        keys = "loss_sum", "rejected_loss_sum"
+        lines = [x | {key: x[key] - y[key] for key in keys} for x, y in zip(lines, pairs(base), strict=True)]
+    if not (found := estimate(lines, "accuracy of preferences")):
         return None
-    found = [ours - theirs for ours, theirs in zip(found, margins(base), strict=True)] if base else found
-    right = sum(margin > 0 for margin in found)
-    return {
-        "count": len(found),
-        "accuracy": right / len(found),
-        "interval": wilson(right, len(found)),
-        "margin": fmean(found),
-    }
+    margin = fmean(line["rejected_loss_sum"] - line["loss_sum"] for line in lines)
+    return {"count": found["count"], "accuracy": found["value"], "interval": found["interval"], "margin": margin}

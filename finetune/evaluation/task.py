@@ -1,55 +1,55 @@
 """One model, and perhaps a second for comparison, evaluated on one set of records into one folder."""
 
 import contextlib
-import math
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from finetune.basics.console import log
 from finetune.basics.errors import UserError
-from finetune.batching.markers import marker_start
 from finetune.config.recipe import Recipe
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import vocabulary_fingerprint
+from finetune.evaluation.answers import AnswerKey, choose_pattern
+from finetune.evaluation.calls import CallReader
 from finetune.evaluation.models import Candidate
 from finetune.evaluation.predict import Predictor
-from finetune.evaluation.prefix_cache import check_cache
-from finetune.evaluation.questions import HeldOut, Question, read_questions
-from finetune.evaluation.score import TAGGED, AnswerKey, preferences
+from finetune.evaluation.questions import HeldOut, Question, default_cut, read_questions, with_cut_contexts
+from finetune.evaluation.score import breakdown, check_fields, preferences, summarize
+from finetune.evaluation.scorers import Scorer
 from finetune.learner.comparison import check_training
 from finetune.parallel.world import World
-from finetune.system.storage import digest, read_json, write_json, write_lines, writing
+from finetune.runs.report.measures import FILES, FORMAT_VERSION
+from finetune.system.storage import digest, read_json, read_lines, write_json, write_lines, writing
 
-FORMAT_VERSION = 1
 _SUMMARY = "summary.json"
 _SAME_REPLIES = ("predictions", "data_fingerprint", "answer_pattern")  # keys of a summary
-_FILES = {"model": "predictions.jsonl", "base_model": "base_predictions.jsonl"}
 
 
-def _positions(candidate: Candidate) -> float:
-    return getattr(candidate.saved.spec.config(), "max_position_embeddings", math.inf)
+@dataclass(frozen=True)
+class Judging:
+    pattern: str | None
+    group_by: str | None
+    by: list[str]
+    scorer: Scorer | None
 
-
-def _check(candidate: Candidate, encoder: ChatEncoder, questions: list[Question]) -> None:
-    if not candidate.saved.spec.is_tested:
-        check_cache(candidate.saved.spec)
-    context, marker = _positions(candidate), candidate.saved.spec.marker
-    if beyond := [question.place for question in questions if len(question.prompt) > context]:
-        log.warning(
-            f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of {candidate.name}. "
-            "They are evaluated whole."
-        )
-    if lacking := [q.place for q in questions if marker and marker_start(q.prompt, marker) == len(q.prompt)]:
-        raise UserError(
-            f"{len(lacking)} prompt(s), such as {lacking[0]}, lack the adapter's marker, so the base model would "
-            f"answer them. It is {encoder.tokenizer.decode(marker)!r}. Use the chat template that it was trained with."
-        )
+    @property
+    def measures(self) -> list[str]:
+        """Those that are broken down."""
+        return [
+            f"accuracy per {self.group_by or 'example'}",
+            "accuracy of calls",
+            "accuracy of preferences",
+            "score",
+            "loss",
+        ]
 
 
 def _move_results(source: Path, target: Path) -> None:
     with writing(target):
         target.mkdir(exist_ok=True)
-        for name in (*_FILES.values(), _SUMMARY):
+        for name in (*FILES.values(), _SUMMARY):
             if (source / name).exists():
                 (source / name).replace(target / name)
 
@@ -57,36 +57,50 @@ def _move_results(source: Path, target: Path) -> None:
 class Task:
     """Building one checks all that can be checked before the ranks meet."""
 
-    def __init__(self, candidates: dict[str, Candidate], data: HeldOut, folder: Path, base_parts: Path) -> None:
-        self.candidates, self.data, self.folder = candidates, data, folder
+    def __init__(
+        self, candidates: dict[str, Candidate], data: HeldOut, judging: Judging, folder: Path, base_parts: Path
+    ) -> None:
+        self.candidates, self.data, self.judging, self.folder = candidates, data, judging, folder
         self.parts = {"model": folder / "parts", "base_model": base_parts}
-        self.max_length = int(min(data.max_length or _positions(candidates["model"]), 2**31))
-        self.asked: dict[str, tuple[ChatEncoder, list[Question]]] = {}
-        template = None
-        for role, candidate in candidates.items():
-            tokenizer = candidate.tokenizer()
-            # A base model with no template is asked in the same words as the model.
-            vocabulary, packed = data.packed_template or (None, None)
-            packed = packed if vocabulary == vocabulary_fingerprint(tokenizer) else None
-            template = data.template or packed or tokenizer.chat_template or template
-            encoder = ChatEncoder(tokenizer, template, data.today, data.last_turn_only, True, data.special_tokens)
-            self.asked[role] = (
-                encoder,
-                read_questions(data.records, encoder, data.fields, self.max_length, data.loss_only),
-            )
-            _check(candidate, *self.asked[role])
-        references = [q.reference for q in self.asked["model"][1] if q.reference is not None]
-        tagged = references and all(map(AnswerKey(TAGGED, None).answer, references))
-        self.answer_key = AnswerKey(data.pattern or (TAGGED if tagged else None), data.group_by)
-        self.answer_key.check(self.asked["model"][1])
+        self.max_length = int(min(data.max_length or candidates["model"].saved.spec.positions, 2**31))
+        self.cut = data.cut_context
+        self.asked = {"model": self._ask(candidates["model"], None)}
+        encoder, questions = self.asked["model"]
+        self.pattern = choose_pattern(questions, judging.pattern)
+        check_fields(questions, judging.group_by, judging.by)
+        if base := candidates.get("base_model"):
+            try:  # one with no template is asked in the same words as the model
+                self.asked["base_model"] = self._ask(base, encoder.given)
+            except UserError as error:
+                raise UserError(
+                    f"The base model {base.name} cannot be asked, though the model can: {error}\n"
+                    "--chat_template FILE asks both in one template."
+                ) from error
         self.was_done = False  # whether `run` found nothing that the folder did not already say
+
+    def _ask(self, candidate: Candidate, spare_template: Any) -> tuple[ChatEncoder, list[Question]]:
+        data, encoder = self.data, self.data.encoder(candidate.tokenizer(), spare_template)
+        questions = read_questions(data.records, encoder, data.fields, self.max_length, data.loss_only)
+        candidate.check(encoder, [(question.place, question.prompt) for question in questions])
+        self.cut = self.cut or default_cut(questions)
+        return encoder, [with_cut_contexts(x, self.cut, encoder.tokenizer.bos_token_id) for x in questions]
 
     def _earlier(self) -> dict[str, Any]:
         return read_json(self.folder / _SUMMARY) if (self.folder / _SUMMARY).exists() else {}
 
+    @staticmethod
+    def _is_same(summary: dict[str, Any], earlier: dict[str, Any]) -> bool:
+        return all(earlier.get(key) == summary[key] for key in _SAME_REPLIES)
+
+    def _earlier_base(self, earlier: dict[str, Any]) -> dict[str, Any]:
+        """Judging the same replies in another way does not lose the base model's row."""
+        lines, judging = read_lines(self.folder / FILES["base_model"]), self.judging
+        by = breakdown(lines, judging.by, judging.measures)
+        return dict(earlier["base_model"] | summarize(lines, judging.group_by) | {"by": by})
+
     def _measures(self, summary: dict[str, Any], earlier: dict[str, Any]) -> dict[str, float]:
         """Each accuracy that these predictions have been scored by, so that no grouping replaces another."""
-        found, same = summary["model"], all(earlier.get(key) == summary[key] for key in _SAME_REPLIES)
+        found, same = summary["model"], self._is_same(summary, earlier)
         if found["accuracy"] is None:
             return {}
         own = {summary["group_by"] or "example": found["accuracy"], "example": found["example_accuracy"]}
@@ -98,7 +112,8 @@ class Task:
         model = self.candidates["model"]
         place = Path(model.name).expanduser()
         path = None if model.run else str(place.resolve()) if place.exists() else model.name
-        return {"data": self.data.name, "reading": self.data.reading, "model_path": path}
+        reading = digest([self.data.reading, model.overrides]) if model.run and model.overrides else self.data.reading
+        return {"data": self.data.name, "reading": reading, "model_path": path}
 
     def make_way(self) -> None:
         """Many files, and many models, have one name. Results on another such move aside, and this one's return."""
@@ -116,19 +131,21 @@ class Task:
                 own.rmdir()
 
     def run(self, world: World, recipe: Recipe) -> dict[str, Any]:
-        data, checkpoint = self.data, self.candidates["model"].saved.checkpoint
+        data, judging, checkpoint = self.data, self.judging, self.candidates["model"].saved.checkpoint
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             **self._subject,
             "split": data.split,
             "data_fingerprint": data.fingerprint,
-            "answer_pattern": self.answer_key.pattern,
-            "group_by": self.answer_key.group_by,
+            "answer_pattern": self.pattern,
+            "group_by": judging.group_by,
+            "scorer": judging.scorer and judging.scorer.name,
+            "cut_context": self.cut,
             "limit": data.limit,
             "max_length": self.max_length,
             "checkpoint_step": checkpoint and checkpoint.step,
         }
-        found = {}
+        found: dict[str, list[dict[str, Any]]] = {}
         for role, (encoder, questions) in self.asked.items():
             candidate = self.candidates[role]
             if not candidate.saved.spec.is_tested and (recipe.seq_parallel_size > 1 or recipe.fsdp):
@@ -136,16 +153,28 @@ class Task:
             predictor = Predictor(candidate, encoder, questions, data.max_new_tokens, recipe, self.parts[role])
             if role == "model":
                 summary["predictions"] = predictor.key
-            scores, found[role] = self.answer_key.score(questions, predictor.predict(world))
-            names = {"name": candidate.name, "weights": candidate.weights}
-            summary[role] = names | {"vocabulary": vocabulary_fingerprint(encoder.tokenizer)} | scores
+            key = AnswerKey(
+                self.pattern, CallReader.of(encoder) if any(x.calls for x in questions) else None, judging.scorer
+            )
+            key.check(questions)
+            predictions = predictor.predict(world)
+            lines = found[role] = world.first(partial(list, map(key.judge, questions, predictions)))
+            names = {"name": candidate.name, "weights": candidate.weights, "fingerprint": candidate.saved.fingerprint()}
+            summary[role] = names | {"vocabulary": vocabulary_fingerprint(encoder.tokenizer)}
+            summary[role] |= summarize(lines, judging.group_by) | {"by": breakdown(lines, judging.by, judging.measures)}
             if world.rank == 0:
-                write_lines(self.folder / _FILES[role], found[role])
+                write_lines(self.folder / FILES[role], lines)
         if summary["model"]["pairs"] and "base_model" in found:
             summary["model"]["pairs_against_base"] = preferences(found["model"], found["base_model"])
         if world.rank == 0:
             earlier = self._earlier()
             self.was_done = all(earlier.get(key) == summary[key] for key in (*_SAME_REPLIES, "group_by", *self.asked))
+            if (
+                "base_model" in earlier.keys() - summary.keys()
+                and self._is_same(summary, earlier)
+                and (self.folder / FILES["base_model"]).exists()
+            ):
+                summary["base_model"] = self._earlier_base(earlier)
             summary["accuracy_per"] = self._measures(summary, earlier)
             write_json(self.folder / _SUMMARY, summary)
         return summary

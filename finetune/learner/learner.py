@@ -1,6 +1,7 @@
 """The Learner: forward, backward, an optimizer's step and saving, for a loop of anyone's own."""
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -21,12 +22,15 @@ from finetune.batching.step import Planner, Step
 from finetune.checkpoint.assets import served_generation
 from finetune.checkpoint.state import TrainState
 from finetune.config.rules import RULES
+from finetune.decoding.prefix_cache import PrefixCache
+from finetune.decoding.sampler import Reply, Request, Sampler, Sampling
 from finetune.learner import passes, saving
 from finetune.learner.blueprint import Blueprint, from_settings
 from finetune.learner.dither import dithered
 from finetune.learner.engine import Between, Engine
 from finetune.learner.examples import read_examples
 from finetune.learner.exporting import Exporter
+from finetune.learner.sampling import Talk, decoding
 from finetune.model.activated import act_from_marker
 from finetune.model.build import empty_model
 from finetune.model.packed import formats_of
@@ -43,6 +47,7 @@ from finetune.planning.job import check_ring_suits, make_planner
 from finetune.planning.memory import USABLE_SHARE, Demand, MemoryModel
 from finetune.planning.work import ROOM_FOR_BRANCHES
 from finetune.system import host
+from finetune.system.storage import digest
 
 Examples = Sequence[dict[str, Any]]
 
@@ -88,6 +93,30 @@ class Learner:
             objective = Function(lambda by_document: loss(list(torch.cat(by_document).split(counts))))
         with torch.enable_grad():
             return self.world.all_reduce([float(self.run(step, objective))])[0]
+
+    def generate(
+        self,
+        prompts: Sequence[Any],
+        num_generations: int = 1,
+        max_new_tokens: int = 512,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """Sample from the present weights. Each prompt's replies come in turn, as examples for the other calls."""
+        if not (num_generations >= 1 and max_new_tokens >= 1 and 0 <= temperature < math.inf and 0 < top_p <= 1):
+            raise UserError("generate takes counts from 1, a temperature from 0, and a top_p above 0 and up to 1.")
+        talk, seed = self.talk, self.recipe.seed if seed is None else seed
+        asked = [talk.prompt(number, prompt, self._shape.vocabulary) for number, prompt in enumerate(prompts)]
+        if len(set(self.world.gather(digest([[x.tolist() for x in asked], seed])))) > 1:
+            raise UserError("The ranks gave different prompts. Give each all of them.")
+        numbers = list(itertools.product(range(len(asked)), range(num_generations)))
+        requests = [Request(asked[n], talk.stop_ids, (seed, self.step, n, sample)) for n, sample in numbers]
+        replies = self.sample(requests, Sampling(max_new_tokens, temperature, top_p, talk.backend.get_vocab_size()))
+        return [
+            {"prompt_index": n, "text": x.text(talk.backend), "finish_reason": x.finish_reason, **x.after(asked[n])}
+            for (n, _), x in zip(numbers, replies, strict=True)
+        ]
 
     def optim_step(self, learning_rate: float | None = None) -> float:
         """Clip the gradient, step AdamW, and clear the gradient. Returns its norm before clipping."""
@@ -171,6 +200,17 @@ class Learner:
     def run(self, step: Step, objective: Objective) -> Tensor:
         """The same, as this rank's one share."""
         return sum(self.shares(step, objective), torch.zeros((), device=self.world.device))
+
+    def sample(self, requests: list[Request], sampling: Sampling) -> list[Reply]:
+        """All ranks decode the same replies, since each holds only a part of the weights."""
+        gathered = self._shape.parameters * compute_dtype(self.recipe).itemsize
+        with self._computing(), decoding(self.engine, gathered < self._room[0] / 4, self.recipe.fsdp) as agree:
+            replies = Sampler(PrefixCache(self.model, self._plan.spec.marker), sampling, agree).all_replies(requests)
+        return self.world.first(lambda: replies)
+
+    @cached_property
+    def talk(self) -> Talk:
+        return Talk.of(self.exporter.product)
 
     @cached_property
     def exporter(self) -> Exporter:

@@ -1,6 +1,7 @@
 """A model's config after overrides, checked against everything that would break the promise."""
 
 import copy
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,6 +47,10 @@ class ModelSpec:
     def text(self) -> dict[str, Any]:
         """The values of the part that trains."""
         return dict(self.values.get("text_config", self.values))
+
+    @property
+    def positions(self) -> float:
+        return getattr(self.config(), "max_position_embeddings", math.inf)
 
     def tied(self, is_tied: bool) -> dict[str, Any]:
         """The values, saying outright whether the head is the embedding, since the default differs between versions."""

@@ -1,9 +1,6 @@
-"""A recipe's `objective` -> the object. A name is imported only from there, and never from a checkpoint or data."""
+"""A recipe's `objective` -> the object."""
 
-import importlib
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.basics.errors import UserError, first_line
+from finetune.basics.errors import UserError
 from finetune.batching.microbatch import Document
 from finetune.config.recipe import Recipe
 from finetune.objectives.base import Objective, StepLoss
@@ -19,6 +16,7 @@ from finetune.objectives.distill import Distill
 from finetune.objectives.dpo import Dpo
 from finetune.objectives.policy_gradient import PolicyGradient
 from finetune.objectives.selective import Selective
+from finetune.system.imports import imported
 
 _BUILT_IN = {
     "sft": Objective,
@@ -44,22 +42,9 @@ def is_built_in(objective: Objective) -> bool:
     return type(objective) in _BUILT_IN.values()
 
 
-def _imported(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:  # as under `python -m`
-        sys.path.append(os.getcwd())
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise UserError(
-            f"Cannot import the objective {name}: {first_line(error)}. Its module must lie in the working folder, "
-            "or on PYTHONPATH."
-        ) from error
-
-
 def make_objective(recipe: Recipe) -> Objective:
     name, arguments = recipe.objective_name, recipe.objective_settings
-    found = _BUILT_IN.get(name) or _imported(name)
+    found = _BUILT_IN.get(name) or imported(name, "objective")
     is_class = isinstance(found, type) and issubclass(found, Objective)
     if not is_class and (isinstance(found, type) or not callable(found)):
         raise UserError(f"The objective {name} must be a subclass of finetune.Objective, or a function of log_probs.")

@@ -107,5 +107,5 @@ def parallelize(
     """`formats` names the weights that are held quantized."""
     decoder = Decoder(model, memory, recipe.torch_compile, formats)
     _split(decoder, mesh, *split_sizes(shape, mesh.layout))
-    fsdp.shard(decoder, mesh, compute_dtype(recipe), recipe.offloads, keep_gathered="shard_grad_op" in recipe.fsdp)
+    fsdp.shard(decoder, mesh, compute_dtype(recipe), recipe.offloads, keep="shard_grad_op" in recipe.fsdp)
     return decoder

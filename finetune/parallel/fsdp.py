@@ -44,7 +44,19 @@ def _shard_layer(layer: Layer, mesh: Mesh, **options: Any) -> None:
     _gather_around(layer, module)
 
 
-def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep_gathered: bool) -> None:
+def _reshards(layer: Layer, decoder: Decoder, keep: bool) -> bool:
+    """Backward starts at the last layer, so that one need not be gathered again."""
+    return not keep and layer is not decoder.layers[-1]
+
+
+def keep_gathered(decoder: Decoder, keep: bool) -> None:
+    """Whether the layers' weights stay gathered after a forward, until `reshard`."""
+    for layer in decoder.layers:
+        for unit in _units(layer):
+            unit.set_reshard_after_forward(_reshards(layer, decoder, keep), recurse=False)
+
+
+def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep: bool) -> None:
     """Shard each layer as a unit. The embedding, last norm and head are one more, so a tied pair stays one."""
     pin = mesh.world.device.type != "cpu"
     options: dict[str, Any] = {
@@ -52,9 +64,7 @@ def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep_
         "offload_policy": CPUOffloadPolicy(pin_memory=pin) if offload else OffloadPolicy(),
     }
     for layer in decoder.layers:
-        # Backward starts at the last layer, so that one need not be gathered again.
-        reshard = not keep_gathered and layer is not decoder.layers[-1]
-        _shard_layer(layer, mesh, reshard_after_forward=reshard, **options)
+        _shard_layer(layer, mesh, reshard_after_forward=_reshards(layer, decoder, keep), **options)
     fully_shard(decoder.model, mesh=mesh.weights, reshard_after_forward=False, **options)
     _gather_around(decoder, decoder.model)
 

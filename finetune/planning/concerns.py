@@ -1,7 +1,5 @@
 """Warnings about settings that are allowed, but seldom meant. `plan`, `submit` and `train` all give them."""
 
-import math
-
 from finetune.planning.job import Job
 from finetune.planning.work import sample_steps
 
@@ -26,26 +24,12 @@ def _idle_ranks(job: Job) -> list[str]:
     ]
 
 
-def _positions(job: Job) -> float:
-    return getattr(job.spec.config(), "max_position_embeddings", math.inf)
-
-
 def concerns(job: Job, on_cpu: bool) -> list[str]:
     found, longest = _idle_ranks(job), job.longest_document
-    if job.schedule.steps == 1 and job.schedule.warmup:
+    if longest > job.spec.positions:
         found.append(
-            "The run has one step, and warm-up gives it a learning rate of 0, so no weight will change. "
-            "For more steps, lower the batch, raise the epochs, or pack with a smaller --max_length."
-        )
-    if longest > _positions(job):
-        found.append(
-            f"The longest document has {longest:,} tokens, and the model is made for {_positions(job):,}. "
+            f"The longest document has {longest:,} tokens, and the model is made for {job.spec.positions:,}. "
             "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
-        )
-    if job.second and (second := job.objective.second_model) and second.name and longest > _positions(job.second):
-        found.append(
-            f"The longest document has {longest:,} tokens, and the {second.role} is made for "
-            f"{_positions(job.second):,}. Its scores beyond that will mean little. Choose one with a longer context."
         )
     if job.recipe.deterministic and not on_cpu:
         found.append(

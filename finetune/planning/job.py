@@ -237,7 +237,7 @@ def build_job(
     order = make_order(train, layout.batch, recipe.prefix_group_size, recipe.seed, recipe.mixture_unit, by_loss)
     budget, schedule = (
         recipe.per_device_max_tokens or default_max_tokens(train, order),
-        make_schedule(recipe, order.steps_per_epoch),
+        make_schedule(recipe, order.steps_per_epoch, rules),
     )
     job = Job(
         recipe,
@@ -254,6 +254,16 @@ def build_job(
     check_columns(objective, train, validation)
     if not (other := second_spec(recipe, spec, objective, train, validation)):
         return job
+    if (
+        (name := next(iter(recipe.other_models.values()), None))
+        and job.longest_document > other.positions
+        and rules == RULES
+    ):
+        raise UserError(
+            f"The longest document has {job.longest_document:,} tokens, and {name} is made for "
+            f"{other.positions:,}. Its scores beyond that would mean nothing. Choose one with a longer context, or "
+            "extend the rope in a copy of its config.json."
+        )
     if layout.ring > 1:
         check_ring_suits(shape_of(other), other, job.longest_document)
     planner = make_planner(recipe, layout, other, budget)

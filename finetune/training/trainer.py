@@ -32,6 +32,7 @@ from finetune.training.callbacks.profiling import Profiler
 from finetune.training.callbacks.progress import Progress
 from finetune.training.loader import Steps, make_loader
 from finetune.training.records import describe_weights
+from finetune.training.samples import Samples
 from finetune.training.scores import Scores
 from finetune.training.start import identity
 from finetune.training.start.assembly import assemble_run
@@ -72,6 +73,7 @@ class Trainer(surface.StockTrainer):
         self.recipe, self.objective = recipe, run.job.objective
         self._script, self._weights = Script(run, objective), Weights(run)
         self._scores = Scores(self._weights, run.start.second) if run.start.second else None
+        self._samples = Samples(run.learner, run.folder.path / "samples.jsonl")
         stop_file = run.folder.stop_file if run.folder.in_job else None
         self._stopper = Stopper(recipe.max_runtime, stop_file, run.job.checkpoint_bytes(), started)
         self._attempt: Attempt | None = None  # while `train` runs
@@ -198,6 +200,8 @@ class Trainer(surface.StockTrainer):
                 validation.validate(run, dataset, self._scores, lambda: fire(self, run, "on_prediction_step"))
                 for dataset in datasets
             ]
+            if datasets is run.job.validation:
+                self._samples.log(self.state.global_step, write=bool(self._attempt))
         metrics = validation.validation_metrics(datasets, sums, metric_key_prefix)
         if not math.isfinite(metrics[f"{metric_key_prefix}_loss"]):
             fail_together(run, self._attempt, f"The validation loss at step {self.state.global_step} is not finite.")

@@ -149,6 +149,17 @@ def _count(source: Path | _Dataset) -> int | None:
     return None
 
 
+def _refuse_twins(found: list[Path]) -> None:
+    """Among the files that a folder or a glob gave. A dataset is often saved in two forms, or also compressed."""
+    stems = Counter(file.with_name(file.name[: file.name.lower().rfind(kind_of(file))] or file.name) for file in found)
+    for stem, count in stems.items():
+        if count > 1:
+            raise UserError(
+                f"{count} files are named {stem}.*, and may hold the same records. Give only one of them, or name "
+                "each to read them all."
+            )
+
+
 class Inputs:
     """Every name is looked up before any is read, so that a typo in the last does not wait for the first."""
 
@@ -159,9 +170,7 @@ class Inputs:
         if not (declared or any_split) and self.files and set(find_splits(self.files)) - {"train"} and len(names) > 1:
             chosen = choose_split(self.files, split, "The input")  # named one by one, or by the shell
             self.sources = [*(source for source in self.sources if isinstance(source, _Dataset)), *chosen]
-        for stem, count in Counter(file.resolve().with_suffix("") for file in self.files).items():
-            if count > 1:
-                log.warning(f"{count} of the files are named {stem}.*. If they hold the same records, give only one.")
+        _refuse_twins([file for file in self.files if file not in {Path(name).expanduser() for name in names}])
         self.readers = [read_file(s, fields) if isinstance(s, Path) else s.records() for s in self.sources]
         if "split" not in fields.ignored:
             self.readers = [of_one_split(reader, split) for reader in self.readers]

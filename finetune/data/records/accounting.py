@@ -130,3 +130,7 @@ def ignoring(name: str) -> str:
 
 def rates_the_answer(name: str) -> bool:
     return any(names.fullmatch(name) for names in (_VERDICTS, _OBJECTIONS, WEIGHTS))
+
+
+def is_about_the_answer(name: str) -> bool:
+    return rates_the_answer(name) or bool(_SPOKEN.fullmatch(name))

@@ -24,13 +24,13 @@ from finetune.data.records.fields import (
     parsed,
     take,
 )
-from finetune.data.records.record import BadRecord
+from finetune.data.records.record import BadRecord, NoAnswer
 from finetune.data.records.tools import take_tools
 from finetune.data.records.turns import ROLES, Turn, as_text, read_turns
 
 _TEMPLATE_OPTIONS = ("documents", "enable_thinking", "reasoning_effort")  # fields that a template may read
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
-_ENDINGS = ("finish_reason", "stop_reason", "done_reason", "incomplete_details", "status", "truncated")
+ENDINGS = ("finish_reason", "stop_reason", "done_reason", "incomplete_details", "status", "truncated")
 _CUT_OFF = re.compile(r"length|max_?(output_|new_)?tokens|incomplete|^true$", re.IGNORECASE)
 Record = dict[str, Any]
 
@@ -84,7 +84,7 @@ def _take_side(record: Record, name: str, keys: tuple[str, ...]) -> Any:
 
 def _was_cut_off(fields: Record) -> bool:
     inner = [lowered(x, "a field") for name, x in fields.items() if isinstance(x, dict) and "meta" in name]
-    return any(_CUT_OFF.search(str(each.get(name, ""))) for each in (fields, *inner) for name in _ENDINGS)
+    return any(_CUT_OFF.search(str(each.get(name, ""))) for each in (fields, *inner) for name in ENDINGS)
 
 
 def _chat(record: Record, turns: list[Turn], fields: Fields) -> Conversation:
@@ -97,7 +97,7 @@ def _chat(record: Record, turns: list[Turn], fields: Fields) -> Conversation:
     if not any(turns[n].trained for n in answers):
         chosen = record.get("chosen")
         flag = "messages_field chosen" if is_chat(chosen) and len(chosen or ()) > 1 else "completion_field chosen"
-        raise BadRecord(
+        raise NoAnswer(
             f"it has no assistant turn to train on{f'. To train on the chosen one, add --{flag}' if chosen else ''}"
         )
 
@@ -195,7 +195,8 @@ def _find(record: Record, fields: Fields, present: str) -> dict[str, str]:
         missing = "completion" if "prompt" in half else "prompt"
         plain = ". To train on plain text, add --text_field text" if not is_empty(record.get("text")) else ""
         problem = f"it has '{found[half.pop()]}' but no {missing}"
-        raise BadRecord(f"{problem}. Its fields: {present}. Name yours with --{missing}_field{plain}")
+        refusal = NoAnswer if missing == "completion" else BadRecord
+        raise refusal(f"{problem}. Its fields: {present}. Name yours with --{missing}_field{plain}")
     return found
 
 

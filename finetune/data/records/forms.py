@@ -6,10 +6,10 @@ from typing import Any
 from finetune.data.records.conversations import Conversation, as_turns, is_chat, to_conversation
 from finetune.data.records.fields import CHATS, PROMPTS, Fields, is_empty, lowered, take_path
 from finetune.data.records.record import BadRecord
-from finetune.data.records.tokenized import is_tokenized, read_tokenized
+from finetune.data.records.tokenized import is_sampled, is_tokenized, read_tokenized
 from finetune.data.records.tokens import ChatEncoder, Example
 
-_SIDES = (
+SIDES = (
     ("chosen", "rejected"),
     ("preferred_output", "non_preferred_output"),
     ("chosen_messages", "rejected_messages"),
@@ -28,7 +28,7 @@ def _side(record: dict[str, Any], answer: Any, fields: Fields) -> Conversation:
 def _pair(value: Any, fields: Fields) -> list[Conversation] | None:
     """The turns that both sides open with are the prompt."""
     record = lowered(value, "a record") if isinstance(value, dict) and not fields.named().keys() - {"prompt"} else {}
-    if not (names := next((x for x in _SIDES if all(n in record and n not in fields.ignored for n in x)), None)):
+    if not (names := next((x for x in SIDES if all(n in record and n not in fields.ignored for n in x)), None)):
         return None
     answers = [as_turns(record.pop(name), name) for name in names]
     record = {name: item for name, item in record.items() if name not in CHATS or as_turns(item, name) not in answers}
@@ -54,6 +54,8 @@ def _without_kept(value: Any, fields: Fields) -> Any:
 
 def conversations_of(value: Any, fields: Fields) -> list[Conversation]:
     """One, or the chosen and the rejected one; or none if the record is tokens."""
+    if is_sampled(value, fields):
+        return []
     value = _without_kept(value, fields)
     return _pair(value, fields) or ([] if is_tokenized(value, fields) else [to_conversation(value, fields)])
 
@@ -61,7 +63,7 @@ def conversations_of(value: Any, fields: Fields) -> list[Conversation]:
 def examples_of(value: Any, chats: list[Conversation], fields: Fields, encoder: ChatEncoder) -> list[list[Example]]:
     """Those of each side, if the record is a pair."""
     if not chats:
-        return [read_tokenized(_without_kept(value, fields), fields, encoder)]
+        return [read_tokenized(_without_kept(value, fields), fields, encoder, is_sampled(value, fields))]
     sides = list(map(encoder.encode, chats))
     if len(chats) == 1 or chats[0].text is None:
         return sides

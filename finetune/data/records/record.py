@@ -17,12 +17,20 @@ class BadRecord(Exception):
     """One record cannot be used. The caller adds its file and line."""
 
 
+class NoAnswer(BadRecord):
+    """It is only a prompt."""
+
+
 @dataclass(frozen=True)
 class Record:
     place: str
     value: Any
     size: int
     problem: str | None = None  # why it could not be parsed
+
+
+def refusal_of(record: Record, cause: str) -> UserError:
+    return UserError(f"{record.place}: {cause}. Mend or remove the record.")
 
 
 def read_lines(file: IO[str], path: Path) -> Iterator[str]:

@@ -4,15 +4,23 @@ import csv
 import io
 import re
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from finetune.basics.console import duration
 from finetune.basics.errors import UserError
-from finetune.runs.report.measures import data_labels
+from finetune.runs.outcomes import shown
 from finetune.runs.report.summary import RunSummary, differing
+from finetune.runs.report.verdicts import Contest, contests
 
 LAST, BEST = "eval loss", "best eval loss"
+_CUT_OFF = "cut off"
+_FIRST_COLUMNS = (
+    "rank", "run", "state", "step", "steps", "seconds_left", "eval_loss", "accuracy", "loss", "tokens_per_second",
+    "best_eval_loss", "best_eval_step", "accuracy_of", "evaluated_step",
+)  # fmt: skip
 
 
 def _words(name: str) -> list[str]:
@@ -31,102 +39,132 @@ def _measure(wanted: str, names: list[str]) -> str:
     return matches[0]
 
 
+def _evaluated(every: list[Contest]) -> dict[str, dict[str, Any]]:
+    """By run or base model, and then by column: a figure with its count and interval."""
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    for contest in every:
+        for entrant in contest.entrants:
+            own = entrant.evaluation
+            found[entrant.name] |= {f"{name} on {contest.label}": figure for name, figure in own.figures.items()}
+            if own.found.get("accuracy") is not None:
+                found[entrant.name][f"{_CUT_OFF} on {contest.label}"] = {"value": own.found.get("cut_off")}
+    return found
+
+
+def _plain(value: Any, form: str = "") -> str:
+    return "-" if value is None else format(value, form)
+
+
 @dataclass(frozen=True)
 class Ranking:
     runs: list[RunSummary]  # finished ones first, each kind from the best down
     figures: list[dict[str, Any]]  # each run's, by measure
-    evaluated: list[str]  # the measures that come from `finetune eval`
+    ranks: list[int | None]  # equal figures share one. None unless it has finished, with that measure on the same data
     by: str
-    comparable: list[bool]  # whether each run has that measure, on the same data as the others
+    contests: list[Contest]
 
     @staticmethod
     def of(runs: list[RunSummary], wanted: str = LAST) -> "Ranking":
-        labels = data_labels([each for run in runs for each in run.evaluations])
-        own = [{f"{k} on {labels[e.data]}": x for e in run.evaluations for k, x in e.figures.items()} for run in runs]
-        evaluated = sorted({name for each in own for name in each}, key=lambda n: (n[0] != "a", "per example" in n, n))
+        runs = sorted(runs, key=lambda run: run.name)  # so that the order of the arguments decides nothing
+        found = _evaluated(every := contests(runs))
+        evaluated = {name for each in found.values() for name in each if not name.startswith(_CUT_OFF)}
         of_objectives = list(dict.fromkeys(name for run in runs for name in run.own_metrics))
         figures = [
             {
                 LAST: run.eval_loss,
                 BEST: min(run.curve("eval_loss")[1], default=None),
                 **{name: run.at_its_model(name) for name in of_objectives},
-                **dict.fromkeys(evaluated),
-                **each,
+                **{name: found[run.name].get(name, {}).get("value") for name in evaluated},
             }
-            for run, each in zip(runs, own, strict=True)
+            for run in runs
         ]
-        by = _measure(wanted, [LAST, BEST, *evaluated, *(name for name in of_objectives if name.startswith("eval_"))])
+        by = _measure(wanted, [LAST, BEST, *sorted(evaluated), *(x for x in of_objectives if x.startswith("eval_"))])
         sign = 1 if re.search("^(best eval )?(eval )?loss|loss$|distance$", by) else -1
-        measured = [run for run, each in zip(runs, figures, strict=True) if each[by] is not None]
-        usual = statistics.mode([run.validation for run in measured] or [""])
-        comparable = [
-            each[by] is not None and (by in evaluated or run.validation == usual)
-            for run, each in zip(runs, figures, strict=True)
-        ]
-        order = sorted(
-            range(len(runs)),
-            key=lambda n: (not comparable[n], runs[n].state != "finished", sign * (figures[n][by] or 0)),
-        )
-        return Ranking(
-            [runs[n] for n in order], [figures[n] for n in order], evaluated, by, [comparable[n] for n in order]
-        )
+        measured = {n: sign * each[by] for n, each in enumerate(figures) if each[by] is not None}
+        usual = statistics.mode([runs[n].validation for n in measured] or [""])
+        comparable = {n: value for n, value in measured.items() if by in evaluated or runs[n].validation == usual}
+        ranked = {n: value for n, value in comparable.items() if runs[n].state == "finished"}
+        ranks = {n: 1 + sum(other < value for other in ranked.values()) for n, value in ranked.items()}
+        order = sorted(range(len(runs)), key=lambda n: (n not in comparable, n not in ranked, measured.get(n, 0)))
+        return Ranking([runs[n] for n in order], [figures[n] for n in order], list(map(ranks.get, order)), by, every)
 
     @property
     def own_metrics(self) -> list[str]:
         return list(dict.fromkeys(name for run in self.runs for name in run.own_metrics))
 
+    @cached_property
+    def _found(self) -> dict[str, dict[str, Any]]:
+        return _evaluated(self.contests)
+
+    @cached_property
+    def evaluated(self) -> list[str]:
+        """The columns that come from `finetune eval`."""
+        names = {name for each in self._found.values() for name in each}
+        return sorted(
+            names, key=lambda x: (x[0] != "a", x.startswith(_CUT_OFF), " per " not in x, "per example" in x, x)
+        )
+
+    def verdicts(self) -> dict[str, list[str]]:
+        found = {f"{name} on {each.label}": each.verdicts(name) for each in self.contests for name in each.measures}
+        return {name: found[name] for name in sorted(found, key=lambda name: name != self.by) if found[name]}
+
+    def _of_run(self, run: RunSummary, figures: dict[str, Any]) -> dict[str, Any]:
+        seconds, tokens = run.curve("step_seconds")[1][-50:], run.curve("tokens")[1][-50:]
+        steps, (validated, losses) = run.metadata.get("steps"), run.curve("eval_loss")
+        is_timed = steps and seconds and run.state == "running"
+        return {
+            "state": run.state,
+            "step": run.step,
+            "steps": steps,
+            "seconds_left": (run.metadata["steps"] - run.step) * sum(seconds) / len(seconds) if is_timed else None,
+            "eval_loss": figures[LAST],
+            "eval_target_tokens": run.at_its_model("eval_target_tokens"),
+            "loss": run.last("loss"),
+            "tokens_per_second": sum(tokens) / sum(seconds) if seconds else None,
+            "best_eval_loss": figures[BEST],
+            "best_eval_step": validated[losses.index(figures[BEST])] if losses else None,
+            "evaluated_step": run.evaluations[0].step if run.evaluations else None,
+            **{name: figures[name] for name in self.own_metrics},
+        }
+
     def entries(self) -> list[dict[str, Any]]:
-        accuracies = [name for name in (self.by, *self.evaluated) if name.startswith("accuracy")]
+        """The runs, and then the base models."""
+        each = zip(self.runs, self.figures, self.ranks, strict=True)
+        rows = {run.name: {"rank": rank, **self._of_run(run, figures)} for run, figures, rank in each}
+        rows |= {name: {"state": "base"} for name in self._found if name not in rows}
+        first = next((name for name in (self.by, *self.evaluated) if name.startswith("accuracy")), None)
         entries = []
-        for place, (run, figures) in enumerate(zip(self.runs, self.figures, strict=True), 1):
-            seconds, tokens = run.curve("step_seconds")[1][-50:], run.curve("tokens")[1][-50:]
-            steps, (validated, losses) = run.metadata.get("steps"), run.curve("eval_loss")
-            is_timed = steps and seconds and run.state == "running"
-            entries.append(
-                {
-                    "rank": place if self.comparable[place - 1] and run.state == "finished" else None,
-                    "run": run.name,
-                    "state": run.state,
-                    "step": run.step,
-                    "steps": steps,
-                    "seconds_left": (run.metadata["steps"] - run.step) * sum(seconds) / len(seconds)
-                    if is_timed
-                    else None,
-                    "eval_loss": figures[LAST],
-                    "accuracy": figures[accuracies[0]] if accuracies else None,
-                    "loss": run.last("loss"),
-                    "tokens_per_second": sum(tokens) / sum(seconds) if seconds else None,
-                    "best_eval_loss": figures[BEST],
-                    "best_eval_step": validated[losses.index(figures[BEST])] if losses else None,
-                    "accuracy_of": accuracies[0] if accuracies else None,
-                    "evaluated_step": run.evaluations[0].step if run.evaluations else None,
-                    **{name: figures[name] for name in (*self.evaluated, *self.own_metrics)},
-                }
-            )
+        for name, row in rows.items():
+            found = {column: self._found[name].get(column, {}) for column in self.evaluated}
+            entry = dict.fromkeys(_FIRST_COLUMNS) | {"run": name, "accuracy_of": first}
+            entry |= {"accuracy": found[first].get("value") if first else None}
+            entry |= {column: figure.get("value") for column, figure in found.items()}
+            entry |= dict.fromkeys((*self.own_metrics, "eval_target_tokens")) | row
+            for column, figure in found.items():
+                if not column.startswith(_CUT_OFF):
+                    low, high = figure.get("interval") or (None, None)
+                    entry |= {f"{column}: count": figure.get("count"), f"{column}: low": low, f"{column}: high": high}
+            entries.append(entry)
         return entries
 
     def cells(self) -> list[list[str]]:
         """Header first."""
-
-        def shown(value: Any, form: str = "") -> str:
-            return "-" if value is None else format(value, form)
-
         evaluated = [*self.evaluated, "evaluated step"] if self.evaluated else []
         cells = [
             ["rank", "run", "state", "progress", LAST, "best (step)", *evaluated, *self.own_metrics, "loss", "tokens/s"]
         ]
         for entry in self.entries():
             left = f", {duration(entry['seconds_left'])} left" if entry["seconds_left"] else ""
-            best = entry["best_eval_loss"]
-            row = [shown(entry["rank"]), entry["run"], entry["state"], f"{entry['step']}/{shown(entry['steps'])}{left}"]
-            row += [
-                shown(entry["eval_loss"], ".4f"),
-                "-" if best is None else f"{best:.4f} ({entry['best_eval_step']})",
-            ]
-            row += [shown(entry[name], ".1%" if name.startswith("accuracy") else ".4f") for name in self.evaluated]
-            row += [shown(entry["evaluated_step"])] if evaluated else []
-            row += [shown(entry[name], ".4g") for name in self.own_metrics]
-            cells.append([*row, shown(entry["loss"], ".4f"), shown(entry["tokens_per_second"], ",.0f")])
+            best, found, targets = entry["best_eval_loss"], self._found[entry["run"]], entry["eval_target_tokens"]
+            row = [_plain(entry["rank"]) + "=" * bool(entry["rank"] and self.ranks.count(entry["rank"]) > 1)]
+            row += [entry["run"], entry["state"]]
+            row += ["-" if entry["step"] is None else f"{entry['step']}/{_plain(entry['steps'])}{left}"]
+            row += [_plain(entry["eval_loss"], ".4f") + (f" of {targets:,} tokens" if targets else "")]
+            row += ["-" if best is None else f"{best:.4f} ({entry['best_eval_step']})"]
+            row += [_plain(entry[x]) if x.startswith(_CUT_OFF) else shown(found.get(x), x) for x in self.evaluated]
+            row += [_plain(entry["evaluated_step"])] if evaluated else []
+            row += [_plain(entry[name], ".4g") for name in self.own_metrics]
+            cells.append([*row, _plain(entry["loss"], ".4f"), _plain(entry["tokens_per_second"], ",.0f")])
         return cells
 
     def as_csv(self) -> str:
@@ -135,8 +173,7 @@ class Ranking:
             return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
         keys, text = differing(self.runs), io.StringIO()
-        rows = [
-            x | {key: run.settings.get(key) for key in keys} for x, run in zip(self.entries(), self.runs, strict=True)
-        ]
+        settings = {run.name: run.settings for run in self.runs}
+        rows = [x | {key: settings.get(x["run"], {}).get(key) for key in keys} for x in self.entries()]
         csv.writer(text).writerows([map(inert, rows[0]), *(map(inert, row.values()) for row in rows)])
         return text.getvalue()

@@ -26,6 +26,7 @@ from finetune.planning.job import Job, build_job, checked_tokenizer, prepare
 from finetune.planning.tokens import untrained_markers, with_tables_trained
 from finetune.runs.folder import RunFolder
 from finetune.system.storage import digest
+from finetune.training.samples import sample_records
 from finetune.training.start import identity, resuming
 from finetune.training.start.origin import Origin, find_origin
 from finetune.training.start.second import Second, open_second
@@ -81,6 +82,7 @@ def check_run(recipe: Recipe, ranks: int, ranks_per_node: int, objective: Object
     if (tokenizer := checked_tokenizer(job)) is not None:
         job = _for_untrained_markers(job, origin)
     origin.check(job, folder)
+    sample_records(recipe)
     return Checked(job, folder, tokenizer, origin)
 
 

@@ -4,6 +4,9 @@ Left to itself, torch takes cuDNN on Hopper, which builds a plan for every decod
 it takes the kernel that builds the whole matrix of scores.
 """
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,12 +16,17 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from finetune.attention.sinks import with_sinks
+from finetune.decoding.batch import Batch, Keys
 
 _NAME = "long_finetune_decoding"
+_beside: ContextVar[Batch | dict[Any, Keys]] = ContextVar(_NAME)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
-    """Tensors are (1, heads, tokens, dim). With no mask, there is one query, or as many as keys."""
+    """Outside a batch, tensors are (1, heads, tokens, dim). With no mask, there is one query, or as many as keys."""
+    if isinstance(beside := _beside.get(), Batch):
+        return beside.attend(module, query, key, value, **options), None
+    beside[module] = key, value
     if mask is not None and (window := options.get("sliding_window")):  # all earlier keys are masked
         seen = slice(-(query.shape[2] + window - 1), None)
         key, value, mask = key[:, :, seen], value[:, :, seen], mask[..., seen]
@@ -40,7 +48,15 @@ def _without_sinks(_: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tens
     return out.reshape(1, heads, tokens, -1)[..., :width].transpose(1, 2).contiguous(), None
 
 
-def use_decoding_attention(model: Any) -> None:
+@contextlib.contextmanager
+def decoding_attention(model: Any, beside: Batch | dict[Any, Keys]) -> Iterator[None]:
+    """The tokens are a batch's next ones. Or they are one row, and each module's keys are left in `beside`."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
+    before, token = model.config._attn_implementation, _beside.set(beside)
     model.config._attn_implementation = _NAME
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
+        _beside.reset(token)

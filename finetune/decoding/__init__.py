@@ -1,0 +1,1 @@
+"""Sampling from the stock model, with a book read once for all of its prompts."""

@@ -1,0 +1,96 @@
+"""Prompts -> a file of replies that `pack` reads."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.basics.console import log
+from finetune.basics.secrets import redact
+from finetune.data.records.prompts import Prompt
+from finetune.data.records.tokens import ChatEncoder
+from finetune.decoding.prefix_cache import PrefixCache
+from finetune.decoding.sampler import Reply, Request, Sampler, Sampling
+from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
+from finetune.evaluation.models import Candidate
+from finetune.evaluation.scorers import Scorer
+from finetune.evaluation.server import Server
+from finetune.parallel.world import World
+from finetune.system.storage import atomic_file, digest
+
+
+@dataclass(frozen=True)
+class Generation:
+    source: Candidate | Server
+    encoder: ChatEncoder
+    prompts: list[Prompt]
+    stop_ids: set[int]
+    each: int  # replies to a prompt
+    sampling: Sampling
+    seed: int
+    output: Path
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        return [
+            Request(prompt.ids, prompt.stop_ids | self.stop_ids, (self.seed, number, sample))
+            for number, prompt in enumerate(self.prompts)
+            for sample in range(self.each)
+        ]
+
+    @property
+    def _parts(self) -> Path:
+        return self.output.with_name(f".{self.output.name}.parts")
+
+    def _sampled(self, mine: list[int], device: torch.device, dtype: torch.dtype) -> Iterator[Line]:
+        source, asked = self.source, [self.requests[number] for number in mine]
+        if isinstance(source, Server):
+            yield from ({"index": mine[n], **found} for n, found in source.replies(asked))
+            return
+        sampler = Sampler(PrefixCache(source.load(device, dtype), source.saved.spec.marker), self.sampling)
+        for batch in sampler.replies(asked):
+            yield from ({"index": mine[n], "text": x.text(self.encoder.backend), **vars(x)} for n, x in batch.items())
+
+    def sample(self, world: World, dtype: torch.dtype) -> list[Line]:
+        source = self.source
+        model = [redact(source.url), source.model] if isinstance(source, Server) else source.saved.fingerprint()
+        asked = fingerprint(prompt.ids for prompt in self.prompts), sorted(self.stop_ids), self.each, self.seed
+        journal = Journal(self._parts, digest([model, str(dtype), asked, asdict(self.sampling)]))
+        done, numbers = world.first(journal.read), range(len(self.requests))
+        mine = share_of(
+            [x.prompt for x in self.requests], [n for n in numbers if n not in done], world.rank, world.size
+        )
+        lines = self._sampled(mine, world.device, dtype)
+        for found in world.each(lambda: journal.record(lines, len(mine), world.rank, "Generating")):
+            done |= {line["index"]: line for line in found}
+        return [done[number] for number in numbers]
+
+    def write(self, replies: list[Line], scorer: Scorer | None) -> dict[str, Any]:
+        """Returns a summary."""
+        rewards = []
+        with atomic_file(self.output) as file:
+            for found in replies:
+                prompt = self.prompts[number := found["index"] // self.each]
+                reply = Reply(found.get("ids", []), found.get("logprobs", []), found["cut_off"])
+                tokens = reply.after(prompt.ids) if reply.ids else {}
+                line = prompt.with_reply(found["text"], reply.finish_reason, tokens, self.encoder)
+                line["prompt_index"] = number
+                if scorer:
+                    rewards.append(scorer(prompt.record, found["text"]))
+                    line["reward"] = rewards[-1]
+                file.write((json.dumps(line, ensure_ascii=False, default=str) + "\n").encode(errors="backslashreplace"))
+        shutil.rmtree(self._parts, ignore_errors=True)
+        if without := sum("ids" not in found for found in replies):
+            log.warning(f"The server did not list every token of {without:,} replies, so their lines have only text.")
+        return {
+            "output": str(self.output),
+            "prompts": len(self.prompts),
+            "replies": len(replies),
+            "cut_off": sum(found["cut_off"] for found in replies),
+            "mean_reward": sum(rewards) / len(rewards) if rewards else None,
+        }

@@ -1,0 +1,59 @@
+"""What it takes to sample from a model while it trains."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from finetune.basics.errors import UserError
+from finetune.checkpoint.assets import Product, as_ids, served_generation, served_template
+from finetune.data.records.fields import Fields
+from finetune.data.records.prompts import read_prompts
+from finetune.data.records.record import Record
+from finetune.data.records.tokens import ChatEncoder
+from finetune.learner.engine import Engine
+from finetune.parallel.fsdp import keep_gathered
+
+
+@dataclass(frozen=True)
+class Talk:
+    """The template and the stop ids with which the model would be served."""
+
+    encoder: ChatEncoder
+    stop_ids: frozenset[int]
+
+    @staticmethod
+    def of(product: Product) -> "Talk":
+        if product.tokenizer is None:
+            raise UserError("Replies need a tokenizer, and the model has none. Set tokenizer_name.")
+        encoder = ChatEncoder(product.tokenizer, served_template(product), split_turns=True)
+        return Talk(encoder, frozenset(as_ids(served_generation(product).get("eos_token_id"))))
+
+    @property
+    def backend(self) -> Any:
+        return self.encoder.backend
+
+    def prompt(self, number: int, given: Any, vocabulary: int) -> np.ndarray:
+        """From a question, a chat, a record or token ids."""
+        if isinstance(given, str | dict) or (len(given) and isinstance(given[0], dict)):
+            record = Record(f"Prompt {number}", {"prompt": given} if isinstance(given, str) else given, 0)
+            return read_prompts([record], Fields(), self.encoder)[0].ids
+        ids = np.array(given.tolist() if hasattr(given, "tolist") else given)
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocabulary:
+            raise UserError(f"Prompt {number} should be a question, a chat, or a flat list of the model's token ids.")
+        return ids.astype(np.int32)
+
+
+@contextlib.contextmanager
+def decoding(engine: Engine, has_room: bool, fsdp: str) -> Iterator[Callable[[list[int]], list[int]]]:
+    """With room for them, the weights are gathered once, and not for each token. Yields how ranks agree on tokens."""
+    world, usual = engine.mesh.world, "shard_grad_op" in fsdp
+    keep_gathered(engine.decoder, has_room or usual)
+    engine.model.unshard()
+    try:
+        yield lambda tokens: [int(token) for token in world.all_max(tokens)]
+    finally:
+        keep_gathered(engine.decoder, usual)
+        engine.drop_gathered_weights()
