@@ -79,7 +79,7 @@ def _starting_model(recipe, new_adapter):
     targets = recipe.lora_target_modules or sorted(
         {name.split(".")[-4] for name in new_adapter if ".experts" not in name}
     )
-    marker = make_tokenizer().encode(recipe.alora_invocation_string, add_special_tokens=False)
+    marker = make_tokenizer().encode(recipe.alora_invocation_string or "", add_special_tokens=False)
     config = LoraConfig(
         task_type="CAUSAL_LM", r=recipe.lora_r, lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
         target_modules=targets, use_rslora=recipe.use_rslora, modules_to_save=recipe.lora_modules_to_save or None,

@@ -7,8 +7,10 @@ import shutil
 import numpy as np
 import pytest
 from ranks import train
+from test_masks import OF_TRL, tokenizer_for
 from tiny import TEMPLATES, book_chats, make_model, make_tokenizer, write_jsonl
 
+from finetune import UserError
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
@@ -74,6 +76,18 @@ def test_calls_are_judged_by_their_parts_in_any_spelling(spelling):
     found = summarize(lines, None)
     assert (found["examples"], found["accuracy"], found["calls"]["parse"]["value"]) == (1, 0, 0)
     assert [each["value"] for each in found["turns"].values()] == [0.5, 1]
+
+
+@pytest.mark.parametrize("path", [x for x in OF_TRL if "tool_calls" in x.read_text()], ids=lambda path: path.stem)
+def test_the_calls_of_published_templates_are_understood(path):
+    encoder, given = ChatEncoder(tokenizer_for(path), split_turns=True), {"port": "Brest, France", "day": 1}
+    try:
+        asked, _ = read_questions([Record("1", trace(("tide", given)), 0)], encoder, Fields())
+    except UserError:
+        pytest.skip("it shows no calls")
+    key = AnswerKey(None, CallReader.of(encoder))
+    for reply, is_right in ((asked.reference, True), (asked.reference.replace("France", "Italy"), False)):
+        assert key.judge(asked, {"reply": reply})["calls"] == {"parse": True, "name": True, "arguments": is_right}
 
 
 def test_eval_asks_each_turn_with_the_true_history(cli, model_dir, tmp_path):

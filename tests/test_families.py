@@ -133,7 +133,7 @@ def test_through_the_cuda_wrappers(tmp_path, models):
 
 @pytest.mark.parity
 def test_ring(tmp_path, models):
-    layout, cases = {"seq_parallel_size": 2, "ring_size": 2, "max_steps": 1}, []
+    layout, cases = {"seq_parallel_size": 2, "ring_size": 2, "max_steps": 1, "global_batch_size": 8}, []
     for kind, model in models.items():
         long, short = (case(tmp_path, model, book_rows(2, 4, n), **layout) for n in (90, WINDOW - 30))
         refused = {"yes": [], "within the window": [long], "no": [long, short]}[TABLE[kind].ring]

@@ -11,7 +11,7 @@ import pytest
 import torch
 from families import make_family
 from ranks import Ranks, _command, train
-from tiny import TEMPLATES, book_chats, chat, make_tokenizer, metrics_of, write_jsonl
+from tiny import TEMPLATES, book_chats, chat, make_tokenizer, write_jsonl
 
 from finetune import Learner
 from finetune.data.shards.mixture import open_dataset
@@ -112,7 +112,7 @@ def test_replies_are_packed_and_trained_on_as_they_were_sampled(generate, cli, m
     assert sorted(packed) == sorted(line["input_ids"] for line in lines)
     settings = {"model_name_or_path": model_dir, "tokenized_mds_train": tmp_path / "data", "global_batch_size": 9}
     train(settings | {"objective": "policy_gradient", "max_steps": 1, "output_dir": tmp_path / "run"})
-    assert metrics_of(tmp_path / "run")[0]["sampler_distance"] < 1e-6
+    assert read_lines(tmp_path / "run/metrics.jsonl")[0]["sampler_distance"] < 1e-6
 
     lines[0]["messages"][-1]["content"] = "A better answer."
     edited = "pack", write_jsonl(tmp_path / "edited.jsonl", lines[:1]), *argv, "edited", "--ignore", "reward"

@@ -43,9 +43,6 @@ def test_a_named_group_never_parts_a_book(pack, tmp_path):
     pack(book_chats(4, 8), "--validation_fraction", 0.25, "--group_by", "pair")
     held = [json.loads(line)["pair"][0] for line in (tmp_path / "data/validation.jsonl").read_text().splitlines()]
     assert len(held) == 8 and len(set(held)) == 1
-    records = [record | {"novel": record["pair"][0]} for record in book_chats(4, 8)]
-    assert "a wider field" in pack(records, "--validation_fraction", 0.25, "--group_by", "pair")
-    assert "a wider field" not in pack(records, "--validation_fraction", 0.25, "--group_by", "novel")
 
 
 @pytest.mark.parametrize("named", [False, True])

@@ -51,7 +51,10 @@ class AnswerKey:
     def _wanted_calls(self, question: Question) -> Any:
         """They are read from the reference as from a reply, so that both have been through the template."""
         found = self.calls.read(question.reference or "") if self.calls and question.calls else None
-        return found if found and tuple(name for name, _ in found) == question.calls else None
+        if not found or len(found) != len(question.calls):
+            return None
+        pairs = zip(found, question.calls, strict=True)
+        return found if all(a[0] == b[0] and a[1].keys() >= b[1].keys() for a, b in pairs) else None
 
     def check(self, questions: list[Question]) -> None:
         if unread := [x.place for x in questions if x.calls and not self._wanted_calls(x)]:

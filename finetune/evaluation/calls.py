@@ -36,7 +36,8 @@ def _json_at(text: str, at: int) -> tuple[Any, int]:
 
 
 def _loosely(literal: str) -> str:
-    return r"\s*" + r"\s*".join(map(re.escape, literal.split())) + r"\s*"
+    """Spacing does not count. Nor does a flag for whether a value is text."""
+    return r"\s*".join(["", *map(re.escape, literal.split()), ""]).replace("false", "(?:true|false)")
 
 
 def _value(text: str) -> Any:
@@ -67,15 +68,19 @@ class CallReader:
         parameters = {"type": "object", "properties": properties, "required": []}
         tool = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters}}
         call = {"type": "function", "id": "call00001", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        try:
-            text = after_thinking(reply_text(Conversation(turns, [tool], ignored=frozenset({"tools"})), 1, encoder))
-        except BadRecord:
-            return None
-        if not (parts := re.search(rf"(.*?){_NAME}(.*?)key1(.*?)1111(.*?)key2.*?2222(.*)", text, re.DOTALL)):
+        turns: list[Any] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        text = ""
+        for tools in (None, [tool]):  # some templates cannot show tools, and some show no call without them
+            with contextlib.suppress(BadRecord):
+                text = after_thinking(reply_text(Conversation(turns, tools), 1, encoder))
+        if not (parts := re.search(rf"(.*){_NAME}(.*?)key1(.*?)1111(.*?)key2.*?2222(.*)", text, re.DOTALL)):
             return None
         lead, *marks = parts.groups()
-        opener = re.findall(r"[<\[]?[^\s<\[]*$", lead.partition("{")[0].strip())[0]
+        opener = re.findall(r"<[^<\n]*$|\[?[^\s<\[]*$", lead.partition("{")[0].strip())[0]
+        marks[-1] = "\n".join(marks[-1].strip().splitlines()[:2])  # any more closes all calls, and not this one
         for reader in (
             CallReader(opener, "{" in lead),
             CallReader(opener, False, tuple(map(_loosely, marks))),

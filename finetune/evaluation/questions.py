@@ -17,7 +17,7 @@ from finetune.data.records.prompts import Prompt, read_prompts
 from finetune.data.records.record import BadRecord, Record, refusal_of
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.data.tokenizer import vocabulary_fingerprint
-from finetune.evaluation.calls import reply_text
+from finetune.evaluation.calls import Call, reply_text
 from finetune.system.storage import digest
 
 _SHORT = 500  # characters of a record's own field that a prediction repeats
@@ -83,7 +83,7 @@ class Question:
     fields: dict[str, Any]
     prompt_end: str = ""
     stop_ids: frozenset[int] = frozenset()
-    calls: tuple[str, ...] = ()  # the names of the tools that the reference calls
+    calls: tuple[Call, ...] = ()  # those of the reference
     turn: int | None = None  # its place in the chat, where several are judged
     rejected: tuple[Example, ...] = ()  # of a pair, whose chosen side is `examples`
     cut: tuple[Example, ...] = ()  # stretches of plain text, with only a little of what came before them
@@ -119,7 +119,7 @@ def _turns(record: Record, chat: Conversation, examples: list[Example], encoder:
         prompt, message = encoder.prompt(chat, turn), chat.messages[turn]
         if np.array_equal(opening := examples[-1].ids[: len(prompt)], prompt):
             prompt = opening  # which takes no memory
-        calls = tuple(call["function"]["name"] for call in message.get("tool_calls", ()))
+        calls = tuple((x["function"]["name"], x["function"]["arguments"]) for x in message.get("tool_calls", ()))
         reference = reply_text(chat, turn, encoder) if calls else str(message["content"])
         ending, own = (
             encoder.backend.decode(prompt[-_PROMPT_END:].tolist(), False),

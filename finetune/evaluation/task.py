@@ -158,7 +158,8 @@ class Task:
             )
             key.check(questions)
             predictions = predictor.predict(world)
-            lines = found[role] = world.first(partial(list, map(key.judge, questions, predictions)))
+            found[role] = world.first(partial(list, map(key.judge, questions, predictions)))
+            lines = found[role]
             names = {"name": candidate.name, "weights": candidate.weights, "fingerprint": candidate.saved.fingerprint()}
             summary[role] = names | {"vocabulary": vocabulary_fingerprint(encoder.tokenizer)}
             summary[role] |= summarize(lines, judging.group_by) | {"by": breakdown(lines, judging.by, judging.measures)}

@@ -169,7 +169,7 @@ class Clock:
                 stored = layer.stored_bytes(self._width) * values / layer.parameters / parts
                 units[parts] += stored, stored * reshards, FP32 * values / parts * (layer.trained == layer.parameters)
             units[1] += 0, 0, FP32 * layer.trained * (layer.trained < layer.parameters)
-        return [(parts, *sizes) for parts, sizes in units.items()]
+        return [(parts, stored, resharded, trained) for parts, (stored, resharded, trained) in units.items()]
 
     def _sharded(self, work: Work) -> Iterator[tuple[int, float, float]]:
         layout = self.job.layout

@@ -35,7 +35,7 @@ def wilson(right: float, count: float) -> list[float]:
 
 
 def record_of(line: Line) -> int:
-    return int(line.get("record", line["index"]))
+    return int(line["record" if "record" in line else "index"])
 
 
 def _found(line: Line, measure: str) -> tuple[Any, float, float] | None:

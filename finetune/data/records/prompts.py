@@ -49,9 +49,9 @@ def _conversations(value: Any, fields: Fields) -> list[Conversation]:
     except NoAnswer as refusal:
         record = value if isinstance(value, dict) else {"messages": value}
         unanswered = {key: item for key, item in record.items() if normal_name(key) != "completion"}
-        name = fields.messages and {"prompt": fields.messages, "messages": None}
+        as_pair = replace(fields, prompt=fields.messages or fields.prompt, messages=None)
         try:
-            return conversations_of(unanswered | {"completion": _ANSWER}, replace(fields, **name or {}))
+            return conversations_of(unanswered | {"completion": _ANSWER}, as_pair)
         except NoAnswer:
             raise refusal from None
 

@@ -65,7 +65,7 @@ def _grid(cells: dict[tuple[Any, Any], float], label: Callable[[Any, Any], str],
     across, up = (sorted(set(values)) for values in zip(*cells, strict=True))
     figure = Figure((5.6, 3.2), layout="constrained")
     axes = figure.subplots()
-    mesh = axes.pcolormesh([[cells.get((x, y), np.nan) for x in across] for y in up], **colours)
+    mesh: Any = axes.pcolormesh([[cells.get((x, y), np.nan) for x in across] for y in up], **colours)
     for (x, y), value in cells.items():
         ink = "black" if mesh.cmap(mesh.norm(value))[1] > 0.6 else "white"
         axes.text(across.index(x) + 0.5, up.index(y) + 0.5, label(x, y), ha="center", va="center", color=ink)
