@@ -15,13 +15,13 @@ import torch
 
 from finetune import Learner
 
-QUESTIONS, REPLIES, LONGEST, RATE = 4, 8, 12, 2e-3
+QUESTIONS, REPLIES, LONGEST, RATE = 4, 8, 12, 4e-4
 
 parser = argparse.ArgumentParser()
 parser.add_argument("model")
 parser.add_argument("output_dir")
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--steps", type=int, default=15)
+parser.add_argument("--steps", type=int, default=10)
 arguments = parser.parse_args()
 learner = Learner(arguments.model, lora_r=8, seed=arguments.seed)  # on a GPU, add bf16=True
 
