@@ -116,3 +116,27 @@ def test_a_version_2_adapter_and_its_evaluation(cli, tmp_path, monkeypatch):
         stored["model"]["loss"], rel=1e-4
     )
     assert found["model"]["loss"] == pytest.approx(losses.mean().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("run", ["mesh", "student"])
+def test_version_3_opens_and_resumes(cli, tmp_path, monkeypatch, run):
+    """Two ranks left each at step 2 of 4: split by tensor and experts on rollouts, or in 4 bits with a teacher."""
+    pytest.importorskip("peft")
+    monkeypatch.chdir(shutil.copytree(RELEASE / "v3", tmp_path / "v3"))
+    moved = ["--adapter_base", "model"] if run == "student" else []
+    cli("export", f"{run}/checkpoint-2", "--output_dir", "exported", *moved)
+    said = train({"recipe": f"{run}/recipe.yaml", "tensor_parallel_size": 1, "expert_parallel_size": 1}).output()
+    assert metadata_of(run)["resumed_from_step"] == 2 and (run == "mesh" or "0 files still to compute" in said)
+    for found, wanted in zip(metrics_of(run), json.loads(Path("unbroken.json").read_text())[run], strict=True):
+        assert found == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+
+
+def test_version_3_replies_and_evaluation(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE / "v3", tmp_path / "v3"))
+    said = cli("report", "finished")
+    assert "finished ties with base: model" in said and "0.0% of 8 (" in said
+    argv = "--tokenizer", "model", "--max_length", 128, "--reward_field", "reward", "--group_by", "prompt_index"
+    cli("pack", "replies.jsonl", *argv, "--output_dir", "again")
+    assert cli("inspect", "again", "--verify").replace("again", "rollouts") == cli(
+        "inspect", "rollouts", "--verify", "--tokenizer", "model"
+    )

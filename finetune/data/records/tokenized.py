@@ -100,4 +100,5 @@ def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder, was_sampled
                 f"ahead without it: {ignoring(name)}"
             )
     account_for([("its", name, item) for name, item in open_fields.items()], [], None, fields.ignored)
-    return [replace(example, unused=frozenset(record)) for example in examples]
+    unused = frozenset(record) - {CHECKSUM, *(("messages", "completion", "logprobs") if was_sampled else ())}
+    return [replace(example, unused=unused) for example in examples]
