@@ -134,7 +134,7 @@ def test_version_3_opens_and_resumes(cli, tmp_path, monkeypatch, run):
 def test_version_3_replies_and_evaluation(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASE / "v3", tmp_path / "v3"))
     said = cli("report", "finished")
-    assert "finished ties with base: model" in said and "0.0% of 8 (" in said
+    assert "finished ties with model (base)" in said and "0.0% of 8 (" in said
     argv = "--tokenizer", "model", "--max_length", 128, "--reward_field", "reward", "--group_by", "prompt_index"
     cli("pack", "replies.jsonl", *argv, "--output_dir", "again")
     assert cli("inspect", "again", "--verify").replace("again", "rollouts") == cli(

@@ -409,7 +409,9 @@ class Recipe(BaseModel):
         if self.seq_parallel_size % self.ring_size:
             raise ValueError(f"ring_size {self.ring_size} must divide seq_parallel_size {self.seq_parallel_size}")
         if (self.do_eval or self.eval_steps or not self.do_train) and not self.tokenized_mds_validation:
-            raise ValueError("do_eval, eval_steps and do_train false need data: set tokenized_mds_validation")
+            raise ValueError(
+                "do_eval, eval_steps and do_train false need data: set tokenized_mds_validation, or those to null"
+            )
         if self.init_optimizer_state and not self.init_from_checkpoint:
             raise ValueError("init_optimizer_state needs init_from_checkpoint")
         if self.load_best_model_at_end and not (self.tokenized_mds_validation and self.save_steps):

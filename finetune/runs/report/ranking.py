@@ -100,9 +100,10 @@ class Ranking:
     def evaluated(self) -> list[str]:
         """The columns that come from `finetune eval`."""
         names = {name for each in self._found.values() for name in each}
-        return sorted(
-            names, key=lambda x: (x[0] != "a", x.startswith(_CUT_OFF), " per " not in x, "per example" in x, x)
+        ordered = sorted(
+            names, key=lambda x: (x[0] != "a", x.startswith(_CUT_OFF), " per " not in x, "example" in x, x)
         )
+        return sorted(ordered, key=lambda name: name != self.by)
 
     def verdicts(self) -> dict[str, list[str]]:
         found = {f"{name} on {each.label}": each.verdicts(name) for each in self.contests for name in each.measures}

@@ -68,7 +68,7 @@ def contests(runs: list[RunSummary]) -> list[Contest]:
     for base in (base for run in runs for each in run.evaluations if (base := each.base)):
         key, name = (base.data, base.found.get("fingerprint", base.found["name"]), "base"), base.found["name"]
         if key not in entrants or len(base.figures) > len(entrants[key].evaluation.figures):
-            entrants[key] = Entrant(f"base: {base.found.get('weights', name)}", base)
+            entrants[key] = Entrant(f"{base.found.get('weights', name)} (base)", base)
     labels = data_labels([entrant.evaluation for entrant in entrants.values()])
     return [
         Contest(label, [entrant for entrant in entrants.values() if entrant.evaluation.data == data])
