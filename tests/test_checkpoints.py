@@ -112,7 +112,12 @@ def test_resuming_on_4_then_1_then_2_ranks(longer, tmp_path):
     assert "lm_head.weight" not in weights_of(tmp_path / "run")
 
 
-class SignalInSecondMicroBatch(TrainerCallback):
+class SignalInPass(TrainerCallback):
+    """Rank 1 gets SIGTERM in a micro-batch or a chunk of the second step."""
+
+    def __init__(self, number):
+        self.number = number
+
     def on_step_begin(self, args, state, control, model, **kwargs):
         self.count = 0
         if state.global_step == 1:
@@ -120,19 +125,15 @@ class SignalInSecondMicroBatch(TrainerCallback):
 
     def hook(self, *_):
         self.count += 1
-        print("micro-batch", self.count)
-        if self.count == 2 and os.environ["RANK"] == "1":
+        print("pass", self.count)
+        if self.count == self.number and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGTERM)
 
 
 def test_an_unfinished_step_is_dropped_within_one_micro_batch(settings, tmp_path):
     settings |= {"per_device_max_tokens": 100, "seq_parallel_size": 2}
-    output = train_with(settings, SignalInSecondMicroBatch(), ranks=2).output(0)
-    assert (
-        "micro-batch 2" in output
-        and "micro-batch 3" not in output
-        and checkpoints(tmp_path / "run") == ["checkpoint-1"]
-    )
+    output = train_with(settings, SignalInPass(2), ranks=2).output(0)
+    assert "pass 2" in output and "pass 3" not in output and checkpoints(tmp_path / "run") == ["checkpoint-1"]
     train(settings, 2)
     train(settings | {"output_dir": tmp_path / "unbroken"}, 2)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")

@@ -1,9 +1,7 @@
 """Rows and trees in chunks: the walk, its store, and the gradient against the plain loop."""
 
 import json
-import os
 import random
-import signal
 
 import numpy as np
 import pytest
@@ -11,8 +9,8 @@ from families import INSTALLED, make_family
 from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import train, train_with
 from stand_ins import use_flash_attn
+from test_checkpoints import SignalInPass
 from tiny import assert_same_run, awkward_rows, book_rows, flags, metrics_of, trace_rows, tree_rows, with_markers
-from transformers import TrainerCallback
 
 from finetune.batching.chunks import IDLE
 from finetune.batching.step import Planner
@@ -147,22 +145,9 @@ def test_the_plan_says_what_chunks_cost(cli, settings):
     assert "Ring attention cannot run in chunks" in cli("plan", *arguments, *ring, status=2)
 
 
-class SignalInThirdChunk(TrainerCallback):
-    def on_step_begin(self, args, state, control, model, **kwargs):
-        self.count = 0
-        if state.global_step == 1:
-            model.model.norm.register_forward_hook(self.hook)
-
-    def hook(self, *_):
-        self.count += 1
-        print("chunk", self.count)
-        if self.count == 3 and os.environ["RANK"] == "1":
-            os.kill(os.getpid(), signal.SIGTERM)
-
-
 def test_a_signal_is_obeyed_within_a_chunk_and_the_run_resumes_without_them(settings, tmp_path):
-    output = train_with(settings | {"chunk_tokens": 30}, SignalInThirdChunk(), ranks=2).output(0)
-    assert "chunk 3" in output and "chunk 4" not in output and "Stopped by SIGTERM after step 1" in output
+    output = train_with(settings | {"chunk_tokens": 30}, SignalInPass(3), ranks=2).output(0)
+    assert "pass 3" in output and "pass 4" not in output and "Stopped by SIGTERM after step 1" in output
     train(settings)
     train(settings | {"output_dir": tmp_path / "unbroken"})
     assert_same_run(tmp_path / "run", tmp_path / "unbroken", 1e-5)

@@ -231,3 +231,11 @@ def test_a_run_logs_replies_that_the_export_gives_too(cli, settings, tmp_path):
     argv = "--data", data, "--output", tmp_path / "a.jsonl", "--temperature", 0, "--max_new_tokens", 7
     cli("generate", tmp_path / "run", *argv)
     assert [x["messages"][-1]["content"] for x in read_lines(tmp_path / "a.jsonl")] == [x["reply"] for x in lines[3:5]]
+
+
+def test_a_table_of_prompts_as_it_was_pasted(cli, model_dir, tmp_path):
+    (tmp_path / "a.csv").write_text("```csv\nPrompt;Expected\n\nwhy, then?;3\n```\n")
+    cli("generate", model_dir, "--data", tmp_path / "a.csv", "--output", tmp_path / "a.jsonl", "--max_new_tokens", 1)
+    assert [(x["messages"][0]["content"], x["Expected"]) for x in read_lines(tmp_path / "a.jsonl")] == [
+        ("why, then?", "3")
+    ]

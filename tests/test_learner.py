@@ -155,13 +155,18 @@ def test_in_bf16_the_model_computes_with_updates_that_the_nearest_value_would_lo
     torch.testing.assert_close(torch.load(tmp_path / "1.pt"), torch.load(tmp_path / "2.pt"), rtol=0, atol=0)
 
 
-def _example(*argv):
-    sys.argv = ["supervised.py", *map(str, argv)]
-    runpy.run_path(str(ROOT / "examples/supervised.py"))
+def _example(name, *argv):
+    sys.argv = [name, *map(str, argv)]
+    runpy.run_path(str(ROOT / "examples" / name))
+
+
+def test_the_on_policy_example(model_dir, tmp_path):
+    said = Ranks(1, _example, "on_policy.py", model_dir, tmp_path, "--steps", 1).wait().output()
+    assert "the reward went from" in said and (tmp_path / "adapter_model.safetensors").exists()
 
 
 def test_the_supervised_example(model_dir, tmp_path):
-    argv = model_dir, write_jsonl(tmp_path / "chats.jsonl", book_chats()), tmp_path / "loop"
+    argv = "supervised.py", model_dir, write_jsonl(tmp_path / "chats.jsonl", book_chats()), tmp_path / "loop"
     assert Ranks(2, _example, *argv).wait().output().count("step ") == 2
     assert distance(weights_of(tmp_path / "loop/model"), weights_of(model_dir))[0] > 1e-5
     assert "step " not in Ranks(1, _example, *argv).wait().output()

@@ -120,7 +120,7 @@ def test_llama_cpp_serves_the_validated_model(cli, tmp_path, kind, more):
 
 def test_generate_through_llama_cpp(cli, tmp_path):
     model = Path(shutil.copytree(fetch(SMOL, weights=True), tmp_path / "model"))
-    prompts = [{"prompt": "Say yes, and nothing else."}, {"prompt": "Name three rivers."}]
+    prompts = [{"prompt": "What is the capital of France?"}, {"prompt": "Name three rivers."}]
     argv = "generate", model, "--data", write_jsonl(tmp_path / "a.jsonl", prompts), "--max_new_tokens", 12
     cli(*argv, "--output", tmp_path / "ours.jsonl", "--temperature", 0)
     with _serving("-m", _converted(model)) as ask:

@@ -23,8 +23,8 @@ FP32, INT64 = 4, 8  # bytes
 ADAM_MOMENTS = 2
 CHECKPOINT_BYTES = (1 + ADAM_MOMENTS) * FP32  # per parameter
 _RECURRENCE_COPIES = 40  # of its output in fp32, that backward holds for a run; measured with the torch code
-_DIVERGENCE_COPIES = 9  # of a chunk's logits in fp32; measured
-_SPREAD_COPIES = 5  # of a token, for each of its experts
+_KL_COPIES, _MIXED_COPIES = 8, 12  # of a chunk's logits in fp32, that each kind of divergence holds; measured
+_SPREAD_COPIES = 5  # of a token, for each of its experts; an estimate
 _WIDEST_FOR_EXPERTS = 4  # times the usual tile
 _MULTIPROCESSORS = 132  # of an H100, which has the most of the common cards
 
@@ -314,10 +314,8 @@ class MemoryModel:
         inner, level = list(zip(s.layers[:-1], plan.levels, strict=False)), plan.levels[-1]
         level = level if level == "none" else "light"
         latest = inner[-4:] or [(last, level)]  # where backward holds the most, and which have each kind of layer
-        gathered, logits = (
-            self._gathered(),
-            min(-(-targets // self.layout.tensor), plan.loss_chunk) * s.vocabulary * 2 * FP32,
-        )  # and log-softmax
+        gathered, predictions = self._gathered(), -(-targets // self.layout.tensor)
+        logits = min(predictions, plan.loss_chunk) * s.vocabulary * 2 * FP32  # and their log-softmax
         ahead = max(frozen, 0 if self.trains else in_flight) / self.layout.sequence
         running_ahead = gathered, 0, max(self._running_ahead(layer, ahead, plan.tile) for layer, _ in latest)
         if not self.trains:
@@ -330,7 +328,8 @@ class MemoryModel:
         kept_by_last += targets * (self._kept(last, level) + t.norm + t.hidden)  # with the final norm and its output
         head = s.vocabulary * s.hidden if s.head_trains else 0
         if self.second_head[0]:  # the teacher's too, what autograd keeps of a divergence, and the teacher's states
-            logits = _DIVERGENCE_COPIES * logits // 2 + targets * self.second_head[1] * width
+            copies = _KL_COPIES if self.recipe.beta in (None, 0, 1) else _MIXED_COPIES
+            logits = copies * logits // 2 + targets * self.second_head[1] * width
         reducing = width * head + FP32 * last.trained  # the head's gradient waits; a layer's is being reduced
         in_the_last_layer = self._working(last, level, targets, plan.tile) + tokens * 2 * t.hidden
         earlier = max(frozen, min(in_flight, self._stored(plan))) / self.layout.sequence

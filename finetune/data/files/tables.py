@@ -138,7 +138,7 @@ def read_table(path: Path, fields: Fields, tabs_first: bool) -> Iterator[Record]
     names = header.names
     named = max(column for column, name in enumerate(names) if name) + 1
     for number, cells in _rows(path, header, spaced, quoted):
-        if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == names:
+        if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] in (names, ["```"]):
             continue
         place, size = f"{path}, line {number}", sum(map(len, cells))
         if any(cell.strip() for cell in cells[named:]):
