@@ -108,6 +108,8 @@ def _compare(trainer, draw, plain_base, seen):
                 parameters[name].grad = gradient
             optimizer.step()
         optimizer.zero_grad()
+    if draw.precision == "nf4":  # the run leaves the base that it saw
+        recipe = recipe.model_copy(update={"model_name_or_path": f"{recipe.output_dir}/base"})
     with torch.no_grad():
         served, trained = (plain.log_probabilities(x, *packed[0][:2]) for x in (_exported(recipe), model))
     torch.testing.assert_close(served, trained, rtol=0, atol=2e-4)
