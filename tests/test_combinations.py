@@ -4,7 +4,9 @@ A draw packs a file, trains on one layout, is killed, resumes on another, and is
 DRAWS=500 runs more of them, and -s prints how they ended.
 """
 
+import contextlib
 import functools
+import io
 import json
 import os
 import re
@@ -34,6 +36,7 @@ REFUSALS = {
     "Ring attention cannot run": ("models", "A ring is allowed only"),
     "tensor_parallel_size 2 is refused": ("training", "is refused, with the sizes that work"),
     "expert_parallel_size 2 is refused": ("training", "must divide their number"),
+    "In no group do the rewards differ": ("rewards", "in which no group's rewards differ is refused"),
     "the adapter's marker": ("adapters", "lacks the marker or has targets before it"),
 }
 
@@ -125,14 +128,18 @@ class Kill(Gradients):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _note_refusal(draw, message):
+    reason = next((reason for reason in REFUSALS if reason in message), None)
+    (draw.folder / "outcome").write_text(f"refused: {reason}" if reason else f"seed {draw.seed} differs: {message}")
+
+
 def _trainer(draw, attempt, callback):
     """None if it is refused."""
     print(draw.seed, draw.family, draw.precision, draw.settings, draw.layouts[attempt], flush=True)
     try:
         return Trainer(load_recipe(**draw.settings, **draw.layouts[attempt]), [callback])
     except UserError as error:
-        reason = next((reason for reason in REFUSALS if reason in str(error)), None)
-        (draw.folder / "outcome").write_text(f"refused: {reason}" if reason else f"seed {draw.seed} differs: {error}")
+        _note_refusal(draw, str(error))
 
 
 def _killed(draw):
@@ -165,8 +172,13 @@ def test_random_combinations(tmp_path, models, launch):
         other = draw.teacher and str(models(draw.teacher)[0])
         draw.settings = {key: other if x == "other" else x for key, x in draw.settings.items()}
         draw.settings["model_name_or_path"] = model
-        for argv in draw.packs:
-            assert cli.main(["pack", *map(str, argv), "--tokenizer", str(model), "--workers", "1"]) == 0
+        with contextlib.redirect_stderr(said := io.StringIO()):
+            failed = any(
+                cli.main(["pack", *map(str, argv), "--tokenizer", str(model), "--workers", "1"]) for argv in draw.packs
+            )
+        if failed:
+            _note_refusal(draw, said.getvalue())
+            continue
         first = Ranks(ranks[0], _killed, draw).wait(ok=False)
         if not (draw.folder / "outcome").exists():
             assert -signal.SIGKILL in first.codes, first.output()
