@@ -20,6 +20,8 @@ from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import read_questions
 from finetune.evaluation.score import summarize
 from finetune.runs.outcomes import compare, estimate, outcomes, wilson
+from finetune.runs.report.measures import FILES, Evaluation
+from finetune.runs.report.verdicts import Contest, Entrant
 from finetune.system.storage import read_lines, write_lines
 
 PAIRS = "{% for k, v in c.function.arguments.items() %}"
@@ -162,3 +164,15 @@ def test_a_report_that_decides(cli, settings, model_dir, tmp_path, monkeypatch):
     base = make_model(tmp_path / "base")
     (base / "chat_template.jinja").write_text("{{ raise_exception('no') }}")
     assert f"The base model {base} cannot be asked" in cli("eval", "a", *argv[:-1], base, status=2)
+
+
+def test_a_lower_loss_is_the_better_one(tmp_path):
+    def entrant(name, loss, role="model"):
+        (tmp_path / name).mkdir()
+        write_lines(
+            tmp_path / name / FILES[role], [{"index": n, "loss_sum": loss, "target_tokens": 1} for n in range(9)]
+        )
+        return Entrant(name, Evaluation(tmp_path / name, {role: {"loss": loss}}, 1, role))
+
+    first, second = Contest("a", [entrant("a", 3), entrant("b", 2), entrant("base", 1, "base_model")]).verdicts("loss")
+    assert first.startswith("b is better than a: -1 ") and second.startswith("b is worse than base: +1 ")

@@ -45,10 +45,10 @@ def test_a_book_is_read_once_and_replies_outgrow_a_window(tmp_path):
     model, book = make_family(tmp_path, "gpt_oss"), np.arange(600, dtype=np.int32) % 300
     cache, prompts = PrefixCache(plain.stock_model(model)), [np.r_[book, [7 + n] * n] for n in range(1, 4)]
     requests = [Request(ids, seed=(n, sample)) for n, ids in enumerate(prompts) for sample in range(3)]
-    replies = Sampler(cache, Sampling(45, 1.0)).all_replies(requests)
+    replies = Sampler(cache, Sampling(45, 1.3)).all_replies(requests)
     assert cache.tokens_read == 606 and len({tuple(reply.ids) for reply in replies}) == 9
     assert_true_logprobs(plain.stock_model(model), [x.after(y.prompt) for x, y in zip(replies, requests, strict=True)])
-    assert Sampler(cache, Sampling(45, 1.0)).all_replies(requests[4:5])[0].ids == replies[4].ids
+    assert Sampler(cache, Sampling(45, 1.3)).all_replies(requests[4:5])[0].ids == replies[4].ids
 
 
 @pytest.mark.parametrize(
@@ -150,6 +150,9 @@ def test_a_scorer_that_fails_loses_no_reply(generate, tmp_path, monkeypatch):
     assert (
         "line 1: rating:digits(record, reply) failed (TypeError" in said and not (tmp_path / "replies.jsonl").exists()
     )
+    failing = [{"prompt": "a", "handicap": "x"}], "--scorer", "rating:digits"
+    generate(*failing, output="short.jsonl", status=2)
+    assert sum(generate([{"prompt": "a"}], "--max_new_tokens", 2, output="short.jsonl")[0]["mask"]) == 2
     monkeypatch.delattr(Sampler, "replies")
     assert generate([{"prompt": "a", "handicap": 0}], "--scorer", "rating:digits")[0]["reward"] >= 0
 

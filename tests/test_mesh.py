@@ -18,8 +18,9 @@ from tiny import awkward_rows, flags, make_model, trace_rows, tree_rows, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from finetune import Learner
+from finetune.checkpoint.rounding import Rounding
 from finetune.learner.dither import dithered
-from finetune.model.shards import local, shard_of
+from finetune.model.shards import Shard, local, shard_of
 from finetune.planning.timing import step_traffic
 
 SIX = {"num_experts": 6}
@@ -213,3 +214,9 @@ def test_the_plan_recommends_them_only_where_they_win(cli, tmp_path):
     assert "less time with: --expert_parallel_size" in advice(
         QWEN_35B, "--max_length", 16384, "--seq_parallel_size", 8, "--nodes", 2
     )
+
+
+def test_any_block_of_a_matrix_is_rounded_as_in_the_whole():
+    whole, rounding = torch.randn(6, 10, generator=torch.Generator().manual_seed(0)), Rounding(torch.bfloat16, True, 0)
+    block = Shard((6, 10), (3, 5), (3, 5))
+    assert torch.equal(rounding.apply("w", whole[block.spans], block), rounding.apply("w", whole)[block.spans])

@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import plain
@@ -16,6 +17,7 @@ from torch.nn.functional import kl_div, logsigmoid
 
 from finetune import Trainer, load_recipe
 from finetune.data.shards.mds import write_shards
+from finetune.objectives.dpo import Dpo
 
 
 def write_rated(folder, rows):
@@ -338,3 +340,9 @@ def _beside_trl(folder, model, teacher):
 def test_a_step_equals_one_of_trl(tmp_path, model_dir):
     pytest.importorskip("trl")
     Ranks(1, _beside_trl, tmp_path, model_dir, make_family(tmp_path / "teacher", "qwen3")).wait()
+
+
+def test_a_pair_that_a_step_holds_twice_counts_as_two():
+    sides = [SimpleNamespace(ids=[1, 2], columns={"pair": 1, "chosen": x, "reference": [-2.0]}) for x in (True, False)]
+    log_probs = [torch.tensor([-1.0]), torch.tensor([-4.0])]
+    assert Dpo().step_loss(log_probs * 2, sides * 2)[0].item() == pytest.approx(-logsigmoid(torch.tensor(0.3)).item())
