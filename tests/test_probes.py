@@ -118,8 +118,8 @@ def test_the_same_tokens_with_a_cut_context_and_with_another_rope(cli, tmp_path)
     assert 128 < len(ids) < 512 and found["tokens"] == 50 * len(starts)
     assert found["full_loss"] == pytest.approx(loss(lambda start: ids[: start + 50]), rel=1e-5)
     assert found["cut_loss"] == pytest.approx(loss(lambda start: np.r_[0, ids[start - 50 : start + 50]]), rel=1e-5)
-    halves = json.loads(cli("eval", model, *argv, "--max_length", 110, "--json"))["model"]["cut_context"]
-    starts = [at + 60 for at in range(0, len(ids) - 109, 110)]
+    halves = json.loads(cli("eval", model, *argv, "--max_length", 150, "--json"))["model"]["cut_context"]
+    starts = [at + 100 for at in range(0, len(ids) - 149, 150)]
     assert len(starts) > 1 and halves["tokens"] == 50 * len(starts)
-    assert halves["full_loss"] == pytest.approx(loss(lambda start: ids[start - 60 : start + 50]), rel=1e-5)
+    assert halves["full_loss"] == pytest.approx(loss(lambda start: ids[start - 100 : start + 50]), rel=1e-5)
     assert "would not fit" in cli("eval", model, "--data", data, "--config_overrides", "hidden_size=64", status=2)
