@@ -95,7 +95,7 @@ def test_the_same_tokens_with_a_cut_context_and_with_another_rope(cli, tmp_path)
         max_position_embeddings=512,
         rope_scaling=YARN["rope_scaling"] | {"original_max_position_embeddings": 128},
     )
-    data = write_jsonl(tmp_path / "a.jsonl", [{"text": prose(20)}])
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": prose(30)}])
     argv = (
         "--data",
         data,
@@ -108,7 +108,7 @@ def test_the_same_tokens_with_a_cut_context_and_with_another_rope(cli, tmp_path)
     )
     found = json.loads(cli("eval", model, *argv, "--json"))["model"]["cut_context"]
 
-    ids, stock = np.r_[make_tokenizer().encode(prose(20)), 1], plain.stock_model(longer)
+    ids, stock = np.r_[make_tokenizer().encode(prose(30)), 1], plain.stock_model(longer)
     starts = range(len(ids) - 50, 99, -50)
 
     def loss(context):
