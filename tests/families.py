@@ -28,9 +28,10 @@ TABLE = {
 INSTALLED = [kind for kind, row in TABLE.items() if Version(transformers.__version__) >= Version(row.since)]
 
 # Where a test is long, those that are built as another one is wait for SLOW=1.
-_ALIKE = ("qwen3_5_moe_text", "qwen3_next", "gemma4_text", "ministral", "ministral3")
-DISTINCT = [kind for kind in INSTALLED if kind not in _ALIKE]
-ALIKE = [kind for kind in INSTALLED if kind in _ALIKE]
+_DISTINCT = ("llama", "gemma3", "olmo3", "qwen3_moe", "qwen3_5", "gpt_oss", "gemma4", "deepseek_v3", "mistral3")
+DISTINCT = [kind for kind in INSTALLED if kind in _DISTINCT]
+ALIKE = [kind for kind in INSTALLED if kind not in _DISTINCT]
+
 
 WINDOW, _MIXED = 37, ["sliding_attention", "full_attention", "sliding_attention"]
 _GEMMA = {

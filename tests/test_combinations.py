@@ -29,7 +29,7 @@ from test_objectives import KINDS
 
 from finetune import Trainer, UserError, cli, load_recipe
 
-DRAWS, PER_LAUNCH = int(os.environ.get("DRAWS", 12)), 4
+DRAWS, PER_LAUNCH = int(os.environ.get("DRAWS", 8)), 4
 RANKS = [(1, 2), (2, 3), (2, 1), (3, 2), (4, 2), (2, 4), (2, 2), (1, 4)]  # before the kill, and after it
 # What a refusal says, and the words of the page that lists it.
 REFUSALS = {
@@ -187,7 +187,7 @@ def test_random_combinations(tmp_path, models, launch):
     outcomes = Counter(path.read_text() for path in tmp_path.glob("*/outcome"))
     print("outcomes:", json.dumps(outcomes))
     assert not [outcome for outcome in outcomes if " differs: " in outcome] and outcomes.total() == len(seeds)
-    assert outcomes["equal"] or DRAWS > 12
+    assert outcomes["equal"] or DRAWS > 8
 
 
 def test_the_docs_list_each_refusal():

@@ -33,7 +33,7 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     write_jsonl("traces.jsonl", [json.loads(*blocks("traces", "json")) | {"task": task} for task in "abc"])
     os.mkdir("books")
     for name in "abc":
-        (tmp_path / f"books/{name}.txt").write_text(f"{name} says that it is true. " * 150)
+        (tmp_path / f"books/{name}.txt").write_text(f"{name} says that it is true. " * 200)
     shutil.copytree(model_dir, "meta-llama/Llama-3.2-1B-Instruct")
     pair, rollout = (json.loads(*blocks(page, "json")) for page in ("preferences", "rewards"))
     write_jsonl("pairs.jsonl", [pair | {"prompt": f"Tide number {n}?"} for n in range(3)])

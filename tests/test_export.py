@@ -162,7 +162,7 @@ def test_the_update_is_measured_in_pieces():
     trained, rounding = start.float() + 1e-4, Rounding(torch.bfloat16, True, 0)
     with Largest() as largest:
         alone = types.SimpleNamespace(gather=lambda value: [value])
-        found = surviving_update({"w": trained}, lambda name, whole, rows: start[rows], rounding, alone)
+        found = surviving_update({"w": trained}, lambda name, whole, part: start[part.spans], rounding, alone)
     changed = (rounding.apply("w", trained) != start).double().mean()
     assert largest.size <= 2**20 and found["changed"] == pytest.approx(float(changed))
     assert found["along"] == pytest.approx(1, abs=0.02)

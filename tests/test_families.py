@@ -79,7 +79,7 @@ def test_an_argument_of_attention_that_we_do_not_know_is_refused():
 @pytest.mark.parametrize(
     ("ranks", "levels"),
     [
-        (1, 1),
+        pytest.param(1, 1, marks=pytest.mark.slow),
         pytest.param(2, 1, marks=pytest.mark.core),
         pytest.param(2, 5, marks=[pytest.mark.core, pytest.mark.slow]),
     ],

@@ -19,7 +19,9 @@ def is_remote(location: str) -> bool:
 
 def _is_missing(error: Exception) -> bool:
     """Google's client calls the HTTP status `code`, Azure's `status_code` and Oracle's `status`."""
-    holders = error, getattr(error, "response", None)
+    holders: tuple[Any, Any] = error, getattr(error, "response", None)
+    if isinstance(holders[1], dict):  # S3's. To whoever may not list the bucket, it says 403
+        return holders[1].get("ResponseMetadata", {}).get("HTTPStatusCode") in (403, 404)
     statuses = [getattr(holder, name, None) for holder in holders for name in ("code", "status_code", "status")]
     return isinstance(error, FileNotFoundError) or 404 in statuses
 

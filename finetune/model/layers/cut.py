@@ -71,10 +71,11 @@ class _StandIn(Proxy):
         vars(self).update(calls=calls, count=count)
 
     def forward(self, hidden_states: Tensor, *positional: Any, **named: Any) -> Tensor:
-        self.calls.append((hidden_states, (positional, named)))
+        first = self.calls[0][0] if self.calls else hidden_states  # some models unwrap what a layer returns
+        self.calls.append((first, (positional, named)))
         if len(self.calls) == self.count:
             raise Stop
-        return self.calls[0][0]
+        return first
 
 
 class Opening:
