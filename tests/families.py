@@ -50,10 +50,11 @@ LATENT = _ROUTED | {
     "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8,
     "v_head_dim": 6, "n_routed_experts": 6, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1,
 }  # fmt: skip
-# The last two of its five layers use the keys of earlier ones.
+# The last two of its five layers use the keys of earlier ones. With narrower inputs for each layer, the norm after them
+# magnifies rounding until the plain loop is itself 2e-5 off its result in fp64.
 _GEMMA_4 = {
     "num_hidden_layers": 5, "layer_types": [*_MIXED, *_MIXED[:2]], "sliding_window": WINDOW, "global_head_dim": 16,
-    "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": TEXT["vocab_size"],
+    "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": TEXT["vocab_size"],
     "final_logit_softcapping": 3.0, "tie_word_embeddings": True, "use_double_wide_mlp": True,
 }  # fmt: skip
 _GEMMA_4_EXPERTS = {

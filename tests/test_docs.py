@@ -40,20 +40,16 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     write_jsonl("rollouts.jsonl", [rollout | {"task": task, "reward": n} for task in "abc" for n in (0, 1)])
     write_jsonl("rated.jsonl", [chat(f"Tide {n}?", "At six.", weight=n / 2) for n in range(3)])
     (tmp_path / "my_losses.py").write_text(*blocks("objectives", "python"))
-    write_jsonl("prompts.jsonl", [json.loads(*blocks("generating", "json"))])
+    prompt = json.loads(*blocks("generating", "json"))
+    write_jsonl("prompts.jsonl", [prompt | {"expected": n} for n in range(4)])  # a random model hits one digit at times
     (tmp_path / "checks.py").write_text(*blocks("generating", "python"))
     monkeypatch.syspath_prepend(tmp_path)
     for block in (block for page in PAGES for block in blocks(page, "sh")):
         for program, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
             cli(*argv) if program == "finetune" else run(*TORCHRUN, "--standalone", *argv)
-    assert (
-        "%"
-        in (tmp_path / "report.html")
-        .read_text()
-        .partition('id="ranking"')[2]
-        .partition("</table>")[0]
-        .rpartition("<tr")[2]
-    )
+    os.unlink("finetune.py")  # or it would hide the package from a fork server that starts here
+    ranking = (tmp_path / "report.html").read_text().partition('id="ranking"')[2].partition("</table>")[0]
+    assert "%" in ranking.rpartition("<tr")[2]
     assert (tmp_path / "models/bookclaim/config.json").exists()
 
     assert metadata_of("runs/agent-traces")["state"] == "finished"
