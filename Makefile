@@ -11,7 +11,8 @@ HIDE := import sys; sys.modules.update(dict.fromkeys(["bitsandbytes", "datasets"
 TIER := $(if $(SLOW),, and not slow)
 MARKS := not streaming and not launchers$(TIER)$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
 # The tests that depend most on the version of transformers.
-VERSION_BOUND := $(patsubst %,tests/test_%.py,streaming release export models families trainer tokens)
+VERSION_BOUND := $(patsubst %,tests/test_%.py,streaming release export models trainer tokens) \
+	$(patsubst %,tests/test_families.py::test_%,every_family eval_equals_the_stock_model)
 
 .PHONY: install install-streaming demo lint benchmark docs
 .PHONY: test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel

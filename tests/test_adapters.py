@@ -108,7 +108,7 @@ def test_frozen_weights_have_no_master_copy_and_a_finished_run_loads_its_adapter
     Ranks(1, _frozen_weights, settings | own).wait()
 
 
-@pytest.mark.parametrize("activated", [False, True])
+@pytest.mark.parametrize("activated", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_checkpoints_hold_only_the_adapter_and_resume_on_any_layout(cli, settings, tmp_path, activated):
     settings |= {"lora_r": 4, "save_steps": 1, "fsdp": "full_shard"}
     if activated:

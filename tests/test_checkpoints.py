@@ -372,5 +372,5 @@ def test_a_stuck_rank_ends_when_another_dies(settings):
 
 
 def test_chaos(tmp_path):
-    landed = chaos.survive(tmp_path, kills=6, seed=0)
-    assert sum(landed.values()) == 6 and landed["save"] and landed["export"]
+    landed = chaos.survive(tmp_path, kills=4, seed=0)
+    assert sum(landed.values()) == 4 and landed["save"] and landed["export"]

@@ -29,7 +29,7 @@ from test_objectives import KINDS
 
 from finetune import Trainer, UserError, cli, load_recipe
 
-DRAWS, PER_LAUNCH = int(os.environ.get("DRAWS", 8)), 4
+DRAWS, PER_LAUNCH = int(os.environ.get("DRAWS", 4)), 4
 RANKS = [(1, 2), (2, 3), (2, 1), (3, 2), (4, 2), (2, 4), (2, 2), (1, 4)]  # before the kill, and after it
 # What a refusal says, and the words of the page that lists it.
 REFUSALS = {

@@ -8,7 +8,7 @@ import shutil
 import sys
 
 import pytest
-from ranks import ROOT, TORCHRUN, Ranks, run
+from ranks import ROOT, Ranks, run
 from tiny import book_chats, chat, make_tokenizer, metadata_of, write_jsonl
 
 PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "evaluation", "traces", "adapters", "context"]
@@ -26,7 +26,6 @@ def _execute(source):
 def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(model_dir, "meta-llama/Llama-3.1-8B-Instruct")  # a folder outranks the Hub
-    os.symlink(ROOT / "finetune.py", "finetune.py")
     write_jsonl("chats.jsonl", book_chats(6, 2))
     shutil.copytree(model_dir, "Qwen/Qwen3-8B")
     make_tokenizer("qwen3").save_pretrained("Qwen/Qwen3-8B")
@@ -46,8 +45,8 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     monkeypatch.syspath_prepend(tmp_path)
     for block in (block for page in PAGES for block in blocks(page, "sh")):
         for program, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
-            cli(*argv) if program == "finetune" else run(*TORCHRUN, "--standalone", *argv)
-    os.unlink("finetune.py")  # or it would hide the package from a fork server that starts here
+            # What torchrun adds to this is in test_train.py.
+            cli(*argv if program == "finetune" else ["train", *argv[argv.index("finetune.py") + 1 :]])
     ranking = (tmp_path / "report.html").read_text().partition('id="ranking"')[2].partition("</table>")[0]
     assert "%" in ranking.rpartition("<tr")[2]
     assert (tmp_path / "models/bookclaim/config.json").exists()

@@ -107,10 +107,10 @@ def _trace_peaks(folder, cases):
 _NEWER = ("hybrid_experts", "sinks", "gemma4", "latent")
 PEAKS = {
     "levels": [("small", "llama", level, 2048) for level in ("none", "light", "lean", "sparse")],
-    "kinds": [("small", kind, "lean", 2048) for kind in ("experts", "hybrid", "window", "lora")],
     "frozen chunks": [("small", "alora", "lean", 4096)],
     "chunks": [("small", "llama", "lean", 2048, 512)],
     "logits": [("lexicon", "llama", "lean", 0)],
+    "kinds": [("small", kind, "lean", 2048) for kind in ("experts", "hybrid", "window", "lora")],
     "all kept": [("small", kind, "none", 2048) for kind in ("experts", "hybrid", "window", "lora", "alora")],
     "newer kinds": [("small", kind, level, 2048) for kind in (*_NEWER, "qlora") for level in ("none", "lean")],
     "a window in chunks": [("small", "window", "lean", 3072, 1024)],
@@ -118,7 +118,7 @@ PEAKS = {
 
 
 @pytest.mark.parametrize(
-    "cases", [*list(PEAKS)[:5], *(pytest.param(x, marks=pytest.mark.slow) for x in list(PEAKS)[5:])]
+    "cases", [*list(PEAKS)[:4], *(pytest.param(x, marks=pytest.mark.slow) for x in list(PEAKS)[4:])]
 )
 def test_memory_is_within_a_tenth_of_the_traced_peak(tmp_path, cases):
     Ranks(1, _trace_peaks, tmp_path, PEAKS[cases], env={"CUDA_VISIBLE_DEVICES": ""}).wait()

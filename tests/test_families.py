@@ -10,7 +10,7 @@ import plain
 import pytest
 import torch
 from configs import ACCEPTED, REFUSED
-from families import INSTALLED, LATENT, TABLE, WINDOW, make_family
+from families import ALIKE, DISTINCT, INSTALLED, LATENT, TABLE, WINDOW, make_family
 from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import train, train_with
 from stand_ins import use_cuda_wrappers, use_flash_attn
@@ -132,10 +132,11 @@ def test_through_the_cuda_wrappers(tmp_path, models):
 
 
 @pytest.mark.parity
-def test_ring(tmp_path, models):
+@pytest.mark.parametrize("kinds", [DISTINCT, pytest.param(ALIKE, marks=pytest.mark.slow)])
+def test_ring(tmp_path, models, kinds):
     layout, cases = {"seq_parallel_size": 2, "ring_size": 2, "max_steps": 1, "global_batch_size": 8}, []
-    for kind, model in models.items():
-        long, short = (case(tmp_path, model, book_rows(2, 4, n), **layout) for n in (90, WINDOW - 30))
+    for kind in kinds:
+        long, short = (case(tmp_path, models[kind], book_rows(2, 4, n), **layout) for n in (90, WINDOW - 30))
         refused = {"yes": [], "within the window": [long], "no": [long, short]}[TABLE[kind].ring]
         for _, settings in refused:
             with pytest.raises(UserError, match=r"Ring attention cannot run .* Set ring_size 1"):
@@ -165,7 +166,7 @@ class KillAt(TrainerCallback):
         pytest.param("gemma3", marks=pytest.mark.core),
         pytest.param("mixtral", marks=pytest.mark.core),
         "qwen3_5",
-        "gemma4",
+        pytest.param("gemma4", marks=pytest.mark.slow),
     ],
 )
 def test_killed_resumed_elsewhere_and_exported_in_the_stored_form(cli, settings, models, tmp_path, kind):

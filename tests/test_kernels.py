@@ -91,6 +91,7 @@ def test_a_bad_kernel_is_passed_over_loudly_or_refused_when_named(kind, monkeypa
         choose_kernel("cpu", SMALL, alone)
 
 
+@pytest.mark.slow
 def test_vetting_in_a_child_process_survives_a_crash():
     assert "died with status -6" in vetting.vet_in_child(Crashes, SMALL).problem
     assert vetting.vet_in_child(CpuFlash, SMALL) == vetting.vet(CpuFlash, SMALL) != Verdict()

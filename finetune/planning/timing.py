@@ -196,9 +196,13 @@ class Clock:
                 seconds += sent / (WITHIN_NODE if ranks <= self.per_node else BETWEEN_NODES / count)
         return seconds
 
+    @cached_property
+    def _model(self) -> MemoryModel:
+        return MemoryModel(self.job.shape, self.job.recipe, self.job.layout, False, Demand())
+
     def _parking(self, work: Work) -> float:
         """Activations and stored keys go to the host and back. Computing overlaps that, which is not counted on."""
-        model, memory = MemoryModel(self.job.shape, self.job.recipe, self.job.layout, False, Demand()), self.memory
+        model, memory = self._model, self.memory
         moved = 2 * model.parked(memory.levels, work.computed_tokens - work.frozen_tokens) / self.job.layout.sequence
         size = memory.chunk_tokens or self.job.planner.max_tokens
         for layer in self._shape.layers[: memory.stores_on_host]:  # each chunk fetches all that it descends from
