@@ -12,7 +12,7 @@ TIER := $(if $(SLOW),, and not slow)
 MARKS := not streaming and not launchers$(TIER)$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
 # The tests that depend most on the version of transformers.
 VERSION_BOUND := $(patsubst %,tests/test_%.py,streaming release export models trainer tokens) \
-	$(patsubst %,tests/test_families.py::test_%,every_family eval_equals_the_stock_model)
+	tests/test_families.py::test_eval_equals_the_stock_model 'tests/test_families.py::test_every_family[2-2-1]'
 
 .PHONY: install install-streaming demo lint benchmark docs
 .PHONY: test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel

@@ -108,7 +108,7 @@ def prepare():
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("ranks", [1, 2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 4))])
 def test_chunks_equal_the_plain_loop(tmp_path, ranks):
     kinds, cases = [kind for kind in ("gemma3_text", "qwen3_5_text", "llama", "qwen3_moe") if kind in INSTALLED], []
     models = [make_family(tmp_path / kind, kind) for kind in kinds]

@@ -66,6 +66,7 @@ def test_two_nodes_with_hybrid_sharding(nodes, settings, tmp_path):
     assert len(snapshot["nodes"]) == 2 and (snapshot["layout"]["ranks"], snapshot["layout"]["shards"]) == (4, 2)
 
 
+@pytest.mark.slow
 def test_a_killed_node_ends_the_other(nodes, settings, tmp_path):
     first, second = nodes(settings | {"max_steps": 10**6, "save_steps": 0}, 1)
     until(lambda: "step 2/" in (tmp_path / "node-0.txt").read_text())

@@ -55,7 +55,7 @@ def _equals_the_plain_loop(cases):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_loss_that_couples_examples_is_exact(tmp_path, model_dir, ranks):
     window, cases = make_family(tmp_path / "gemma", "gemma3_text"), []
     for seed in range(3):

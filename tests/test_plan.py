@@ -48,7 +48,7 @@ def test_the_main_job(plan):
 
 
 def test_what_does_not_fit_gets_a_remedy_that_does(plan):
-    argv = "--max_length", 131072, "--fsdp", "", "--seq_parallel_size", 1, "--memory_level", "none"
+    argv = "--max_length", 131072, "--rows", 16, "--fsdp", "", "--seq_parallel_size", 1, "--memory_level", "none"
     assert "DOES NOT FIT" in plan(*argv)
     remedy = json.loads(plan(*argv, "--json"))["suggestions"][0].removeprefix("It fits with: ").split()
     assert json.loads(plan(*argv, *remedy, "--json"))["fits"]
@@ -111,7 +111,7 @@ def test_pinned_memory_and_determinism_are_counted(plan):
     assert host["weights"] == host["gradients"] == pytest.approx(mebibytes * 2**20, rel=1e-4)
     assert host["optimizer state"] == qwen_7b.parameters
 
-    argv = "--max_length", 131072, "--memory_level", "lean", "--json"
+    argv = "--max_length", 131072, "--rows", 4, "--memory_level", "lean", "--json"
     usual, exact = (json.loads(plan(*argv, "--trainer_args", f"full_determinism={x}")) for x in ("false", "true"))
     one_more_copy = 131072 * 4 * 128 * 4  # of the queries' gradient, for 4 heads in fp32
     assert 20 * one_more_copy < exact["gpu_memory"]["total"] - usual["gpu_memory"]["total"] <= 32 * one_more_copy
@@ -147,10 +147,11 @@ def test_the_longest_row_is_one_that_fits_and_says_how(plan):
     shallow = "--config_overrides", "num_hidden_layers=2", "--gpus", 1, "--gpu", "RTX-4090", "--rows", 4, "--json"
     found = json.loads(plan("--max_length", 11000, *shallow))
     assert found["fits"] and found["longest_row"] >= found["micro_batch_tokens"]
-    free, bound = (json.loads(plan("--max_length", 131072, "--json", *x)) for x in ([], ["--host_memory", "300G"]))
+    books = "--max_length", 131072, "--rows", 4
+    free, bound = (json.loads(plan(*books, "--json", *x)) for x in ([], ["--host_memory", "300G"]))
     assert "offload" in free["longest_row_memory_level"] and free["longest_row_host_memory"] > 2**40
     assert 131072 < bound["longest_row"] < free["longest_row"] and bound["longest_row_host_memory"] <= 300 * 2**30
-    assert "of 100.0 GiB: DOES NOT FIT" in plan("--max_length", 131072, "--host_memory", "100G")
+    assert "of 100.0 GiB: DOES NOT FIT" in plan(*books, "--host_memory", "100G")
 
 
 def test_offloaded_activations_take_time(plan):

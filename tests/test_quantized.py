@@ -50,7 +50,7 @@ def _equal_peft(cases):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_step_equals_peft_on_the_dequantized_weights(tmp_path, ranks):
     cases = []
     variants = [

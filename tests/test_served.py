@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from families import ALIKE, DISTINCT, INSTALLED, make_family
+from families import INSTALLED, make_family
 from ranks import Ranks
 from safetensors.torch import load_file, save_file
 from tiny import chat, flags, make_adapter, make_model, metrics_of, weights_of, write_jsonl
@@ -18,6 +18,7 @@ peft = pytest.importorskip("peft")
 
 ROPE = {"config_overrides": {"rope_theta": 50.0}}
 MARKER = {"alora_invocation_string": "<|im_start|>assistant"}
+QUICK = "llama", "gemma3", "qwen3_5", "gpt_oss", "deepseek_v3"
 RESULTS = {
     "whole, rounded to bf16": {"export_dtype": "bfloat16", **ROPE},
     "rsLoRA": {"lora_r": 4, "use_rslora": True},
@@ -90,7 +91,9 @@ def _train_and_load(base, folder, results):
         transformers.logging.set_verbosity_error()
 
 
-@pytest.mark.parametrize("kind", [*DISTINCT, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ALIKE)])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.slow) for kind in INSTALLED]
+)
 def test_every_loader_gives_the_validated_model_or_fails(tmp_path, kind):
     results = list(RESULTS)
     if kind not in ("llama", "gemma3", "qwen3_5"):  # the others take turns

@@ -136,7 +136,8 @@ def training(folder, step=2):
     return until(lambda: RunFolder(folder).state() == "running" and len(RunFolder(folder).metrics()) >= step, 200)
 
 
-@pytest.mark.parametrize("scheduler", [pytest.param("pbs", marks=pytest.mark.slow), "flux"])
+@pytest.mark.slow
+@pytest.mark.parametrize("scheduler", ["pbs", "flux"])
 def test_a_simulated_job_requeues_until_finished(cli, settings, simulated, tmp_path, scheduler):
     folder, recipe = tmp_path / AWKWARD, tmp_path / "mine.yaml"
     recipe.write_text("max_steps: 60\n")
