@@ -38,14 +38,14 @@ def step(model: Path, rows: Rows, traced: bool = False, **settings: Any) -> dict
     return found | {"seconds": meter.seconds, "loss": meter.losses[0]}
 
 
-def growth(model: Path, book: int) -> dict[str, float]:
+def growth(model: Path, book: int) -> dict[str, Any]:
     """Bytes for each added token, from one book's length to two."""
     slopes, errors = {}, []
     for name, own in (("lean", {}), ("chunks", {"chunk_tokens": book // 4})):
         short, long = (step(model, one_row(n * book), True, memory_level="lean", **own) for n in (1, 2))
         slopes[name] = (long["peak"] - short["peak"]) / book
-        errors += [each["planned"] / each["peak"] - 1 for each in (short, long)]
-    return slopes | {"ratio": slopes["chunks"] / slopes["lean"], "plan_error": max(errors, key=abs)}
+        errors += [round(each["planned"] / each["peak"] - 1, 3) for each in (short, long)]
+    return slopes | {"ratio": slopes["chunks"] / slopes["lean"], "plan_errors": errors}
 
 
 def timed(model: Path, rows: Rows, repeats: int, **ways: dict[str, Any]) -> dict[str, Any]:

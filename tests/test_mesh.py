@@ -176,7 +176,6 @@ def _count_bytes(folder, model):
         found[name] = sum(trainer._run.world.all_reduce([sent.total])) / 2
         planned = step_traffic(trainer._run.job, trainer._run.engine.decoder.memory, 2)
         assert sum(planned.values()) == pytest.approx(found[name], rel=0.1), (name, planned)
-    print(found)
     assert found["experts"] <= found["fsdp"] / 2
 
 

@@ -10,6 +10,7 @@ from tiny import flags, metrics_of
 from finetune import Recipe
 from finetune.attention.kernels.delta import FlaDelta
 from finetune.config.layout import Layout
+from finetune.model.adapters import Adapter
 from finetune.model.config import ModelSpec, read_spec
 from finetune.model.shape import shape_of
 from finetune.parallel.apply import likely_kernels
@@ -100,6 +101,14 @@ def test_the_host_bounds_a_row_in_chunks(plan):
     stored = found["host_memory"]["stored keys"] + found["gpu_memory"]["stored keys"]
     assert stored == pytest.approx(10**6 * 32 * 2048 * (2 + 4), rel=0.03)
     assert not json.loads(plan(*one, "--host_memory", "256G"))["fits"]
+
+
+def test_a_card_that_the_weights_all_but_fill_takes_chunks_and_offloads_them():
+    shape, claims = shape_of(ModelSpec(LLAMA_8B, "bfloat16", Adapter({"r": 16}))), Demand(131072, 1600, 0, 131072)
+    model = MemoryModel(shape, Recipe(bf16=True, lora_r=16), Layout(1, 1, 1, 1, 1), False, claims)
+    found = choose(model, 20 * 2**30, 96e9)
+    assert found.chunk_tokens and set(found.levels) == {"offload"} and model.footprint(found).peak <= 20 * 2**30
+    assert set(choose(model, 22 * 2**30, 96e9).levels) == {"lean"}
 
 
 def test_pinned_memory_and_determinism_are_counted(plan):

@@ -40,7 +40,9 @@ def _candidates(model: MemoryModel, capacity: float) -> Iterator[MemoryPlan]:
     rungs, chunk = _rungs(model), model.recipe.chunk_tokens
     ways = [(rungs, chunk, keeps) for keeps in ([True, False] if model.demand.trees and not chunk else [False])]
     if not chunk and model.layout.ring == 1:
-        ways += [([rung[-1:] for rung in rungs[:3]], size, False) for size in _chunk_sizes(model)]
+        # A smaller chunk is cheaper than the smallest level, which is for a device that the weights all but fill.
+        for own in (rungs[:3], rungs[3:][-1:]):
+            ways += [([rung[-1:] for rung in own], size, False) for size in _chunk_sizes(model)]
     for own, size, keeps_trees in ways:
         for rung in own:
             plans = [replace(model.plan(levels), chunk_tokens=size, keeps_trees=keeps_trees) for levels in rung]
