@@ -162,7 +162,7 @@ def trace(
     random = np.random.default_rng(0)
     rows = [
         [(random.integers(3, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)]
-        for _ in range(max(2, job.layout.data))
+        for _ in range(2 * job.layout.data)  # a second micro-batch peaks with the gradients of the first
     ]
     for ((ids, _),) in rows:
         ids[-TAIL:][: len(MARKER)] = MARKER
