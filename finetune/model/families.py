@@ -13,6 +13,7 @@ class Family:
     written_out: bool = False  # `layers/llama.py` serves it, which is a little faster than driving the stock layer
     plain_output: bool = True  # its attention ends in `o_proj` alone, with no gate that needs the projections again
     splits: bool = False  # tensor parallelism is exact, by its own plan in transformers
+    mlp_tensors: int = 4  # as wide as the MLP, that backward needs: gate, its activation, up, and their product
     since: str = "4.57"  # the first transformers under which it counts as tested
 
 
@@ -24,7 +25,8 @@ FAMILIES = {
     **dict.fromkeys(("gemma3_text", "smollm3", "granite"), Family(splits=True)),
     **dict.fromkeys(("olmo2", "olmo3", "phi3"), Family()),
     **dict.fromkeys(("ministral", "qwen3_vl_text"), Family(written_out=True, splits=True, since="5.0")),
-    **dict.fromkeys(("gpt_oss", "deepseek_v3"), Family(since="5.0")),
+    "gpt_oss": Family(mlp_tensors=7, since="5.0"),  # it clamps both, and spells out its activation
+    "deepseek_v3": Family(since="5.0"),
     "ministral3": Family(splits=True, since="5.0"),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(plain_output=False, since="5.2")),
     "qwen3_next": Family(plain_output=False, since="5.0"),

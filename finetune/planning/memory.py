@@ -151,7 +151,7 @@ class MemoryModel:
         t = self._token(layer)
         lean = t.hidden + t.mixed + t.essentials
         light = lean + t.inputs + (t.output if self.layout.ulysses > 1 and not layer.recurrence else 0)
-        mlp = 4 * t.mlp + t.routed  # gate, its activation, up, and their product
+        mlp = self.shape.family.mlp_tensors * t.mlp + t.routed
         norm = t.norm if layer.trained == layer.parameters else t.norm - t.hidden  # frozen, it needs no middle value
         none = light - t.hidden + layer.norms * norm + mlp + t.inner_norms
         return {"none": none, "light": light, "lean": lean, "sparse": lean, "offload": 0}[level]
@@ -177,11 +177,13 @@ class MemoryModel:
         if level == "none":
             flowing = tokens * (t.hidden + 2 * t.mlp)
             return max(flowing, self._kernel_work_space(layer, tokens) - 2 * flowing) if layer.recurrence else flowing
-        tile_tokens = tokens / max(1, -(-tokens // tile))
-        one_tile = 6 * t.mlp + t.routed + (layer.norms - 1) * t.norm + 2 * t.hidden  # with two of the MLP's gradients
+        tiles = max(1, -(-tokens // tile))
+        mlp = (self.shape.family.mlp_tensors + 2) * t.mlp  # with two of its gradients
+        one_tile = mlp + t.routed + (layer.norms - 1) * t.norm + 2 * t.hidden
         one_tile += t.inner_norms if layer.recurrence else 0
-        weight_gradients = (FP32 + self._width) * layer.trained  # their sum so far, and one tile's
-        finishing = tokens * (2 * t.hidden + t.mixed) + tile_tokens * one_tile + weight_gradients
+        finishing = tokens * t.hidden + tokens / tiles * one_tile + self._width * layer.trained
+        if tiles > 1:  # the gradients so far, of the inputs and of the weights
+            finishing += tokens * (t.hidden + t.mixed) + FP32 * layer.trained
 
         mixing = t.hidden + t.output + t.inputs  # the gradients of the output and of the inputs
         if level != "light":
@@ -204,7 +206,7 @@ class MemoryModel:
         t, fp32 = self._token(layer), FP32 / self._width
         own = t.hidden + t.output * (2 + fp32) + t.keys_and_values + (0 if level in ("none", "light") else t.inputs)
         own += 0 if self.on_cpu else t.output * fp32
-        own -= 4 * t.mlp if level == "none" else 0  # which backward has freed by now
+        own -= self.shape.family.mlp_tensors * t.mlp if level == "none" else 0  # which backward has freed by now
         return tokens * own + keys * (2 * t.output + t.keys_and_values)
 
     def _pinned(self, size: int) -> int:
