@@ -6,10 +6,12 @@ import os
 import queue
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from finetune.basics.errors import UserError, first_line, nearest
+from finetune.system.storage import write_text
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 _IN_SUBFOLDERS = ["*/*.json", "*/*.safetensors"]  # other formats of the model; named chat templates are wanted
@@ -55,21 +57,35 @@ def _ask(name: str, revision: str | None) -> Any:
         return TimeoutError(f"it did not answer within {seconds:.0f} s")
 
 
+def _download(name: str, revision: str | None, commit: str, files: list[str]) -> Path:
+    """Fetches `files` by name, as `from_pretrained` does. `snapshot_download` would ask for two more listings."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()  # every rank would draw its own
+    with ThreadPoolExecutor(8) as pool:
+        paths = list(pool.map(lambda file: hf_hub_download(name, file, revision=commit), files))
+    snapshot = Path(paths[0].removesuffix(files[0]))
+    if revision != commit:  # with no network, the cache finds a branch by this file
+        write_text(snapshot.parents[1] / "refs" / (revision or "main"), commit)
+    return snapshot
+
+
 def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
+    from huggingface_hub.utils import filter_repo_objects
 
     listing, copy = _ask(name, revision), _cached(name, revision)
     if isinstance(listing, Exception):
         if copy:
             return copy
         raise listing
-    wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _IN_SUBFOLDERS}
-    files = filter_repo_objects([file.rfilename for file in listing.siblings], **wanted)
+    listed = [file.rfilename for file in listing.siblings]
+    files = list(filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS))
+    if not files:
+        raise FileNotFoundError("it holds no config, tokenizer or safetensors file")
     if copy and copy.name == listing.sha and all((copy / file).exists() for file in files):
         return copy
-    disable_progress_bars()  # every rank would draw its own
-    return Path(snapshot_download(name, revision=revision, **wanted))
+    return _download(name, revision, listing.sha, files)
 
 
 def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path:
