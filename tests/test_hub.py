@@ -51,6 +51,7 @@ def hub(answers=True):
 
 def fetched(address, cache):
     own = {"HF_ENDPOINT": address, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
+    own["HF_HUB_DISABLE_TELEMETRY"] = "1"  # else the client first waits on a request of its own, once a day
     return run(sys.executable, "-c", FETCH, env=os.environ | own, timeout=60).strip()
 
 
@@ -64,4 +65,4 @@ def test_a_model_is_listed_once_and_then_costs_one_request_at_most(tmp_path, ans
 
     with hub(answers) as (address, asked):
         assert fetched(address, tmp_path) == str(snapshot)
-    assert asked == [LISTING] or not (answers or asked), "the client may still be waiting on a request of its own"
+    assert asked == [LISTING]
