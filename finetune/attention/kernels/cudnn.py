@@ -2,8 +2,8 @@
 
 cuDNN is the faster on Hopper, but it builds two plans for each new length and never frees them. So it gets only large
 blocks, such as a book, padded to one of a few lengths. Those are multiples of 128, which also keeps clear of a NaN in
-Hopper's backward pass when the keys number 64 mod 128 (cudnn-frontend issue 628). Only a causal block can be padded:
-there, no real query sees the added keys.
+Hopper's backward pass before cuDNN 9.26, when the keys number 64 mod 128. Only a causal block can be padded: there, no
+real query sees the added keys.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from finetune.basics.errors import first_line
 LARGE_BLOCK = 2**39
 
 
-_OLDEST = 91501  # torch itself avoids 9.15.0 and earlier (pytorch issue 169849)
+_OLDEST = 91501  # torch itself avoids 9.15.0 and earlier
 
 
 def padded_length(length: int) -> int:
