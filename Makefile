@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 STREAMING_VENV ?= $(VENV)-streaming
+MIDDLE_VENV ?= $(VENV)-middle
 BIN := $(VENV)/bin
 # UV=1 installs with uv, which is faster, but does not read pip's settings.
 INSTALL = $(if $(UV),$(BIN)/uv pip install --python $(1)/bin/python,$(1)/bin/pip install) --quiet
@@ -9,13 +10,15 @@ HIDE := import sys; sys.modules.update(dict.fromkeys(["bitsandbytes", "datasets"
 # Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1, and the widest ones with SLOW=1.
 # ARGS goes to pytest or to the demo.
 TIER := $(if $(SLOW),, and not slow)
-MARKS := not streaming and not launchers$(TIER)$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
+MARKS := not streaming and not sim and not launchers$(TIER)$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
 # The tests that depend most on the version of transformers.
 VERSION_BOUND := $(patsubst %,tests/test_%.py,streaming release export models trainer tokens) \
 	tests/test_families.py::test_eval_equals_the_stock_model 'tests/test_families.py::test_every_family[2-2-1]'
+MIDDLE_BOUND := tests/test_models.py tests/test_experts.py tests/test_families.py::test_eval_equals_the_stock_model \
+	tests/test_families.py::test_every_family tests/test_quantized.py::test_published_checkpoints_load_as_they_are
 
 .PHONY: install install-streaming demo lint benchmark docs
-.PHONY: test test-streaming test-launchers test-gpu test-gpu-tiny test-wheel
+.PHONY: test test-sim test-middle test-streaming test-launchers test-gpu test-gpu-tiny test-wheel
 
 install: $(VENV)/.installed
 
@@ -40,11 +43,26 @@ $(STREAMING_VENV)/.installed: $(VENV)/.installed constraints/streaming.txt const
 		>"$$($(STREAMING_VENV)/bin/python -c '$(SITE)')/borrowed.pth"
 	touch $@
 
+# transformers 5.17 and PEFT 0.21, which lie between the versions of the other two. The rest is borrowed.
+$(MIDDLE_VENV)/.installed: $(VENV)/.installed constraints/middle.txt
+	$(PYTHON) -m venv --clear $(MIDDLE_VENV)
+	$(call INSTALL,$(MIDDLE_VENV)) --no-deps -r constraints/middle.txt
+	printf '%s\n' "$$($(BIN)/python -c '$(SITE)')" '$(CURDIR)' >"$$($(MIDDLE_VENV)/bin/python -c '$(SITE)')/borrowed.pth"
+	touch $@
+
 demo: install
 	$(BIN)/finetune demo $(ARGS)
 
 test: install
 	$(BIN)/pytest -n 2 -m '$(MARKS)' $(ARGS)
+
+# The product on a simulated GPU, which g++ compiles. SLOW=1 runs the wide set of jobs.
+test-sim: install
+	$(BIN)/pytest -n 2 -m 'sim$(TIER)' tests/test_simulated_gpu.py $(ARGS)
+
+# The tests that depend most on the version of transformers, under 5.17.
+test-middle: $(MIDDLE_VENV)/.installed
+	$(MIDDLE_VENV)/bin/python -m pytest -n 2 -m 'not streaming$(TIER)' $(MIDDLE_BOUND) $(ARGS)
 
 # The real mosaicml-streaming, and those tests again under transformers 4.57. SLOW=1 runs the whole core of the suite.
 test-streaming: install install-streaming

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from common import ON_GPU, Results
 
-from finetune.attention.choice import KERNELS
+from finetune.attention.choice import KERNELS, kernel_need
 from finetune.attention.kernels.base import Kernel, Need
 from finetune.attention.kernels.flash import INDEX_LIMIT
 from finetune.attention.kernels.portable import Portable
@@ -23,7 +23,6 @@ from finetune.attention.selfcheck import TOLERANCE, kernel_error, relative_error
 from finetune.attention.softmax import BlockAttention
 from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import lay_out
-from finetune.parallel.apply import kernel_need
 
 Forest = tuple[list[int], list[int]]  # documents' lengths, and what each shares with the one before
 

@@ -125,9 +125,9 @@ def _kernel(_name: str, _need: Any, _gather: Any, among: Any) -> Choice:
     return Choice(rule if rule.name in among else Flash2(Operators()), 0.0)
 
 
-def _even_shares(_counts: torch.Tensor, _arriving: torch.Tensor, copies: int) -> tuple[list[int], list[int]]:
-    shares = [len(part) for part in np.array_split(np.empty(copies, bool), len(_counts))]
-    return shares, shares
+def _even_counts(leaving: torch.Tensor, _arriving: torch.Tensor, copies: int) -> np.ndarray:
+    counts = [len(part) for part in np.array_split(np.empty(copies, bool), leaving.numel())]
+    return np.array([counts, counts]).reshape(2, *leaving.shape)
 
 
 def make_job(model: str, ranks: int, tokens: int, name: str = "bookclaim.yaml", **settings: Any) -> Any:
@@ -172,7 +172,7 @@ def trace(
     _ = mesh.weights, mesh.ulysses, mesh.tensor, mesh.experts  # their tables of ranks must be real tensors
     with (
         mock.patch.object(apply, "choose_kernel", _kernel),
-        mock.patch.object(experts, "_shares", _even_shares),
+        mock.patch.object(experts, "_on_host", _even_counts),
         mock.patch.object(world.World, "all_max", lambda _, values: values),
         mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (resize(s, n), meter.count(s))[0]),
         mock.patch.object(HostPages, "take", lambda s: (page := take(s), meter.move_to_host(page))[0]),

@@ -142,7 +142,8 @@ def small_tiles():
     """So that tiny rows span several tiles, loss chunks, runs of a recurrence and frozen chunks."""
     plan = MemoryModel.plan
     MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_chunk=37)
-    TorchDelta.tokens, chunks.SMALLEST_FROZEN_CHUNK = 100, 45
+    TorchDelta.tokens_on_cpu = TorchDelta.tokens_on_gpu = 100
+    chunks.SMALLEST_FROZEN_CHUNK = 45
 
 
 def _check_all(cases, prepare):

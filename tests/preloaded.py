@@ -2,8 +2,15 @@
 
 import gc
 import importlib.util
+import sys
+
+import torch
 
 gc.disable()
+# On a GPU, importing bitsandbytes sets CUDA up, which no fork survives. PEFT before 0.22 imports it if it can.
+hides_bitsandbytes = bool(torch.version.cuda)
+if hides_bitsandbytes:
+    sys.modules["bitsandbytes"] = None
 for name in (
     "finetune.training.trainer", "finetune.commands.train", "finetune.cli", "pytest", "torch._dynamo", "parity",
     "transformers.models.llama.modeling_llama", "transformers.integrations", "stand_ins", "families",
@@ -14,7 +21,9 @@ importlib.import_module("finetune.model.shape").shape_of(
 )
 if importlib.util.find_spec("transformers.conversion_mapping"):  # it compiles a thousand patterns on first use
     importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
-if not importlib.import_module("torch").version.cuda and importlib.util.find_spec("bitsandbytes"):
-    importlib.import_module("peft.tuners.lora.bnb")  # on a GPU it would set CUDA up, which no fork survives
+if hides_bitsandbytes:
+    del sys.modules["bitsandbytes"]
+elif importlib.util.find_spec("bitsandbytes"):
+    importlib.import_module("peft.tuners.lora.bnb")
 gc.freeze()  # or each full collection in a rank walks, and so copies, all of this
 gc.enable()

@@ -14,6 +14,7 @@ from unittest import mock
 
 import psutil
 import pytest
+import simulator
 import torch
 import torch.distributed as dist
 from tiny import flags
@@ -39,8 +40,11 @@ def _rank(function, arguments, env, folder, cwd):
     output = os.open(f"{folder}/{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    if simulator.GENERATION_VARIABLE in env:
+        simulator.install()
+        backend = "cpu:gloo,sim:gloo"
     if size > 1:  # through a file, so that there is no port to find
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
     sys.exit(function(*arguments))
 

@@ -8,7 +8,6 @@ import pytest
 from families import INSTALLED, make_family
 from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import train, train_with
-from stand_ins import use_flash_attn
 from test_checkpoints import SignalInPass
 from tiny import assert_same_run, awkward_rows, book_rows, flags, metrics_of, trace_rows, tree_rows, with_markers
 
@@ -103,7 +102,6 @@ def test_a_tree_is_kept_whole_only_where_that_costs_less():
 
 def prepare():
     small_tiles()
-    use_flash_attn()
     pages.PAGE_BYTES = 1000
 
 

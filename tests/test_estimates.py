@@ -11,7 +11,7 @@ from torch.utils.flop_counter import flop_registry
 from transformers import TrainerCallback
 
 from finetune.planning.flops import executed_flops
-from finetune.planning.timing import Clock
+from finetune.planning.timing import Clock, Speed
 from finetune.system import pages
 
 ON_CPU = {"max_steps": 1, "bf16": False, "trainer_args": {"use_cpu": True}}
@@ -148,7 +148,7 @@ def _measure_traffic(folder, models):
         settings = own | layout | ON_CPU | {"output_dir": folder / f"run-{number}"}
         trainer = our_trainer(here, model, claims(1, 2, 600), [During(traffic)], **settings)
         trainer.train()
-        clock = Clock(trainer._run.job, trainer._run.engine.decoder.memory, 2, 1.0)
+        clock = Clock(trainer._run.job, trainer._run.engine.decoder.memory, 2, Speed(1.0))
         exchanged = torch.tensor(traffic.exchanged / 2)  # the mean of the ranks, of which one holds all the targets
         torch.distributed.all_reduce(exchanged)
         work = trainer.get_train_dataloader().dataset.plan(0).work

@@ -9,12 +9,13 @@ import numpy as np
 import plain
 import pytest
 import torch
-from families import make_family
+from families import WINDOW, make_family
 from ranks import Ranks, _command, train
 from tiny import TEMPLATES, book_chats, chat, make_tokenizer, write_jsonl
 
 from finetune import Learner
 from finetune.data.shards.mixture import open_dataset
+from finetune.decoding import batch
 from finetune.decoding.prefix_cache import PrefixCache
 from finetune.decoding.sampler import Request, Sampler, Sampling, _choose
 from finetune.evaluation.journal import Journal
@@ -39,6 +40,57 @@ def assert_true_logprobs(stock, lines):
         ids, mask = np.array(line["input_ids"]), np.array(line["mask"], bool)
         wanted = plain.log_probabilities(stock, ids, mask).tolist()
         assert np.array(line["logprobs"])[mask].tolist() == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_windowed_layer_holds_its_window_and_a_margin_however_long_the_book(tmp_path):
+    stock = plain.stock_model(make_family(tmp_path, "gemma3_text"))
+    cache = PrefixCache(stock)
+    random = np.random.default_rng(0)
+    book = random.integers(10, 300, 2500, np.int32)
+
+    def with_claims(*lengths):
+        return [np.r_[book, random.integers(10, 300, length, np.int32)] for length in lengths]
+
+    assert_decodes_as(stock, cache, with_claims(3, 90, 20))
+    assert cache.tokens_read < 2700
+    windowed, full, _ = (
+        layer.keys.untyped_storage().nbytes() // layer.keys[:, :, 0].nbytes for layer in cache.cache.layers
+    )
+    assert windowed <= WINDOW + 2 * 512 < len(book) < full
+
+    cache = PrefixCache(stock)
+    assert_decodes_as(stock, cache, with_claims(1100, 1100, 5, 1100))
+    assert cache.tokens_read <= 2 * len(book) + 3 * 1100 + 5, (
+        "claims longer than the margin read the book at most twice"
+    )
+    assert_decodes_as(stock, cache, [book[:700], book[:1500]])
+
+
+def test_the_opening_goes_through_a_kernel_in_stretches(tmp_path, monkeypatch):
+    monkeypatch.setattr(batch, "_SHORTEST_STRETCH", 37)
+    for kind in ("gpt_oss", "deepseek_v3"):
+        stock = plain.stock_model(make_family(tmp_path / kind, kind))
+        book = np.arange(200, dtype=np.int32)
+        assert_decodes_as(stock, PrefixCache(stock), [np.r_[book, [7 + n] * n].astype(np.int32) for n in range(4)])
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_decoding_keeps_scores_in_fp32(window):
+    """Keys with a large common bias, as Qwen2 has, give large scores of which only the small differences count."""
+    torch.manual_seed(0)
+    keys = (torch.randn(2, 1, 230, 16) + 40).bfloat16()
+    values = torch.randn(2, 1, 230, 16).bfloat16()
+    for tensor in (keys, values):
+        tensor[1, :, :200] = tensor[0, :, :200]
+    query = torch.randn(2, 4, 1, 16).bfloat16()
+    rows = [batch.Keys(keys[n : n + 1], values[n : n + 1], window) for n in range(2)]
+    tails = [batch.Tail(20, {"layer": row[200:220]}, {}) for row in rows]
+    decoded = batch.Batch(200, {"layer": rows[0][:200]}, tails, None)
+    decoded.steps = 10
+    found = decoded.attend("layer", query, keys[:, :, 220:], values[:, :, 220:])
+    seen = slice(-(window or 230), None)
+    wanted = (query.double() @ keys[:, :, seen].double().mT / 4).softmax(-1) @ values[:, :, seen].double()
+    assert (found - wanted.transpose(1, 2)).norm() / wanted.norm() < 0.01
 
 
 def test_a_book_is_read_once_and_replies_outgrow_a_window(tmp_path):

@@ -1,28 +1,32 @@
 """The kernels, how one is chosen, and the traps that fp32 parity on a CPU does not show."""
 
 import dataclasses
+import inspect
 import os
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import Ranks, train
-from stand_ins import StrictCudnn, StrictFlash, StrictFlash3, stand_in, use_flash_attn
+from stand_ins import stand_in, use_flash_attn
+from strict_operators import StrictCudnn, StrictEfficient, StrictFlash, StrictFlash3, StrictFlash4
 from tiny import flags, metadata_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from finetune.attention import choice, vetting
 from finetune.attention.blocks import Blocks
-from finetune.attention.choice import KERNELS, choose_kernel
+from finetune.attention.choice import KERNELS, alone, choose_kernel, kernel_need
 from finetune.attention.kernels.base import DETERMINISTIC, Need
 from finetune.attention.kernels.cpu import CpuFlash
-from finetune.attention.kernels.cudnn import Cudnn, padded_length
+from finetune.attention.kernels.cudnn import Cudnn, key_pieces, padded_length
 from finetune.attention.kernels.delta import TorchDelta
-from finetune.attention.kernels.flash import Flash2, Flash3, safe_cuts
+from finetune.attention.kernels.efficient import Efficient, call_cuts
+from finetune.attention.kernels.flash import Flash2, Flash3, Flash4, safe_cuts
 from finetune.attention.kernels.portable import Portable
-from finetune.attention.selfcheck import delta_error, kernel_error
+from finetune.attention.selfcheck import delta_error, dense_attention, kernel_error, relative_error
 from finetune.attention.softmax import BlockAttention
 from finetune.attention.vetting import Verdict
 from finetune.basics.errors import RunError, UserError
@@ -30,7 +34,6 @@ from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import lay_out
 from finetune.model.head import Head
 from finetune.model.recompute import Stage, last_linear
-from finetune.parallel.apply import kernel_need
 from finetune.parallel.ring import check_ring
 from finetune.system import host
 from finetune.system.devices import pick_device
@@ -40,10 +43,6 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 SMALL = Need(CPU, torch.bfloat16, 4, 2, 16)
 
 
-def alone(verdict):
-    return [verdict]
-
-
 @pytest.mark.parity
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("heads", [(4, 1), (5, 5), (6, 2), (1, 1)])
@@ -51,7 +50,7 @@ def test_kernels_equal_dense_attention(dtype, heads):
     limit, need = 1e-5 if dtype == torch.float32 else 1e-2, kernel_need(DEVICE, dtype, *heads, 64)
     for kind in (kind for kind in KERNELS.values() if not kind.objection(need)):
         assert kernel_error(kind.for_self_check(), need) < limit, kind.name
-    for name in ("flash2", "flash3", "cudnn", "efficient"):
+    for name in ("flash2", "flash3", "flash4", "cudnn", "efficient"):
         assert kernel_error(stand_in(name, dtype == torch.float32), dataclasses.replace(need, device=CPU)) < limit, name
 
 
@@ -111,6 +110,10 @@ def test_a_kernel_that_fails_on_one_rank_is_used_on_none():
     ("generation", "installed", "changes", "wanted"),
     [
         (9, True, {}, "flash3"),
+        (10, True, {}, "flash4"),
+        (10, True, {"head_dim": 192}, "flash2"),
+        (10, False, {}, "cudnn"),
+        (12, True, {}, "flash2"),
         (9, False, {}, "cudnn"),
         (9, False, {"head_dim": 256}, "cudnn"),
         (10, False, {"head_dim": 256}, "flash2"),
@@ -126,6 +129,8 @@ def test_the_rule_of_auto(monkeypatch, generation, installed, changes, wanted):
     monkeypatch.setattr(choice, "vet", lambda kind, need: Verdict())
     for kind in (Flash2, Cudnn):
         monkeypatch.setattr(kind, "missing", classmethod(lambda cls: None))
+    monkeypatch.setattr(Flash4, "missing", classmethod(lambda cls: None if installed else "absent"))
+    monkeypatch.setattr(Flash4.__init__, "__defaults__", (StrictFlash4(), 2**31))
     module = types.ModuleType("flash_attn_interface")
     module.__spec__ = pytest.__spec__
     monkeypatch.setitem(sys.modules, "flash_attn_interface", module if installed else None)
@@ -178,6 +183,55 @@ def test_cudnn_builds_plans_only_for_large_blocks(lse_tail):
     assert operators.plans == {(384, 384, True)}, "the book"
 
 
+@pytest.mark.parametrize("keys", [[0, 128], [0, 913], [0, 50, 60, 444, 450, 1090]])
+def test_cudnn_takes_unmasked_blocks_in_pieces_that_need_no_padding(keys):
+    operators = StrictCudnn(wide=True)
+    queries = [70 * number for number in range(len(keys))]
+    blocks = Blocks(queries, keys, False, CPU)
+    q, grad = torch.randn(2, queries[-1], 4, 8)
+    k, v = torch.randn(2, keys[-1], 2, 8)
+    kernel = Cudnn(operators, large=0)
+    out, lse = kernel.forward(q, k, v, blocks, 8**-0.5)
+    found = [out, *kernel.backward(grad, q, k, v, out, lse, blocks, 8**-0.5)]
+    mask = torch.block_diag(*(torch.ones(70, own.stop - own.start, dtype=torch.bool) for _, own in blocks))
+    assert relative_error(found, dense_attention(q, k, v, grad, mask)) < 1e-5
+    wanted = {128} if keys[-1] == 128 else {512, 256, 128}
+    assert operators.plans == {(128, length, False) for length in wanted}
+
+
+def test_cudnn_meets_few_unmasked_shapes():
+    assert key_pieces(32768, 91_000, False, 4096) == [65536, 16384, 8192]
+    assert key_pieces(64, 91_000, False, 4096) == [], "a few queries do not repay a plan"
+    assert key_pieces(32768, 2**20, False, 4096) == [2**18] * 4, "no piece overflows a 32-bit offset"
+    lengths = range(1, 131_072, 53)
+    assert all(length <= padded_length(length, False) <= length + max(127, length / 8) for length in lengths)
+    shapes = {
+        (padded_length(queries, False), piece)
+        for queries in lengths
+        for keys in (1024, 70_000, 131_071, 131_072)
+        for piece in key_pieces(queries, keys, False, 4096)
+    }
+    assert 100 < len(shapes) < 500
+
+
+def test_the_efficient_kernel_gives_a_long_block_a_call_of_its_own():
+    def cuts(sizes, keys=None):
+        return call_cuts(Blocks([0, *np.cumsum(sizes)], [0, *np.cumsum(keys or sizes)], not keys, CPU))
+
+    assert cuts([131_072, 150, 150, 150]) == [1]
+    assert cuts([150, 150, 5000, 150]) == [2, 3]
+    assert cuts([150, 150], keys=[131_072, 131_072]) == [1]
+    assert cuts([1024] * 128) == [32, 64, 96]
+
+
+def test_the_efficient_kernel_runs_head_by_head_where_an_offset_would_overflow():
+    with pytest.raises(AssertionError, match="overflows"):
+        kernel_error(Efficient(StrictEfficient(index_limit=4000)), SMALL)
+    assert kernel_error(Efficient(StrictEfficient(index_limit=4000), index_limit=4000), SMALL) < 1e-2
+    with pytest.raises(UserError, match="Set chunk_tokens"):
+        kernel_error(Efficient(StrictEfficient(), index_limit=1000), SMALL)
+
+
 def test_cudnn_meets_few_lengths_and_pads_them_little():
     lengths = range(16_384, 2**22, 97)
     assert all(n <= padded_length(n) <= n + max(1023, n / 64) for n in lengths)
@@ -197,7 +251,8 @@ def test_a_cudnn_that_is_old_or_does_not_load_is_passed_over(monkeypatch, versio
 
     monkeypatch.setattr(choice, "vet", lambda kind, need: Verdict())
     monkeypatch.setattr(Flash2, "missing", classmethod(lambda cls: None))
-    monkeypatch.setattr(Flash3, "missing", classmethod(lambda cls: "absent"))
+    for kind in (Flash3, Flash4):
+        monkeypatch.setattr(kind, "missing", classmethod(lambda cls: "absent"))
     monkeypatch.setattr(torch.version, "cuda", "12.6")
     monkeypatch.setattr(torch.backends.cudnn, "version", loaded)
     need = Need(torch.device("cuda"), torch.bfloat16, 4, 1, 128, generation=9)
@@ -214,11 +269,13 @@ def test_the_wrappers_match_the_real_operators(kernel):
     for queries, keys, causal in (
         ([0, 150], [0, 150], True),
         ([0, 64], [0, 99], False),
+        ([0, 64], [0, 399], False),
         ([0, 7, 9], [0, 7, 20], False),
     ):
         blocks = Blocks(queries, keys, causal, CPU)
+        rest = blocks.with_keys(399 - 256 - 128)
         with FakeTensorMode():
-            for side in (blocks.queries, blocks.keys):
+            for side in (blocks.queries, blocks.keys, rest.queries, rest.keys):
                 side.offsets = torch.empty(len(side.bounds), dtype=torch.int32, device="meta")
             shapes = (queries[-1], 8, 64), *[(keys[-1], 2, 64)] * 2
             q, k, v = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
@@ -240,6 +297,24 @@ def test_the_flash3_stand_in_takes_the_calls_that_torch_makes(monkeypatch):
     grads = _fa3._fa3_run_backward(out, q, k, v, out, lse, *sizes, 0.1, True, -1, -1)
     torch.testing.assert_close(Flash3(operators).forward(q, k, v, blocks, 0.1), (out, lse))
     torch.testing.assert_close(Flash3(operators).backward(out, q, k, v, out, lse, blocks, 0.1), grads)
+
+
+def test_the_flash4_stand_in_takes_the_calls_that_torch_makes(monkeypatch):
+    from torch.nn.attention import _fa4
+
+    interface = StrictFlash4()
+    monkeypatch.setattr(_fa4, "_fa4_import_module", lambda _: interface)
+    monkeypatch.setattr(_fa4, "_FA4_MODULE_PATH", "stand-in")
+    offsets = torch.tensor([0, 5, 12], dtype=torch.int32)
+    given = dict.fromkeys(inspect.signature(_fa4._fa4_run_backward).parameters)
+    q, k, v = torch.randn(3, 12, 2, 8).bfloat16()
+    seen = []
+    monkeypatch.setattr(interface, "_flash_attn_bwd", lambda *tensors, **named: seen.append(tensors) or (q, k, v))
+    tensors = {"query": q, "key": k, "value": v, "out": q + 1, "grad_out": q + 2, "logsumexp": torch.zeros(2, 12)}
+    _fa4._fa4_run_backward(**given | tensors | {"cu_seq_q": offsets, "cu_seq_k": offsets, "is_causal": True})
+    ours = [tensors[name] for name in ("grad_out", "query", "key", "value", "out", "logsumexp")]
+    Flash4(interface).backward(*ours, Blocks([0, 5, 12], [0, 5, 12], True, CPU), 0.1)
+    torch.testing.assert_close(*seen)
 
 
 def test_cards_that_torch_cannot_use_stop_the_run(monkeypatch):

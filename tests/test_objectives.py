@@ -220,18 +220,19 @@ def settings_for(folder, model, other, objective, seed, **more):
 
 
 @pytest.mark.parity
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("objective", KINDS)
-def test_each_objective_equals_the_plain_loop(tmp_path, other, objective):
+def test_each_objective_equals_the_plain_loop(tmp_path, other, objective, ranks):
     families, cases = [kind for kind in ("llama", "qwen3_moe", "gemma3_text", "qwen3_5_text") if kind in INSTALLED], []
     for seed in range(len(SETTINGS[objective])):
         turn = seed + list(KINDS).index(objective)
-        more = {"seq_parallel_size": 1 + seed % 2, "fsdp": "full_shard", "memory_level": LEVELS[turn % 5]}
+        more = {"seq_parallel_size": 1 + seed % ranks, "fsdp": "full_shard", "memory_level": LEVELS[turn % 5]}
         more |= {"per_device_max_tokens": 130 if seed in (1, 2) else None, "log_level": "warning"}
         more |= {"chunk_tokens": 60} if seed == list(KINDS).index(objective) % len(SETTINGS[objective]) else {}
         more |= [{}, {}, {"lora_r": 2}, {"lora_r": 2, "alora_invocation_string": "<|im_start|><|im_end|>"}][turn % 4]
         model = make_family(tmp_path / f"{seed}/model", families[seed % len(families)])
         cases.append(settings_for(tmp_path / str(seed), model, other, objective, seed, **more))
-    Ranks(2, _check_all, cases).wait()
+    Ranks(ranks, _check_all, cases).wait()
 
 
 def test_a_teacher_s_states_are_kept_in_bf16(tmp_path, model_dir, other):

@@ -11,10 +11,9 @@ from ranks import Ranks, start
 from stand_ins import use_cuda_wrappers, use_flash_attn
 from tiny import awkward_rows, book_rows, make_model, trace_rows, tree_rows
 
-from finetune.attention.choice import KERNELS
+from finetune.attention.choice import KERNELS, kernel_need
 from finetune.attention.kernels.cudnn import Cudnn
 from finetune.model.layers.llama import LlamaSplit
-from finetune.parallel.apply import kernel_need
 
 pytestmark = pytest.mark.parity
 core = functools.partial(pytest.param, marks=pytest.mark.core)
@@ -136,7 +135,9 @@ def large_blocks_everywhere():
 def test_cuda_kernels(tmp_path, models, ranks):
     real = torch.cuda.device_count() >= ranks
     need = real and kernel_need(torch.device("cuda"), torch.bfloat16, 4, 2, 16)
-    kernels = [name for name in ("flash2", "flash3", "cudnn") if not real or not KERNELS[name].objection(need)]
+    kernels = [
+        name for name in ("flash2", "flash3", "flash4", "cudnn") if not real or not KERNELS[name].objection(need)
+    ]
     variants = [("nine", "lean", "full_shard", False), ("qwen3", "none", "", True)]
     cases = [
         case(

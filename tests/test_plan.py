@@ -5,7 +5,7 @@ import types
 import pytest
 from families import make_family
 from ranks import train
-from tiny import flags, metrics_of
+from tiny import flags, make_tokenizer, metrics_of
 
 from finetune import Recipe
 from finetune.attention.kernels.delta import FlaDelta
@@ -175,13 +175,44 @@ def test_offloaded_activations_take_time(plan):
     ("generation", "triton", "wanted"), [(9, "3.6.0", "torch"), (9, "3.7.1", "fla"), (8, "3.6.0", "fla")]
 )
 def test_the_plan_follows_the_kernel_that_will_run(monkeypatch, tmp_path, generation, triton, wanted):
-    spec = read_spec(make_family(tmp_path, "qwen3_5_text"))
+    spec = read_spec(make_family(tmp_path, "qwen3_5_text", linear_key_head_dim=48, linear_value_head_dim=36))
     monkeypatch.setattr(FlaDelta, "missing", classmethod(lambda cls: None))
     monkeypatch.setattr(importlib.metadata, "distributions", lambda **_: [types.SimpleNamespace(version=triton)])
     shape, recipe = shape_of(spec), Recipe(bf16=True)
     assert likely_kernels(shape, recipe, Layout(1, 1, 1, 1, 1), generation)[1] == wanted
     models = [MemoryModel(shape, recipe, Layout(1, 1, 1, 1, 1), False, Demand(), (name,)) for name in ("torch", "fla")]
     plain, fast = (model.parked(("offload",) * 3, 2**14) for model in models)
-    assert plain - fast == 2**14 * (6 * 8 * 6 * 4 // 512), (
-        "the first layer keeps a state every 512 tokens, and not 16,384"
+    assert plain - fast == 2**14 * (6 * 48 * 36 * 4 // 4096 - 6 * 48 * 36 * 4 // 16384), (
+        "the first layer keeps a state every 4,096 tokens, and not 16,384"
     )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more"),
+    [
+        ("bookclaim-fast.yaml", []),
+        ("bookclaim-alora.yaml", ["--gpus", 1, "--tokenizer_name", "."]),
+        ("bookclaim-lora.yaml", ["--gpus", 1, "--max_length", 2**20, "--rows", 2, "--host_memory", "512G"]),
+    ],
+)
+def test_large_blocks_avoid_flash_attention_2_on_hopper(cli, tmp_path, monkeypatch, recipe, more):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    (tmp_path / "books.json").write_text(json.dumps([[tokens, 24] for tokens in (36_001, 58_313, 91_000, 125_777)]))
+    make_tokenizer().save_pretrained(tmp_path)
+    data = [] if "--max_length" in more else ["--books", "books.json"]
+
+    def plan(*flags):
+        return json.loads(cli("plan", "--recipe", recipe, "--model_name_or_path", ".", *data, *more, *flags, "--json"))
+
+    best = plan("--gpu", "H100")
+    slower = plan("--gpu", "H100", "--attention_kernel", "flash2")
+    assert set(best["attention_kernels"]) == {"cudnn", "flash2"} and best["attention_kernels"]["cudnn"] > 0.9
+    assert slower["attention_kernels"] == {"flash2": 1} and slower["hours"] > 1.2 * best["hours"]
+    assert "Set attention_kernel auto" in str(slower["suggestions"])
+    assert "FlashAttention-2" not in str(best["suggestions"])
+
+
+def test_short_rows_stay_on_flash_attention_2_and_the_plan_says_so(plan):
+    said = plan("--gpu", "B200", "--max_length", 2000, "--rows", 64)
+    assert "100.0% on flash2" in said and "The `flash4` extra" in said

@@ -66,6 +66,8 @@ def test_a_step_equals_peft_on_the_dequantized_weights(tmp_path, ranks):
             rows, own["alora_invocation_string"] = with_markers(rows), "<|im_start|><|im_end|>"
         settings = case(tmp_path, model, rows, lora_r=2, load_in_4bit=True, max_steps=2, **own)
         cases.append((settings, dequantized(model, tmp_path / f"plain-{number}")))
+    in_bf16 = case(tmp_path, model, book_rows(), lora_r=2, load_in_4bit=True, max_steps=1, fsdp="full_shard", bf16=True)
+    cases.append((in_bf16, cases[-1][1]))
     Ranks(ranks, _equal_peft, cases).wait()
 
 
@@ -77,6 +79,7 @@ def test_a_base_takes_under_three_tenths_and_one_layer_is_unpacked_at_a_time(tmp
     names = [name.removesuffix("_packed").replace(".base_layer", "") for name in packed]
     assert {name.split(".")[-1] for name in names} == {"weight", "gate_up_proj", "down_proj"}
     assert not any(word in name for name in names for word in ("embed", "lm_head", "norm", "mlp.gate."))
+    assert {p.dtype for name, p in learner.model.named_parameters() if name in packed} == {torch.uint8}
     assert sum(packed.values()) <= 0.3 * sum(2 * stock[name].numel() for name in names)
     for layer in layers:
         layer.split.module.self_attn.o_proj.lora_B.default.register_full_backward_hook(
@@ -182,7 +185,8 @@ PUBLISHED = {
 
 
 @pytest.mark.parity
-def test_published_checkpoints_load_as_they_are(cli, tmp_path):
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_published_checkpoints_load_as_they_are(cli, tmp_path, ranks):
     cases = []
     for name, make in PUBLISHED.items():
         source, published = make(tmp_path / name), tmp_path / name / "published"
@@ -191,7 +195,7 @@ def test_published_checkpoints_load_as_they_are(cli, tmp_path):
             torch.testing.assert_close(read(key, slice(1, 4)), wanted[1:4], rtol=1e-6, atol=0)
         own = {"lora_r": 2, "fsdp": "full_shard", "max_steps": 1, "load_in_4bit": name == "mxfp4"}
         cases.append((case(tmp_path, published, book_rows(1, 4, 80), **own), source))
-    Ranks(2, _equal_peft, cases).wait()
+    Ranks(ranks, _equal_peft, cases).wait()
     for (_, settings), source in cases[:2]:  # all weights train from the dequantized ones, and are stored plainly
         whole = {key: x for key, x in settings.items() if key not in ("lora_r", "load_in_4bit")}
         cli("train", *flags(whole | {"output_dir": source.parent / "whole", "learning_rate": 0}))

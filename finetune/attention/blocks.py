@@ -26,7 +26,8 @@ class Blocks:
     ) -> None:
         self.queries, self.keys = Bounds(queries, device), Bounds(keys, device)
         self.causal, self.device, self.window = causal, device, window
-        self._parts: dict[tuple[int, int], Blocks] = {}
+        # Every layer asks for the same parts, so each part's offsets go to the device only once.
+        self._parts: dict[tuple[tuple[int, ...], tuple[int, ...]], Blocks] = {}
 
     def __len__(self) -> int:
         return len(self.queries.bounds) - 1
@@ -51,16 +52,24 @@ class Blocks:
         future = ones.triu(width - height + 1)
         return future | ones.tril(width - height - self.window) if self.window else future
 
+    def _part(self, queries: Sequence[int], keys: Sequence[int]) -> "Blocks":
+        """Return blocks with these bounds, counted from their own first query and first key."""
+        bounds = tuple(bound - queries[0] for bound in queries), tuple(bound - keys[0] for bound in keys)
+        if bounds not in self._parts:
+            self._parts[bounds] = Blocks(*bounds, self.causal, self.device, self.window)
+        return self._parts[bounds]
+
+    def with_keys(self, count: int) -> "Blocks":
+        """For a single block, return one with the same queries and `count` keys."""
+        return self._part(self.queries.bounds, (0, count))
+
     def split(self, cuts: Sequence[int]) -> Iterator[tuple[slice, slice, "Blocks"]]:
         """Divide into several calls, before each block numbered in `cuts`. Yields their queries, keys and blocks."""
         for first, stop in itertools.pairwise(sorted({0, *cuts, len(self)})):
-            queries, keys = (side.bounds[first : stop + 1] for side in (self.queries, self.keys))
-            if stop - first < len(self) and (first, stop) not in self._parts:  # every layer asks for the same parts
-                from_zero = ([bound - side[0] for bound in side] for side in (queries, keys))
-                self._parts[first, stop] = Blocks(
-                    next(from_zero), next(from_zero), self.causal, self.device, self.window
-                )
-            yield slice(queries[0], queries[-1]), slice(keys[0], keys[-1]), self._parts.get((first, stop), self)
+            queries = self.queries.bounds[first : stop + 1]
+            keys = self.keys.bounds[first : stop + 1]
+            part = self if stop - first == len(self) else self._part(queries, keys)
+            yield slice(queries[0], queries[-1]), slice(keys[0], keys[-1]), part
 
 
 class DevicePass:

@@ -4,18 +4,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from finetune.attention.kernels.base import Declared, Kernel, Need
 from finetune.attention.kernels.cpu import CpuFlash
 from finetune.attention.kernels.cudnn import Cudnn
 from finetune.attention.kernels.delta import FlaDelta, TorchDelta
 from finetune.attention.kernels.efficient import Efficient
-from finetune.attention.kernels.flash import Flash2, Flash3
+from finetune.attention.kernels.flash import Flash2, Flash3, Flash4
 from finetune.attention.kernels.portable import Portable
 from finetune.attention.vetting import Verdict, vet
 from finetune.basics.console import log
 from finetune.basics.errors import RunError, UserError
+from finetune.system import devices
 
-KERNELS: dict[str, type[Kernel]] = {kind.name: kind for kind in (Flash3, Cudnn, Flash2, Efficient, CpuFlash, Portable)}
+KERNELS: dict[str, type[Kernel]] = {
+    kind.name: kind for kind in (Flash3, Flash4, Cudnn, Flash2, Efficient, CpuFlash, Portable)
+}
 DELTA_KERNELS = {kind.name: kind for kind in (FlaDelta, TorchDelta)}
 _CUDNN_IS_FASTER = (9, 10)  # Hopper, and Blackwell's data-centre cards
 
@@ -24,6 +29,15 @@ _CUDNN_IS_FASTER = (9, 10)  # Hopper, and Blackwell's data-centre cards
 class Choice:
     kernel: Any
     error: float  # in its self-check
+
+
+def kernel_need(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, *features: str) -> Need:
+    return Need(device, dtype, heads, kv_heads, dim, frozenset(features), devices.generation(device))
+
+
+def alone(verdict: Verdict) -> list[Verdict]:
+    """The `gather` of a rank that chooses a kernel for itself."""
+    return [verdict]
 
 
 def _objection(kind: type[Declared], need: Need, named: bool) -> str | None:

@@ -4,6 +4,7 @@ Each segment starts from what the one before it on its path has left: the rule's
 inputs. Backward runs the segments again in reverse order, and hands the gradients of both back the same way.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from finetune.attention.mixer import Exchange
 from finetune.batching.blocks import spread
 from finetune.batching.segments import ROOT, Segment
 from finetune.system.devices import to_device
+from finetune.system.pages import Shelf
 
 States = dict[int, Sequence[Tensor]]  # the place of a token -> the rule's state after it, and the last inputs up to it
 
@@ -45,14 +47,29 @@ class Recurrence:
 class StateStore:
     """One layer's states that chunks leave for later ones, and the gradients owed to them."""
 
-    on_host: bool = False
-    states: States = field(default_factory=dict)
+    shelf: Shelf = field(default_factory=Shelf)
+    layer: int = 0
     owed: States = field(default_factory=dict)  # summed over the segments that start from each
+
+    def _names(self, place: int) -> list[tuple[int, int, str]]:
+        return [(self.layer, place, "state"), (self.layer, place, "last inputs")]
+
+    def put(self, place: int, tensors: Sequence[Tensor]) -> None:
+        for name, tensor in zip(self._names(place), tensors, strict=True):
+            self.shelf.put(name, tensor.clone())  # A view would keep its whole wave's states alive.
+
+    def fetch(self, places: set[int]) -> States:
+        """Bring these states to the device. All copies start before the device waits for any."""
+        names = {place: self._names(place) for place in sorted(places)}
+        for name in itertools.chain.from_iterable(names.values()):
+            self.shelf.announce(name)
+        return {place: [self.shelf.get(name) for name in own] for place, own in names.items()}
 
     def free(self, places: set[int]) -> None:
         for place in places:
-            self.states.pop(place, None)
             self.owed.pop(place, None)
+            for name in self._names(place):
+                self.shelf.drop(name)
 
 
 class Wave:
@@ -109,7 +126,13 @@ class DeltaMixer:
     def _stacked(self, known: States, places: list[int], x: Tensor) -> list[Tensor]:
         zeros = self._zeros(x)
         sides = zip(*(known.get(place, zeros) for place in places), strict=True)
-        return [torch.stack([each.to(x.device) for each in side]) for side in sides]
+        return [torch.stack(side) for side in sides]
+
+    def _inherited(self) -> States:
+        """Return the states that these segments start from, and that earlier chunks have left."""
+        segments = [segment for wave in self.waves for segment in wave.segments]
+        left_here = {segment.end - 1 for segment in segments}
+        return self.store.fetch({segment.before for segment in segments} - left_here - {ROOT})
 
     @property
     def _needed(self) -> list[int]:
@@ -119,7 +142,8 @@ class DeltaMixer:
 
     def _scan(self, x: Tensor, gates: Tensor, filters: Tensor) -> tuple[Tensor, States]:
         out = x.new_empty(*x.shape[:2], self.sizes.channels[2])
-        known, needed, home = dict(self.store.states), set(self._needed), "cpu" if self.store.on_host else x.device
+        known = self._inherited()
+        needed = set(self._needed)
         for wave in self.waves:
             starts = self._stacked(known, [segment.before for segment in wave.segments], x)
             out[wave.tokens], states, lasts = self._advance(wave, x[wave.tokens], gates[wave.tokens], filters, *starts)
@@ -127,7 +151,7 @@ class DeltaMixer:
                 if segment.end - 1 in needed:
                     known[segment.end - 1] = left
                 if segment.end - 1 in self.handed_on:
-                    self.store.states[segment.end - 1] = [tensor.to(home, copy=True) for tensor in left]
+                    self.store.put(segment.end - 1, left)
         return out, known
 
     def _to_heads(self, *tensors: Tensor) -> list[Tensor]:
@@ -146,7 +170,7 @@ class DeltaMixer:
     def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
         (grad,), (x, gates, filters, *states) = self._to_heads(grad), saved
         if states or not self._needed:
-            known = self.store.states | dict(zip(self._needed, zip(*states, strict=True), strict=True))
+            known = self._inherited() | dict(zip(self._needed, zip(*states, strict=True), strict=True))
         else:
             known = self._scan(x, gates, filters)[1]
         x_grad, gates_grad, filters_grad = torch.empty_like(x), torch.empty_like(gates), torch.zeros_like(filters)

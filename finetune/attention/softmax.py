@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finetune.attention.blocks import DevicePass
-from finetune.attention.kernels.base import Grads, Kernel, join_outputs
+from finetune.attention.kernels.base import Grads, Kernel, join_outputs, merge
 from finetune.batching.blocks import Pass
 
 
@@ -41,10 +41,9 @@ class BlockAttention:
         self, each: DevicePass, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
     ) -> Tensor:
         """Let some queries see more keys. Returns the output in fp32, and changes the log-sum-exp in place."""
-        out, queries, (part, part_lse) = out.float(), each.queries, self._run(each, q, k, v, scale)
-        share = torch.sigmoid(part_lse - lse[:, queries]).T[:, :, None]  # of the softmax, that these keys take
-        out[queries] = torch.lerp(out[queries], part.float(), share)
-        lse[:, queries] = torch.logaddexp(lse[:, queries], part_lse)
+        out = out.float()
+        queries = each.queries
+        out[queries], lse[:, queries] = merge(out[queries], lse[:, queries], *self._run(each, q, k, v, scale))
         return out
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:

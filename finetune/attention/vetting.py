@@ -55,8 +55,8 @@ def vet_in_child(kind: type[Declared], need: Need) -> Verdict:
 
 @functools.cache
 def vet(kind: type[Declared], need: Need) -> Verdict:
-    """Run the self-check. A kernel in plain torch, which declares no devices, cannot poison one."""
-    return vet_in_child(kind, need) if kind.devices and need.device.type != "cpu" else _vet_here(kind, need)
+    """Run the self-check. A kernel in plain torch, which lists no generations of GPU, cannot poison a device."""
+    return vet_in_child(kind, need) if kind.generations and need.device.type != "cpu" else _vet_here(kind, need)
 
 
 def _main(path: str, given: str) -> None:

@@ -19,8 +19,9 @@ import numpy as np
 
 from finetune.batching.trees import Node
 
-# Frozen tokens run in this many chunks even where they would fit, so that little but their keys exists for all at once.
-FROZEN_CHUNKS, SMALLEST_FROZEN_CHUNK = 8, 512  # the second is for each rank
+# Frozen tokens run in at least so many chunks even where they would fit, so that only their keys exist all at once.
+FROZEN_CHUNKS = 8
+SMALLEST_FROZEN_CHUNK = 2048  # tokens on each rank
 IDLE = -1  # in place of a chunk, while other ranks have one
 
 
@@ -47,7 +48,9 @@ class Cut:
 
 
 def frozen_chunk_size(tokens: int, ranks: int, limit: int | None) -> int:
-    size = ranks * max(SMALLEST_FROZEN_CHUNK, -(-tokens // (FROZEN_CHUNKS * ranks)))
+    """Each rank's share is a power of two. Books of all lengths then have few shapes of block, which cuDNN needs."""
+    share = max(1, int(tokens) // (FROZEN_CHUNKS * ranks))
+    size = ranks * max(SMALLEST_FROZEN_CHUNK, 1 << (share.bit_length() - 1))
     return min(size, limit or size)
 
 

@@ -56,6 +56,11 @@ class Chunk:
     targets: Targets
 
     @property
+    def longest_document(self) -> int:
+        """The length of the longest document in the whole stream."""
+        return max(node.position + node.end - node.start for node in self.nodes)
+
+    @property
     def weights(self) -> np.ndarray:
         """Each prediction's weight in the step's loss."""
         return np.bincount(self.targets.prediction, self.targets.weight, len(self.labels)).astype(np.float32)

@@ -5,7 +5,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from finetune.attention.choice import choose_kernel
+from finetune.attention.choice import alone, choose_kernel, kernel_need
 from finetune.basics.console import size
 from finetune.basics.errors import RunError
 from finetune.config.layout import resolve_layout
@@ -16,7 +16,7 @@ from finetune.learner.learner import Learner
 from finetune.model.config import ModelSpec
 from finetune.model.shape import shape_of
 from finetune.model.shards import local, shard_of
-from finetune.parallel.apply import kernel_need, requests
+from finetune.parallel.apply import requests
 from finetune.parallel.mesh import Mesh
 from finetune.parallel.world import World
 from finetune.planning.job import Job
@@ -36,7 +36,7 @@ def try_attention(device: torch.device) -> str:
     """Run the self-check of the kernels that `auto` would take, with Llama 3's head shape."""
     results = []
     for dtype in (torch.bfloat16, torch.float32):
-        choice = choose_kernel("auto", kernel_need(device, dtype, 4, 1, 128), lambda verdict: [verdict])
+        choice = choose_kernel("auto", kernel_need(device, dtype, 4, 1, 128), alone)
         results.append(f"{choice.kernel.title} in {str(dtype).removeprefix('torch.')}, error {choice.error:.0e}")
     return "; ".join(results)
 
@@ -44,7 +44,7 @@ def try_attention(device: torch.device) -> str:
 def try_kernels_of(job: Job, device: torch.device) -> str:
     """The same for the kernels that this model would get, with its own heads, window and recurrence."""
     asked = requests(device, job.shape, job.recipe, job.layout).values()
-    choices = [request.choose(lambda verdict: [verdict]) for request in asked]
+    choices = [request.choose(alone) for request in asked]
     return "; ".join(f"{choice.kernel.title}, error {choice.error:.0e}" for choice in choices)
 
 

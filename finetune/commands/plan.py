@@ -51,12 +51,13 @@ def describe(plan: dict[str, Any]) -> str:
         ),
         ("FLOPs", f"{plan['flops']:.2e}"),
     ]
+    if shares := plan["attention_kernels"]:
+        lines.append(("Attention's FLOPs", ", ".join(f"{share:.1%} on {kernel}" for kernel, share in shares.items())))
     if plan["traffic"]:
         lines += [("Sent by a rank", f"{size(sum(plan['traffic'].values()))} a step"), *parts(plan["traffic"])]
     if plan["gpu"]:
-        lines.append(
-            ("Hours", f"{hours(plan['hours'])} at {plan['utilisation']:.0%} of the GPUs' peak, by the slowest rank")
-        )
+        assumed = f"at {plan['utilisation']:.0%} of the GPUs' peak, or less in a slower kernel, by the slowest rank"
+        lines.append(("Hours", f"{hours(plan['hours'])} {assumed}"))
         lines += [(f"  {part}", hours(value)) for part, value in plan["hours_by_part"].items() if value]
     savings = [("prefix_group_size", "batch", "fewer tokens", "fewer FLOPs")] + [
         (s["prefix_group_size"], s["global_batch_size"], f"{s['token_saving']:.2f}x", f"{s['flop_saving']:.2f}x")

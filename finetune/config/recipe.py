@@ -271,7 +271,7 @@ class Recipe(BaseModel):
     memory_level: Literal["auto", "none", "light", "lean", "sparse", "offload"] = setting(
         LAYOUT, "auto", "How much to recompute, from fastest to smallest. `auto` takes the fastest mix that fits."
     )
-    attention_kernel: Literal["auto", "flash3", "cudnn", "flash2", "efficient", "cpu", "portable"] = setting(
+    attention_kernel: Literal["auto", "flash3", "flash4", "cudnn", "flash2", "efficient", "cpu", "portable"] = setting(
         LAYOUT, "auto", "`auto` takes the first of these that suits the device and passes its self-check."
     )
     torch_compile: bool = setting(

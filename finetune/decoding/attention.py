@@ -26,8 +26,9 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     """Outside a batch, tensors are (1, heads, tokens, dim). With no mask, there is one query, or as many as keys."""
     if isinstance(beside := _beside.get(), Batch):
         return beside.attend(module, query, key, value, **options), None
-    beside[module] = key, value
-    if mask is not None and (window := options.get("sliding_window")):  # all earlier keys are masked
+    window = options.get("sliding_window")
+    beside[module] = Keys(key, value, window)
+    if mask is not None and window:  # all earlier keys are masked
         seen = slice(-(query.shape[2] + window - 1), None)
         key, value, mask = key[:, :, seen], value[:, :, seen], mask[..., seen]
     return with_sinks(_without_sinks, module, query, key, value, mask, **options)

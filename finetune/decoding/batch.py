@@ -5,9 +5,15 @@
                          [ c l a i m  t w o ]            [ n o . ]
 
 The stock model's cache holds only the generated tokens, and the states of recurrent layers.
+
+Scores are kept in fp32, as a flash kernel keeps them: rounded to bf16, they spoil a model whose keys have large biases,
+such as Qwen2. The short sets are therefore multiplied in fp32. The opening goes through an attention kernel, in a few
+stretches so that it fills a GPU. Each stretch then acts as one more key, with its log-sum-exp as the score and its
+output as the value. A layer with a window sees so little of the opening that it treats that as a short set too.
 """
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +22,37 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-Keys = tuple[Tensor, Tensor]  # and values, each (rows, key heads, tokens, dim)
+from finetune.attention.blocks import Blocks
+from finetune.attention.choice import alone, choose_kernel, kernel_need
+from finetune.attention.kernels.base import Kernel
+from finetune.system.devices import to_device
+
+_SHORTEST_STRETCH = 4096  # keys
+_MOST_STRETCHES = 32
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The last keys and values that an attention module has seen, each (rows, key heads, tokens, dim)."""
+
+    keys: Tensor
+    values: Tensor
+    window: int | None
+
+    def __len__(self) -> int:
+        return self.keys.shape[2]
+
+    def __getitem__(self, tokens: slice) -> "Keys":
+        return Keys(self.keys[:, :, tokens], self.values[:, :, tokens], self.window)
+
+    def clone(self) -> "Keys":
+        return Keys(self.keys.clone(), self.values.clone(), self.window)
+
+    def cut_before_last(self, count: int) -> tuple["Keys", "Keys"]:
+        """Split the keys that the next token can see into the earlier ones and the last `count`."""
+        seen = self[-self.window :] if self.window else self
+        cut = max(0, len(seen) - count)
+        return seen[:cut], seen[cut:]
 
 
 @dataclass
@@ -28,9 +64,16 @@ class Tail:
     states: dict[int, Any]  # by recurrent layer, at the prompt's end
 
 
-def _stacked(parts: list[Tensor]) -> Tensor:
-    longest = max(part.shape[2] for part in parts)
-    return torch.cat([pad(part, (0, 0, longest - part.shape[2], 0)) for part in parts])
+@functools.cache
+def _kernel(device: torch.device, dtype: torch.dtype, heads: int, dim: int) -> Kernel:
+    return choose_kernel("auto", kernel_need(device, dtype, heads, heads, dim), alone).kernel
+
+
+def _stacked(tails: list[Keys]) -> Keys:
+    longest = max(map(len, tails))
+    keys = torch.cat([pad(tail.keys, (0, 0, longest - len(tail), 0)) for tail in tails])
+    values = torch.cat([pad(tail.values, (0, 0, longest - len(tail), 0)) for tail in tails])
+    return Keys(keys, values, tails[0].window)
 
 
 def _joined(states: list[Any]) -> Any:
@@ -41,59 +84,113 @@ def _joined(states: list[Any]) -> Any:
     return joined
 
 
+def _widened(x: Tensor, dim: int) -> Tensor:
+    """A kernel takes one size for keys and values, so the narrower are padded."""
+    return x if x.shape[-1] == dim else pad(x, (0, dim - x.shape[-1]))
+
+
+def _as_one_row(x: Tensor) -> Tensor:
+    """(rows, key heads, group, width) -> (1, key heads, rows x group, width), to meet keys that all rows share."""
+    return x.transpose(0, 1).flatten(1, 2)[None]
+
+
+def _by_row(x: Tensor, rows: int) -> Tensor:
+    """The reverse of `_as_one_row`."""
+    return x[0].unflatten(1, (rows, -1)).transpose(0, 1)
+
+
+def _masked(scores: Tensor, room: Tensor) -> Tensor:
+    """Let each row see only its last `room` keys. `scores` is (rows, key heads, group, keys)."""
+    distance = torch.arange(scores.shape[3], 0, -1, device=scores.device)
+    return scores.masked_fill_(distance > room.view(-1, 1, 1, 1), -torch.inf)
+
+
 class Batch:
-    def __init__(self, opening: int, keys: dict[Any, Keys], tails: list[Tail], cache: Any) -> None:
-        """The first `opening` of `keys` are the opening's. `tails` has one for each row. `cache` is empty."""
-        self.opening, self.cache, self.steps = opening, cache, 0
-        self.shared = {module: (k[0, :, :opening], v[0, :, :opening]) for module, (k, v) in keys.items()}
-        self.tails = {module: [_stacked([x.keys[module][n] for x in tails]) for n in (0, 1)] for module in keys}
-        self.lengths = torch.tensor([tail.length for tail in tails], device=next(iter(keys.values()))[0].device)
+    def __init__(self, opening: int, shared: dict[Any, Keys], tails: list[Tail], cache: Any) -> None:
+        """`shared` has the keys of the `opening` tokens that any row sees, and `tails` one entry for each row."""
+        self.opening = opening
+        self.cache = cache
+        self.steps = 0
+        self.shared = shared
+        self.tails = {module: _stacked([tail.keys[module] for tail in tails]) for module in shared}
+        self.device = next(iter(shared.values())).keys.device
+        self.lengths = to_device([tail.length for tail in tails], self.device)
+        self._for_kernel: dict[Any, list[Tensor]] = {}  # The opening's keys and values, as (tokens, key heads, dim).
+        self._stretches: dict[int, Blocks] = {}  # By the number of queries that meet each stretch.
         for number in tails[0].states:
             cache.layers[number] = _joined([tail.states[number] for tail in tails])
 
     @property
     def positions(self) -> Tensor:
-        """(rows, 1), of the next token."""
+        """The position of each row's next token, as (rows, 1)."""
         return (self.lengths + self.opening + self.steps)[:, None]
 
     def keep(self, rows: np.ndarray) -> None:
         """Drop the rows whose replies have ended."""
-        kept = torch.as_tensor(rows, device=self.lengths.device)
+        kept = to_device(rows, self.device)
         self.lengths = self.lengths[kept]
-        for keys in self.tails.values():
-            keys[:] = [x[kept] for x in keys]
+        for module, tails in self.tails.items():
+            self.tails[module] = Keys(tails.keys[kept], tails.values[kept], tails.window)
         self.cache.reorder_cache(kept)
+
+    def _blocks(self, queries: int) -> Blocks:
+        if queries not in self._stretches:
+            count = min(_MOST_STRETCHES, max(1, self.opening // _SHORTEST_STRETCH))
+            query_bounds = [queries * number for number in range(count + 1)]
+            key_bounds = [self.opening * number // count for number in range(count + 1)]
+            self._stretches[queries] = Blocks(query_bounds, key_bounds, False, self.device)
+        return self._stretches[queries]
+
+    def _through_kernel(self, module: Any, q: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """Attend to each stretch of the opening.
+
+        Returns the log-sum-exps as (rows, key heads, group, stretches), and the outputs with one more axis, of values.
+        """
+        shared = self.shared[module]
+        rows, key_heads, group, _ = q.shape
+        value_dim = shared.values.shape[3]
+        dim = max(q.shape[3], value_dim)
+        if module not in self._for_kernel:
+            tensors = shared.keys, shared.values
+            self._for_kernel[module] = [_widened(x[0].transpose(0, 1), dim).contiguous() for x in tensors]
+        blocks = self._blocks(rows * group)
+        queries = _widened(q, dim).transpose(1, 2).expand(len(blocks), -1, -1, -1, -1).flatten(0, 2)
+        kernel = _kernel(self.device, q.dtype, key_heads, dim)
+        keys, values = self._for_kernel[module]
+        out, lse = kernel.forward(queries, keys, values, blocks, scale)
+        scores = lse.unflatten(1, (-1, rows, group)).permute(2, 0, 3, 1)
+        return scores, out[..., :value_dim].unflatten(0, (-1, rows, group)).permute(1, 3, 2, 0, 4)
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """`query` is (rows, heads, 1, dim). `key` and `value` are those of the generated tokens."""
-        rows, groups, generated = key.shape[:3]
-        window = options.get("sliding_window") or 2**31
-        q = query.reshape(rows, groups, -1, query.shape[3])  # a group's heads become its queries
-        (shared_keys, shared_values), (tail_keys, tail_values) = self.shared[module], self.tails[module]
-        shared_keys, shared_values = shared_keys[:, -window:], shared_values[:, -window:]
+        rows, key_heads = key.shape[:2]
+        scale = options.get("scaling") or query.shape[3] ** -0.5
+        shared = self.shared[module]
+        tails = self.tails[module]
+        window = shared.window
+        _, generated = Keys(key, value, window).cut_before_last(self.steps)
+        q = query.reshape(rows, key_heads, -1, query.shape[3])  # A group's heads become its queries.
+        exact = q.float() * scale
 
-        def each_row(by_group: Tensor) -> Tensor:
-            return by_group.unflatten(1, (rows, q.shape[2])).transpose(0, 1)
-
-        def all_rows(by_row: Tensor) -> Tensor:
-            return by_row.transpose(0, 1).flatten(1, 2)
-
-        def hidden(scores: Tensor, room: Tensor) -> Tensor:
-            """Each row sees only the last `room` of these keys."""
-            distance = torch.arange(scores.shape[3], 0, -1, device=scores.device)
-            return scores.masked_fill_(distance > room.view(-1, 1, 1, 1), -torch.inf)
-
-        room = torch.full_like(self.lengths, window - generated)
-        from_shared = each_row(all_rows(q) @ shared_keys.mT)
-        scores = [
-            hidden(from_shared, room - self.lengths) if options.get("sliding_window") else from_shared,
-            hidden(q @ tail_keys.mT, torch.minimum(room, self.lengths)),
-            q @ key[:, :, -window:].mT,
-        ]
-        sizes, whole = [x.shape[3] for x in scores], torch.cat(scores, 3).float()
-        whole *= options.get("scaling") or q.shape[3] ** -0.5
+        # Each set of keys gives scores, as (rows, key heads, group, keys).
+        room = (window or 2**31) - self.steps  # How many of the prompt's keys the window still reaches.
+        scores = {
+            "generated": exact @ generated.keys.float().mT,
+            "tails": _masked(exact @ tails.keys.float().mT, self.lengths.clamp(max=room)),
+        }
+        if window:
+            scores["opening"] = _masked(_by_row(_as_one_row(exact) @ shared.keys.float().mT, rows), room - self.lengths)
+        elif self.opening:
+            scores["stretches"], stretch_outputs = self._through_kernel(module, q, scale)
         if (sinks := options.get("s_aux")) is not None:
-            whole = torch.cat([whole, sinks.float().view(1, groups, -1, 1).expand(rows, -1, -1, -1)], 3)
-        weights = whole.softmax(3)[..., : sum(sizes)].to(value.dtype).split(sizes, 3)
-        out = each_row(all_rows(weights[0]) @ shared_values) + weights[1] @ tail_values
-        return (out + weights[2] @ value[:, :, -window:]).reshape(rows, 1, query.shape[1], -1)
+            scores["sinks"] = sinks.float().view(1, key_heads, -1, 1).expand(rows, -1, -1, -1)
+
+        sizes = [part.shape[3] for part in scores.values()]
+        weights = dict(zip(scores, torch.cat(list(scores.values()), 3).softmax(3).split(sizes, 3), strict=True))
+        out = (weights["generated"].to(value.dtype) @ generated.values).float()
+        out += weights["tails"].to(value.dtype) @ tails.values
+        if window:
+            out += _by_row(_as_one_row(weights["opening"]).to(value.dtype) @ shared.values, rows)
+        elif self.opening:
+            out += (weights["stretches"][..., None] * stretch_outputs).sum(3)
+        return out.to(value.dtype).reshape(rows, 1, query.shape[1], -1)

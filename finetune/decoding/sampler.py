@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.decoding.prefix_cache import PrefixCache, common_length
+from finetune.batching.trees import common_length
+from finetune.decoding.prefix_cache import PrefixCache
+from finetune.system.devices import to_device
 
 _MOST_ROWS = 64
 _MOST_TOKENS = 2**16  # that a batch's rows hold of their own, beyond their common opening
@@ -61,7 +63,7 @@ def _choose(logits: Tensor, draws: list[float], sampling: Sampling) -> Tensor:
         chances, order = chances.sort(descending=True, stable=True)
         chances = chances * (chances.cumsum(1) - chances < sampling.top_p)
     sums = chances.cumsum(1, dtype=torch.float64)
-    chosen = torch.searchsorted(sums, sums[:, -1:] * sums.new_tensor(draws)[:, None], right=True)
+    chosen = torch.searchsorted(sums, sums[:, -1:] * to_device(draws, sums.device)[:, None], right=True)
     return (chosen if order is None else order.gather(1, chosen))[:, 0]
 
 
@@ -95,8 +97,10 @@ class Sampler:
         going = list(range(len(requests)))
         while True:
             logits = self.cache.head.logits(states).float()
-            tokens = self.agree(_choose(logits, [randoms[n].random() for n in going], self.sampling).tolist())
-            logprobs = logits.log_softmax(1)[range(len(tokens)), tokens].tolist()
+            chosen = _choose(logits, [randoms[n].random() for n in going], self.sampling)
+            scores = logits.log_softmax(1).gather(1, chosen[:, None])[:, 0]
+            own_tokens, logprobs = torch.stack([chosen.double(), scores.double()]).tolist()  # The host's only wait.
+            tokens = self.agree([int(token) for token in own_tokens])
             for n, token, logprob in zip(going, tokens, logprobs, strict=True):
                 replies[n].ids.append(token)
                 replies[n].logprobs.append(logprob)

@@ -79,7 +79,9 @@ class Engine:
     def release(self) -> None:
         """Free the weights. FSDP's hooks may outlive the model."""
         for parameter in self.parameters.values():
-            local(parameter).untyped_storage().resize_(0)
+            storage = local(parameter).untyped_storage()
+            if storage.resizable():  # Pinned memory is not. It goes when the model is collected.
+                storage.resize_(0)
         if self.device.type != "cpu":
             torch.accelerator.empty_cache()
 

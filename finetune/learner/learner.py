@@ -46,7 +46,7 @@ from finetune.planning.fitting import PROCESS_BYTES, choose, fitted
 from finetune.planning.job import check_ring_suits, make_planner
 from finetune.planning.memory import USABLE_SHARE, Demand, MemoryModel
 from finetune.planning.work import ROOM_FOR_BRANCHES
-from finetune.system import host
+from finetune.system import devices, host
 from finetune.system.storage import digest
 
 Examples = Sequence[dict[str, Any]]
@@ -218,7 +218,9 @@ class Learner:
         return Exporter(self.engine, self._plan.product)
 
     def _computing(self) -> contextlib.AbstractContextManager[None]:
-        return dithered(self.engine) if self.recipe.bf16 and self._plan.rules == RULES else contextlib.nullcontext()
+        if self.recipe.bf16 and self._plan.rules == RULES:
+            return dithered(self.engine, self.recipe.offloads)
+        return contextlib.nullcontext()
 
     def _build(self) -> Engine:
         """The ranks agree on the kernels, and on how much to recompute. The stock model is then split and sharded."""
@@ -234,8 +236,11 @@ class Learner:
             room = on_device * USABLE_SHARE, on_host - PROCESS_BYTES
         # Plans differ in their collectives, so all ranks must choose the same.
         self._room = [min(each) for each in zip(*self.world.gather(room), strict=True)]
+        generation = min(self.world.gather(devices.generation(device)))
         sizes = self._shape, self.recipe, plan.mesh.layout, device.type == "cpu"
-        self._memory = MemoryModel(*sizes, plan.demand or Demand(), backend.kernel_names, plan.second_head, plan.trains)
+        self._memory = MemoryModel(
+            *sizes, plan.demand or Demand(), backend.kernel_names, plan.second_head, plan.trains, generation
+        )
         model = empty_model(plan.spec, dtype).train(plan.trains)
         if not plan.trains:
             for parameter in model.parameters():

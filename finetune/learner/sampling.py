@@ -48,12 +48,25 @@ class Talk:
 
 @contextlib.contextmanager
 def decoding(engine: Engine, has_room: bool, fsdp: str) -> Iterator[Callable[[list[int]], list[int]]]:
-    """With room for them, the weights are gathered once, and not for each token. Yields how ranks agree on tokens."""
-    world, usual = engine.mesh.world, "shard_grad_op" in fsdp
-    keep_gathered(engine.decoder, has_room or usual)
+    """With room for the weights, gather and dequantize them once, and not for each token.
+
+    Yields the function by which all ranks take rank 0's tokens.
+    """
+    world = engine.mesh.world
+    usually_kept = "shard_grad_op" in fsdp
+
+    def agree(tokens: list[int]) -> list[int]:
+        return [int(token) for token in world.all_max(tokens if world.rank == 0 else [0] * len(tokens))]
+
+    def keep_weights(keep: bool) -> None:
+        keep_gathered(engine.decoder, keep or usually_kept)
+        for layer in engine.decoder.layers:
+            layer.packed.stays_filled = keep
+
+    keep_weights(has_room)
     engine.model.unshard()
     try:
-        yield lambda tokens: [int(token) for token in world.all_max(tokens)]
+        yield agree
     finally:
-        keep_gathered(engine.decoder, usual)
+        keep_weights(False)
         engine.drop_gathered_weights()

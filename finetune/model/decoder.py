@@ -15,6 +15,7 @@ from finetune.model.families import family_of
 from finetune.model.formats import Format
 from finetune.model.head import Head
 from finetune.model.layers.driver import Context, Layer
+from finetune.model.layers.experts import route_stock_experts
 from finetune.model.layers.llama import LlamaStack
 from finetune.model.layers.split import Constants, LayerSplit, Stack
 from finetune.model.layers.stock import StockStack
@@ -69,9 +70,7 @@ class DeviceChunk:
 class Decoder:
     def __init__(self, model: Any, memory: MemoryPlan, compiled: bool, formats: dict[str, Format]) -> None:
         self.model, self.memory = model, memory
-        if getattr(model.config, "_experts_implementation", None) == "auto":
-            # For few tokens, as in the last layer, `auto` would copy an expert's weights for each of them.
-            model.config._experts_implementation = "grouped_mm"
+        route_stock_experts(model)
         self.stack: Stack = LlamaStack(model) if family_of(model.config.model_type).written_out else StockStack(model)
         splits = self.stack.splits
         self._sources = [split.mixes.source if isinstance(split.mixes, Softmax) else None for split in splits]

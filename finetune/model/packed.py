@@ -63,7 +63,8 @@ class _Weight:
     values: Tensor | None = None  # (blocks, values)
 
     def fill(self) -> None:
-        packed, shape = local(getattr(self.owner, self.name + SUFFIX)).view(torch.uint8), self.idle.shape
+        packed = local(getattr(self.owner, self.name + SUFFIX))
+        shape = self.idle.shape
         if self.values is None:
             self.values = torch.empty(len(packed), self.form.block, dtype=self.idle.dtype, device=packed.device)
         self.values.untyped_storage().resize_(self.values.nbytes)
@@ -84,16 +85,18 @@ class PackedLayer:
     """The quantized weights of one layer, if it has any."""
 
     def __init__(self, layer: Any, formats: dict[nn.Parameter, Format]) -> None:
-        self.layer, self.is_filled = layer, False
+        self.layer = layer
+        self.is_filled = False
+        self.stays_filled = False  # Decoding sets this where there is room, so that no token unpacks the weights again.
         self.weights: list[_Weight] = []
         for owner in list(layer.modules()):
             for name, parameter in list(owner.named_parameters(recurse=False)):
                 if form := formats.get(parameter):
                     self.weights.append(weight := _Weight(owner, name, form, parameter.detach()))
-                    # The bytes pass for numbers of the compute type, which every version of FSDP leaves as they are.
-                    shape = form.blocks(parameter.numel()), form.block_bytes // parameter.itemsize
+                    # Bytes must not pass for floating-point numbers: CUDA rewrites those that spell NaN as it copies.
+                    blocks = parameter.new_empty(form.blocks(parameter.numel()), form.block_bytes, dtype=torch.uint8)
                     delattr(owner, name)
-                    owner.register_parameter(name + SUFFIX, nn.Parameter(parameter.new_empty(shape), False))
+                    owner.register_parameter(name + SUFFIX, nn.Parameter(blocks, requires_grad=False))
                     weight.empty()
         if self.weights:  # for whoever calls the stock model
             layer.register_forward_pre_hook(lambda _, inputs: self.before(inputs[0]))
@@ -124,6 +127,7 @@ class PackedLayer:
             hidden.register_hook(lambda _: self.empty())
 
     def after(self, output: Tensor) -> None:
-        self.empty()
+        if not self.stays_filled:
+            self.empty()
         if self.weights and output.requires_grad:
             output.register_hook(lambda _: self.fill())

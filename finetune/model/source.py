@@ -53,10 +53,10 @@ class Source:
 
     def _read_packed(self, name: str, parameter: Tensor, blocks: slice) -> Tensor:
         if blocks.start == blocks.stop:
-            return torch.empty(0, parameter.shape[1])
+            return torch.empty(0, parameter.shape[1], dtype=torch.uint8)
         if name in self.in_4bit:
-            return self._in_4bit(name).packed(blocks).view(parameter.dtype)
-        return self.base.read_packed(base_name(name), blocks).view(parameter.dtype)
+            return self._in_4bit(name).packed(blocks)
+        return self.base.read_packed(base_name(name), blocks)
 
     def read(self, name: str, parameter: Tensor) -> Tensor:
         """This rank's part of a parameter."""

@@ -31,6 +31,8 @@ def _reverted(model: Any, shapes: dict[str, list[int]]) -> dict[str, Pieces]:
     stored = revert_weight_conversion(model, probes)
     for key, probe in sorted(stored.items(), key=lambda item: int(item[1].min())):
         name = names[int(probe.min()) // _SPACING]
+        if len(shapes[name]) == 3 and probe.ndim < 2:  # Before 5.23, splitting experts drops every axis of size 1.
+            probe = probe.view(-1, 1)
         if (probe.flatten().diff() != 1).any() or (probe.ndim > 1 and probe.shape[-1] != 1):
             raise UserError(f"The model is refused: {name} is stored in another order of values. Choose another model.")
         shape = [*probe.shape[:-1], shapes[name][-1]] if probe.ndim > 1 else list(probe.shape)

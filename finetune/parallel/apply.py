@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from finetune.attention.choice import DELTA_KERNELS, KERNELS, Choice, choose_kernel, likely_kernel
+from finetune.attention.choice import DELTA_KERNELS, KERNELS, Choice, choose_kernel, kernel_need, likely_kernel
 from finetune.attention.kernels.base import DETERMINISTIC, WINDOWS, Declared, Need
 from finetune.attention.mixer import Softmax
 from finetune.config.layout import Layout, local_heads
@@ -30,11 +30,6 @@ def compute_dtype(recipe: Recipe) -> torch.dtype:
     return torch.bfloat16 if recipe.bf16 else torch.float32
 
 
-def kernel_need(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, *features: str) -> Need:
-    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return Need(device, dtype, heads, kv_heads, dim, frozenset(features), generation)
-
-
 @dataclass(frozen=True)
 class Request:
     """What one kind of layer asks of a kernel, and which it may have."""
@@ -46,6 +41,10 @@ class Request:
 
     def choose(self, gather: Callable[[Any], list[Any]]) -> Choice:
         return choose_kernel(self.name, self.need, gather, self.among)
+
+    @property
+    def likely_kernel(self) -> str:
+        return likely_kernel(self.name, self.need, self.among)
 
 
 def requests(device: torch.device, shape: Shape, recipe: Recipe, layout: Layout) -> dict[Hashable, Request]:
@@ -63,12 +62,17 @@ def requests(device: torch.device, shape: Shape, recipe: Recipe, layout: Layout)
     return found
 
 
+def planned_requests(shape: Shape, recipe: Recipe, layout: Layout, generation: int) -> dict[Hashable, Request]:
+    """Return the `requests` that a GPU of this generation would make. The GPU need not be at hand."""
+    return {
+        kind: replace(request, need=replace(request.need, device=torch.device("cuda"), generation=generation))
+        for kind, request in requests(torch.device("cpu"), shape, recipe, layout).items()
+    }
+
+
 def likely_kernels(shape: Shape, recipe: Recipe, layout: Layout, generation: int) -> tuple[str, ...]:
-    """The names of the kernels that a GPU of this generation would run."""
-    return tuple(
-        likely_kernel(x.name, replace(x.need, device=torch.device("cuda"), generation=generation), x.among)
-        for x in requests(torch.device("cpu"), shape, recipe, layout).values()
-    )
+    """Return the names of the kernels that a GPU of this generation would run."""
+    return tuple(request.likely_kernel for request in planned_requests(shape, recipe, layout, generation).values())
 
 
 def checked_backend(mesh: Mesh, shape: Shape, recipe: Recipe) -> Backend:

@@ -51,7 +51,8 @@ class Backend:
         return tuple(each.kernel.name for each in self.tools.values() if each.kernel)
 
 
-def _passes(chunk: Chunk, window: int | None, at_targets: bool) -> tuple[Pass, ...]:
+def passes_of(chunk: Chunk, window: int | None, at_targets: bool) -> tuple[Pass, ...]:
+    """Return a chunk's attention passes in a layer. In the last layer, only the tokens `at_targets` attend."""
     queries, passes = (chunk.last_places, chunk.last_passes) if at_targets else (chunk.places, chunk.passes)
     if not window:
         return passes
@@ -72,14 +73,14 @@ class Store:
         return self._keys.setdefault(layer, KeyStore(self._shelves[layer < self._on_host], layer, self.batch.frozen))
 
     def states(self, layer: int) -> StateStore:
-        return self._states.setdefault(layer, StateStore(on_host=layer < self._on_host))
+        return self._states.setdefault(layer, StateStore(self._shelves[layer < self._on_host], layer))
 
     def shelved(self, window: int | None) -> Shelved:
         """The tokens whose keys a layer stores. With a window, only those that it reaches from a later chunk."""
         if window not in self._shelved:
             places, chunks = self.batch.stored, self.batch.chunks
             if window:
-                reached = np.concatenate([halo_of(_passes(chunk, window, False), chunk.places) for chunk in chunks])
+                reached = np.concatenate([halo_of(passes_of(chunk, window, False), chunk.places) for chunk in chunks])
                 places = [np.intersect1d(own, reached) for own in places]
             self._shelved[window] = Shelved(places, chunks[0].nodes[-1].last)
         return self._shelved[window]
@@ -105,7 +106,7 @@ class MixerFactory:
 
     def __init__(self, backend: Backend, chunk: Chunk, store: Store | None = None, writes: bool = False) -> None:
         self.backend, self.chunk, self.store, self.writes = backend, chunk, store, writes
-        self.longest = max(node.position + node.end - node.start for node in chunk.nodes)
+        self.longest = chunk.longest_document
         self._plans: dict[Hashable, Attention | DeviceLookback] = {}
         self._waves: list[Wave] = []
 
@@ -133,7 +134,7 @@ class MixerFactory:
         return SoftmaxMixer(attention, exchange, how.scale)
 
     def _plan(self, kernel: Kernel | None, window: int | None, at_targets: bool) -> Attention | DeviceLookback:
-        backend, chunk, passes = self.backend, self.chunk, _passes(self.chunk, window, at_targets)
+        backend, chunk, passes = self.backend, self.chunk, passes_of(self.chunk, window, at_targets)
         if kernel is None:
             return RingAttention(backend.ring, backend.device, passes)
         if not self.store:
@@ -145,7 +146,8 @@ class MixerFactory:
     def _recurrent(self, number: int, sizes: Recurrence) -> Mixer:
         chunk, tools, store = self.chunk, self.backend.tools[sizes.kind], self.store
         if not self._waves:
-            waves = recurrence_waves(chunk.nodes, chunk.places, tools.kernel.tokens)
+            limit = tools.kernel.tokens(on_cpu=self.backend.device.type == "cpu")
+            waves = recurrence_waves(chunk.nodes, chunk.places, limit)
             self._waves = [Wave(wave, chunk.places, sizes.taps, self.backend.device) for wave in waves]
         states = store.states(number) if store else StateStore()
         handed_on = store.handed_on[chunk.number] if store and self.writes else set()

@@ -7,11 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from finetune.model.layers.experts import has_usual_form, through_experts
 from finetune.model.layers.wrapping import with_a_token
+from finetune.model.lora import adapted_experts
 from finetune.model.packed import PackedLayer
 from finetune.parallel.split_weights import SplitWeights
 from finetune.parallel.tensor import add_up
@@ -40,26 +43,35 @@ def _at_home(experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Te
     return experts(with_a_token(x), with_a_token(chosen), with_a_token(weights))[: len(x)]
 
 
-def _shares(leaving: Tensor, arriving: Tensor, copies: int) -> tuple[list[int], list[int]]:
-    """How many go to each rank, and come from each. The host waits for the device here, once a layer."""
-    sent, received = torch.stack([leaving.sum(1), arriving.sum(1)]).tolist()
-    assert sum(sent) == copies, "a token chose an expert that no rank has"
-    return sent, received
+def _on_host(leaving: Tensor, arriving: Tensor, copies: int) -> np.ndarray:
+    """Return both tables of counts, as (2, ranks, experts of a rank). The host waits for the device here."""
+    counts = np.array(torch.stack([leaving, arriving]).tolist())
+    assert counts[0].sum() == copies, "a token chose an expert that no rank has"
+    return counts
 
 
-def _dispatched(experts: Experts, group: Any, each: int, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Every rank has `each` experts."""
-    ranks, (in_turn, order) = group.size(), chosen.flatten().sort(stable=True)  # a token's copies, expert by expert
-    counts = torch.searchsorted(in_turn, torch.arange(ranks * each + 1, device=x.device)).diff().view(ranks, each)
-    arriving = _swapped(counts, [1] * ranks, [1] * ranks, group)
-    sent, received = _shares(counts, arriving, len(order))
+def _own_experts(module: Any, copies: Tensor, chosen: Tensor, counts: list[int]) -> Tensor:
+    """Take each copy through the one expert that `chosen` names. `counts` has the copies of each expert."""
+    weights = copies.new_ones(len(copies), 1)
+    experts = adapted_experts(module)
+    if len(copies) and has_usual_form(experts):
+        return through_experts(experts, copies, chosen[:, None], weights, counts=counts)
+    return _at_home(partial(type(experts).forward, experts), copies, chosen[:, None], weights)
+
+
+def _dispatched(module: Any, group: Any, each: int, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Every rank has `each` experts, and this rank's are in `module`."""
+    ranks = group.size()
+    sorted_experts, order = chosen.flatten().sort(stable=True)  # The tokens' copies, expert by expert.
+    bounds = torch.searchsorted(sorted_experts, torch.arange(ranks * each + 1, device=x.device))
+    leaving = bounds.diff().view(ranks, each)
+    arriving = _swapped(leaving, [1] * ranks, [1] * ranks, group)
+    counts = _on_host(leaving, arriving, len(order))
+    sent, received = counts.sum(2).tolist()
     copies = _Swap.apply(x.index_select(0, order // chosen.shape[1]), sent, received, group)
-    own = (
-        torch.arange(each, device=x.device).repeat(ranks).repeat_interleave(arriving.flatten(), output_size=len(copies))
-    )
-    results = _Swap.apply(
-        _at_home(experts, copies, own[:, None], copies.new_ones(len(copies), 1)), received, sent, group
-    )
+    numbers = torch.arange(each, device=x.device).repeat(ranks)
+    own = numbers.repeat_interleave(arriving.flatten(), output_size=len(copies))
+    results = _Swap.apply(_own_experts(module, copies, own, counts[1].sum(0).tolist()), received, sent, group)
     by_token = results.index_select(0, order.argsort()).unflatten(0, chosen.shape)
     return (by_token * weights[:, :, None].to(x.dtype)).sum(1)
 
@@ -83,5 +95,5 @@ def spread_experts(layer: Any, packed: PackedLayer, weights: SplitWeights | None
         for name, _ in list(experts.named_parameters(recurse=False)):
             weights.split(experts, name, 0)
         experts.num_experts, experts.own = each, slice(place * each, (place + 1) * each)
-    forward = partial(_dispatched, forward, weights.group, each) if weights else partial(_at_home, forward)
+    forward = partial(_dispatched, outer, weights.group, each) if weights else partial(_at_home, forward)
     outer.forward, outer.is_spread = partial(_shared_out, forward, tensor_group) if tensor_group else forward, True

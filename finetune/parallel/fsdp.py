@@ -1,6 +1,8 @@
 """FSDP2 for every layout. Replicas are shard groups of one, so precision and reduction have a single code path."""
 
+import contextlib
 import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.distributed.fsdp import (
     fully_shard,
     register_fsdp_forward_method,
 )
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from finetune.model.decoder import Decoder
 from finetune.model.layers.driver import Layer
@@ -50,7 +53,7 @@ def _reshards(layer: Layer, decoder: Decoder, keep: bool) -> bool:
 
 
 def keep_gathered(decoder: Decoder, keep: bool) -> None:
-    """Whether the layers' weights stay gathered after a forward, until `reshard`."""
+    """Set whether the layers' weights stay gathered after a forward, until `reshard`."""
     for layer in decoder.layers:
         for unit in _units(layer):
             unit.set_reshard_after_forward(_reshards(layer, decoder, keep), recurse=False)
@@ -79,6 +82,13 @@ def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep:
             following[-1].set_modules_to_backward_prefetch(units)
 
 
+def _records(decoder: Decoder) -> Iterator[Any]:
+    """Yield FSDP's own record of each parameter."""
+    for unit in (decoder.model, *itertools.chain.from_iterable(map(_units, decoder.layers))):
+        if group := unit._get_fsdp_state()._fsdp_param_group:
+            yield from group.fsdp_params
+
+
 def settle_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None:
     """Let FSDP set itself up while all of these train.
 
@@ -88,6 +98,38 @@ def settle_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None
     decoder.model._get_fsdp_state()._lazy_init()
     for parameter in frozen:
         parameter.requires_grad_(False)
+    for record in _records(decoder):
+        if not record.sharded_param.is_floating_point():
+            record.param_dtype = None  # torch 2.11 would cast a quantized weight's bytes to the compute type.
+
+
+class _ChangedOnUpload(FSDPParam):
+    """An offloaded parameter whose copy on the device is changed before it is cast and gathered.
+
+    FSDP's public hook for this needs each weight to be a subclass of Tensor, which every optimizer would then meet.
+    """
+
+    change: Callable[[torch.Tensor], None]
+
+    @property
+    def all_gather_inputs(self) -> list[torch.Tensor]:
+        uploaded = self._sharded_param_data.to(self.device, non_blocking=True, copy=True)  # Flat, with its padding.
+        self.change(uploaded[: self.sharded_size.numel()].view(self.sharded_size))
+        return [uploaded.to(self.param_dtype or uploaded.dtype)]
+
+
+@contextlib.contextmanager
+def changing_uploads(decoder: Decoder, changes: Mapping[Any, Callable[[torch.Tensor], None]]) -> Iterator[None]:
+    """Within the block, each of these offloaded parameters has its function applied in place to each uploaded shard."""
+    records = [record for record in _records(decoder) if record.sharded_param in changes]
+    for record in records:
+        record.change = changes[record.sharded_param]
+        record.__class__ = _ChangedOnUpload
+    try:
+        yield
+    finally:
+        for record in records:
+            record.__class__ = FSDPParam
 
 
 def reshard(decoder: Decoder) -> None:

@@ -7,6 +7,7 @@ import math
 import shlex
 from typing import Any
 
+from finetune.attention.kernels.flash import Flash2
 from finetune.basics.console import size
 from finetune.config.layout import resolve_layout
 from finetune.model.recompute import MemoryPlan
@@ -17,8 +18,9 @@ from finetune.planning.fitting import PROCESS_BYTES, choose, describe_chunks, fi
 from finetune.planning.flops import executed_flops, plain_flops
 from finetune.planning.gpus import Gpu
 from finetune.planning.job import Job
+from finetune.planning.kernel_use import kernel_use
 from finetune.planning.memory import FP32, USABLE_SHARE, Footprint, MemoryModel
-from finetune.planning.timing import run_flops, run_hours, step_traffic
+from finetune.planning.timing import Speed, run_flops, run_hours, step_traffic
 from finetune.planning.work import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
 
 UTILISATION = 0.4
@@ -137,7 +139,7 @@ def _suggestions(
 
 
 def _without_offload(
-    job: Job, model: MemoryModel, per_node: int, capacity: float, speed: float, hours: float
+    job: Job, model: MemoryModel, per_node: int, capacity: float, speed: Speed, hours: float
 ) -> list[str]:
     """State on the GPUs takes room from activations, so dropping offload is advised only where it still saves time."""
     recipe = job.recipe.model_copy(update={"fsdp": job.recipe.fsdp.replace("offload", "").strip() or "full_shard"})
@@ -150,8 +152,14 @@ def _without_offload(
     return [advice + shlex.quote(recipe.fsdp)] if saved >= 0.005 else []
 
 
+def _faster_kernel(job: Job, share: float) -> str:
+    is_chosen = job.recipe.attention_kernel != "auto"
+    fix = "Set attention_kernel auto" if is_chosen else "The `flash4` extra has a faster kernel for all blocks"
+    return f"FlashAttention-2 gets {share:.0%} of attention, and is slow on this GPU. {fix}."
+
+
 def _other_meshes(
-    job: Job, model: MemoryModel, per_node: int, capacity: float, speed: float, hours: float
+    job: Job, model: MemoryModel, per_node: int, capacity: float, speed: Speed, hours: float
 ) -> list[str]:
     """Tensor and expert parallelism, where they save a twentieth of the time, or make the job fit. The steps stay."""
     layout, found, fits_now = job.layout, [], _fits(model, capacity)
@@ -176,19 +184,23 @@ def forecast(
     job: Job, per_node: int, gpu: Gpu | None, utilisation: float = UTILISATION, host: float = math.inf
 ) -> dict[str, Any]:
     """With no `gpu`, for CPU ranks, whose memory and speed are not known. `host` is each node's memory."""
-    kernels = likely_kernels(job.shape, job.recipe, job.layout, gpu.generation) if gpu else ()
-    recipe, model, tokens = job.recipe, job.memory_model(gpu is None, kernels), job.largest_micro_batch
+    generation = gpu.generation if gpu else 0
+    kernels = likely_kernels(job.shape, job.recipe, job.layout, generation) if gpu else ()
+    recipe, model, tokens = job.recipe, job.memory_model(gpu is None, kernels, generation), job.largest_micro_batch
     capacity = gpu.memory * USABLE_SHARE if gpu else math.inf
     memory = choose(model, capacity, host_room(job, per_node, host))
     footprint, job = model.footprint(memory), dataclasses.replace(job, planner=fitted(job.planner, memory))
     on_host = _host_memory(job, footprint, per_node, on_cpu=gpu is None)
     work = estimate_work(job.train, job.order, job.planner, job.schedule.steps)
     flops, savings = run_flops(job, memory.levels), _savings(job, memory.levels)
-    speed = gpu.flops * utilisation if gpu else None
+    attention = kernel_use(job, generation)
+    speed = Speed(gpu.flops * utilisation, attention.slowdown) if gpu else None
     hours = run_hours(job, memory, per_node, speed) if speed else {}
     suggestions = _suggestions(job, model, per_node, capacity, savings)
     if speed and recipe.offloads:
         suggestions[:0] = _without_offload(job, model, per_node, capacity, speed, sum(hours.values()))
+    if attention.slowdown.full > 1.25 and recipe.bf16 and Flash2.name in attention.shares and job.layout.ring == 1:
+        suggestions.append(_faster_kernel(job, attention.shares[Flash2.name]))
     if speed:
         suggestions += _other_meshes(job, model, per_node, capacity, speed, sum(hours.values()))
     if on_host["total"] > host:
@@ -217,6 +229,7 @@ def forecast(
         "flops": sum(flops.values()),
         "flops_by_part": flops,
         "flops_needed": flops["arithmetic"] + flops.get("scoring", 0.0),
+        "attention_kernels": attention.shares,
         "utilisation": utilisation,
         "hours": sum(hours.values()) if gpu else None,
         "hours_by_part": hours,

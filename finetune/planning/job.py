@@ -145,8 +145,9 @@ class Job:
         model, second = self.objective.second_model, self.second
         return (second.shape.vocabulary, second.shape.hidden) if model and second and model.gives_states else (0, 0)
 
-    def memory_model(self, on_cpu: bool, kernels: tuple[str, ...] = ()) -> MemoryModel:
-        return MemoryModel(self.shape, self.recipe, self.layout, on_cpu, self.demand, kernels, self.second_head)
+    def memory_model(self, on_cpu: bool, kernels: tuple[str, ...] = (), generation: int = 0) -> MemoryModel:
+        sizes = self.shape, self.recipe, self.layout, on_cpu, self.demand
+        return MemoryModel(*sizes, kernels, self.second_head, generation=generation)
 
     def scores_bytes(self) -> int:
         """What the second model's scores take on disk, for the rows that the run reaches."""

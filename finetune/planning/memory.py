@@ -12,8 +12,10 @@ from finetune.batching.chunks import frozen_chunk_size
 from finetune.batching.step import Work
 from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
+from finetune.model.layers.experts import pads_experts
 from finetune.model.recompute import MemoryPlan
 from finetune.model.shape import LayerShape, Shape
+from finetune.parallel.apply import compute_dtype
 from finetune.parallel.splitting import gathered_shape
 from finetune.system.pages import PAGE_BYTES
 
@@ -26,6 +28,7 @@ _RECURRENCE_COPIES = 40  # of its output in fp32, that backward holds for a run;
 _KL_COPIES, _MIXED_COPIES = 8, 12  # of a chunk's logits in fp32, that each kind of divergence holds; measured
 _SPREAD_COPIES = 5  # of a token, for each of its experts; an estimate
 _WIDEST_FOR_EXPERTS = 4  # times the usual tile
+_EXPERT_PADDING = 1.4  # rows for each copy, where experts are padded and their routing is very uneven
 _MULTIPROCESSORS = 132  # of an H100, which has the most of the common cards
 
 
@@ -92,9 +95,10 @@ class _Token:
 
 
 @functools.cache
-def _token(hidden: int, layer: LayerShape, width: int, group: int, run: int, copies: float) -> _Token:
+def _token(hidden: int, layer: LayerShape, width: int, group: int, run: int, copies: float, padding: float) -> _Token:
     """`group` is the size of the Ulysses group, and `run` the tokens between two stored states of a recurrence."""
-    common = hidden * width, hidden * FP32, layer.mlp * width, int(copies * layer.experts * hidden * width)
+    routed = int(padding * copies * layer.experts * hidden * width)
+    common = hidden * width, hidden * FP32, int(padding * layer.mlp * width), routed
     if not isinstance(sizes := layer.mixes, Softmax):
         padded, values = -(-sizes.heads // group) * group, sizes.group * sizes.value_dim
         gated_norm = sizes.heads * values * (3 * FP32 + 3 * width)
@@ -119,6 +123,7 @@ class MemoryModel:
     kernels: tuple[str, ...] = ()  # the names of those that run
     second_head: tuple[int, int] = (0, 0)  # the vocabulary and width of a teacher whose head stays on the device
     trains: bool = True
+    generation: int = 0  # the GPU's, if it is known
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -138,13 +143,18 @@ class MemoryModel:
 
     @property
     def _recurrent_run(self) -> int:
-        return FlaDelta.tokens if FlaDelta.name in self.kernels else TorchDelta.tokens
+        return (FlaDelta if FlaDelta.name in self.kernels else TorchDelta).tokens(self.on_cpu)
 
     def _token(self, layer: LayerShape) -> _Token:
         run = self._recurrent_run if layer.recurrence else 0
         # Spread experts also have a buffer on either side of each exchange.
         copies = 3 if self.layout.experts == self.layout.tensor == 1 else _SPREAD_COPIES / self.layout.tensor
-        return _token(self.shape.hidden, layer, self._width, self.layout.ulysses, run, copies)
+        padding = _EXPERT_PADDING if layer.fused_experts and self._pads_experts else 1
+        return _token(self.shape.hidden, layer, self._width, self.layout.ulysses, run, copies, padding)
+
+    @property
+    def _pads_experts(self) -> bool:
+        return pads_experts(self.generation, compute_dtype(self.recipe))
 
     def _kept(self, layer: LayerShape, level: str) -> int:
         """Bytes that one layer keeps on the device for backward, for each token that needs a gradient."""
@@ -182,6 +192,8 @@ class MemoryModel:
         one_tile = mlp + t.routed + (layer.norms - 1) * t.norm + 2 * t.hidden
         one_tile += t.inner_norms if layer.recurrence else 0
         finishing = tokens * t.hidden + tokens / tiles * one_tile + self._width * layer.trained
+        if self._pads_experts:  # A bucket's first matrices, or their gradient, are copied. It may hold every expert.
+            finishing += self._width * layer.in_experts * 2 / 3
         if tiles > 1:  # the gradients so far, of the inputs and of the weights
             finishing += tokens * (t.hidden + t.mixed) + FP32 * layer.trained
 
@@ -206,6 +218,7 @@ class MemoryModel:
         t, fp32 = self._token(layer), FP32 / self._width
         own = t.hidden + t.output * (2 + fp32) + t.keys_and_values + (0 if level in ("none", "light") else t.inputs)
         own += 0 if self.on_cpu else t.output * fp32
+        own += t.output * fp32 if Cudnn.name in self.kernels else 0  # It sums the queries' gradient over pieces.
         own -= self.shape.family.mlp_tensors * t.mlp if level == "none" else 0  # which backward has freed by now
         return tokens * own + keys * (2 * t.output + t.keys_and_values)
 

@@ -1,12 +1,12 @@
 """An estimate of a run's hours. Ranks move in lock step, so each round of micro-batches takes as long as its slowest.
 
-Only the optimizer's rate was measured. The bandwidths are typical of a node of A100s or H100s with NVLink.
+Only the host's rates were measured. The bandwidths are typical of a node of A100s or H100s with NVLink.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,7 @@ from finetune.objectives.base import Objective
 from finetune.parallel.splitting import gathered_shape, split_sizes
 from finetune.planning.flops import ahead_flops, forward_flops, needed_flops, recomputed_flops
 from finetune.planning.job import Job
+from finetune.planning.kernel_use import Slowdown
 from finetune.planning.memory import FP32, Demand, MemoryModel
 from finetune.planning.work import Counted, estimate_work, sample_steps
 
@@ -27,7 +28,16 @@ from finetune.planning.work import Counted, estimate_work, sample_steps
 WITHIN_NODE = 150e9  # for each GPU
 BETWEEN_NODES = 50e9  # for each node
 TO_HOST = 12e9  # for each GPU, while all of them copy
-HOST_OPTIMIZER = 0.65e-9  # seconds per parameter, for fused AdamW on one core
+# Seconds for each parameter, on one core of the host.
+HOST_OPTIMIZER = 0.65e-9  # fused AdamW
+HOST_CLIPPING = 0.65e-9  # the gradient's norm, and its scaling
+HOST_ADDITION = 0.9e-9  # receiving a gradient in new memory, and adding it to the one that is there
+
+
+@dataclass(frozen=True)
+class Speed:
+    flops: float  # per second, that one GPU reaches with its best attention kernel
+    attention: Slowdown = field(default_factory=Slowdown)
 
 
 def _trained(job: Job) -> list[Counted]:
@@ -83,7 +93,7 @@ class Clock:
     job: Job
     memory: MemoryPlan
     per_node: int
-    flops: float  # per second, that one GPU reaches
+    speed: Speed
 
     @property
     def _width(self) -> int:
@@ -97,7 +107,7 @@ class Clock:
         """A sequence group's seconds. Ranks beyond the number of heads hold only padding, and are no help."""
         heads, layout = self._shape.heads, self.job.layout
         busy = self.job.shape.heads / -(-heads // layout.ulysses) * layout.ring
-        return flops / (self.flops * busy)
+        return flops / (self.speed.flops * busy)
 
     def exchanged(self, work: Work) -> float:
         """The bytes that a rank sends to the others of its Ulysses group: a mixer's inputs, output and gradients."""
@@ -213,21 +223,27 @@ class Clock:
         return moved / TO_HOST
 
     def _offloading(self, rounds: list[Work]) -> float:
-        """A rank's weights go to its GPU for each forward and each backward, and its gradients come back."""
+        """A rank's weights go to its GPU for each forward and each backward, and its gradients come back.
+
+        The host adds up the gradients of a step's chunks, clips them and steps AdamW, while the GPU waits.
+        """
         shape, trained = self.job.shape, self.job.shape.trained_parameters
         weights = (FP32 - self._width) * trained + shape.stored_bytes(self._width)
         moved = sum(work.chunks * (2 * weights + FP32 * trained) + work.chunks_ahead * weights for work in rounds)
-        return (moved / TO_HOST + trained * HOST_OPTIMIZER) / self.job.layout.shards
+        additions = max(0, sum(work.chunks for work in rounds) - 1)
+        on_host = trained * (additions * HOST_ADDITION + HOST_CLIPPING + HOST_OPTIMIZER)
+        return (moved / TO_HOST + on_host) / self.job.layout.shards
 
     def training(self, step: Counted) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
         for shares in step.shares:
             slowest = max(shares, key=lambda work: needed_flops(self.job.shape, work))
-            needed = self._computing(needed_flops(self.job.shape, slowest))
+            timed = self.speed.attention.applied(slowest)
+            needed = self._computing(needed_flops(self.job.shape, timed))
             again = self._computing(recomputed_flops(self.job.shape, slowest, self.memory.levels))
             seconds["arithmetic"] += needed
             seconds["recomputation"] += again
-            seconds["chunks"] += (ahead := self._computing(ahead_flops(self.job.shape, slowest)))
+            seconds["chunks"] += (ahead := self._computing(ahead_flops(self.job.shape, timed)))
             unhidden = max(0.0, self._sharding(slowest) - needed - again - ahead)
             seconds["communication"] += self._exchanging(slowest) + unhidden
             seconds["offloaded activations"] += self._parking(slowest)
@@ -236,21 +252,22 @@ class Clock:
 
     def scoring(self, rounds: list[list[Work]]) -> float:
         """The seconds of a forward pass."""
-        return self._computing(sum(max(forward_flops(self.job.shape, work) for work in shares) for shares in rounds))
+        timed = [map(self.speed.attention.applied, shares) for shares in rounds]
+        return self._computing(sum(max(forward_flops(self.job.shape, work) for work in shares) for shares in timed))
 
 
-def run_hours(job: Job, memory: MemoryPlan, per_node: int, flops: float) -> dict[str, float]:
-    each = list(map(Clock(job, memory, per_node, flops).training, _trained(job)))
+def run_hours(job: Job, memory: MemoryPlan, per_node: int, speed: Speed) -> dict[str, float]:
+    each = list(map(Clock(job, memory, per_node, speed).training, _trained(job)))
     terms = ("arithmetic", "recomputation", "chunks", "communication", "offload", "offloaded activations")
     seconds = {term: sum(step[term] for step in each) * job.schedule.steps / len(each) for term in terms}
     for name, (whose, rounds, times) in _forward_passes(job).items():
-        seconds[name] = times * Clock(whose, memory, per_node, flops).scoring(rounds)
+        seconds[name] = times * Clock(whose, memory, per_node, speed).scoring(rounds)
     return {term: value / 3600 for term, value in seconds.items()}
 
 
 def step_traffic(job: Job, memory: MemoryPlan, per_node: int) -> dict[str, int]:
     """The bytes that a rank sends in an average step, by the kind of parallelism."""
-    clock, sample = Clock(job, memory, per_node, 1.0), _trained(job)
+    clock, sample = Clock(job, memory, per_node, Speed(1.0)), _trained(job)
     works = [work for step in sample for shares in step.shares for work in shares]
     kinds = {"sequence": clock.exchanged, "tensor": clock.added_up, "experts": clock.routed}
     totals = {name: sum(map(sent, works)) for name, sent in kinds.items()}

@@ -62,6 +62,13 @@ def device_name(device: torch.device) -> str:
     return "CPU" if device.type == "cpu" else str(torch.get_device_module(device).get_device_properties(device).name)
 
 
+def generation(device: torch.device) -> int:
+    """Return an NVIDIA GPU's major compute capability, such as 8 for Ampere and 9 for Hopper, or else 0."""
+    if device.type == "cpu":
+        return 0
+    return getattr(torch.get_device_module(device).get_device_properties(device), "major", 0)
+
+
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy host values to a device without making the host wait."""
     tensor = torch.tensor(np.asarray(values), dtype=dtype)

@@ -26,7 +26,19 @@ class HostPages:
     def take(self) -> Tensor:
         if self.free:
             return self.free.pop()
-        return torch.empty(PAGE_BYTES, dtype=torch.uint8, pin_memory=self.device.type != "cpu")
+        return self._pinned(PAGE_BYTES)
+
+    def _pinned(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type != "cpu")
+
+    def take_room(self, size: int) -> list[Tensor]:
+        """Return pages for so many bytes. A small tensor, such as a recurrent state, gets a short page of its own."""
+        if 0 < size <= PAGE_BYTES // 4:
+            return [self._pinned(size)]
+        return [self.take() for _ in range(0, size, PAGE_BYTES)]
+
+    def give_back(self, pages: list[Tensor]) -> None:
+        self.free += [page for page in pages if len(page) == PAGE_BYTES]
 
     def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
         """Start copying each (target, source). Returns the event that ends it."""
@@ -80,8 +92,8 @@ class HostShelf(Shelf):
 
     def put(self, name: Hashable, tensor: Tensor) -> None:
         if name not in self.shapes:
-            pages = [self.host.take() for _ in range(0, tensor.nbytes, PAGE_BYTES)]
-            self.shapes[name], self._parked[name] = tensor.shape, (tensor.dtype, pages)
+            self.shapes[name] = tensor.shape
+            self._parked[name] = tensor.dtype, self.host.take_room(tensor.nbytes)
         if self._leaving:
             self.host.wait(self._leaving[1])
         self._leaving = tensor, self.host.copy(self._pairs(name, tensor))
@@ -99,4 +111,5 @@ class HostShelf(Shelf):
 
     def drop(self, name: Hashable) -> None:
         del self.shapes[name]
-        self.host.free += self._parked.pop(name)[1]
+        _, pages = self._parked.pop(name)
+        self.host.give_back(pages)

@@ -1,6 +1,7 @@
 """Steps planned ahead of the model, in loader workers."""
 
 import contextlib
+import gc
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +45,8 @@ def _unchanged(step: Any) -> Any:
 
 
 def _start_worker(_worker: int) -> None:
+    gc.freeze()  # Collecting the parent's garbage here could free pinned memory, which a forked process must not do.
+    gc.enable()
     when_orphaned(lambda: os._exit(1))
 
 
@@ -69,9 +72,13 @@ def planning(loader: DataLoader[Any]) -> Iterator[Iterator[Step]]:
     Schedulers signal every process of a job. Workers are born with those signals blocked, and so outlive them.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    was_collecting = gc.isenabled()
+    gc.disable()  # A worker must not collect before `_start_worker` has run.
     try:
         steps: Any = iter(loader)
     finally:
+        if was_collecting:
+            gc.enable()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         yield map(_raised, steps)

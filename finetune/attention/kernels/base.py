@@ -36,7 +36,7 @@ class Declared:
     name: ClassVar[str]  # as `attention_kernel` spells it
     title: ClassVar[str]
     devices: ClassVar[Sequence[str] | None] = None  # None means any
-    generations: ClassVar[Sequence[int] | None] = None
+    generations: ClassVar[Sequence[int] | None] = None  # A kernel for NVIDIA's GPUs lists those that it runs on.
     dtypes: ClassVar[Sequence[torch.dtype]] = (torch.float32, torch.bfloat16)
     head_dims: ClassVar[range] = range(1, 1025)
     features: ClassVar[frozenset[str]] = frozenset({DETERMINISTIC, WINDOWS})
@@ -51,6 +51,8 @@ class Declared:
         """Why the kernel cannot serve, going by what it declares."""
         if cls.devices and need.device.type not in cls.devices:
             return f"it runs on {' or '.join(cls.devices)}, not on {need.device.type}"
+        if cls.generations and not need.generation:
+            return f"it runs on cuda, not on {need.device.type}"
         if cls.generations and need.generation not in cls.generations:
             return f"it does not run on a GPU of compute capability {need.generation}"
         if need.dtype not in cls.dtypes:
@@ -84,6 +86,17 @@ class Kernel(Declared, ABC):
 def grouped(groups: int, heads: int, *tensors: Tensor) -> list[Tensor]:
     """(tokens, any heads, dim) -> (kv heads, queries per kv head, tokens, dim), as views."""
     return [x.unflatten(1, (groups, -1)).permute(1, 2, 0, 3).expand(-1, heads // groups, -1, -1) for x in tensors]
+
+
+def for_each_head(x: Tensor, heads: int) -> Tensor:
+    """(tokens, kv heads, dim) -> (tokens, heads, dim), with each key head repeated for its query heads."""
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def merge(out: Tensor, lse: Tensor, more_out: Tensor, more_lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the output in fp32, and the log-sum-exp, of the same queries over two sets of keys together."""
+    share = torch.sigmoid(more_lse - lse).T[:, :, None]  # The share of the softmax that the second set takes.
+    return torch.lerp(out.float(), more_out.float(), share), torch.logaddexp(lse, more_lse)
 
 
 def ungrouped(x: Tensor) -> Tensor:

@@ -24,7 +24,13 @@ _WRONG_ON_HOPPER = Version("3.4"), Version("3.7.1")  # Triton from the first up 
 
 
 class DeltaKernel(Declared, ABC):
-    tokens: ClassVar[int]  # the most in one call, which bounds what backward holds
+    # The most tokens in one call, which bounds what backward holds.
+    tokens_on_gpu: ClassVar[int]
+    tokens_on_cpu: ClassVar[int] = 512  # So few stay in the cache.
+
+    @classmethod
+    def tokens(cls, on_cpu: bool) -> int:
+        return cls.tokens_on_cpu if on_cpu else cls.tokens_on_gpu
 
     @abstractmethod
     def run(self, inputs: list[Tensor], states: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
@@ -36,7 +42,7 @@ def _fade(log_decay: Tensor) -> Tensor:
 
 
 def _chunked_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The rule a chunk at a time (arXiv 2412.06464), so that only two small products for each chunk wait their turn.
+    """The rule a chunk at a time (arXiv 2412.06464), so that only one small product for each chunk waits its turn.
 
     All but the state are (chunks, segments, key heads, group, tokens, dim), with 1 for an axis that they lack.
     """
@@ -47,18 +53,24 @@ def _chunked_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, 
     identity = torch.eye(k.shape[-2], device=k.device)
     writes = torch.linalg.solve_triangular(beta * (k @ k.mT), identity, upper=False, unitriangular=True) * beta.mT
     own, read, kept = (writes * between) @ v, from_start * (writes @ k), (k * _fade(decay[..., -1:, :] - decay)).mT
-    states, written = [], []
-    for own_now, read_now, kept_now, fading in zip(own, read, kept, from_start[..., -1:, :], strict=True):
-        states.append(state)
-        written.append(own_now - read_now @ state)
-        state = torch.addcmul(kept_now @ written[-1], state, fading)
-    return from_start * (q @ torch.stack(states)) + ((q @ k.mT).tril() * between) @ torch.stack(written), state
+    # A chunk writes `own - read @ state`, and keeps `kept @` that. So it takes a state to `carried @ state + added`.
+    fading = from_start[..., -1:, :] * torch.eye(k.shape[-1], device=k.device)
+    carried = (fading - kept @ read).flatten(1, 3)  # (chunks, segments x heads, key dim, key dim)
+    added = (kept @ own).flatten(1, 3)
+    states = [state.flatten(0, 2)]
+    for carried_now, added_now in zip(carried, added, strict=True):
+        states.append(torch.baddbmm(added_now, carried_now, states[-1]))
+    starts = torch.stack(states[:-1]).unflatten(1, state.shape[:3])
+    written = own - read @ starts
+    return from_start * (q @ starts) + ((q @ k.mT).tril() * between) @ written, states[-1].view(state.shape)
 
 
 class TorchDelta(DeltaKernel):
     """In fp32. Each segment is a row of a padded batch: zeros neither decay the state nor write to it."""
 
-    name, title, tokens = "torch", "the delta rule in plain torch", 512
+    name = "torch"
+    title = "the delta rule in plain torch"
+    tokens_on_gpu = 4096
 
     def run(self, inputs: list[Tensor], states: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
         sizes, (_, heads, dim) = np.diff(bounds.bounds).tolist(), inputs[0].shape
@@ -81,8 +93,12 @@ class TorchDelta(DeltaKernel):
 
 
 class FlaDelta(DeltaKernel):
-    name, title, tokens = "fla", "flash-linear-attention", 16384
-    devices, dtypes, head_dims = ("cuda",), (torch.bfloat16,), range(1, 257)
+    name = "fla"
+    title = "flash-linear-attention"
+    tokens_on_gpu = tokens_on_cpu = 16384
+    generations = range(7, 13)
+    dtypes = (torch.bfloat16,)
+    head_dims = range(1, 257)
     features = frozenset({DETERMINISTIC})
 
     def __init__(self, rule: Any = None) -> None:

@@ -1,14 +1,16 @@
-"""FlashAttention 2 and 3 on NVIDIA GPUs: one variable-length call per pass."""
+"""FlashAttention 2, 3 and 4 on NVIDIA GPUs. Each takes a whole pass in one variable-length call."""
 
 import importlib
+import importlib.metadata
 import importlib.util
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from finetune.attention.blocks import Blocks
-from finetune.attention.kernels.base import Grads, Kernel, join_gradients
+from finetune.attention.kernels.base import Grads, Kernel, Need, for_each_head, join_gradients
 
 INDEX_LIMIT = 2**31
 _BLOCK_PADDING = 128  # tokens that the backward pass adds to each block in its work space
@@ -29,6 +31,11 @@ def safe_cuts(blocks: Blocks, heads: int, head_dim: int, limit: int = INDEX_LIMI
     return cuts
 
 
+def has_gpu_build() -> bool:
+    """A torch for CPUs asks about a GPU's kernels only to plan, and then assumes those that torch builds in."""
+    return bool(torch.version.cuda or torch.version.hip)
+
+
 def _sides(blocks: Blocks) -> tuple[int, int]:
     """How many keys a query sees before its own and after it, where -1 means no limit."""
     return (blocks.window - 1, 0) if blocks.window else (-1, -1)
@@ -41,15 +48,19 @@ def _window(blocks: Blocks) -> dict[str, int]:
 class Flash2(Kernel):
     """The build inside torch, through its private operators, since they return the log-sum-exp."""
 
-    name, title, devices, generations = "flash2", "FlashAttention-2", ("cuda",), range(8, 13)
-    dtypes, head_dims = (torch.bfloat16,), range(8, 257, 8)
+    name = "flash2"
+    title = "FlashAttention-2"
+    generations: ClassVar[Sequence[int]] = range(8, 13)
+    dtypes = (torch.bfloat16,)
+    head_dims = range(8, 257, 8)
 
     def __init__(self, operators: Any = torch.ops.aten, index_limit: int = INDEX_LIMIT) -> None:
         self.operators, self.index_limit = operators, index_limit
 
     @classmethod
     def missing(cls) -> str | None:
-        return None if torch.backends.cuda.is_flash_attention_available() else "this torch was built without it"
+        is_left_out = has_gpu_build() and not torch.backends.cuda.is_flash_attention_available()
+        return "this torch was built without it" if is_left_out else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
         return self._forward(q.contiguous(), k.contiguous(), v.contiguous(), blocks, scale)
@@ -72,7 +83,7 @@ class Flash2(Kernel):
         if blocks.queries.longest == 1:
             # With grouped heads the kernel would take its decoding path, which splits only long keys, and so lays out
             # its results in a way that no small self-check can vouch for.
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+            k, v = (for_each_head(x, q.shape[1]) for x in (k, v))
         settings = self._settings(blocks)
         out, lse, *_ = self.operators._flash_attention_forward(
             q, k, v, *settings, False, scale=scale, **_window(blocks)
@@ -128,4 +139,50 @@ class Flash3(Flash2):
             scale, blocks.causal, *_sides(blocks),
             0.0, torch.are_deterministic_algorithms_enabled(), 0,  # no softcap; no multiprocessors set aside
         )  # fmt: skip
+        return dq, dk, dv
+
+
+class Flash4(Flash2):
+    """The package flash-attn-4, through the two functions that torch's own wrapper calls. It compiles on first use."""
+
+    name = "flash4"
+    title = "FlashAttention-4"
+    generations = (9, 10)
+    _BLACKWELL_HEAD_DIMS = (*range(8, 129, 8), 256)
+
+    def __init__(self, interface: Any = None, index_limit: int = INDEX_LIMIT) -> None:
+        super().__init__(interface or importlib.import_module("flash_attn.cute.interface"), index_limit)
+
+    @classmethod
+    def missing(cls) -> str | None:
+        # Its modules lie within `flash_attn`, which is also the name of FlashAttention-2's package.
+        is_installed = any(importlib.metadata.distributions(name="flash-attn-4"))
+        return None if is_installed else "it is not installed; the `flash4` extra has it"
+
+    @classmethod
+    def objection(cls, need: Need) -> str | None:
+        if need.generation == 10 and need.head_dim not in cls._BLACKWELL_HEAD_DIMS:
+            return f"on Blackwell it takes head sizes that are multiples of 8 up to 128, or 256, not {need.head_dim}"
+        return super().objection(need)
+
+    @staticmethod
+    def _options(blocks: Blocks, scale: float) -> dict[str, Any]:
+        return {
+            "cu_seqlens_q": blocks.queries.offsets,
+            "cu_seqlens_k": blocks.keys.offsets,
+            "max_seqlen_q": blocks.queries.longest,
+            "max_seqlen_k": blocks.keys.longest,
+            "softmax_scale": scale,
+            "causal": blocks.causal,
+            **_window(blocks),
+        }
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = self.operators._flash_attn_fwd(q, k, v, return_lse=True, **self._options(blocks, scale))
+        return out, lse
+
+    def _backward(self, tensors: list[Tensor], blocks: Blocks, scale: float) -> Grads:
+        grad, q, k, v, out, lse = tensors
+        options = self._options(blocks, scale) | {"deterministic": torch.are_deterministic_algorithms_enabled()}
+        dq, dk, dv = self.operators._flash_attn_bwd(q, k, v, out, grad, lse, **options)
         return dq, dk, dv

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from finetune.model.layers.experts import needs_padding, through_experts
 from finetune.model.layers.wrapping import idle_gradients, with_a_token
 from finetune.model.lora import adapted_experts
 from finetune.model.recompute import has_hooks, last_linear, no_values
@@ -50,63 +51,16 @@ def rotation(rotary: Any, positions: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
-def _summed(copies: Tensor, places: Tensor) -> Tensor:
-    """Each token's copies added up. `places` is (tokens, chosen), and says where they lie."""
-    return copies.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
-
-
-class _ToExperts(torch.autograd.Function):
-    """A copy of each token for each of its experts. Backward gathers, where torch's own would add atomically."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, owners: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(places)
-        return x.index_select(0, owners)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _summed(grad, *ctx.saved_tensors), None, None
-
-
-class _FromExperts(torch.autograd.Function):
-    """The experts' last matrices, and the sum over each token's copies. Both are linear, so both can be skipped."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, owners: Tensor, places: Tensor, values_needed: bool
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, ends, owners)
-        if not values_needed:
-            return no_values(x, len(places), weight.shape[1])
-        return _summed(functional.grouped_mm(x, weight.mT, offs=ends), places)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, ends, owners = ctx.saved_tensors
-        grad = grad.index_select(0, owners)
-        weight_grad = functional.grouped_mm(grad.T, x, offs=ends) if ctx.needs_input_grad[1] else None
-        return functional.grouped_mm(grad, weight, offs=ends), weight_grad, None, None, None, None
-
-
-def _fused_experts(block: Any, x: Tensor, values_needed: bool) -> Tensor:
-    """The router's weights scale what goes into the last matrices, so that backward needs nothing from after them."""
-    experts, (_, weights, chosen) = adapted_experts(block.experts), block.gate(x)  # both (tokens, chosen)
-    in_turn, order = chosen.flatten().sort(stable=True)  # the copies, expert by expert
-    ends = torch.searchsorted(in_turn, torch.arange(len(experts.down_proj), device=x.device), right=True).int()
-    owners, places = order // chosen.shape[1], order.argsort().view(chosen.shape)
-    copies = _ToExperts.apply(x, owners, places)
-    gate, up = functional.grouped_mm(copies, experts.gate_up_proj.mT, offs=ends).chunk(2, -1)
-    gated = experts.act_fn(gate) * up * weights.flatten().to(x.dtype).index_select(0, order)[:, None]
-    return _FromExperts.apply(gated, experts.down_proj, ends, owners, places, values_needed)
-
-
 def feed_forward(mlp: Any, x: Tensor, values_needed: bool) -> Tensor:
     """(tokens, hidden) -> the same, through a gated MLP or a block of experts."""
     if not hasattr(mlp, "experts"):
         return last_linear(mlp.down_proj, mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x), values_needed)
-    compiler_refuses = torch.compiler.is_compiling() and x.dtype != torch.bfloat16  # grouped products in fp32
+    # The compiler takes neither grouped products in fp32, nor the host's wait for the counts of a padded layout.
+    compiler_refuses = torch.compiler.is_compiling() and (x.dtype != torch.bfloat16 or needs_padding(x))
     if not (isinstance(mlp.experts, torch.nn.ModuleList) or hasattr(mlp.experts, "is_spread") or compiler_refuses):
-        routed = _fused_experts(mlp, with_a_token(x), values_needed)[: len(x)]
+        tokens = with_a_token(x)
+        _, weights, chosen = mlp.gate(tokens)
+        routed = through_experts(adapted_experts(mlp.experts), tokens, chosen, weights, values_needed)[: len(x)]
         if not hasattr(mlp, "shared_expert"):
             return routed
         return routed + mlp.shared_expert_gate(x).sigmoid() * feed_forward(mlp.shared_expert, x, True)
