@@ -139,7 +139,7 @@ def _dithering(model, folder):
     head = learner.model.lm_head.weight.detach().to_local()
     head.fill_(1 + 2**-10)[:, 0] = 0  # an eighth of the way to the next bf16
     before = whole(dict(learner.model.named_parameters()))
-    with dithered(learner.engine):
+    with dithered(learner.engine, offloaded=False):
         seen = {name: x.bfloat16().float() for name, x in whole(dict(learner.model.named_parameters())).items()}
     torch.testing.assert_close(whole(dict(learner.model.named_parameters())), before, rtol=0, atol=0)
     assert torch.equal(seen["model.embed_tokens.weight"], before["model.embed_tokens.weight"])

@@ -125,7 +125,7 @@ def test_a_checkpoint_resumes_on_any_layout_and_exports_the_same_bytes(cli, sett
 
 def _dither(model, path):
     learner = Learner(model, bf16=True, fsdp="full_shard", tensor_parallel_size=1 + path.exists())
-    with dithered(learner.engine):
+    with dithered(learner.engine, offloaded=False):
         found = {name: (shard_of(p).spans, local(p).clone()) for name, p in learner.model.named_parameters()}
     if not path.exists():
         torch.save({name: values for name, (_, values) in found.items()}, path)

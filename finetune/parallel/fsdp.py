@@ -59,6 +59,14 @@ def keep_gathered(decoder: Decoder, keep: bool) -> None:
             unit.set_reshard_after_forward(_reshards(layer, decoder, keep), recurse=False)
 
 
+def _retype(model: torch.nn.Module, old: torch.dtype, new: torch.dtype) -> None:
+    """Change the type of some frozen parameters. They are on the meta device, and so have no values yet."""
+    for owner in model.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False)):
+            if parameter.dtype == old:
+                setattr(owner, name, torch.nn.Parameter(parameter.to(new), requires_grad=False))
+
+
 def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep: bool) -> None:
     """Shard each layer as a unit. The embedding, last norm and head are one more, so a tied pair stays one."""
     pin = mesh.world.device.type != "cpu"
@@ -66,8 +74,11 @@ def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep:
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=pin) if offload else OffloadPolicy(),
     }
+    # torch 2.11 cannot wrap an integer parameter. A quantized weight is bytes again before it gets any memory.
+    _retype(decoder.model, torch.uint8, torch.float8_e5m2)
     for layer in decoder.layers:
         _shard_layer(layer, mesh, reshard_after_forward=_reshards(layer, decoder, keep), **options)
+    _retype(decoder.model, torch.float8_e5m2, torch.uint8)
     fully_shard(decoder.model, mesh=mesh.weights, reshard_after_forward=False, **options)
     _gather_around(decoder, decoder.model)
 
