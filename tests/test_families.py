@@ -9,8 +9,10 @@ import numpy as np
 import plain
 import pytest
 import torch
+import transformers
 from configs import ACCEPTED, REFUSED
 from families import ALIKE, DISTINCT, INSTALLED, LATENT, TABLE, WINDOW, make_family
+from packaging.version import Version
 from parity import LEVELS, assert_parity, case, small_tiles
 from ranks import train, train_with
 from stand_ins import use_cuda_wrappers, use_flash_attn
@@ -196,7 +198,12 @@ def test_killed_resumed_elsewhere_and_exported_in_the_stored_form(cli, settings,
 @pytest.mark.parametrize("kind", INSTALLED)
 def test_eval_equals_the_stock_model(models, kind):
     stock, prompts = plain.stock_model(models[kind]), []
-    cache = PrefixCache(find_candidate(str(models[kind])).load(torch.device("cpu"), torch.float32))
+    loaded = find_candidate(str(models[kind])).load(torch.device("cpu"), torch.float32)
+    if "linear attention" in TABLE[kind].has and Version(transformers.__version__) < Version("5.27"):
+        with pytest.raises(UserError, match="needs a newer cache"):
+            PrefixCache(loaded)
+        return
+    cache = PrefixCache(loaded)
     for ((ids, mask),) in book_rows(1, 3, 600):
         wanted = -plain.log_probabilities(stock, ids, mask).detach().numpy()
         assert cache.losses(Example(ids, mask)) == pytest.approx(wanted, rel=1e-4)

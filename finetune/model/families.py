@@ -27,8 +27,8 @@ FAMILIES = {
     **dict.fromkeys(("ministral", "qwen3_vl_text"), Family(written_out=True, splits=True, since="5.0")),
     "gpt_oss": Family(mlp_tensors=7, since="5.0"),  # it clamps both, and spells out its activation
     "deepseek_v3": Family(since="5.0"),
-    "ministral3": Family(splits=True, since="5.0"),
-    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(plain_output=False, since="5.2")),
+    "ministral3": Family(splits=True, since="5.5"),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(plain_output=False, since="5.17")),
     "qwen3_next": Family(plain_output=False, since="5.0"),
     "gemma4_text": Family(since="5.5"),
 }

@@ -100,18 +100,26 @@ def _records(decoder: Decoder) -> Iterator[Any]:
             yield from group.fsdp_params
 
 
+class _NeverCast(FSDPParam):
+    """A quantized weight's bytes. torch 2.11 would cast them to the compute type, as it does any other parameter."""
+
+    def init_dtype_attrs(self, *args: Any, **kwargs: Any) -> None:
+        super().init_dtype_attrs(*args, **kwargs)
+        self.param_dtype = None
+
+
 def settle_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None:
     """Let FSDP set itself up while all of these train.
 
     It fixes each group's gradient type once, from the weights that train then, and could not unfreeze any other.
     """
+    for record in _records(decoder):
+        if not record.sharded_param.is_floating_point():
+            record.__class__ = _NeverCast
     frozen = [parameter.requires_grad_(True) for parameter in parameters if not parameter.requires_grad]
     decoder.model._get_fsdp_state()._lazy_init()
     for parameter in frozen:
         parameter.requires_grad_(False)
-    for record in _records(decoder):
-        if not record.sharded_param.is_floating_point():
-            record.param_dtype = None  # torch 2.11 would cast a quantized weight's bytes to the compute type.
 
 
 class _ChangedOnUpload(FSDPParam):
