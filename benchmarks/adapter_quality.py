@@ -18,7 +18,7 @@ from common import hardware
 
 from finetune import Trainer, cli, load_recipe
 from finetune.data.stories import make_stories
-from finetune.system.storage import write_lines
+from finetune.support.files import write_lines
 
 CLAIMS = 6  # about each story, which is one step
 LORA = {"lora_r": 16}

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from common import ON_GPU, Results
 
-from finetune.attention.choice import KERNELS, kernel_need
-from finetune.attention.kernels.base import Kernel, Need
-from finetune.attention.kernels.flash import INDEX_LIMIT
-from finetune.attention.kernels.portable import Portable
-from finetune.attention.selfcheck import TOLERANCE, kernel_error, relative_error
-from finetune.attention.softmax import BlockAttention
 from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import lay_out
+from finetune.engine.attention.choice import KERNELS, kernel_need
+from finetune.engine.attention.kernels.base import Kernel, Need
+from finetune.engine.attention.kernels.flash import INDEX_LIMIT
+from finetune.engine.attention.kernels.portable import Portable
+from finetune.engine.attention.selfcheck import TOLERANCE, kernel_error, relative_error
+from finetune.engine.attention.softmax import BlockAttention
 
 Forest = tuple[list[int], list[int]]  # documents' lengths, and what each shares with the one before
 

@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from finetune import Trainer, load_recipe
 from finetune.data.shards.mds import write_shards
-from finetune.system import host
-from finetune.system.storage import write_json
+from finetune.support import host
+from finetune.support.files import write_json
 
 Document = tuple[np.ndarray, np.ndarray]  # ids, and which are targets
 _KEYS = (

@@ -43,12 +43,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.batching.step import Planner, Work
 from finetune.config.layout import Layout
-from finetune.model.adapters import read_adapter
-from finetune.model.config import read_spec
-from finetune.model.shape import Shape, shape_of
-from finetune.planning.flops import needed_flops, stock_flops
-from finetune.planning.gpus import recognise
-from finetune.system import host
+from finetune.engine.flops import needed_flops, stock_flops
+from finetune.engine.shape import Shape, shape_of
+from finetune.models.adapter import read_adapter
+from finetune.models.config import read_spec
+from finetune.support import host
+from finetune.support.gpus import recognise
 
 OURS = {"ours": "light", "ours, lean": "lean", "ours, sparse": "sparse", "ours, auto": "auto"}
 HAS_TRL = bool(importlib.util.find_spec("trl"))

@@ -15,8 +15,8 @@ import torch
 from common import ON_GPU, SHAPES, Results, claims, make_model
 from transformers import AutoModelForCausalLM
 
-from finetune.decoding.prefix_cache import PrefixCache
-from finetune.decoding.sampler import Request, Sampler, Sampling
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.sampler import Request, Sampler, Sampling
 
 
 def ours(model: Any, prompts: list[np.ndarray], samples: int, tokens: int, temperature: float) -> list[list[int]]:

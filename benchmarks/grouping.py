@@ -18,8 +18,8 @@ import numpy as np
 from common import SHAPES, Document, hardware, make_model, our_trainer, write_rows
 from matplotlib.figure import Figure
 
-from finetune.planning.flops import needed_flops
-from finetune.planning.work import estimate_work
+from finetune.data.steps import estimate_work
+from finetune.engine.flops import needed_flops
 
 PEOPLE, PLACES, BOOK, BATCH, BOOKS = 8, 4, 96, 16, 400
 FACT, PERSON, PLACE, VERDICT, FILLER, VOCABULARY = 3, 35, 43, 47, 49, 64

@@ -23,14 +23,14 @@ import transformers
 from common import ON_GPU, SHAPES, Results, make_config
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from finetune.checkpoint.format import list_checkpoints
 from finetune.cluster.launch import train_command
 from finetune.config.files import dump_recipe, load_recipe
 from finetune.data.files.inputs import Inputs
 from finetune.data.records.conversations import to_conversation
 from finetune.data.records.fields import Fields
-from finetune.planning.gpus import recognise
-from finetune.system.storage import read_json, read_lines, write_lines
+from finetune.models.checkpoint.format import list_checkpoints
+from finetune.support.files import read_json, read_lines, write_lines
+from finetune.support.gpus import recognise
 
 TEMPLATE = (
     "{% for m in messages %}<|head|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"

@@ -20,7 +20,7 @@ from common import ON_GPU, SHAPES, Document, Meter, Results, claims, make_model
 
 from finetune import Learner, Trainer, load_recipe
 from finetune.data.shards.mds import write_shards
-from finetune.system import host
+from finetune.support import host
 
 
 def _answers(book: int, prompts: int, each: int) -> list[Document]:

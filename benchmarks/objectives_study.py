@@ -17,7 +17,7 @@ from common import hardware
 
 from finetune import cli
 from finetune.data.stories import make_stories
-from finetune.system.storage import read_lines, write_lines
+from finetune.support.files import read_lines, write_lines
 
 
 def finetune(*words: object) -> str:

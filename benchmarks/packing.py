@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from common import hardware
 
-from finetune.system import host
+from finetune.support import host
 
 PEER = """
 import sys, datasets, transformers

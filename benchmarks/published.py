@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from finetune import Trainer, cli, load_recipe
 from finetune.data.shards.mixture import open_dataset
 from finetune.data.stories import make_stories
-from finetune.system.storage import write_lines
+from finetune.support.files import write_lines
 
 
 @torch.no_grad()

@@ -29,28 +29,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from finetune import load_recipe
-from finetune.attention.choice import Choice
-from finetune.attention.kernels.delta import FlaDelta
-from finetune.attention.kernels.flash import Flash2
 from finetune.batching.microbatch import MicroBatch
 from finetune.config.layout import resolve_layout
-from finetune.learner.engine import Engine
-from finetune.model import packed
-from finetune.model.adapters import Adapter
-from finetune.model.build import empty_model
-from finetune.model.config import ModelSpec, make_spec
-from finetune.model.shards import local
-from finetune.objectives.base import Objective
-from finetune.parallel import apply, experts, world
-from finetune.parallel.environment import Launch
-from finetune.parallel.mesh import Mesh
-from finetune.planning.fitting import choose, fitted
-from finetune.planning.forecast import forecast, host_room
-from finetune.planning.gpus import find_gpu
-from finetune.planning.job import build_job
-from finetune.planning.memory import USABLE_SHARE
-from finetune.planning.synthetic import ANSWER, TAIL, synthetic_books
-from finetune.system.pages import HostPages
+from finetune.data.synthetic import ANSWER, TAIL, synthetic_books
+from finetune.engine.attention.choice import Choice
+from finetune.engine.attention.kernels.delta import FlaDelta
+from finetune.engine.attention.kernels.flash import Flash2
+from finetune.engine.engine import Engine
+from finetune.engine.fitting import choose, fitted
+from finetune.engine.memory import USABLE_SHARE
+from finetune.engine.parallel import apply, experts
+from finetune.engine.parallel.mesh import Mesh
+from finetune.estimate.forecast import forecast, host_room
+from finetune.learner.objectives.base import Objective
+from finetune.models.adapter import Adapter
+from finetune.models.build import empty_model
+from finetune.models.config import ModelSpec, make_spec
+from finetune.models.quantized import packed
+from finetune.models.shards import local
+from finetune.run.run import build_job
+from finetune.support import world
+from finetune.support.gpus import find_gpu
+from finetune.support.launch import Launch
+from finetune.support.pages import HostPages
 
 PARTS = ("reference", "adapters", "chunks", "quantized", "mesh")
 

@@ -13,11 +13,11 @@ import torch
 from common import ON_GPU, Document
 from trl.trainer import async_grpo_trainer as trl_tree
 
-from finetune.attention.blocks import Blocks
-from finetune.attention.kernels.cpu import CpuFlash
-from finetune.attention.kernels.flash import Flash2
-from finetune.attention.softmax import BlockAttention
 from finetune.batching.blocks import Pass, Ranges
+from finetune.engine.attention.blocks import Blocks
+from finetune.engine.attention.kernels.cpu import CpuFlash
+from finetune.engine.attention.kernels.flash import Flash2
+from finetune.engine.attention.softmax import BlockAttention
 
 
 def _segment(queries: int, keys: int, device: torch.device) -> BlockAttention:

@@ -7,22 +7,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from finetune.basics.errors import UserError
     from finetune.config.files import load_recipe
     from finetune.config.recipe import Recipe
     from finetune.learner.learner import Learner
-    from finetune.objectives.base import Objective
-    from finetune.training.trainer import Trainer
+    from finetune.learner.objectives.base import Objective
+    from finetune.run.trainer import Trainer
+    from finetune.support.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = ["Learner", "Objective", "Recipe", "Trainer", "UserError", "__version__", "load_recipe"]
 
 _HOMES = {
     "Learner": "learner.learner",
-    "Objective": "objectives.base",
+    "Objective": "learner.objectives.base",
     "Recipe": "config.recipe",
-    "Trainer": "training.trainer",
-    "UserError": "basics.errors",
+    "Trainer": "run.trainer",
+    "UserError": "support.errors",
     "load_recipe": "config.files",
 }
 

@@ -35,8 +35,8 @@ def main() -> None:
     import torch
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    from finetune.attention.blocks import Blocks
-    from finetune.attention.kernels.flash import Flash4
+    from finetune.engine.attention.blocks import Blocks
+    from finetune.engine.attention.kernels.flash import Flash4
 
     # On Blackwell, one scheduler asks the driver for the number of multiprocessors, and ignores the variable above.
     count = int(MULTIPROCESSORS[arguments.capability])

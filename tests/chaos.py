@@ -15,7 +15,7 @@ from families import make_family
 from ranks import start, train
 from tiny import assert_same_run, book_rows, make_model, write_rows
 
-from finetune.runs.folder import RunFolder
+from finetune.run.folder import RunFolder
 
 
 def _phase(run, steps, since):

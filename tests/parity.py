@@ -14,10 +14,10 @@ from tiny import make_tokenizer, write_rows
 from transformers import TrainerCallback
 
 from finetune import Trainer, load_recipe
-from finetune.attention.kernels.delta import TorchDelta
 from finetune.batching import chunks
-from finetune.model.shards import local, shard_of
-from finetune.planning.memory import MemoryModel
+from finetune.engine.attention.kernels.delta import TorchDelta
+from finetune.engine.memory import MemoryModel
+from finetune.models.shards import local, shard_of
 
 FP32, BF16 = 1e-5, 5e-2
 LEVELS = ["none", "light", "lean", "sparse", "offload"]

@@ -12,12 +12,12 @@ hides_bitsandbytes = bool(torch.version.cuda)
 if hides_bitsandbytes:
     sys.modules["bitsandbytes"] = None
 for name in (
-    "finetune.training.trainer", "finetune.commands.train", "finetune.cli", "pytest", "torch._dynamo", "parity",
+    "finetune.run.trainer", "finetune.cli.train", "finetune.cli", "pytest", "torch._dynamo", "parity",
     "transformers.models.llama.modeling_llama", "transformers.integrations", "stand_ins", "families",
 ):  # fmt: skip
     importlib.import_module(name)
-importlib.import_module("finetune.model.shape").shape_of(
-    importlib.import_module("finetune.model.config").ModelSpec({"model_type": "llama", "num_hidden_layers": 1}, "")
+importlib.import_module("finetune.engine.shape").shape_of(
+    importlib.import_module("finetune.models.config").ModelSpec({"model_type": "llama", "num_hidden_layers": 1}, "")
 )
 if importlib.util.find_spec("transformers.conversion_mapping"):  # it compiles a thousand patterns on first use
     importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")

@@ -115,8 +115,8 @@ def train(settings, ranks=1, ok=True, **options):
 
 def _with_callbacks(settings, callbacks):
     from finetune import Trainer, load_recipe
-    from finetune.basics.errors import RunError, UserError
     from finetune.cli import report_error
+    from finetune.support.errors import RunError, UserError
 
     try:
         Trainer(load_recipe(**settings), callbacks).train()

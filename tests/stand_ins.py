@@ -6,13 +6,13 @@ import types
 import torch
 from strict_operators import StrictCudnn, StrictEfficient, StrictFlash, StrictFlash3, StrictFlash4
 
-from finetune.attention.choice import Choice
-from finetune.attention.kernels.base import WINDOWS
-from finetune.attention.kernels.cudnn import Cudnn
-from finetune.attention.kernels.delta import FlaDelta, TorchDelta
-from finetune.attention.kernels.efficient import Efficient
-from finetune.attention.kernels.flash import Flash2, Flash3, Flash4
-from finetune.attention.selfcheck import delta_by_token
+from finetune.engine.attention.choice import Choice
+from finetune.engine.attention.kernels.base import WINDOWS
+from finetune.engine.attention.kernels.cudnn import Cudnn
+from finetune.engine.attention.kernels.delta import FlaDelta, TorchDelta
+from finetune.engine.attention.kernels.efficient import Efficient
+from finetune.engine.attention.kernels.flash import Flash2, Flash3, Flash4
+from finetune.engine.attention.selfcheck import delta_by_token
 
 
 def strict_fla(
@@ -43,7 +43,7 @@ def stand_in(name, wide):
 
 def use_cuda_wrappers():
     """On a CPU, train through the wrapper of the CUDA kernel that the recipe names."""
-    from finetune.parallel import apply
+    from finetune.engine.parallel import apply
 
     def choose(name, need, gather, among):
         wide, delta_kernels = need.dtype == torch.float32, FlaDelta.name in among
@@ -93,7 +93,7 @@ def use_flash_attn(index_limit=2**31):
     sys.modules["flash_attn.flash_attn_interface"] = interface
 
     # The library, written for half precision, counts on `.to(float32)` to copy its buffers. So fp32 goes in as fp64.
-    from finetune.parallel.ring import load_library
+    from finetune.engine.parallel.ring import load_library
 
     library = load_library()
     real = library.zigzag_ring_flash_attn_varlen_backward

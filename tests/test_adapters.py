@@ -30,7 +30,7 @@ from tiny import (
 
 from finetune import Trainer, load_recipe
 from finetune.data.records.tokens import Example
-from finetune.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.evaluation.models import find_candidate
 
 INVOCATION = "<|im_start|><|im_end|>"

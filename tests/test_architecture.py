@@ -13,7 +13,7 @@ for name in cli.COMMANDS:
     except SystemExit as end:
         assert not end.code
 assert not {"torch", "transformers", "numpy"} & set(sys.modules)
-import finetune.batching.step, finetune.data.pack, finetune.cluster.sweeps, finetune.runs.report.page
+import finetune.batching.step, finetune.data.pack, finetune.cluster.sweeps, finetune.evaluation.report.page
 assert "torch" not in sys.modules
 """
     assert run(sys.executable, "-c", script).count("usage:") == 13

@@ -11,7 +11,7 @@ from tiny import flags, metrics_of, weights_of
 from transformers import get_wsd_schedule
 
 from finetune import load_recipe
-from finetune.planning.schedule import make_schedule
+from finetune.run.schedule import make_schedule
 
 
 def test_four_steps_and_a_branch_equal_eight(cli, settings, tmp_path):

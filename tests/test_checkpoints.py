@@ -18,7 +18,7 @@ from tiny import assert_same_run, book_rows, flags, make_model, metadata_of, met
 from transformers import TrainerCallback
 
 from finetune.cli import main
-from finetune.model.shards import local
+from finetune.models.shards import local
 
 
 class At(TrainerCallback):
@@ -291,7 +291,7 @@ def test_one_writer_and_no_stale_lock(settings, tmp_path):
 
 def test_a_live_job_on_another_node_is_noticed_without_locks(copied, tmp_path, monkeypatch):
     from finetune import UserError
-    from finetune.runs import folder
+    from finetune.run import folder
 
     run = folder.RunFolder(tmp_path / "run")
     run.update(state="running", host="elsewhere")

@@ -14,7 +14,7 @@ from tiny import assert_same_run, awkward_rows, book_rows, flags, metrics_of, tr
 from finetune.batching.chunks import IDLE
 from finetune.batching.step import Planner
 from finetune.config.layout import Layout
-from finetune.system import host, pages
+from finetune.support import host, pages
 
 TREES = [awkward_rows, lambda seed: tree_rows(seed, 10), lambda seed: trace_rows(6, seed=seed)]
 MARKED = {"lora_r": 2, "alora_invocation_string": "<|im_start|><|im_end|>"}

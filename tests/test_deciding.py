@@ -16,13 +16,13 @@ from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
 from finetune.evaluation.answers import AnswerKey
 from finetune.evaluation.calls import CallReader
+from finetune.evaluation.outcomes import compare, estimate, outcomes, wilson
 from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import read_questions
+from finetune.evaluation.report.measures import FILES, Evaluation
+from finetune.evaluation.report.verdicts import Contest, Entrant
 from finetune.evaluation.score import summarize
-from finetune.runs.outcomes import compare, estimate, outcomes, wilson
-from finetune.runs.report.measures import FILES, Evaluation
-from finetune.runs.report.verdicts import Contest, Entrant
-from finetune.system.storage import read_lines, write_lines
+from finetune.support.files import read_lines, write_lines
 
 PAIRS = "{% for k, v in c.function.arguments.items() %}"
 SPELLINGS = {

@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainerCallback
 
 from finetune import Trainer, load_recipe
-from finetune.attention.choice import Choice
-from finetune.attention.kernels.flash import Flash2
-from finetune.learner.engine import squared_norm
-from finetune.model.shards import local
-from finetune.parallel import apply
+from finetune.engine.attention.choice import Choice
+from finetune.engine.attention.kernels.flash import Flash2
+from finetune.engine.engine import squared_norm
+from finetune.engine.parallel import apply
+from finetune.models.shards import local
 
 
 class Operations(TorchDispatchMode):
@@ -139,7 +139,7 @@ def test_workers_start_before_the_weights_load_and_end_after_any_error(settings)
 
 
 def _threads(settings, wanted):
-    from finetune.system import host
+    from finetune.support import host
 
     host.cores = lambda: 6
     Trainer(load_recipe(**settings))

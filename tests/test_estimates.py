@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 from transformers import TrainerCallback
 
-from finetune.planning.flops import executed_flops
-from finetune.planning.timing import Clock, Speed
-from finetune.system import pages
+from finetune.engine.flops import executed_flops
+from finetune.estimate.timing import Clock, Speed
+from finetune.support import pages
 
 ON_CPU = {"max_steps": 1, "bf16": False, "trainer_args": {"use_cpu": True}}
 aten = torch.ops.aten

@@ -12,14 +12,14 @@ from finetune.cli import main
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
-from finetune.decoding.prefix_cache import PrefixCache
-from finetune.decoding.sampler import Request, Sampler, Sampling
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.sampler import Request, Sampler, Sampling
 from finetune.evaluation.answers import TAGGED, AnswerKey, answer_in
 from finetune.evaluation.describe import describe
+from finetune.evaluation.outcomes import wilson
 from finetune.evaluation.questions import read_questions
 from finetune.evaluation.score import check_fields, summarize
-from finetune.runs.outcomes import wilson
-from finetune.system.storage import read_lines
+from finetune.support.files import read_lines
 
 pytestmark = pytest.mark.core
 
@@ -37,7 +37,7 @@ def scored(asked, predictions):
 
 @pytest.mark.parity
 def test_a_book_is_read_once_with_the_same_outputs(model_dir, monkeypatch):
-    monkeypatch.setattr("finetune.decoding.prefix_cache._PIECE", 7)
+    monkeypatch.setattr("finetune.engine.decoding.prefix_cache._PIECE", 7)
     records = book_chats(2, 4)
     records.append({"messages": records[-1]["messages"] + chat("and?", "yes")["messages"]})
     model, asked = plain.stock_model(model_dir), questions(records)

@@ -8,8 +8,8 @@ from families import INSTALLED, make_family
 from parity import assert_parity, case, small_tiles
 from tiny import tree_rows
 
-from finetune.model.layers import experts
-from finetune.model.layers.experts import BUCKETS, bucket_sizes, through_experts
+from finetune.engine.layers import experts
+from finetune.engine.layers.experts import BUCKETS, bucket_sizes, through_experts
 
 FUSED = [kind for kind in ("qwen3_moe", "gpt_oss", "gemma4_text", "deepseek_v3") if kind in INSTALLED]
 

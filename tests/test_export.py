@@ -11,12 +11,12 @@ from tiny import TEMPLATES, book_chats, make_model, weights_of, write_jsonl
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
-from finetune.checkpoint.export import stored_checkpoint, surviving_update
-from finetune.checkpoint.format import named_checkpoint
-from finetune.checkpoint.model_files import write_model
-from finetune.checkpoint.rounding import Rounding
 from finetune.cli import main
-from finetune.model.shards import Shard
+from finetune.models.checkpoint.format import named_checkpoint
+from finetune.models.export.files import write_model
+from finetune.models.export.tensors import stored_checkpoint, surviving_update
+from finetune.models.rounding import Rounding
+from finetune.models.shards import Shard
 
 pytestmark = pytest.mark.core
 

@@ -32,14 +32,14 @@ from finetune import UserError, load_recipe
 from finetune.cluster.doctor import check_recipe
 from finetune.config.layout import Layout
 from finetune.data.records.tokens import Example
-from finetune.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.shape import shape_of
 from finetune.evaluation.models import find_candidate
 from finetune.learner.comparison import check_training
-from finetune.model.config import ModelSpec, make_spec, read_spec
-from finetune.model.families import FAMILIES
-from finetune.model.shape import shape_of
-from finetune.parallel.environment import Launch
-from finetune.planning.job import prepare
+from finetune.models.config import ModelSpec, make_spec, read_spec
+from finetune.models.families import FAMILIES
+from finetune.run.run import prepare
+from finetune.support.launch import Launch
 
 
 @pytest.fixture(scope="module")

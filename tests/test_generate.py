@@ -15,11 +15,11 @@ from tiny import TEMPLATES, book_chats, chat, make_tokenizer, write_jsonl
 
 from finetune import Learner
 from finetune.data.shards.mixture import open_dataset
-from finetune.decoding import batch
-from finetune.decoding.prefix_cache import PrefixCache
-from finetune.decoding.sampler import Request, Sampler, Sampling, _choose
+from finetune.engine.decoding import batch
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.sampler import Request, Sampler, Sampling, _choose
 from finetune.evaluation.journal import Journal
-from finetune.system.storage import read_lines
+from finetune.support.files import read_lines
 
 SCORER = "def digits(record, reply):\n    return sum(map(str.isdigit, reply)) - record.get('handicap', 0)\n"
 

@@ -12,7 +12,7 @@ from ranks import run
 
 COMMIT, LISTING = "a" * 40, "/api/models/lab/model"
 WANTED = ["config.json", "model.safetensors"]
-FETCH = "from finetune.system.hub import fetch; "
+FETCH = "from finetune.support.hub import fetch; "
 FETCH += "print([fetch('lab/model', weights=w) for w in (False, True, False, True)][-1])"
 
 

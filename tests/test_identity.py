@@ -13,8 +13,8 @@ from tiny import TEMPLATES, assert_same_run, book_chats, flags, metadata_of, met
 from transformers import TrainerCallback
 
 from finetune import Objective, Trainer, UserError, load_recipe
-from finetune.basics.errors import RunError
-from finetune.system import hashes
+from finetune.support import hashes
+from finetune.support.errors import RunError
 
 pytest.importorskip("peft")
 

@@ -6,7 +6,7 @@ import html
 from ranks import train
 from tiny import book_chats, write_jsonl
 
-from finetune.system.storage import read_lines
+from finetune.support.files import read_lines
 
 
 def test_a_sweep_is_judged_and_no_measure_replaces_another(forked_commands, cli, model_dir, tmp_path):

@@ -16,27 +16,27 @@ from strict_operators import StrictCudnn, StrictEfficient, StrictFlash, StrictFl
 from tiny import flags, metadata_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from finetune.attention import choice, vetting
-from finetune.attention.blocks import Blocks
-from finetune.attention.choice import KERNELS, alone, choose_kernel, kernel_need
-from finetune.attention.kernels.base import DETERMINISTIC, Need
-from finetune.attention.kernels.cpu import CpuFlash
-from finetune.attention.kernels.cudnn import Cudnn, key_pieces, padded_length
-from finetune.attention.kernels.delta import TorchDelta
-from finetune.attention.kernels.efficient import Efficient, call_cuts
-from finetune.attention.kernels.flash import Flash2, Flash3, Flash4, safe_cuts
-from finetune.attention.kernels.portable import Portable
-from finetune.attention.selfcheck import delta_error, dense_attention, kernel_error, relative_error
-from finetune.attention.softmax import BlockAttention
-from finetune.attention.vetting import Verdict
-from finetune.basics.errors import RunError, UserError
 from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import lay_out
-from finetune.model.head import Head
-from finetune.model.recompute import Stage, last_linear
-from finetune.parallel.ring import check_ring
-from finetune.system import host
-from finetune.system.devices import pick_device
+from finetune.engine.attention import choice, vetting
+from finetune.engine.attention.blocks import Blocks
+from finetune.engine.attention.choice import KERNELS, alone, choose_kernel, kernel_need
+from finetune.engine.attention.kernels.base import DETERMINISTIC, Need
+from finetune.engine.attention.kernels.cpu import CpuFlash
+from finetune.engine.attention.kernels.cudnn import Cudnn, key_pieces, padded_length
+from finetune.engine.attention.kernels.delta import TorchDelta
+from finetune.engine.attention.kernels.efficient import Efficient, call_cuts
+from finetune.engine.attention.kernels.flash import Flash2, Flash3, Flash4, safe_cuts
+from finetune.engine.attention.kernels.portable import Portable
+from finetune.engine.attention.selfcheck import delta_error, dense_attention, kernel_error, relative_error
+from finetune.engine.attention.softmax import BlockAttention
+from finetune.engine.attention.vetting import Verdict
+from finetune.engine.head import Head
+from finetune.engine.parallel.ring import check_ring
+from finetune.engine.recompute import Stage, last_linear
+from finetune.support import host
+from finetune.support.devices import pick_device
+from finetune.support.errors import RunError, UserError
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU

@@ -15,8 +15,8 @@ from tiny import book_rows, flags, metadata_of, metrics_of, weights_of
 
 from finetune import UserError, load_recipe
 from finetune.config.layout import resolve_layout
-from finetune.parallel.environment import Launch, detect_launch, rendezvous
-from finetune.planning.job import prepare
+from finetune.run.run import prepare
+from finetune.support.launch import Launch, detect_launch, rendezvous
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -17,7 +17,7 @@ from test_submit import AWKWARD, training
 from tiny import assert_same_run, flags, metadata_of
 
 from finetune.cluster.jobs import live_job
-from finetune.runs.folder import RunFolder
+from finetune.run.folder import RunFolder
 
 pytestmark = pytest.mark.launchers
 

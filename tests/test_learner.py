@@ -14,8 +14,8 @@ from ranks import ROOT, Ranks
 from tiny import awkward_rows, book_chats, flags, make_model, tree_rows, weights_of, write_jsonl
 
 from finetune import Learner, UserError
-from finetune.basics.errors import RunError
-from finetune.learner.dither import dithered
+from finetune.engine.dither import dithered
+from finetune.support.errors import RunError
 
 
 def examples_of(rows):

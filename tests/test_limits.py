@@ -9,7 +9,7 @@ from ranks import run
 from tiny import book_rows, chat, flags, write_rows
 
 from finetune import UserError, load_recipe
-from finetune.basics import limits
+from finetune.support import limits
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]\n" for n in range(1, 10))
 DEEP = "[" * 600 + "]" * 600

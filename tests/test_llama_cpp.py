@@ -20,8 +20,8 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from finetune.data.shards.mixture import open_dataset
-from finetune.system.hub import fetch
-from finetune.system.storage import read_lines
+from finetune.support.files import read_lines
+from finetune.support.hub import fetch
 
 SOURCE = Path(os.environ.get("LLAMA_CPP", ""))
 pytestmark = pytest.mark.skipif(

@@ -18,10 +18,10 @@ from tiny import awkward_rows, flags, make_model, trace_rows, tree_rows, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from finetune import Learner
-from finetune.checkpoint.rounding import Rounding
-from finetune.learner.dither import dithered
-from finetune.model.shards import Shard, local, shard_of
-from finetune.planning.timing import step_traffic
+from finetune.engine.dither import dithered
+from finetune.estimate.timing import step_traffic
+from finetune.models.rounding import Rounding
+from finetune.models.shards import Shard, local, shard_of
 
 SIX = {"num_experts": 6}
 EXPERTS = {

@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 from tiny import flags, make_model
 
 from finetune import UserError
-from finetune.model.build import allocate, empty_model
-from finetune.model.config import read_spec
-from finetune.model.layers.pointwise import rotation
+from finetune.engine.layers.pointwise import rotation
+from finetune.models.build import allocate, empty_model
+from finetune.models.config import read_spec
 
 pytestmark = pytest.mark.core
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetune import load_recipe
 from finetune.data.shards.mixture import open_dataset
-from finetune.system.hub import fetch
-from finetune.training.start.preflight import check_run
+from finetune.run.resolve import check_run
+from finetune.support.hub import fetch
 
 peft = pytest.importorskip("peft")
 NEW = [f"<new{n}>" for n in range(40)]

@@ -10,9 +10,9 @@ from test_identity import At, Killed, change_a_middle_row, kill
 from tiny import book_chats, book_rows, flags, metadata_of, metrics_of, write_jsonl, write_rows
 
 from finetune import Trainer, load_recipe
-from finetune.checkpoint import serving
-from finetune.commands import sweep
-from finetune.runs.folder import RunFolder
+from finetune.cli import sweep
+from finetune.models.export import writing as serving
+from finetune.run.folder import RunFolder
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from torch.nn.functional import kl_div, logsigmoid
 
 from finetune import Trainer, load_recipe
 from finetune.data.shards.mds import write_shards
-from finetune.objectives.dpo import Dpo
+from finetune.learner.objectives.dpo import Dpo
 
 
 def write_rated(folder, rows):

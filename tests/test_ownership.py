@@ -24,11 +24,11 @@ from tiny import (
 from transformers import AutoTokenizer, TrainerCallback
 
 from finetune import Trainer, UserError, load_recipe
-from finetune.basics.errors import RunError
-from finetune.model.shards import local
-from finetune.model.weights import SourceWeights
-from finetune.runs.folder import RunFolder
-from finetune.system.storage import read_json
+from finetune.models.shards import local
+from finetune.models.weight_files import SourceWeights
+from finetune.run.folder import RunFolder
+from finetune.support.errors import RunError
+from finetune.support.files import read_json
 
 pytestmark = pytest.mark.core
 
@@ -132,7 +132,7 @@ def test_metadata_that_comes_or_goes_while_it_is_read_is_no_fault(tmp_path, monk
         folder.metadata()
     folder.metadata_file.rmdir()
     folder.metadata_file.touch()
-    monkeypatch.setattr("finetune.runs.folder.read_json", read_while_it_is_away)
+    monkeypatch.setattr("finetune.run.folder.read_json", read_while_it_is_away)
     assert folder.metadata() == {}
 
 

@@ -11,9 +11,9 @@ from ranks import Ranks, start
 from stand_ins import use_cuda_wrappers, use_flash_attn
 from tiny import awkward_rows, book_rows, make_model, trace_rows, tree_rows
 
-from finetune.attention.choice import KERNELS, kernel_need
-from finetune.attention.kernels.cudnn import Cudnn
-from finetune.model.layers.llama import LlamaSplit
+from finetune.engine.attention.choice import KERNELS, kernel_need
+from finetune.engine.attention.kernels.cudnn import Cudnn
+from finetune.engine.layers.llama import LlamaSplit
 
 pytestmark = pytest.mark.parity
 core = functools.partial(pytest.param, marks=pytest.mark.core)

@@ -8,14 +8,14 @@ from ranks import train
 from tiny import flags, make_tokenizer, metrics_of
 
 from finetune import Recipe
-from finetune.attention.kernels.delta import FlaDelta
 from finetune.config.layout import Layout
-from finetune.model.adapters import Adapter
-from finetune.model.config import ModelSpec, read_spec
-from finetune.model.shape import shape_of
-from finetune.parallel.apply import likely_kernels
-from finetune.planning.fitting import choose
-from finetune.planning.memory import Demand, MemoryModel
+from finetune.engine.attention.kernels.delta import FlaDelta
+from finetune.engine.fitting import choose
+from finetune.engine.memory import Demand, MemoryModel
+from finetune.engine.parallel.apply import likely_kernels
+from finetune.engine.shape import shape_of
+from finetune.models.adapter import Adapter
+from finetune.models.config import ModelSpec, read_spec
 
 LLAMA_8B = {
     "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,

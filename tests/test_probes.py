@@ -15,7 +15,7 @@ from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
 from finetune.evaluation.answers import AnswerKey
 from finetune.evaluation.questions import read_questions
-from finetune.system.storage import read_lines
+from finetune.support.files import read_lines
 
 YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4}}
 

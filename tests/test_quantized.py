@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from finetune import Learner, Trainer, UserError, load_recipe
 from finetune.evaluation.models import find_candidate
-from finetune.model.config import read_spec
-from finetune.model.shards import local
-from finetune.model.source import Source
+from finetune.models.config import read_spec
+from finetune.models.shards import local
+from finetune.models.weights import Source
 
 bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
 EXPERTS = {"lora_target_parameters": "experts.gate_up_proj experts.down_proj"}

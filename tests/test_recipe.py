@@ -1,13 +1,13 @@
 import pytest
 
 from finetune import Recipe, UserError, load_recipe
+from finetune.cli.flags import Parser, recipe_of
+from finetune.cli.queueing import add_job_flags
+from finetune.cli.train import make_parser
 from finetune.cluster.sweeps import load_sweep
-from finetune.commands.flags import Parser, recipe_of
-from finetune.commands.queueing import add_job_flags
-from finetune.commands.train import make_parser
 from finetune.config.files import SHIPPED, dump_recipe
 from finetune.config.layout import resolve_layout
-from finetune.planning.schedule import Schedule
+from finetune.run.schedule import Schedule
 
 
 def recipe_from_flags(argv):

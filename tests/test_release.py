@@ -16,12 +16,12 @@ from tiny import metadata_of, metrics_of
 import finetune
 from finetune import cli as commands
 from finetune.batching.microbatch import Document, Targets
-from finetune.checkpoint.format import _checksum
 from finetune.config.spellings import KEYS
 from finetune.data.tokenizer import load_tokenizer
-from finetune.model.decoder import Predictions
-from finetune.model.head import Head
-from finetune.objectives.base import Prepared
+from finetune.engine.decoder import Predictions
+from finetune.engine.head import Head
+from finetune.learner.objectives.base import Prepared
+from finetune.models.checkpoint.format import _checksum
 
 RELEASE = ROOT / "tests" / "release"
 pytestmark = pytest.mark.core

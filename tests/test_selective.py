@@ -24,8 +24,9 @@ from tiny import (
     write_rows,
 )
 
-from finetune.objectives.selective import highest
-from finetune.training import score_files, scores
+from finetune.learner.objectives.selective import highest
+from finetune.run import score_files
+from finetune.run import second_model as scores
 
 
 @pytest.fixture(scope="module")

@@ -21,12 +21,12 @@ from test_quantized import EXPERTS, PUBLISHED
 from tiny import book_rows, flags, metadata_of, metrics_of
 
 from finetune import Learner, Trainer
-from finetune.attention import blocks, vetting
-from finetune.decoding.sampler import Request, Sampling
-from finetune.learner import dither
-from finetune.model.layers.experts import BUCKETS
-from finetune.system.pages import HostPages
-from finetune.training.loader import Steps
+from finetune.engine import dither
+from finetune.engine.attention import blocks, vetting
+from finetune.engine.decoding.sampler import Request, Sampling
+from finetune.engine.layers.experts import BUCKETS
+from finetune.run.steps import Steps
+from finetune.support.pages import HostPages
 
 pytestmark = pytest.mark.sim
 

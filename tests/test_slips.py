@@ -9,7 +9,7 @@ import pytest
 from ranks import train
 from tiny import book_chats, flags, make_model, metrics_of, write_jsonl
 
-from finetune.training.callbacks.progress import Progress
+from finetune.run.progress import Progress
 
 
 @pytest.fixture

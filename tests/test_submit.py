@@ -13,9 +13,9 @@ from test_plan import LLAMA_8B
 from tiny import SMOL, assert_same_run, book_rows, flags, metadata_of, write_rows
 
 from finetune import load_recipe
-from finetune.basics.secrets import redact
-from finetune.runs.folder import RunFolder
-from finetune.system.storage import write_json
+from finetune.run.folder import RunFolder
+from finetune.support.files import write_json
+from finetune.support.secrets import redact
 
 AWKWARD = "a b'$(touch pwned)\"%j;#"
 

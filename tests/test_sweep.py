@@ -14,8 +14,8 @@ from simulated import Simulated
 from tiny import metadata_of
 
 from finetune import Trainer, load_recipe
-from finetune.runs.folder import RunFolder
-from finetune.system.storage import write_json, write_text
+from finetune.run.folder import RunFolder
+from finetune.support.files import write_json, write_text
 
 pytestmark = pytest.mark.usefixtures("forked_commands")
 GRID = {"learning_rate": [1e-5, 3e-3], "global_batch_size": [2, 4]}

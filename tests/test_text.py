@@ -13,7 +13,7 @@ from tiny import book_rows, flags, make_tokenizer, metrics_of, write_jsonl, writ
 from finetune import load_recipe
 from finetune.data import windows
 from finetune.data.shards.reader import Shards
-from finetune.training.start.preflight import check_run
+from finetune.run.resolve import check_run
 
 TOKENIZER = make_tokenizer()
 BOOKS = {

@@ -12,7 +12,7 @@ from finetune.data.records.fields import Fields
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import load_tokenizer
-from finetune.system.hub import fetch
+from finetune.support.hub import fetch
 
 pytestmark = pytest.mark.core
 

@@ -13,7 +13,7 @@ from finetune.data.records.conversations import to_conversation
 from finetune.data.records.fields import Fields
 from finetune.data.records.template import Template
 from finetune.data.records.tokens import ChatEncoder
-from finetune.training.start.preflight import check_run
+from finetune.run.resolve import check_run
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def test_a_layout_that_does_not_divide(settings):
 def test_the_snapshot_without_git_and_with_nvml(monkeypatch, tmp_path):
     import pynvml
 
-    from finetune.runs.snapshot import take_snapshot
+    from finetune.run.snapshot import take_snapshot
 
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr("sys.argv", ["train.py", "--hub_token", "abc", "--api-key=def", "--per_device_max_tokens", "9"])

@@ -18,7 +18,7 @@ from tiny import assert_same_run, awkward_rows, book_rows, metadata_of, metrics_
 from transformers import TrainerCallback
 
 from finetune import Objective, Trainer, UserError, load_recipe
-from finetune.training.stock import surface as stock
+from finetune.run import stock
 
 pytestmark = pytest.mark.core
 

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune.basics.errors import UserError
 from finetune.config.recipe import Recipe
 from finetune.data.shards.mixture import split_weight
-from finetune.system.storage import cache_root
+from finetune.support.errors import UserError
+from finetune.support.files import cache_root
 
 
 @dataclass(frozen=True)

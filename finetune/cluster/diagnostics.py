@@ -5,21 +5,21 @@ import time
 import torch
 import torch.distributed as dist
 
-from finetune.attention.choice import alone, choose_kernel, kernel_need
-from finetune.basics.console import size
-from finetune.basics.errors import RunError
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
+from finetune.engine.attention.choice import alone, choose_kernel, kernel_need
+from finetune.engine.parallel.apply import requests
+from finetune.engine.parallel.mesh import Mesh
+from finetune.engine.shape import shape_of
 from finetune.learner.blueprint import Blueprint
 from finetune.learner.comparison import Comparison
 from finetune.learner.learner import Learner
-from finetune.model.config import ModelSpec
-from finetune.model.shape import shape_of
-from finetune.model.shards import local, shard_of
-from finetune.parallel.apply import requests
-from finetune.parallel.mesh import Mesh
-from finetune.parallel.world import World
-from finetune.planning.job import Job
+from finetune.models.config import ModelSpec
+from finetune.models.shards import local, shard_of
+from finetune.run.run import Job
+from finetune.support.console import size
+from finetune.support.errors import RunError
+from finetune.support.world import World
 
 # Every token takes both, so that bf16 cannot change the routing.
 _EXPERTS = {

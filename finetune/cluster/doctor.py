@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from finetune.basics.errors import RunError, UserError, first_line
-from finetune.parallel.environment import Launch
+from finetune.support.errors import RunError, UserError, first_line
+from finetune.support.launch import Launch
 
 _IMPORTS = {
     "torch": "import torch",
     "transformers": "from transformers import Trainer, LlamaForCausalLM",
-    "long-finetune": "import finetune.config.files, finetune.data.pack, finetune.runs.snapshot, pynvml, wandb",
+    "long-finetune": "import finetune.config.files, finetune.data.pack, finetune.run.snapshot, pynvml, wandb",
 }
 _NETWORK = "Check that the nodes reach each other; set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, and NCCL_DEBUG=INFO."
 
@@ -79,7 +79,7 @@ def check_installation() -> list[Result]:
 
 
 def _device(launch: Launch) -> Any:
-    from finetune.system.devices import pick_device
+    from finetune.support.devices import pick_device
 
     return pick_device(launch.local_rank, launch.local_ranks, launch.launcher == "torchrun")
 
@@ -87,8 +87,8 @@ def _device(launch: Launch) -> Any:
 def _devices(launch: Launch) -> str:
     import torch
 
-    from finetune.system.devices import device_name
-    from finetune.system.host import gpus
+    from finetune.support.devices import device_name
+    from finetune.support.host import gpus
 
     if (device := _device(launch)).type == "cpu":
         raise Concern("There is no GPU here, so training would run on the CPU.")
@@ -98,7 +98,7 @@ def _devices(launch: Launch) -> str:
 
 def check_machine(launch: Launch) -> list[Result]:
     from finetune.cluster import diagnostics
-    from finetune.parallel.world import join, leave
+    from finetune.support.world import join, leave
 
     results = [
         _try(
@@ -135,8 +135,8 @@ def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> 
     """Run training's own checks, one at a time."""
     from finetune.cluster.diagnostics import try_kernels_of
     from finetune.config.files import load_recipe
-    from finetune.training.callbacks.tracking import offline_reason
-    from finetune.training.start.preflight import check_disk, check_run, check_start
+    from finetune.run.resolve import check_disk, check_run, check_start
+    from finetune.run.tracking import offline_reason
 
     try:
         recipe = load_recipe(name, **settings)

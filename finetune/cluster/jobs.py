@@ -9,16 +9,16 @@ from pathlib import Path
 
 import jinja2
 
-from finetune.basics.errors import UserError
-from finetune.basics.secrets import redact
 from finetune.cluster.launch import TORCHRUN, train_command
 from finetune.cluster.ray_jobs import ray_at
 from finetune.cluster.schedulers import Resources, Scheduler, find_scheduler
 from finetune.config.files import dump_recipe
 from finetune.config.recipe import Recipe
-from finetune.runs.diagnosis import ATTEMPT_MARK
-from finetune.runs.folder import JOB_VARIABLE, RunFolder
-from finetune.system.storage import write_text
+from finetune.run.diagnosis import ATTEMPT_MARK
+from finetune.run.folder import JOB_VARIABLE, RunFolder
+from finetune.support.errors import UserError
+from finetune.support.files import write_text
+from finetune.support.secrets import redact
 
 
 def job_script(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> str:

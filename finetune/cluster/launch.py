@@ -14,8 +14,8 @@ from typing import Any
 
 import psutil
 
-from finetune.runs.folder import JOB_VARIABLE
-from finetune.system.host import when_orphaned
+from finetune.run.folder import JOB_VARIABLE
+from finetune.support.host import when_orphaned
 
 TORCHRUN = [sys.executable, "-m", "finetune.cluster.launch"]
 

@@ -19,11 +19,11 @@ from ray.exceptions import RayError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from finetune.checkpoint.format import list_checkpoints
 from finetune.cluster.ray_jobs import NEEDS
-from finetune.runs.diagnosis import ATTEMPT_MARK, LOST_RANK, diagnose
-from finetune.runs.folder import RunFolder
-from finetune.system.storage import read_json
+from finetune.models.checkpoint.format import list_checkpoints
+from finetune.run.diagnosis import ATTEMPT_MARK, LOST_RANK, diagnose
+from finetune.run.folder import RunFolder
+from finetune.support.files import read_json
 
 ATTEMPTS = 4  # in a row with no new checkpoint
 _PATIENCE = 120  # seconds that the other nodes get to save and end, once one has ended

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.errors import UserError, first_line
-from finetune.basics.secrets import redact
 from finetune.cluster.schedulers import Resources
-from finetune.system.storage import write_json
+from finetune.support.errors import UserError, first_line
+from finetune.support.files import write_json
+from finetune.support.secrets import redact
 
 NEEDS = "ray.json"  # in the job's folder
 _SECONDS_TO_SAVE = 7200  # after a stop, Ray would kill the job in 3

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from finetune.basics.errors import UserError
 from finetune.cluster.containers import Container
+from finetune.support.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.errors import UserError, nearest
-from finetune.basics.limits import SWEEP_POINTS
 from finetune.cluster.jobs import live_job
 from finetune.config.files import SHIPPED, find_file, known_key, load_recipe, read_yaml
 from finetune.config.recipe import Recipe
 from finetune.config.spellings import Spellings
-from finetune.runs.diagnosis import LOST_RANK, diagnose
-from finetune.runs.folder import RunFolder
-from finetune.system.storage import digest
+from finetune.run.diagnosis import LOST_RANK, diagnose
+from finetune.run.folder import RunFolder
+from finetune.support.errors import UserError, nearest
+from finetune.support.files import digest
+from finetune.support.limits import SWEEP_POINTS
 
 _KEYS = ("recipe", "output_dir", "overrides", "grid", "budget")
 _SHORT = {

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from finetune.basics import limits
-from finetune.basics.errors import UserError, nearest
 from finetune.config.recipe import TRAINER_ARGS, Recipe, choices_of
 from finetune.config.spellings import KEYS, translated
-from finetune.system.text import read_text
+from finetune.support import limits
+from finetune.support.errors import UserError, nearest
+from finetune.support.text import read_text
 
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from finetune.basics.errors import UserError
-from finetune.basics.limits import RANKS
 from finetune.config.recipe import Recipe
+from finetune.support.errors import UserError
+from finetune.support.limits import RANKS
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from finetune.basics.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
+from finetune.support.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
 _LORA_KEYS = (

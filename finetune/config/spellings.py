@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from finetune.basics.errors import UserError
-from finetune.basics.limits import ROWS_PER_EPOCH
 from finetune.config.recipe import Mapping, Recipe, setting
+from finetune.support.errors import UserError
+from finetune.support.limits import ROWS_PER_EPOCH
 
 SECTION = "Other spellings, and keys with no effect"
 

@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from finetune.basics.console import log
-from finetune.basics.errors import UserError
 from finetune.data.groups import common_opening, find_groups, is_named, join_marked
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
@@ -23,7 +21,9 @@ from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION, read_in
 from finetune.data.shards.mds import write_shards
 from finetune.data.shards.reader import FORMAT, FORMAT_VERSION
 from finetune.data.spool import Spool
-from finetune.system.storage import atomic_file, contents, hash_file, read_json, write_json
+from finetune.support.console import log
+from finetune.support.errors import UserError
+from finetune.support.files import atomic_file, contents, hash_file, read_json, write_json
 
 REJECTS = "rejects.jsonl"
 _BOOK = 1024  # tokens

@@ -4,8 +4,8 @@ import bisect
 
 import numpy as np
 
-from finetune.basics.errors import UserError
 from finetune.batching.order import members
+from finetune.support.errors import UserError
 
 
 def best_fit(sizes: list[int], capacity: int) -> list[list[int]]:

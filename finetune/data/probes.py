@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from finetune.basics.errors import UserError
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.windows import tokenize
+from finetune.support.errors import UserError
 
 _OPENING = "Some facts are hidden in this text. A question on them follows it.\n\n"
 _COLOURS = "amber azure coral crimson golden indigo ivory jade olive scarlet silver violet".split()  # noqa: SIM905

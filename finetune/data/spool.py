@@ -10,10 +10,10 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from finetune.basics.errors import UserError
 from finetune.batching.order import members
 from finetune.data.groups import unit_id
 from finetune.data.records.encoding import Outcome
+from finetune.support.errors import UserError
 
 
 class Spool:

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.errors import UserError, first_line
-from finetune.basics.limits import TEXT_CHARACTERS
-from finetune.system.storage import digest, read_json
-from finetune.system.text import read_text
+from finetune.support.errors import UserError, first_line
+from finetune.support.files import digest, read_json
+from finetune.support.limits import TEXT_CHARACTERS
+from finetune.support.text import read_text
 
 _RULES, _CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _FOR_OTHER_TOOLS = ("tokenizer.model", "added_tokens.json")  # llama.cpp's converter reads these

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.basics.console import log
-from finetune.basics.errors import UserError
 from finetune.evaluation.calls import CallReader, after_thinking, same_json
 from finetune.evaluation.questions import Question
 from finetune.evaluation.scorers import Scorer
+from finetune.support.console import log
+from finetune.support.errors import UserError
 
 TAGGED = r"<answer>(.*?)</answer>"
 

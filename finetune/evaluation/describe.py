@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
-from finetune.basics.console import printable, table
-from finetune.runs.outcomes import shown
+from finetune.evaluation.outcomes import shown
+from finetune.support.console import printable, table
 
 _CALLS = {"parse": "calls that parse", "name": "  and have the right name", "arguments": "  and the right arguments"}
 _MOST_COMBINATIONS = 100  # that are printed

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from finetune.basics.console import log
-from finetune.basics.secrets import redact
 from finetune.data.records.prompts import Prompt
 from finetune.data.records.tokens import ChatEncoder
-from finetune.decoding.prefix_cache import PrefixCache
-from finetune.decoding.sampler import Reply, Request, Sampler, Sampling
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
 from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
 from finetune.evaluation.models import Candidate
 from finetune.evaluation.scorers import Scorer
 from finetune.evaluation.server import Server
-from finetune.parallel.world import World
-from finetune.system.storage import atomic_file, digest
+from finetune.support.console import log
+from finetune.support.files import atomic_file, digest
+from finetune.support.secrets import redact
+from finetune.support.world import World
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from finetune.batching.order import members
 from finetune.data.groups import join_marked, prefix_marks
-from finetune.system.storage import append_line, read_lines, write_lines
+from finetune.support.files import append_line, read_lines, write_lines
 
 Line = dict[str, Any]  # its `index` is its number
 

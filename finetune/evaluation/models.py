@@ -9,26 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune.basics.console import log
-from finetune.basics.errors import UserError
 from finetune.batching.markers import marker_start
-from finetune.checkpoint.export import assets_of, rounding_of
-from finetune.checkpoint.format import MANIFEST, list_checkpoints, named_checkpoint
-from finetune.checkpoint.model_files import holds_model
-from finetune.checkpoint.rounding import for_computing
-from finetune.checkpoint.saved import SavedModel, open_saved
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.data.tokenizer import load_tokenizer
-from finetune.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.shape import shape_of
 from finetune.learner.comparison import comparing, refusal
-from finetune.model.build import allocate, empty_model
-from finetune.model.config import ModelSpec, make_spec
-from finetune.model.lora import is_adapter_weight
-from finetune.model.shape import shape_of
-from finetune.model.shards import shard_of
-from finetune.model.weights import load_buffers
-from finetune.runs.folder import RunFolder
-from finetune.system.hub import fetch
+from finetune.models.build import allocate, empty_model
+from finetune.models.checkpoint.format import MANIFEST, list_checkpoints, named_checkpoint
+from finetune.models.config import ModelSpec, make_spec
+from finetune.models.export.files import holds_model
+from finetune.models.export.tensors import assets_of, rounding_of
+from finetune.models.lora import is_adapter_weight
+from finetune.models.model import SavedModel, open_saved
+from finetune.models.rounding import for_computing
+from finetune.models.shards import shard_of
+from finetune.models.weight_files import load_buffers
+from finetune.run.folder import RunFolder
+from finetune.support.console import log
+from finetune.support.errors import UserError
+from finetune.support.hub import fetch
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,17 @@ import torch
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.data.records.tokens import ChatEncoder
-from finetune.decoding.prefix_cache import PrefixCache
-from finetune.decoding.sampler import Request, Sampler, Sampling
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.sampler import Request, Sampler, Sampling
+from finetune.engine.parallel.apply import compute_dtype
+from finetune.engine.parallel.mesh import Mesh
 from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
 from finetune.evaluation.models import Candidate
 from finetune.evaluation.questions import Question
 from finetune.learner.blueprint import Blueprint
 from finetune.learner.learner import Learner
-from finetune.parallel.apply import compute_dtype
-from finetune.parallel.mesh import Mesh
-from finetune.parallel.world import World
-from finetune.system.storage import digest
+from finetune.support.files import digest
+from finetune.support.world import World
 
 _AT_ONCE = 64  # questions
 FIRST_BIN = 64  # positions. Each later bin is as long as all before it

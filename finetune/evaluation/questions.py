@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from finetune.basics.errors import UserError
 from finetune.data.groups import find_groups
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.fields import Fields, normal_name
@@ -18,7 +17,8 @@ from finetune.data.records.record import BadRecord, Record, refusal_of
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.data.tokenizer import vocabulary_fingerprint
 from finetune.evaluation.calls import Call, reply_text
-from finetune.system.storage import digest
+from finetune.support.errors import UserError
+from finetune.support.files import digest
 
 _SHORT = 500  # characters of a record's own field that a prediction repeats
 _PROMPT_END = 100  # tokens

@@ -5,10 +5,10 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-from finetune.basics.errors import UserError
+from finetune.evaluation.outcomes import Line, estimate, record_of
 from finetune.evaluation.predict import FIRST_BIN
 from finetune.evaluation.questions import Question
-from finetune.runs.outcomes import Line, estimate, record_of
+from finetune.support.errors import UserError
 
 _MOST_CLASSES = 12  # with more kinds of answer than this, they are taken for free text
 _LENGTHS = ("prompt_length", "length")  # names for the prompt's tokens, unless the records have such a field

@@ -4,9 +4,9 @@ import copy
 import math
 from typing import Any
 
-from finetune.basics.errors import UserError, first_line
 from finetune.data.records.record import Record
-from finetune.system.imports import imported
+from finetune.support.errors import UserError, first_line
+from finetune.support.imports import imported
 
 
 class Scorer:

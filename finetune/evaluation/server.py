@@ -10,9 +10,9 @@ import numpy as np
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from finetune.basics.errors import UserError, first_line
-from finetune.basics.secrets import redact
-from finetune.decoding.sampler import Reply, Request, Sampling
+from finetune.engine.decoding.sampler import Reply, Request, Sampling
+from finetune.support.errors import UserError, first_line
+from finetune.support.secrets import redact
 
 _RETRIES, _BACKOFF = 5, 1.0  # the waits double, and come to half a minute
 _TIMEOUTS = 10, 3600  # seconds to connect, and for a reply

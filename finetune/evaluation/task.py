@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.console import log
-from finetune.basics.errors import UserError
 from finetune.config.recipe import Recipe
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import vocabulary_fingerprint
@@ -16,12 +14,14 @@ from finetune.evaluation.calls import CallReader
 from finetune.evaluation.models import Candidate
 from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import HeldOut, Question, default_cut, read_questions, with_cut_contexts
+from finetune.evaluation.report.measures import FILES, FORMAT_VERSION
 from finetune.evaluation.score import breakdown, check_fields, preferences, summarize
 from finetune.evaluation.scorers import Scorer
 from finetune.learner.comparison import check_training
-from finetune.parallel.world import World
-from finetune.runs.report.measures import FILES, FORMAT_VERSION
-from finetune.system.storage import digest, read_json, read_lines, write_json, write_lines, writing
+from finetune.support.console import log
+from finetune.support.errors import UserError
+from finetune.support.files import digest, read_json, read_lines, write_json, write_lines, writing
+from finetune.support.world import World
 
 _SUMMARY = "summary.json"
 _SAME_REPLIES = ("predictions", "data_fingerprint", "answer_pattern")  # keys of a summary

@@ -4,30 +4,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.console import set_console
-from finetune.basics.errors import UserError
 from finetune.batching.step import Planner
-from finetune.checkpoint.assets import Product
-from finetune.checkpoint.saved import check_base_of
 from finetune.config.files import known_key, load_recipe
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import ADAPTER, LAYOUT, MODEL, Recipe
 from finetune.config.rules import RULES
 from finetune.config.spellings import KEYS
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer
+from finetune.engine.memory import Demand
+from finetune.engine.parallel.mesh import Mesh
+from finetune.engine.parallel.splitting import check_split
+from finetune.engine.shape import shape_of
 from finetune.learner.comparison import check_training
-from finetune.model.adapters import adapter_folder
-from finetune.model.config import ModelSpec, load_spec, source_folder
-from finetune.model.shape import shape_of
-from finetune.model.source import Source
-from finetune.model.weights import SourceWeights
-from finetune.parallel.environment import detect_launch
-from finetune.parallel.mesh import Mesh
-from finetune.parallel.splitting import check_split
-from finetune.parallel.world import join
-from finetune.planning.memory import Demand
-from finetune.planning.tokens import with_new_tokens
-from finetune.system.hub import fetch
+from finetune.models.adapter import adapter_folder
+from finetune.models.config import ModelSpec, load_spec, source_folder
+from finetune.models.export.assets import Product
+from finetune.models.model import check_base_of
+from finetune.models.weight_files import SourceWeights
+from finetune.models.weights import Source
+from finetune.run.tokens import with_new_tokens
+from finetune.support.console import set_console
+from finetune.support.errors import UserError
+from finetune.support.hub import fetch
+from finetune.support.launch import detect_launch
+from finetune.support.world import join
 
 _OTHER_KEYS = (
     "learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm", "seed", "cache_dir",

@@ -12,20 +12,20 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from finetune.attention.kernels.cpu import CpuFlash
-from finetune.attention.kernels.delta import TorchDelta
-from finetune.attention.mixer import Softmax
-from finetune.basics.console import log
-from finetune.basics.errors import UserError, first_line
 from finetune.batching.step import Planner
 from finetune.config.layout import Layout
-from finetune.model.build import stored_buffers
-from finetune.model.config import ModelSpec
-from finetune.model.decoder import Decoder, DeviceChunk
-from finetune.model.recompute import MemoryPlan
-from finetune.model.shards import local, shard_of
-from finetune.objectives.base import Objective
-from finetune.parallel.backend import Backend, MixerFactory, Tools
+from finetune.engine.attention.kernels.cpu import CpuFlash
+from finetune.engine.attention.kernels.delta import TorchDelta
+from finetune.engine.attention.mixer import Softmax
+from finetune.engine.decoder import Decoder, DeviceChunk
+from finetune.engine.parallel.backend import Backend, MixerFactory, Tools
+from finetune.engine.recompute import MemoryPlan
+from finetune.learner.objectives.base import Objective
+from finetune.models.build import stored_buffers
+from finetune.models.config import ModelSpec
+from finetune.models.shards import local, shard_of
+from finetune.support.console import log
+from finetune.support.errors import UserError, first_line
 
 # Sizes, and lengths beyond which a family behaves otherwise. Each is lowered to this where the config has it.
 _SHRUNKEN = {

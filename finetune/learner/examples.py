@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune.basics.errors import UserError
 from finetune.batching.markers import marker_start
 from finetune.batching.microbatch import Document
 from finetune.data.columns import COLUMNS, documents_and_targets
 from finetune.data.records.tokenized import may_mark_targets
+from finetune.support.errors import UserError
 
 
 def _numbers(value: Any) -> np.ndarray:

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from finetune.checkpoint.assets import FORM, Product, build_assets, read_form
-from finetune.checkpoint.export import export_live
-from finetune.checkpoint.rounding import Rounding, for_computing
-from finetune.checkpoint.serving import write_export
-from finetune.learner.engine import Engine
-from finetune.model.config import export_dtype
-from finetune.model.shards import local, shard_of
-from finetune.model.weights import SourceWeights
-from finetune.parallel.apply import compute_dtype
+from finetune.engine.engine import Engine
+from finetune.engine.parallel.apply import compute_dtype
+from finetune.models.config import export_dtype
+from finetune.models.export.assets import FORM, Product, build_assets, read_form
+from finetune.models.export.tensors import export_live
+from finetune.models.export.writing import write_export
+from finetune.models.rounding import Rounding, for_computing
+from finetune.models.shards import local, shard_of
+from finetune.models.weight_files import SourceWeights
 
 
 @dataclass(frozen=True)

@@ -16,38 +16,38 @@ import xxhash
 from torch import Tensor
 from transformers import GenerationConfig
 
-from finetune.basics.errors import RunError, UserError
 from finetune.batching.microbatch import Document
 from finetune.batching.step import Planner, Step
-from finetune.checkpoint.assets import served_generation
-from finetune.checkpoint.state import TrainState
 from finetune.config.rules import RULES
-from finetune.decoding.prefix_cache import PrefixCache
-from finetune.decoding.sampler import Reply, Request, Sampler, Sampling
+from finetune.data.steps import ROOM_FOR_BRANCHES
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
+from finetune.engine.dither import dithered
+from finetune.engine.engine import Between, Engine
+from finetune.engine.fitting import PROCESS_BYTES, choose, fitted
+from finetune.engine.memory import USABLE_SHARE, Demand, MemoryModel
+from finetune.engine.parallel.apply import checked_backend, compute_dtype, parallelize
+from finetune.engine.parallel.ring import load_library
+from finetune.engine.recompute import MemoryPlan
+from finetune.engine.shape import shape_of
 from finetune.learner import passes, saving
 from finetune.learner.blueprint import Blueprint, from_settings
-from finetune.learner.dither import dithered
-from finetune.learner.engine import Between, Engine
 from finetune.learner.examples import read_examples
 from finetune.learner.exporting import Exporter
+from finetune.learner.objectives.base import Objective, StepLoss
+from finetune.learner.objectives.choice import Function
 from finetune.learner.sampling import Talk, decoding
-from finetune.model.activated import act_from_marker
-from finetune.model.build import empty_model
-from finetune.model.packed import formats_of
-from finetune.model.recompute import MemoryPlan
-from finetune.model.shape import shape_of
-from finetune.model.shards import local
-from finetune.model.weights import load_buffers
-from finetune.objectives.base import Objective, StepLoss
-from finetune.objectives.choice import Function
-from finetune.parallel.apply import checked_backend, compute_dtype, parallelize
-from finetune.parallel.ring import load_library
-from finetune.planning.fitting import PROCESS_BYTES, choose, fitted
-from finetune.planning.job import check_ring_suits, make_planner
-from finetune.planning.memory import USABLE_SHARE, Demand, MemoryModel
-from finetune.planning.work import ROOM_FOR_BRANCHES
-from finetune.system import devices, host
-from finetune.system.storage import digest
+from finetune.learner.state import TrainState
+from finetune.models.activated import act_from_marker
+from finetune.models.build import empty_model
+from finetune.models.export.assets import served_generation
+from finetune.models.quantized.packed import formats_of
+from finetune.models.shards import local
+from finetune.models.weight_files import load_buffers
+from finetune.run.run import check_ring_suits, make_planner
+from finetune.support import devices, host
+from finetune.support.errors import RunError, UserError
+from finetune.support.files import digest
 
 Examples = Sequence[dict[str, Any]]
 

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.basics.errors import UserError
 from finetune.batching.step import Step
-from finetune.learner.engine import Between, Engine
-from finetune.model.decoder import Predictions
-from finetune.model.head import Head
-from finetune.objectives.base import Objective
-from finetune.system.devices import to_device
+from finetune.engine.decoder import Predictions
+from finetune.engine.engine import Between, Engine
+from finetune.engine.head import Head
+from finetune.learner.objectives.base import Objective
+from finetune.support.devices import to_device
+from finetune.support.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from finetune.basics.errors import UserError
-from finetune.checkpoint.assets import Product, as_ids, served_generation, served_template
 from finetune.data.records.fields import Fields
 from finetune.data.records.prompts import read_prompts
 from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
-from finetune.learner.engine import Engine
-from finetune.parallel.fsdp import keep_gathered
+from finetune.engine.engine import Engine
+from finetune.engine.parallel.fsdp import keep_gathered
+from finetune.models.export.assets import Product, as_ids, served_generation, served_template
+from finetune.support.errors import UserError
 
 
 @dataclass(frozen=True)

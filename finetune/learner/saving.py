@@ -5,20 +5,20 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.errors import UserError
-from finetune.basics.secrets import redact
-from finetune.checkpoint.assets import Product
-from finetune.checkpoint.format import ASSETS, MANIFEST, Checkpoint, checkpoint_path, named_checkpoint, readable
-from finetune.checkpoint.identity import changes, describe_model
-from finetune.checkpoint.model_files import exporting_runs
-from finetune.checkpoint.save import Saver, verified
-from finetune.checkpoint.saved import check_base_of
-from finetune.checkpoint.state import TrainState
 from finetune.learner.exporting import Exporter
-from finetune.model.config import export_dtype
-from finetune.model.weights import SourceWeights
-from finetune.runs.folder import RunFolder
-from finetune.system.storage import contents, set_aside, sync_folder, writing
+from finetune.learner.state import TrainState
+from finetune.models.checkpoint.format import ASSETS, MANIFEST, Checkpoint, checkpoint_path, named_checkpoint, readable
+from finetune.models.checkpoint.writer import Saver, verified
+from finetune.models.config import export_dtype
+from finetune.models.export.assets import Product
+from finetune.models.export.files import exporting_runs
+from finetune.models.identity import changes, describe_model
+from finetune.models.model import check_base_of
+from finetune.models.weight_files import SourceWeights
+from finetune.run.folder import RunFolder
+from finetune.support.errors import UserError
+from finetune.support.files import contents, set_aside, sync_folder, writing
+from finetune.support.secrets import redact
 
 _RUN = "a Learner"  # in place of the name of the run that saved it
 

@@ -24,10 +24,10 @@ from test_mesh import EXPERTS
 from transformers import TrainerCallback
 
 from finetune import Learner, Trainer, cli, load_recipe
-from finetune.attention import vetting
-from finetune.basics.errors import Echo
 from finetune.cluster import diagnostics
-from finetune.system import devices, pages
+from finetune.engine.attention import vetting
+from finetune.support import devices, pages
+from finetune.support.errors import Echo
 from simulator import device
 
 OTHER_MODEL = "gemma3_text"  # A setting whose value is "other" gets a model of this family.

@@ -12,14 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.console import log
-from finetune.basics.errors import UserError, first_line
 from finetune.data.files.sources import KINDS, read_batches, read_file
 from finetune.data.files.splits import choose_split, find_splits, of_one_split
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import PROSE, Record
 from finetune.data.shards.listing import HELD_OUT
-from finetune.system.text import kind_of, open_text
+from finetune.support.console import log
+from finetune.support.errors import UserError, first_line
+from finetune.support.text import kind_of, open_text
 
 _NOTES = re.compile(r"(readme|licen[cs]e)\.", re.IGNORECASE)
 _METADATA = ("dataset_info.json", "dataset_infos.json")

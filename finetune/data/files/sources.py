@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from finetune.basics.errors import UserError, first_line
-from finetune.basics.limits import DECODER, RECORD_CHARACTERS, TOO_DEEP, PastLimit, check_depth, parse_json, text_size
 from finetune.data.files.tables import read_table
 from finetune.data.records.fields import Fields, is_turn, normal_name
 from finetune.data.records.record import PROSE, TOO_LARGE, Record, read_lines
-from finetune.system.text import is_valid, kind_of, open_text
+from finetune.support.errors import UserError, first_line
+from finetune.support.limits import DECODER, RECORD_CHARACTERS, TOO_DEEP, PastLimit, check_depth, parse_json, text_size
+from finetune.support.text import is_valid, kind_of, open_text
 
 KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", *PROSE)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from finetune.basics.console import log
-from finetune.basics.errors import UserError
 from finetune.data.records.fields import normal_name
 from finetune.data.records.record import PROSE, Record
-from finetune.system.text import kind_of
+from finetune.support.console import log
+from finetune.support.errors import UserError
+from finetune.support.text import kind_of
 
 _WORDS = {
     "train": ("train", "training"),

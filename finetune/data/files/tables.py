@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.errors import UserError
-from finetune.basics.limits import RECORD_CHARACTERS
 from finetune.data.records.fields import Fields, normal_name
 from finetune.data.records.record import Record, read_lines
-from finetune.system.text import open_text
+from finetune.support.errors import UserError
+from finetune.support.limits import RECORD_CHARACTERS
+from finetune.support.text import open_text
 
 _HEADER_LINES = 30
 _WELL_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')

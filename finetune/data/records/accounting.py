@@ -9,9 +9,9 @@ import re
 import shlex
 from typing import Any
 
-from finetune.basics.limits import levels, text_size
 from finetune.data.records.fields import PROMPTS, SYSTEMS, as_number, is_empty, is_turn, normal_name
 from finetune.data.records.record import BadRecord
+from finetune.support.limits import levels, text_size
 
 
 def _names(words: str) -> re.Pattern[str]:

@@ -9,14 +9,14 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
 
-from finetune.basics.errors import UserError
-from finetune.basics.limits import text_size
 from finetune.data.records.fields import Fields
 from finetune.data.records.forms import conversations_of, examples_of
 from finetune.data.records.keeping import Keeping, required
 from finetune.data.records.record import BadRecord, Record
 from finetune.data.records.tokens import ChatEncoder, Example
-from finetune.system.host import when_orphaned
+from finetune.support.errors import UserError
+from finetune.support.host import when_orphaned
+from finetune.support.limits import text_size
 
 _BATCH_CHARACTERS = 2**18
 

@@ -5,8 +5,8 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from finetune.basics.limits import PastLimit, parse_json
 from finetune.data.records.record import BadRecord
+from finetune.support.limits import PastLimit, parse_json
 
 CHATS = ("messages", "conversations", "conversation", "contents")
 PROMPTS, COMPLETIONS = ("prompt", "instruction", "question"), ("completion", "output", "response", "answer")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from finetune.basics.errors import UserError
-from finetune.basics.limits import RECORD_CHARACTERS
+from finetune.support.errors import UserError
+from finetune.support.limits import RECORD_CHARACTERS
 
 PROSE = (".txt", ".md")  # each such file is one record of plain text
 TOO_LARGE = f"it is longer than the limit of {RECORD_CHARACTERS:,} characters"

@@ -8,9 +8,9 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from finetune.basics.errors import UserError, first_line
 from finetune.data.records.record import BadRecord
 from finetune.data.records.turns import REASONINGS
+from finetune.support.errors import UserError, first_line
 
 TEMPLATE_DATE = date(2024, 7, 26)  # what Llama 3.1's template says when it is given no date
 INSIDE_ANSWERS = re.compile(r"think|thought|reason|tool|function|call|arg|answer", re.IGNORECASE)  # in a tag's name

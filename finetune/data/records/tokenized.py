@@ -11,7 +11,7 @@ from finetune.data.records.accounting import account_for, ignoring, rates_the_an
 from finetune.data.records.fields import CHATS, COMPLETIONS, PROMPTS, Fields, is_empty, lowered, parsed
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import ChatEncoder, Example
-from finetune.system.storage import digest
+from finetune.support.files import digest
 
 _FROM_THE_TOKENIZER = ("token_type_ids", "special_tokens_mask", "word_ids")
 CHECKSUM = "sampled_as"  # a field of `finetune generate`'s lines

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from finetune.basics.limits import levels
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.record import BadRecord
 from finetune.data.records.rendering import Rendering
 from finetune.data.records.replies import Replies, Span
 from finetune.data.records.template import TEMPLATE_DATE, Template, template_text
 from finetune.data.windows import WINDOW, tokenize
+from finetune.support.limits import levels
 
 _BREAK = "\ufdd0"  # a non-character. Inside a special token, it keeps the tokenizer from seeing one
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.data.records.fields import is_empty, listed, lowered, normal_name, parsed, take
 from finetune.data.records.record import BadRecord
-from finetune.system.text import is_valid
+from finetune.support.text import is_valid
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs")
 _WRAPPERS = ("function", "tool_spec", "function_declarations")

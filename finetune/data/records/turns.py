@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.basics.limits import text_size
 from finetune.data.records.accounting import WEIGHTS, ignoring
 from finetune.data.records.fields import COMPLETIONS, PROMPTS, as_number, is_empty, listed, lowered, normal_name, take
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tools import order_of_results, read_call
-from finetune.system.text import is_valid
+from finetune.support.limits import text_size
+from finetune.support.text import is_valid
 
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),

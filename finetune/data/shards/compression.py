@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from finetune.basics.errors import UserError, first_line
-from finetune.system.storage import atomic_file
+from finetune.support.errors import UserError, first_line
+from finetune.support.files import atomic_file
 
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}  # MDS's name -> Arrow's
 

@@ -12,13 +12,13 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from finetune.basics.errors import UserError
 from finetune.batching.order import members
 from finetune.batching.trees import common_length, sort_documents
 from finetune.config.rules import FIRST_RULES
 from finetune.data.groups import find_groups, first_rule_groups, is_named
 from finetune.data.shards.reader import Shards
-from finetune.system.storage import atomic_file, cache_entry
+from finetune.support.errors import UserError
+from finetune.support.files import atomic_file, cache_entry
 
 _CACHE_VERSION = 4
 Read = Callable[[int], np.ndarray]

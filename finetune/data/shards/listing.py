@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.console import command, log
-from finetune.basics.errors import UserError
 from finetune.data.columns import TARGETS
 from finetune.data.shards.mds import FIRST_NEEDED, NEEDED, Column, Damaged, check_encoding
-from finetune.system.storage import read_json
+from finetune.support.console import command, log
+from finetune.support.errors import UserError
+from finetune.support.files import read_json
 
 MANIFEST = "manifest.json"
 VALIDATION, HELD_OUT = "validation", "validation.jsonl"  # as shards, and as records

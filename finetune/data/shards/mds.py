@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from finetune.data.columns import COLUMNS
-from finetune.system.storage import atomic_file, write_json
+from finetune.support.files import atomic_file, write_json
 
 UNITS, KEPT = "prefix_units", "record_columns"
 FIRST_NEEDED = ("input_ids", "indices", "mask", UNITS)  # all that is read under earlier rules

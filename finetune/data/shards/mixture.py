@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.basics.errors import UserError
-from finetune.basics.limits import ROWS_PER_EPOCH
 from finetune.config.rules import RULES
 from finetune.data.shards.index import Index, cached_index
 from finetune.data.shards.reader import Shards
+from finetune.support.errors import UserError
+from finetune.support.limits import ROWS_PER_EPOCH
 
 
 @dataclass(frozen=True)

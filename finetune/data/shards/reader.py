@@ -11,14 +11,14 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from finetune.basics.errors import UserError
 from finetune.config.rules import RULES
 from finetune.data.columns import COLUMNS, documents_and_targets
 from finetune.data.shards.compression import unpack
 from finetune.data.shards.listing import MANIFEST, Shard, ShardFile, list_shards
 from finetune.data.shards.mds import FIRST_NEEDED, KEPT, NEEDED, UNITS, Damaged, read_columns
 from finetune.data.shards.remote import fetch_remote, is_remote
-from finetune.system.storage import cache_entry, check_version, digest, hash_file, read_json
+from finetune.support.errors import UserError
+from finetune.support.files import cache_entry, check_version, digest, hash_file, read_json
 
 FORMAT = "long-finetune/shards"
 FORMAT_VERSION = 3  # 2 adds the units, and 3 the records' columns. Shards that have none of those are still version 2

@@ -5,10 +5,10 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from finetune.basics.console import log
-from finetune.basics.errors import UserError, first_line
 from finetune.data.shards.listing import MANIFEST, read_index
-from finetune.system.storage import cache_entry, digest, write_text
+from finetune.support.console import log
+from finetune.support.errors import UserError, first_line
+from finetune.support.files import cache_entry, digest, write_text
 
 TRIES = 4
 

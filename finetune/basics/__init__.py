@@ -1,1 +1,0 @@
-"""What every part keeps to: our errors, the console, the limits on input, and hiding secrets."""

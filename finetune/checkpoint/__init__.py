@@ -1,1 +1,0 @@
-"""Checkpoints: their format and storage, saving, resuming, and the exported model."""

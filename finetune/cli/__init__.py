@@ -1,0 +1,65 @@
+"""Dispatch. A command's module is imported only when it is asked for, so that `--help` is instant."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from finetune import __version__
+from finetune.support.errors import Echo, RunError, UserError, nearest
+
+COMMANDS = {
+    "demo": "Fine-tune a small model end to end, in a few minutes",
+    "pack": "Turn chats, text or tokens into packed shards",
+    "inspect": "Show what is in shards, with the targets highlighted",
+    "plan": "Estimate memory, disk and hours before you queue",
+    "train": "Train from a recipe and flags, in one process or under a launcher",
+    "submit": "Send a run to Slurm, PBS, Flux or Ray",
+    "sweep": "Run a grid of settings",
+    "report": "Show and compare runs, and say why one failed",
+    "eval": "Measure loss and accuracy on held-out data",
+    "generate": "Sample replies to prompts, as a file that pack reads",
+    "probes": "Write questions that test whether a long context works",
+    "export": "Turn a checkpoint into a Hugging Face model or adapter",
+    "doctor": "Check the installation, the devices and a recipe",
+}
+
+
+def _usage() -> str:
+    commands = "".join(f"  {name:<10}{text}\n" for name, text in COMMANDS.items())
+    return (
+        f"usage: finetune COMMAND [--help] ...\n\nFine-tune open language models on very long examples.\n\n{commands}"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0, with 2 after a mistake of the user's, or with 1 after any other failure."""
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"long-finetune {__version__}" if name == "--version" else _usage())
+        return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"There is no command '{name}'.{nearest(name, COMMANDS)} See `finetune --help`.")
+        return int(importlib.import_module(f"finetune.cli.{name}").main(rest) or 0)
+    except (UserError, RunError) as error:
+        return report_error(error)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def report_error(error: Exception) -> int:
+    from finetune.support.console import printable
+    from finetune.support.secrets import redact
+
+    if not isinstance(error, Echo):
+        print(f"Error: {printable(redact(str(error)))}", file=sys.stderr, flush=True)
+    return 2 if isinstance(error, UserError) else 1

@@ -1,0 +1,54 @@
+"""finetune train"""
+
+import os
+import signal
+
+from finetune.cli.flags import Parser, recipe_of
+from finetune.cli.ranks import ending_promptly, importing, speaking_once
+from finetune.support.launch import detect_launch
+
+_USAGE = """torchrun [--nproc-per-node N] finetune.py [--recipe NAME_OR_PATH] [--key value ...]
+       torchrun [--nproc-per-node N] -m finetune train ...   the same, outside the checkout
+       finetune train ...                                    the same, in one process"""
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        "train", "A recipe is flat YAML with the keys below. Flags override it, and are enough alone.", _USAGE
+    )
+    parser.add_recipe_flags(shown=True)
+    return parser
+
+
+def _train(argv: list[str]) -> None:
+    with speaking_once():
+        recipe = recipe_of(make_parser().parse(argv))
+        from finetune.cli.early import check_early
+
+        check_early(recipe, (launch := detect_launch()).ranks, launch.local_ranks)
+        with importing():
+            from finetune.run.trainer import Trainer
+            from finetune.support.world import leave
+
+        trainer = Trainer(recipe)
+        if recipe.do_train:
+            trainer.train()
+        else:
+            trainer.evaluate()
+    leave()
+
+
+def main(argv: list[str]) -> None:
+    if not argv or {"-h", "--help"} & set(argv):
+        make_parser().print_help()
+        return
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # rows differ in length
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # A time-limit warning that comes while the libraries load is kept for the Trainer, not fatal.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    try:
+        with ending_promptly():
+            _train(argv)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

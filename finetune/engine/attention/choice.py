@@ -1,0 +1,81 @@
+"""Which kernel a run uses. `auto` is a fixed order of preference, never a timing, so that a resumed run repeats."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from finetune.engine.attention.kernels.base import Declared, Kernel, Need
+from finetune.engine.attention.kernels.cpu import CpuFlash
+from finetune.engine.attention.kernels.cudnn import Cudnn
+from finetune.engine.attention.kernels.delta import FlaDelta, TorchDelta
+from finetune.engine.attention.kernels.efficient import Efficient
+from finetune.engine.attention.kernels.flash import Flash2, Flash3, Flash4
+from finetune.engine.attention.kernels.portable import Portable
+from finetune.engine.attention.vetting import Verdict, vet
+from finetune.support import devices
+from finetune.support.console import log
+from finetune.support.errors import RunError, UserError
+
+KERNELS: dict[str, type[Kernel]] = {
+    kind.name: kind for kind in (Flash3, Flash4, Cudnn, Flash2, Efficient, CpuFlash, Portable)
+}
+DELTA_KERNELS = {kind.name: kind for kind in (FlaDelta, TorchDelta)}
+_CUDNN_IS_FASTER = (9, 10)  # Hopper, and Blackwell's data-centre cards
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Any
+    error: float  # in its self-check
+
+
+def kernel_need(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, *features: str) -> Need:
+    return Need(device, dtype, heads, kv_heads, dim, frozenset(features), devices.generation(device))
+
+
+def alone(verdict: Verdict) -> list[Verdict]:
+    """The `gather` of a rank that chooses a kernel for itself."""
+    return [verdict]
+
+
+def _objection(kind: type[Declared], need: Need, named: bool) -> str | None:
+    if kind.name == Cudnn.name and not named and need.generation not in _CUDNN_IS_FASTER:
+        return "FlashAttention-2 is faster on this GPU"
+    return kind.objection(need)
+
+
+def likely_kernel(name: str, need: Need, kinds: Mapping[str, type[Declared]] = KERNELS) -> str:
+    """What `choose_kernel` will take if no self-check fails. For planning, where the device is not at hand."""
+    suited = (kind.name for kind in kinds.values() if not _objection(kind, need, named=False))
+    return next(suited, "") if name == "auto" else name
+
+
+def choose_kernel(
+    name: str, need: Need, gather: Callable[[Verdict], list[Verdict]], kinds: Mapping[str, type[Declared]] = KERNELS
+) -> Choice:
+    """Return the named kernel, or the first that suits and passes its self-check on every rank.
+
+    All ranks call this together. `gather` gives each of them the verdicts of all.
+    """
+    named, failure = name != "auto", ""
+    for kind in [kinds[name]] if named else kinds.values():
+        objections = [v.problem for v in gather(Verdict(problem=_objection(kind, need, named))) if v.problem]
+        if objections and named:
+            raise UserError(f"attention_kernel {name} cannot be used: {objections[0]}. Set attention_kernel auto.")
+        if objections:
+            log.debug(f"Not using {kind.name}: {objections[0]}")
+            continue
+        verdicts = gather(vet(kind, need))  # type: ignore[arg-type]
+        problems = [f"on rank {rank}, {verdict.problem}" for rank, verdict in enumerate(verdicts) if verdict.problem]
+        if not problems:
+            return Choice(kind(), max(verdict.error for verdict in verdicts))
+        failure = f"The attention self-check failed for the kernel {kind.name} in {need.dtype}: {problems[0]}."
+        if not named:
+            log.warning(f"{failure} It is passed over, so training may be slower.")
+    advice = "Set attention_kernel auto, or try" if named else "Try"
+    raise RunError(
+        f"{failure or 'No attention kernel suits this model.'} Training has not started. "
+        f"{advice} another build of torch, and report this with the output of `finetune doctor`."
+    )

@@ -1,0 +1,141 @@
+"""Which attention kernel gets how much of a run's arithmetic, and how much that slows the run.
+
+The shares are counted on the blocks of real step plans, because cuDNN takes only the large ones.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from finetune.batching.blocks import Pass
+from finetune.batching.chunks import IDLE
+from finetune.batching.lookback import look_back
+from finetune.batching.microbatch import MicroBatch
+from finetune.batching.step import Work
+from finetune.data.steps import plan_rows, sampled_steps
+from finetune.engine.attention.kernels.cudnn import Cudnn, key_pieces
+from finetune.engine.attention.kernels.flash import Flash2
+from finetune.engine.attention.mixer import Softmax
+from finetune.engine.parallel.apply import planned_requests
+from finetune.engine.parallel.backend import Store, passes_of
+from finetune.engine.parallel.splitting import gathered_shape
+from finetune.run.run import Job
+
+# Each kernel's speed as a share of the best kernel's, by the GPU's generation. These are assumptions, not
+# measurements.
+_FLASH2_SPEED = {9: 0.55, 10: 0.3}
+_CUDNN_SPEED = {9: 0.9, 10: 1.0}
+_SHARE_OF_FLASH2_SPEED = {"efficient": 0.5, "portable": 0.05}
+_MOST_STEPS = 16
+_MOST_TOKENS = 2**21  # The sample of steps ends once it has so many computed tokens.
+
+
+def relative_speed(kernel: str, generation: int) -> float:
+    flash2 = _FLASH2_SPEED.get(generation, 1.0)
+    if kernel == Cudnn.name:
+        return _CUDNN_SPEED.get(generation, 0.8)
+    if kernel == Flash2.name:
+        return flash2
+    return flash2 * _SHARE_OF_FLASH2_SPEED[kernel] if kernel in _SHARE_OF_FLASH2_SPEED else 1.0
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """How many times longer attention takes than on the GPU's best kernel."""
+
+    full: float = 1.0  # in the layers without a window
+    windowed: float = 1.0
+
+    def applied(self, work: Work) -> Work:
+        """Return work with as many more query-key pairs as would take the best kernel the same time."""
+        changes = {}
+        for kind in ("computed", "target", "frozen", "stored"):
+            for name, factor in ((f"{kind}_pairs", self.full), (f"{kind}_window_pairs", self.windowed)):
+                changes[name] = round(getattr(work, name) * factor)
+        return replace(work, **changes)
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    shares: dict[str, float]  # of attention's FLOPs, by the kernel's name, with the largest first
+    slowdown: Slowdown
+
+
+def _kernel_calls(batch: MicroBatch, window: int | None, is_last: bool) -> Iterator[tuple[Pass, bool]]:
+    """Yield each pass that one layer gives its kernel in training, and whether that pass has a backward."""
+    store = Store(batch)
+    for turn, chunk in batch.turns(backward=True):
+        if turn.chunk == IDLE:
+            continue
+        own_window = window if window and window < chunk.longest_document else None
+        passes = list(passes_of(chunk, own_window, is_last))
+        if len(batch.chunks) > 1 and not own_window:  # Each earlier chunk's keys are a call of their own.
+            divided = look_back(passes, chunk.places, store.shelved(None))
+            passes = divided.near + [each for far in divided.far.values() for each in far]
+        for each in passes:
+            yield each, turn.has_loss
+
+
+def _pairs_by_kernel(plan: Pass, kernel: str, width: int) -> Counter[str]:
+    """Count a pass's query-key pairs. `width` is the heads of one rank times their size."""
+    pairs = Counter[str]()
+    sizes = zip(np.diff(plan.queries.offsets).tolist(), np.diff(plan.keys.offsets).tolist(), strict=True)
+    for queries, keys in sizes:
+        if plan.window:
+            all_pairs = int(np.arange(keys - queries + 1, keys + 1).clip(max=plan.window).sum())
+        else:
+            all_pairs = queries * (queries + 1) // 2 if plan.causal else queries * keys
+        if kernel != Cudnn.name:
+            pairs[kernel] += all_pairs
+            continue
+        cudnn_keys = 0 if plan.window else sum(key_pieces(queries, keys, plan.causal, width))
+        cudnn_pairs = all_pairs * cudnn_keys // keys
+        pairs.update({Cudnn.name: cudnn_pairs, Flash2.name: all_pairs - cudnn_pairs})
+    return pairs
+
+
+def _sampled_micro_batches(job: Job) -> Iterator[MicroBatch]:
+    """Yield those of the first rank, which gets the costliest one of each round."""
+    steps = sampled_steps(job.train, job.order, job.schedule.steps)
+    tokens = 0
+    for number in steps[:: -(-len(steps) // _MOST_STEPS)]:
+        step = plan_rows(job.train, job.order.rows(number), job.planner, rank=0)
+        yield from step.micro_batches
+        tokens += step.work.computed_tokens // job.layout.data
+        if tokens >= _MOST_TOKENS:
+            return
+
+
+def _slowdown(flops: Counter[str], generation: int) -> float:
+    seconds = sum(count / relative_speed(kernel, generation) for kernel, count in flops.items())
+    return seconds / flops.total() if flops.total() else 1.0
+
+
+def kernel_use(job: Job, generation: int) -> KernelUse:
+    """Of a GPU whose generation is not known, nothing is said, and its attention is taken to run at full speed."""
+    if not generation:
+        return KernelUse({}, Slowdown())
+    asked = planned_requests(job.shape, job.recipe, job.layout, generation)
+    layers = gathered_shape(job.shape, job.layout).layers
+    # Layers that attend alike have the same blocks, but for the last, in which only the targets have queries.
+    alike = Counter(
+        (replace(layer.mixes, sinks=None, source=None), number == len(layers))
+        for number, layer in enumerate(layers, 1)
+        if isinstance(layer.mixes, Softmax)
+    )
+    full = Counter[str]()
+    windowed = Counter[str]()
+    for batch in _sampled_micro_batches(job):
+        for (how, is_last), layer_count in alike.items():
+            request = asked[how.kind]
+            kernel = Flash2.name if job.layout.ring > 1 else request.likely_kernel
+            width = request.need.heads * request.need.head_dim
+            flops = windowed if how.window else full
+            for plan, has_backward in _kernel_calls(batch, how.window, is_last):
+                per_pair = 4 * width * layer_count * (3 if has_backward else 1)
+                flops.update({name: per_pair * count for name, count in _pairs_by_kernel(plan, kernel, width).items()})
+    together = full + windowed
+    shares = {kernel: count / together.total() for kernel, count in together.most_common()}
+    return KernelUse(shares, Slowdown(_slowdown(full, generation), _slowdown(windowed, generation)))

@@ -1,0 +1,81 @@
+"""Direct preference optimisation (arXiv 2305.18290), and the relatives that TRL offers under the same names.
+
+Each side of a pair has a score: its targets' summed log-probability, less the reference's. The loss is the mean over
+the step's pairs of some function of the two scores. Both sides share their prompt, so it is computed once.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from finetune.batching.microbatch import Document
+from finetune.batching.step import Step
+from finetune.learner.objectives.base import Objective, SecondModel, StepLoss
+from finetune.support.errors import UserError
+
+
+def _sides(documents: list[Document]) -> np.ndarray:
+    """For each document, twice the number of its pair, plus 1 if it is rejected. A side may be several documents."""
+    seen, pairs, sides = Counter[tuple[object, ...]](), dict[tuple[object, int], int](), []
+    for document in documents:
+        pair, chosen = document.columns["pair"], document.columns["chosen"]
+        seen[pair, chosen, len(document.ids)] += 1  # a dataset that is repeated may bring a pair twice
+        sides.append(2 * pairs.setdefault((pair, seen[pair, chosen, len(document.ids)]), len(pairs)) + (not chosen))
+    if len(set(sides)) < 2 * len(pairs):
+        raise UserError("A step holds only one side of a pair. Give both sides one value of `units`, as `pack` does.")
+    return np.array(sides)
+
+
+@dataclass
+class Dpo(Objective):
+    reference_name_or_path: str | None = None
+    beta: float = 0.1
+    loss_type: Sequence[str] = ("sigmoid",)
+    loss_weights: Sequence[float] = ()
+    label_smoothing: float = 0.0
+    columns = ("pair", "chosen")
+    terms = "pair"
+
+    def __post_init__(self) -> None:
+        self.second_model = SecondModel("reference", self.reference_name_or_path)
+
+    def count(self, step: Step) -> float:
+        return len(set(_sides(step.documents))) / 2
+
+    def _of_type(self, kind: str, log_probs: Tensor, scores: Tensor, lengths: Tensor) -> Tensor:
+        """Each is (pairs, 2), with the chosen side first."""
+        if kind == "sft":
+            return -log_probs[:, 0].sum() / lengths[:, 0].sum()
+        chosen, rejected = (scores / lengths if kind in ("sigmoid_norm", "ipo") else scores).T
+        margin, wrong = self.beta * (chosen - rejected), self.label_smoothing
+        match kind:
+            case "ipo":
+                losses = (chosen - rejected - 1 / (2 * self.beta)) ** 2
+            case "hinge":
+                losses = torch.relu(1 - margin)
+            case "apo_zero":
+                losses = 1 - torch.sigmoid(self.beta * chosen) + torch.sigmoid(self.beta * rejected)
+            case "robust":
+                losses = (wrong * logsigmoid(-margin) - (1 - wrong) * logsigmoid(margin)) / (1 - 2 * wrong)
+            case _:
+                losses = -logsigmoid(margin)
+        return losses.mean()
+
+    def step_loss(self, log_probs: list[Tensor], documents: list[Document]) -> StepLoss:
+        sides = torch.from_numpy(_sides(documents))
+
+        def by_side(values: list[Tensor]) -> Tensor:
+            sums = torch.stack([value.double().sum() for value in values])
+            return sums.new_zeros(int(sides.max()) + 1).index_add(0, sides, sums).view(-1, 2)
+
+        own, lengths = by_side(log_probs), by_side(list(map(torch.ones_like, log_probs)))
+        scores = own - by_side([torch.tensor(document.columns["reference"]) for document in documents])
+        weighted = zip(self.loss_type, self.loss_weights or [1.0] * len(self.loss_type), strict=True)
+        loss = torch.stack([weight * self._of_type(kind, own, scores, lengths) for kind, weight in weighted]).sum()
+        margins = self.beta * (scores[:, 0] - scores[:, 1])
+        return loss, {"accuracy": (margins > 0).double().mean(), "margin": margins.mean()}

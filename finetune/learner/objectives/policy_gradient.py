@@ -1,0 +1,61 @@
+"""Policy gradients on stored rollouts, with the losses of DAPO (arXiv 2503.14476) and CISPO (arXiv 2506.13585).
+
+Each target's loss follows from its rollout's advantage, and from the ratio of its probability now to that under the
+model which sampled it. The rollouts of a task share their prompt, so it is computed once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from finetune.batching.microbatch import Document
+from finetune.batching.step import Step
+from finetune.learner.objectives.base import Objective, Prepared, SecondModel, StepLoss, Student
+
+
+def _has_a_gradient(columns: dict[str, Any]) -> bool:
+    return bool(np.any(columns["advantage"]))
+
+
+@dataclass
+class PolicyGradient(Objective):
+    loss_type: Sequence[str] = ("dapo",)
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    columns = ("advantage",)
+    terms = "document"
+    second_model = SecondModel("sampler", is_wanted=_has_a_gradient)
+
+    def likely_kept(self, documents: list[Document]) -> list[Document]:
+        return [document for document in documents if _has_a_gradient(document.columns)]
+
+    def prepare(self, step: Step, student: Student) -> Prepared:
+        """A rollout with no advantage is not computed. Its targets still count in the others' weights."""
+        kept = self.likely_kept(step.documents)
+        return Prepared(step if len(kept) == len(step.documents) else student.arrange(kept))
+
+    def step_loss(self, log_probs: list[Tensor], documents: list[Document]) -> StepLoss:
+        def by_target(values: list[Any]) -> Tensor:
+            spread = (np.broadcast_to(value, len(own)) for value, own in zip(values, log_probs, strict=True))
+            return torch.from_numpy(np.concatenate(list(spread), dtype=np.float64))
+
+        advantage, sampler = (
+            by_target([each.columns[name] for each in documents]) for name in ("advantage", "sampler")
+        )
+        own, high = torch.cat(log_probs).double(), self.epsilon_high or self.epsilon
+        ratio = (own - sampler).exp()
+        match self.loss_type[0]:
+            case "cispo":
+                gains, clipped = ratio.detach().clamp(max=high) * advantage * own, (ratio > high) & (advantage > 0)
+            case "dapo":
+                gains = torch.minimum(ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + high) * advantage)
+                clipped = gains < ratio * advantage
+            case _:
+                gains, clipped = ratio * advantage, torch.zeros_like(ratio)
+        distance = ratio - 1 - (own - sampler)  # its mean estimates the KL divergence of the sampler from the model
+        metrics = {"clipped_share": clipped.double().mean(), "sampler_distance": distance.mean()}
+        return -(gains * by_target([document.weight for document in documents])).sum(), metrics

@@ -1,0 +1,154 @@
+"""An adapter's settings, from a recipe or from a PEFT folder. Only LoRA and activated LoRA are taken."""
+
+import importlib.util
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from finetune.config.recipe import Recipe
+from finetune.data.tokenizer import load_tokenizer
+from finetune.support.errors import UserError
+from finetune.support.files import read_json
+from finetune.support.hub import fetch
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+BASE_CONFIG = "base_config.json"  # with the run's overrides. Named config.json, it would hide the adapter
+BASE = "base_model.json"  # beside an adapter of ours: which weights it needs, and how they were quantized
+SUBFOLDER = "adapter"  # where an export keeps an adapter that is wrong on its base model's own config
+ALL_LINEAR, PATTERNS = "all-linear", ("rank_pattern", "alpha_pattern")
+# The settings that decide what an adapter computes. They are part of a run's identity.
+_DECISIVE = (
+    "r", "lora_alpha", "use_rslora", "target_modules", "exclude_modules", "modules_to_save", "layers_to_transform",
+    "layers_pattern", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "fan_in_fan_out",
+    "target_parameters",
+)  # fmt: skip
+_BOOKKEEPING = (
+    "peft_type", "task_type", "peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
+    "megatron_core", "qalora_group_size",
+)  # fmt: skip
+_HARMLESS: dict[str, tuple[Any, ...]] = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    settings: dict[str, Any]  # of PEFT's LoraConfig
+    folder: str | None = None  # where its weights are, unless it is new
+    modules: list[str] | None = None  # those that the folder adapts, by their names in the text model
+    vocabulary: int = 0  # the rows of the embedding, if the folder holds one
+    in_4bit: bool = False  # whether its base is quantized as it loads
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """The settings, naming the modules that the folder has. Its patterns may have been for a multimodal model."""
+        if self.modules is None:
+            return dict(self.settings)
+        own = {key: value for key, value in self.settings.items() if not re.search("exclude|layers_", key)}
+        return own | {"target_modules": self.modules}
+
+    @property
+    def marker(self) -> tuple[int, ...]:
+        return tuple(self.settings.get("alora_invocation_tokens") or ())
+
+
+def adapter_folder(folder: Path) -> Path | None:
+    """Where the folder's adapter lies, if it has one."""
+    return next((place for place in (folder, folder / SUBFOLDER) if (place / CONFIG).is_file()), None)
+
+
+def _need_peft() -> None:
+    if not importlib.util.find_spec("peft"):
+        raise UserError("Adapters need the `lora` extra. Run: pip install peft")
+
+
+def text_model_name(stored: str) -> str:
+    """The name of one of PEFT's stored tensors within the text model, also if it was saved from a multimodal one."""
+    name = re.sub(
+        r"^(model\.language_model|language_model\.model)\.", "model.", stored.removeprefix("base_model.model.")
+    )
+    return name.removeprefix("language_model.")
+
+
+def read_settings(folder: Path, training: bool) -> dict[str, Any]:
+    """The decisive settings in a folder's config. Any other that would change the result is refused."""
+    _need_peft()
+    if not (folder / CONFIG).is_file():
+        raise UserError(
+            f"{folder} has no {CONFIG}. Give the folder of a PEFT adapter, or a checkpoint as init_from_checkpoint."
+        )
+    stored = read_json(folder / CONFIG)
+    if stored.get("peft_type") != "LORA" or stored.get("task_type") not in (None, "CAUSAL_LM"):
+        kind = f"{stored.get('peft_type')} for {stored.get('task_type')}"
+        raise UserError(f"The adapter in {folder} is {kind}. Only LORA for CAUSAL_LM is supported.")
+    if training and stored.get("lora_dropout"):
+        raise UserError(
+            f"The adapter in {folder} has lora_dropout {stored['lora_dropout']}, which no two layouts would draw "
+            f"alike. Set it to 0 in a copy's {CONFIG}; that changes nothing about what it has learnt."
+        )
+    for key, value in stored.items():
+        if value and key not in (*_DECISIVE, *_BOOKKEEPING, "lora_dropout") and value not in _HARMLESS.get(key, ()):
+            raise UserError(f"The adapter in {folder} has {key} = {value}, which is not supported. Use a plain LoRA.")
+    return {key: stored[key] for key in _DECISIVE if stored.get(key) not in (None, False, [], {})}
+
+
+def _by_text_names(pattern: dict[str, Any], modules: list[str]) -> dict[str, Any]:
+    """PEFT matches a pattern's keys with the names that modules have in the whole model, vision tower and all."""
+    from peft.utils.other import get_pattern_key
+
+    keys = {text_model_name(name): get_pattern_key(list(pattern), name) for name in modules}
+    return {name: pattern[key] for name, key in keys.items() if key in pattern}
+
+
+def adapter_of(settings: dict[str, Any], folder: str | None, tensors: Iterable[str]) -> Adapter:
+    """`tensors` are the names under which PEFT stores its weights."""
+    owners = (name.removeprefix("base_model.model.").partition(".lora_A.")[0] for name in tensors if ".lora_A." in name)
+    stored = sorted(name for name in owners if not re.search(r"\.experts(\.base_layer)*$", name))  # fused ones aside
+    if (modules := sorted(map(text_model_name, stored))) != stored:
+        settings = settings | {key: _by_text_names(x, stored) for key, x in settings.items() if key in PATTERNS}
+    return Adapter(settings, folder, modules)
+
+
+def was_in_4bit(folder: Path) -> bool:
+    return (folder / BASE).exists() and "quantization" in read_json(folder / BASE)
+
+
+def read_adapter(folder: Path, training: bool = True) -> Adapter:
+    folder = adapter_folder(folder) or folder
+    settings = read_settings(folder, training)
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            names = list(file.keys())
+            rows = [file.get_slice(name).get_shape()[0] for name in names if name.endswith("embed_tokens.weight")]
+            adapter = adapter_of(settings, str(folder), names)
+            return replace(adapter, vocabulary=max(rows, default=0), in_4bit=was_in_4bit(folder))
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"Cannot read {folder / WEIGHTS}: {error}. Download it again. If there is only a .bin file, which is a "
+            "pickle and can run code, convert it to safetensors first."
+        ) from error
+
+
+def recipe_adapter(recipe: Recipe, tokenizer: Path | None, is_old: bool = False) -> Adapter | None:
+    if recipe.init_from_adapter:
+        adapter = read_adapter(fetch(recipe.init_from_adapter, weights=True))
+        return replace(adapter, in_4bit=adapter.in_4bit or recipe.load_in_4bit)
+    if not recipe.lora_r:
+        return None
+    _need_peft()
+    targets = [name for name in recipe.lora_target_modules if name != ALL_LINEAR]
+    if targets and ALL_LINEAR in recipe.lora_target_modules and not is_old:
+        targets.append(ALL_LINEAR)
+    marker = tokenizer and load_tokenizer(tokenizer).encode(recipe.alora_invocation_string, add_special_tokens=False)
+    settings = {
+        "r": recipe.lora_r,
+        "lora_alpha": recipe.lora_alpha or 2 * recipe.lora_r,
+        "use_rslora": recipe.use_rslora,
+        "target_modules": sorted(targets),
+        "target_parameters": sorted(recipe.lora_target_parameters),
+        "modules_to_save": sorted(recipe.lora_modules_to_save),
+        "alora_invocation_tokens": marker,
+    }
+    return Adapter({key: value for key, value in settings.items() if value}, in_4bit=recipe.load_in_4bit)

@@ -1,0 +1,78 @@
+"""The stock model with no weights yet, and the few places in it that we need to know."""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM
+
+from finetune.models.config import ModelSpec
+from finetune.models.lora import add_adapter
+from finetune.support.errors import UserError, first_line
+
+_FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f", "embedding_norm")
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """accelerate moves a parameter to the meta device only once it has been allocated, and fused experts take 30 GB."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.empty, torch.zeros):
+            on_meta = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if on_meta.numel() >= 2**24:
+                return on_meta
+        return function(*args, **(kwargs or {}))
+
+
+def empty_model(spec: ModelSpec, frozen_dtype: torch.dtype = torch.float32) -> Any:
+    """Parameters are on the meta device, in fp32 unless an adapter freezes them. Buffers, such as rope's, are real."""
+    config = spec.config()
+    try:
+        with init_empty_weights(include_buffers=False), _LargeOnMeta():
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    except Exception as error:  # a family may raise anything over sizes that do not suit it
+        raise UserError(f"The model cannot be built: {first_line(error)}. Check config_overrides.") from error
+    model.tie_weights()  # moving them to the meta device has parted them
+    if spec.adapter:
+        add_adapter(model, layers_of(model), spec.adapter)
+        for parameter in model.parameters():
+            if not parameter.requires_grad:
+                parameter.data = parameter.data.to(frozen_dtype)
+    return model
+
+
+def allocate(model: Any, storage: torch.device, compute: torch.device) -> None:
+    """Give the parameters memory, which holds garbage until they are loaded. Buffers and ties are as before."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    firsts = {parameter: name for name, parameter in model.named_parameters()}
+    twins = {name: firsts[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    model.to_empty(device=storage)
+    restored = {name: buffer.to(compute) for name, buffer in buffers.items()}
+    restored |= {name: model.get_parameter(first) for name, first in twins.items() if name != first}
+    for name, tensor in restored.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def stored_buffers(model: Any) -> dict[str, torch.Tensor]:
+    """Values that a model's files hold and that never train, such as a router's bias."""
+    stored = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def body_of(model: Any) -> Any:
+    """The model without its head. A few families name the wrong attribute as their base model."""
+    return getattr(model, "model", model.base_model)
+
+
+def layers_of(model: Any) -> nn.ModuleList:
+    lists = [child for child in body_of(model).children() if isinstance(child, nn.ModuleList)]
+    if len(lists) != 1:
+        raise UserError(f"The model is refused: {type(model).__name__} is not one stack of layers. Choose another.")
+    return lists[0]
+
+
+def final_norm(model: Any) -> nn.Module:
+    return next((module for name, module in body_of(model).named_children() if name in _FINAL_NORMS), nn.Identity())

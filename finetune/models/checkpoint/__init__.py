@@ -1,0 +1,1 @@
+"""Checkpoint folders: their manifest, their tensor files, and how the ranks write one together."""

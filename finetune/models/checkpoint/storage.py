@@ -1,0 +1,176 @@
+"""Storage for `torch.distributed.checkpoint`: safetensors files, indexed in our JSON manifest.
+
+torch's own storage pickles its index, so opening a checkpoint could run code, and its layout is torch's to change.
+Planning, the removal of replicas and resharding all stay torch's.
+"""
+
+import json
+import math
+import struct
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+import xxhash
+from safetensors import safe_open
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.futures import Future
+
+from finetune.models.checkpoint.format import Checkpoint
+from finetune.models.shards import Shard
+from finetune.support.errors import UserError
+from finetune.support.files import atomic_file
+
+_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+
+def write_safetensors(
+    path: Path, shapes: dict[str, list[int]], dtype: Callable[[str], torch.dtype], tensor: Callable[[str], torch.Tensor]
+) -> dict[str, Any]:
+    """Holds one tensor at a time, where the library wants them all at once. Returns the file's size and checksum."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype(name).itemsize
+        header[name] = {"dtype": _CODES[dtype(name)], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    head = struct.pack("<Q", len(text)) + text
+    checksum = xxhash.xxh3_64(head)
+    with atomic_file(path) as file:
+        file.write(head)
+        for name in shapes:
+            data = tensor(name).to("cpu", dtype(name)).contiguous().view(-1).view(torch.uint8).numpy().data
+            file.write(data)
+            checksum.update(data)
+    return {"size": len(head) + end, "xxh3_64": checksum.hexdigest()}
+
+
+def _done(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+class _Passive:
+    """The parts of torch's storage interface where ours has nothing to do."""
+
+    def reset(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    set_up_storage_writer = set_up_storage_reader = finish = reset
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    prepare_global_plan = prepare_local_plan
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+
+class Share(_Passive, dcp.StorageWriter):  # type: ignore[misc]
+    """The pieces that one rank saves. `write` needs no collective, so it can run on a thread while training goes on."""
+
+    def __init__(self, rank: int, copy: bool) -> None:
+        self.rank, self.copy = rank, copy
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.pieces: dict[str, dict[str, Any]] = {}
+
+    def write_data(self, plan: Any, planner: Any) -> Future[Any]:
+        for item in plan.items:
+            name, tensor = item.index.fqn, planner.resolve_data(item).detach()
+            if tensor.numel():
+                self.tensors[name] = tensor.to("cpu", copy=True) if self.copy else tensor
+                file = f"{'model' if name.startswith('weight/') else 'optimizer'}-{self.rank:05}.safetensors"
+                self.pieces[name] = {
+                    "file": file,
+                    "offsets": [*item.tensor_data.chunk.offsets],
+                    "sizes": [*tensor.shape],
+                }
+        return _done([])
+
+    def write(self, folder: Path) -> dict[str, Any]:
+        files = {}
+        for file in sorted({piece["file"] for piece in self.pieces.values()}):
+            shapes = {name: list(x.shape) for name, x in self.tensors.items() if self.pieces[name]["file"] == file}
+            files[file] = write_safetensors(folder / file, shapes, lambda _: torch.float32, self.tensors.pop)
+        return files
+
+
+class _Reader(_Passive, dcp.StorageReader):  # type: ignore[misc]
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.folder, self.tensors = checkpoint.path, checkpoint.manifest["tensors"]
+
+    def read_metadata(self) -> Metadata:  # type: ignore[override]
+        def describe(shape: list[int], pieces: list[dict[str, Any]]) -> Any:
+            chunks = [ChunkStorageMetadata(torch.Size(p["offsets"]), torch.Size(p["sizes"])) for p in pieces]
+            return TensorStorageMetadata(TensorProperties(dtype=torch.float32), torch.Size(shape), chunks)
+
+        return Metadata({name: describe(**entry) for name, entry in self.tensors.items()})
+
+    def read_data(self, plan: Any, planner: Any) -> Future[Any]:
+        for item in plan.items:
+            if math.prod(item.lengths):
+                name, spans = (
+                    item.storage_index.fqn,
+                    tuple(
+                        slice(start, start + size)
+                        for start, size in zip(item.storage_offsets, item.lengths, strict=True)
+                    ),
+                )
+                piece = next(p for p in self.tensors[name]["pieces"] if p["offsets"] == [*item.storage_index.offset])
+                with safe_open(self.folder / piece["file"], "pt") as file:
+                    planner.resolve_tensor(item).detach().copy_(file.get_slice(name)[spans])
+        return _done(None)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*single process.*")
+        yield
+
+
+def plan_save(state: dict[str, torch.Tensor], rank: int, group: Any, copy: bool) -> Share:
+    share = Share(rank, copy)
+    dcp.save(state, storage_writer=share, process_group=group)
+    return share
+
+
+def load_tensors(checkpoint: Checkpoint, state: dict[str, torch.Tensor]) -> None:
+    """Fill this rank's part of each tensor, whatever layout saved them."""
+    for name, tensor in state.items():
+        stored = checkpoint.manifest["tensors"].get(name, {}).get("shape")
+        if stored != list(tensor.shape):
+            raise UserError(
+                f"The model needs {name} of shape {list(tensor.shape)}, but {checkpoint.path} has {stored or 'none'}. "
+                "Set model_name_or_path to the model that the checkpoint was trained from."
+            )
+    with _quietly():
+        dcp.load(state, storage_reader=_Reader(checkpoint), no_dist=True)
+
+
+def read_weight(checkpoint: Checkpoint, parameter: str, span: slice = slice(None)) -> torch.Tensor:
+    """Some of a weight's first axis, on the host."""
+    name = f"weight/{parameter}"
+    entry = checkpoint.manifest["tensors"][name]
+    start, stop, _ = span.indices(entry["shape"][0])
+    result = torch.empty(stop - start, *entry["shape"][1:])
+    for piece in entry["pieces"]:
+        place = Shard(tuple(entry["shape"]), tuple(piece["offsets"]), tuple(piece["sizes"]))
+        first, low, high = place.rows.start, max(start, place.rows.start), min(stop, place.rows.stop)
+        if low < high:
+            with safe_open(checkpoint.path / piece["file"], "pt") as file:
+                place.crop(result[low - start : high - start]).copy_(file.get_slice(name)[low - first : high - first])
+    return result

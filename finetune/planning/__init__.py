@@ -1,1 +1,0 @@
-"""A recipe resolved against its model and data, and estimates of its memory, work and hours."""

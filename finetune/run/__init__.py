@@ -1,0 +1,1 @@
+"""A training run: resolving a recipe, the loop, the run's folder, and the Trainer."""

@@ -1,0 +1,226 @@
+"""A run's `output_dir`: who may write to it, its state, and its metrics."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from finetune.run.snapshot import now
+from finetune.support.console import log
+from finetune.support.errors import UserError
+from finetune.support.files import (
+    append_line,
+    check_version,
+    leftovers,
+    read_json,
+    read_lines,
+    set_aside,
+    write_json,
+    write_lines,
+    writing,
+)
+from finetune.support.secrets import redact
+
+FORMAT = "long-finetune/run"
+FORMAT_VERSION = 1
+JOB_VARIABLE = "FINETUNE_JOB"
+# What every step's line of metrics has. Any other figure there is the objective's own.
+STEP_METRICS = (
+    "step", "epoch", "loss", "grad_norm", "learning_rate", "target_tokens", "tokens", "computed_tokens", "step_seconds",
+    "tokens_per_second", "mfu", "peak_memory_bytes",
+)  # fmt: skip
+HEARTBEAT_SECONDS = 10
+STALE_SECONDS = 90
+# What may be there before a run's first attempt: a submitted job, output that the shell redirected, and what a
+# script's `save_metrics` and `save_state` wrote.
+_EXPECTED = (
+    "job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found", "*_results.json",
+    "trainer_state.json",
+)  # fmt: skip
+_ESSENTIAL = {"state", "heartbeatAt", "startedAt", "identity", "host", "pid", "wandb"}
+
+
+def _moment(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def _alive(stored: dict[str, Any]) -> bool:
+    try:
+        process = psutil.Process(stored["pid"])
+        reused = process.create_time() > _moment(stored["startedAt"]) + 2
+        return process.status() != psutil.STATUS_ZOMBIE and not reused
+    except psutil.Error:
+        return False
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.metadata_file, self.metrics_file = self.path / "metadata.json", self.path / "metrics.jsonl"
+        self.recipe_file = self.path / "recipe.yaml"
+        self.logs, self.job = self.path / "logs", self.path / "job"
+        self.failure_file = self.logs / "failure.json"
+        # A job script creates the first to ask for a stop, and submits itself again if the run left the second.
+        self.stop_file, self.requeue_file = self.job / "stop", self.job / "requeue"
+        self._lock: IO[str] | None = None
+        self._written: dict[str, Any] = {}
+        self._mutex = threading.Lock()
+
+    @property
+    def in_job(self) -> bool:
+        """Whether this process was started by the folder's job script. Otherwise those two files mean nothing."""
+        return JOB_VARIABLE in os.environ and Path(os.environ[JOB_VARIABLE]).resolve() == self.job.resolve()
+
+    def metadata(self) -> dict[str, Any]:
+        """The content of `metadata.json`. Empty if that is missing, damaged or not ours."""
+        if not os.path.exists(self.metadata_file):
+            return {}
+        try:
+            stored = read_json(self.metadata_file)
+        except UserError as error:
+            cause = error.__cause__
+            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):  # perhaps a passing fault
+                raise
+            return {}
+        if stored.get("format") != FORMAT:
+            return {}
+        check_version(self.metadata_file, stored, FORMAT_VERSION)
+        return stored if stored.keys() >= _ESSENTIAL else {}
+
+    def is_run(self) -> bool:
+        """Whether a run has begun here, even if its metadata has since been lost."""
+        traces = (self.logs / "rank-0.log").exists() and self.recipe_file.exists()
+        saved = any(self.path.glob("checkpoint-*/random-00000.json"))
+        return bool(self.metadata()) or traces or saved
+
+    def state(self) -> str | None:
+        """The recorded state, or `dead` for a run that says `running` but is not."""
+        stored = self.metadata()
+        if stored.get("state") != "running":
+            return stored.get("state")
+        fresh = time.time() - _moment(stored["heartbeatAt"]) < STALE_SECONDS
+        return "running" if fresh and (stored["host"] != socket.gethostname() or _alive(stored)) else "dead"
+
+    def check_ours(self) -> None:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
+        may_stay_as_it_is = nearest == self.path and self.metadata().get("state") == "finished"
+        if nearest != self.path and not nearest.is_dir():
+            raise UserError(f"output_dir {self.path} lies under the file {nearest}. Choose another.")
+        if nearest.is_dir() and not may_stay_as_it_is and not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+            raise UserError(f"Cannot write to {nearest}. Mend its permissions, or choose another output_dir.")
+        if nearest == self.path and not nearest.is_dir():
+            raise UserError(f"output_dir {self.path} is a file. Choose a folder.")
+        if nearest == self.path and not self.is_run():
+            for entry in sorted(self.path.iterdir()):
+                if not any(entry.match(pattern) for pattern in _EXPECTED):
+                    raise UserError(
+                        f"output_dir {self.path} holds '{entry.name}' but is not a long-finetune run. "
+                        "Choose a new or empty folder, so that nothing is overwritten."
+                    )
+
+    def claim(self) -> None:
+        """Become the only writer. The kernel frees the lock of a dead job, so it never needs deleting."""
+        self.check_ours()
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("a")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by loader workers
+            trusted = self.metadata().get("host", socket.gethostname()) == socket.gethostname()
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise self._busy() from None
+            trusted = False
+        # Some cluster file systems have no locks, or only within a node. There, a heartbeat that moves tells.
+        if not trusted and self.state() == "running":
+            log.warning(f"{self.path} was in use moments ago. Watching its heartbeat for up to {STALE_SECONDS} s.")
+            beat = self.metadata()["heartbeatAt"]
+            while self.state() == "running":
+                if self.metadata()["heartbeatAt"] != beat:
+                    raise self._busy()
+                time.sleep(1)
+
+    def _busy(self) -> UserError:
+        self.release()
+        stored = self.metadata()
+        owner = f" (process {stored['pid']} on {stored['host']})" if stored else ""
+        return UserError(f"Another job is writing to {self.path}{owner}. Stop it first, or choose another output_dir.")
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def begin(self, snapshot: dict[str, Any]) -> None:
+        """Start an attempt. Earlier ones stay in the snapshot."""
+        previous = self.metadata()
+        if not previous and self.metadata_file.exists():
+            moved = set_aside(self.metadata_file, "damaged")
+            log.warning(f"{self.metadata_file} is damaged, so it is written anew. The old one is kept as {moved.name}.")
+        attempts = previous.pop("attempts", [])
+        if previous:
+            attempts.append({**previous, "state": "dead" if previous["state"] == "running" else previous["state"]})
+        with writing(self.logs):
+            self.logs.mkdir(exist_ok=True)
+            self.failure_file.unlink(missing_ok=True)
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "state": "running", "heartbeatAt": now()}
+        self._write({**head, "wandb": previous.get("wandb"), **snapshot, "attempts": attempts})
+        for stray in leftovers(self.path):
+            if stray.is_file():
+                stray.unlink()
+
+    def update(self, **fields: Any) -> None:
+        """Change fields of the metadata, and its heartbeat. A recorded failure outranks every state but `finished`."""
+        with self._mutex:
+            stored = self.metadata() or self._written  # it may have been deleted under us
+            if stored.get("state") == "finished":
+                return
+            if failure := self.failure():
+                fields |= {"state": "failed", "failure": failure}
+            if stored:
+                self._write({**stored, **fields, "heartbeatAt": now()})
+
+    def _write(self, metadata: dict[str, Any]) -> None:
+        write_json(self.metadata_file, metadata)
+        self._written = metadata
+
+    def failure(self) -> dict[str, Any] | None:
+        try:
+            return read_json(self.failure_file)
+        except UserError:  # there is none, or its writer is not done
+            return None
+
+    def fail(self, rank: int, message: str) -> bool:
+        """Record a failure, from any rank. Returns whether it is the first; those after it are echoes."""
+        first = True
+        try:
+            with self.failure_file.open("x") as file:
+                json.dump({"rank": rank, "host": socket.gethostname(), "at": now(), "cause": redact(message)}, file)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:  # on a full disk, nothing can be recorded and every rank speaks
+            first = not isinstance(error, FileExistsError)
+        with contextlib.suppress(UserError):
+            self.update(state="failed")
+        return first
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [line for line in read_lines(self.metrics_file) if isinstance(line.get("step"), int)]
+
+    def add_metrics(self, line: dict[str, Any]) -> None:
+        append_line(self.metrics_file, line)
+
+    def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
+        """Drop the lines of steps that will be taken again, and return the rest."""
+        remaining = [line for line in self.metrics() if step and line["step"] <= step]
+        write_lines(self.metrics_file, remaining)
+        return remaining

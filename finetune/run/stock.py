@@ -1,0 +1,130 @@
+"""The stock Trainer's public surface, method by method: what works here, and what to do in place of the rest."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import transformers
+
+from finetune.support.errors import UserError
+
+with contextlib.redirect_stdout(io.StringIO()):  # with WANDB_MODE=offline, every rank would announce that on import
+    from transformers import Trainer
+
+
+def _table(advice: dict[str, str]) -> dict[str, str]:
+    return {name: text for names, text in advice.items() for name in names.split()}
+
+
+_OBJECTIVE = "For a loss of your own, subclass finetune.Objective and pass it as objective="
+_METRICS = "Validation gives the loss. For more, use a callback's on_evaluate, or run `finetune eval`"
+_PRECISION = "Set bf16 in the recipe"
+_BATCH = "The recipe's global_batch_size and seq_parallel_size decide this; trainer.state holds the resulting counts"
+
+# These can be called, and an override is used wherever the stock Trainer would use it.
+WORKING = frozenset(
+    """
+    train evaluate log training_step get_train_dataloader save_model save_state end
+    create_optimizer create_scheduler create_optimizer_and_scheduler get_decay_parameter_names
+    get_optimizer_cls_and_kwargs get_learning_rates get_optimizer_group get_num_trainable_parameters
+    add_callback pop_callback remove_callback is_local_process_zero is_world_process_zero
+    log_metrics metrics_format save_metrics create_accelerator_and_postprocess tokenizer
+    """.split()  # noqa: SIM905 (easier to read)
+)
+# These can be called, but our loop does not use them, so an override is refused.
+INFORMING = _table(
+    {
+        "get_cp_size get_sp_size get_tp_size get_total_train_batch_size": _BATCH,
+        "store_flos": "The metrics give each step's mfu",
+    }
+)
+# These are refused, both when called and when overridden.
+REFUSED = _table(
+    {
+        "compute_loss compute_loss_context_manager loss_is_scaled_for_ga": _OBJECTIVE,
+        "predict prediction_step prediction_loop evaluation_loop": _METRICS,
+        "get_eval_dataloader get_test_dataloader": "Set tokenized_mds_validation, or pass shards to evaluate()",
+        "autocast_smart_context_manager ipex_optimize_model torch_jit_model_eval": _PRECISION,
+        "get_batch_samples set_initial_training_values num_examples num_tokens": _BATCH,
+        "get_resumed_dataloader": "A resumed run finds its place in the data by itself",
+        "floating_point_ops": "`finetune plan` counts FLOPs, and the metrics give each step's mfu",
+        "hyperparameter_search call_model_init": "Run a grid with `finetune sweep`",
+        "push_to_hub init_hf_repo": "Write the model with save_model, and upload it with `hf upload`",
+        "create_model_card": "The export writes a model card",
+        "compare_trainer_and_checkpoint_args": "A resume with other settings is refused by itself",
+        "propagate_args_to_deepspeed": "The words of fsdp choose sharding and offload",
+    }
+)
+WORKING_ARGUMENTS = frozenset({"callbacks", "optimizer_cls_and_kwargs"})
+REFUSED_ARGUMENTS = _table(
+    {
+        "model model_init": "Set model_name_or_path in the recipe; trainer.model is then the sharded model",
+        "args": "Give a recipe: Trainer(load_recipe(learning_rate=...))",
+        "train_dataset data_collator": "Make shards with `finetune pack`, and set tokenized_mds_train",
+        "eval_dataset": "Set tokenized_mds_validation",
+        "processing_class tokenizer": "Set tokenizer_name",
+        "compute_loss_func": _OBJECTIVE,
+        "compute_metrics preprocess_logits_for_metrics": _METRICS,
+        "optimizers": "The model does not exist yet. Override create_optimizer, or pass optimizer_cls_and_kwargs",
+    }
+)
+_IGNORED_ATTRIBUTES = (
+    "compute_loss_func",
+    "compute_metrics",
+    "preprocess_logits_for_metrics",
+    "model_init",
+    "train_dataset",
+)
+
+
+class StockTrainer(Trainer):
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        """FSDP places the weights, and with offload they stay on the host. This is our one private override."""
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_arguments: Any, **_options: Any) -> NoReturn:
+        raise UserError(f"Trainer.{name} does not apply in long-finetune. {REFUSED[name]}.")
+
+    return refuse
+
+
+for _name in REFUSED:
+    if callable(getattr(Trainer, _name, None)):
+        setattr(StockTrainer, _name, _refusal(_name))
+
+
+def refuse_arguments(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if name not in REFUSED_ARGUMENTS:
+            raise UserError(f"Trainer takes no argument '{name}'. Settings go in the recipe: load_recipe({name}=...).")
+        if value is not None and value != (None, None):  # the stock defaults
+            raise UserError(f"Trainer's argument '{name}' does not apply in long-finetune. {REFUSED_ARGUMENTS[name]}.")
+
+
+def refuse_overrides(trainer: Any) -> None:
+    """Refuse whatever a subclass or an assignment has replaced, and our loop would never use."""
+    subclasses = [kind for kind in type(trainer).__mro__ if kind not in StockTrainer.__mro__]
+    theirs = [vars(kind) for kind in subclasses if not kind.__module__.startswith("finetune.")]
+    methods = {name for name in dir(Trainer) if not name.startswith("__") and callable(getattr(Trainer, name))}
+    for name in sorted({*methods, *REFUSED} - WORKING):
+        if any(name in own for own in theirs) or (name in methods and name in vars(trainer)):
+            advice = (REFUSED | INFORMING).get(name, "Override one of the methods that docs/python.md lists")
+            raise UserError(f"{type(trainer).__name__} overrides {name}, which long-finetune never calls. {advice}.")
+    refuse_arguments({name: vars(trainer).get(name) for name in _IGNORED_ATTRIBUTES})
+    refuse_arguments({name: own[name] for own in theirs for name in _IGNORED_ATTRIBUTES if name in own})
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Silence transformers, which takes a process group of one for a launch gone wrong."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "OMP_NUM_THREADS")  # we set the threads ourselves, afterwards
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

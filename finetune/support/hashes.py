@@ -1,0 +1,39 @@
+"""The content hashes of large files. Each is computed once, and kept under the file's path, size and times."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from finetune.support import host
+from finetune.support.console import log
+from finetune.support.errors import UserError
+from finetune.support.files import cache_entry, cache_root, digest, hash_file, write_text
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def _content_hash(path: Path, cache: Path) -> str:
+    """SHA-256, since that is the name of a file in the Hub's cache. A copy elsewhere then has the same hash."""
+    path = path.resolve()
+    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):
+        return path.name
+    seen = path.stat()
+    entry = cache / "hashes" / digest([os.fspath(path), seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns, seen.st_ino])
+    try:
+        with cache_entry(entry) as missing:
+            if missing or not _SHA256.fullmatch(entry.read_text(errors="replace")):
+                write_text(entry, hash_file(path, hashlib.sha256()))
+        return entry.read_text()
+    except UserError as error:
+        log.warning(f"{path} will be hashed at every start. {error}")
+        return hash_file(path, hashlib.sha256())
+
+
+def files_hash(paths: Iterable[Path], cache_dir: str | None) -> str:
+    """Of every byte of the files, whatever their names and wherever they lie."""
+    cache = cache_root(cache_dir)
+    with ThreadPoolExecutor(host.cores()) as pool:
+        return digest(sorted(pool.map(lambda path: _content_hash(path, cache), set(paths))))

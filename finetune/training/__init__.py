@@ -1,1 +1,0 @@
-"""A run's assembly, the Trainer, and what one step does."""

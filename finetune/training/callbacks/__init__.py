@@ -1,1 +1,0 @@
-"""What watches a run: the progress display, the profiler and wandb."""
