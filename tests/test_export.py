@@ -107,7 +107,7 @@ def test_stochastic_rounding_keeps_a_small_update_and_leaves_the_rest_exact(dtyp
     start = (0.02 * torch.randn(1501, 999, generator=random)).to(dtype).float()
     update = 1e-6 * torch.randn(start.shape, generator=random).sign()
     update[::2] = 0
-    rounding, trained = Rounding(dtype, True, seed=1), start + update
+    rounding, trained = Rounding(dtype), start + update
     rounded = rounding.apply("w", trained)
     assert torch.equal(rounded[::2].float(), start[::2])
     assert float(((rounded.float() - start) * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.04)
@@ -121,14 +121,17 @@ def test_stochastic_rounding_keeps_a_small_update_and_leaves_the_rest_exact(dtyp
     assert torch.equal(rounding.apply("w", trained[3:9, 5:20], Shard(shape, (3, 5), (6, 15))), rounded[3:9, 5:20])
     assert torch.equal(torch.cat(parts), rounded)
     assert not torch.equal(rounding.apply("v", trained), rounded)
-    assert not torch.equal(Rounding(dtype, True, seed=2).apply("w", trained), rounded)
+
+
+def test_a_float16_model_in_bf16_keeps_its_update_at_its_true_size():
+    trained = torch.full((2000, 1000), 1 + 2**-14)
+    in_float16 = Rounding(torch.float16).apply("w", trained)
+    assert (Rounding(torch.bfloat16).apply("w", in_float16).double() - 1).mean() == pytest.approx(2**-14, rel=0.05)
 
 
 def test_the_noise_of_the_rounding_never_changes():
     halfway = torch.full((16,), 1 + 2**-8)
-    assert (
-        "".join(str(int(x > 1)) for x in Rounding(torch.bfloat16, True, 42).apply("w", halfway)) == "1010001101110011"
-    )
+    assert "".join(str(int(x > 1)) for x in Rounding(torch.bfloat16).apply("w", halfway)) == "1001101111000001"
 
 
 def test_the_tokenizer_loads_without_the_mistral_advice(run, tmp_path, caplog, monkeypatch):
@@ -159,7 +162,7 @@ def test_the_update_is_measured_in_pieces():
             return result
 
     start = torch.randn(5000, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
-    trained, rounding = start.float() + 1e-4, Rounding(torch.bfloat16, True, 0)
+    trained, rounding = start.float() + 1e-4, Rounding(torch.bfloat16)
     with Largest() as largest:
         alone = types.SimpleNamespace(gather=lambda value: [value])
         found = surviving_update({"w": trained}, lambda name, whole, part: start[part.spans], rounding, alone)

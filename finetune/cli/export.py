@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.cli.flags import Parser
-from finetune.config.recipe import DTYPES, Recipe
+from finetune.config.recipe import DTYPES
 from finetune.support.console import say
 from finetune.support.errors import UserError
 
@@ -39,9 +39,7 @@ def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> No
 
     path = Path(arguments.checkpoint).expanduser()
     saved = open_saved(adapter_folder(path) or _chosen_checkpoint(path), arguments.adapter_base)
-    rounding = Rounding(
-        getattr(torch, dtype or saved.spec.dtype), arguments.export_rounding != "nearest", Recipe().seed
-    )
+    rounding = Rounding(getattr(torch, dtype or saved.spec.dtype), arguments.export_rounding != "nearest")
     if saved.checkpoint:
         about = saved.checkpoint.manifest
     elif (exported := _exported_checkpoint(path)) and exported.is_dir():

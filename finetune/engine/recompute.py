@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from finetune.models.lora import ADAPTER
+from finetune.models.adapter import PEFT_NAME, Adapter
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ def last_linear(module: Any, x: Tensor, values_needed: bool) -> Tensor:
     """Apply a module whose result reaches a stage's output by linear steps only. Backward needs no value from it."""
     if values_needed or has_hooks(module):
         return module(x)
-    if "lora_A" in module._modules:  # PEFT's, of which `model/lora.py` admits only the plain kind
-        narrow = module.lora_A[ADAPTER](x) * module.scaling[ADAPTER]
-        result = last_linear(module.base_layer, x, False) + last_linear(module.lora_B[ADAPTER], narrow, False)
+    if Adapter.wraps(module):  # PEFT's, of which `model/lora.py` admits only the plain kind
+        narrow = module.lora_A[PEFT_NAME](x) * module.scaling[PEFT_NAME]
+        result = last_linear(module.base_layer, x, False) + last_linear(module.lora_B[PEFT_NAME], narrow, False)
     else:
         result = _GradientOnly.apply(x, module.weight, module.bias) if type(module) is nn.Linear else module(x)
     return module.add_up(result, False) if "add_up" in vars(module) else result  # over a tensor group

@@ -13,7 +13,7 @@ from finetune.models.adapter import Adapter
 from finetune.models.build import empty_model, layers_of
 from finetune.models.config import ModelSpec
 from finetune.models.families import Family, family_of
-from finetune.models.lora import base_name, is_router
+from finetune.models.lora import is_router
 from finetune.models.quantized.packed import likely_formats
 
 
@@ -107,12 +107,13 @@ def _projections(matrices: dict[str, int], how: Softmax | Recurrence, hidden: in
 def _layer_shape(layer: Any, config: Any, how: Softmax | Recurrence, packed: dict[Any, int]) -> LayerShape:
     """`packed` has the bytes of each parameter that is quantized."""
     named, hidden = dict(layer.named_parameters()), config.hidden_size
-    own = {f".{base_name(name)}": p for name, p in named.items() if ".lora_" not in name}
+    own = {f".{Adapter.base_name(name)}": p for name, p in named.items() if not Adapter.is_matrix(name)}
     in_experts = sum(p.numel() for name, p in own.items() if ".experts." in name)
     chosen = (getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 1)) if in_experts else 0
     offered = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or chosen or 1
     matrices = {name: p.numel() for name, p in own.items() if p.ndim == 2 and ".experts." not in name}
-    adapters = sum(p.numel() for name, p in named.items() if ".lora_" in name and "experts.lora" not in base_name(name))
+    on_experts = {p for module in layer.modules() if hasattr(module, "parameter_name") for p in module.parameters()}
+    adapters = sum(p.numel() for name, p in named.items() if Adapter.is_matrix(name) and p not in on_experts)
     routed = in_experts * chosen // offered
     unrouted = sum(size for name, size in matrices.items() if ".mlp." in name and "_proj" in name)
     norms = [name for name in own if "norm" in name and name.endswith("weight")]

@@ -15,14 +15,14 @@ from finetune.data.tokenizer import load_tokenizer
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.shape import shape_of
 from finetune.learner.comparison import comparing, refusal
+from finetune.models.adapter import Adapter
 from finetune.models.build import allocate, empty_model
 from finetune.models.checkpoint.format import MANIFEST, list_checkpoints, named_checkpoint
 from finetune.models.config import ModelSpec, make_spec
 from finetune.models.export.files import holds_model
 from finetune.models.export.tensors import assets_of, rounding_of
-from finetune.models.lora import is_adapter_weight
 from finetune.models.model import SavedModel, open_saved
-from finetune.models.rounding import for_computing
+from finetune.models.rounding import rounded
 from finetune.models.shards import shard_of
 from finetune.models.weight_files import load_buffers
 from finetune.run.folder import RunFolder
@@ -82,15 +82,14 @@ class Candidate:
             value, shard = saved.read(name, parameter), shard_of(parameter)
             if exported and saved.is_in_checkpoint(name):
                 value = exported.apply(name, value, shard)
-            is_base = saved.spec.adapter and not is_adapter_weight(name)  # rounded to the nearest, as in training
-            return value if is_base else for_computing(name, value, dtype, shard)
+            return value if Adapter.is_matrix(name) else rounded(name, value, dtype, shard)
 
         return read
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         model, read = empty_model(self.saved.spec), self.reader(dtype)
         for name, parameter in model.named_parameters():  # buffers, such as rope's, stay as they are, and so does LoRA
-            parameter.data = parameter.data if ".lora_" in name else parameter.data.to(dtype)
+            parameter.data = parameter.data if Adapter.is_matrix(name) else parameter.data.to(dtype)
         load_buffers(model, self.saved.stored)
         allocate(model, device, device)
         for name, parameter in model.named_parameters():

@@ -15,7 +15,7 @@ from finetune.models.config import export_dtype
 from finetune.models.export.assets import FORM, Product, build_assets, read_form
 from finetune.models.export.tensors import export_live
 from finetune.models.export.writing import write_export
-from finetune.models.rounding import Rounding, for_computing
+from finetune.models.rounding import Rounding
 from finetune.models.shards import local, shard_of
 from finetune.models.weight_files import SourceWeights
 
@@ -42,7 +42,7 @@ class Exporter:
     def rounding(self) -> Rounding:
         recipe, kept = self.product.recipe, frozenset(read_form(self.assets)["float32"])
         dtype = getattr(torch, export_dtype(recipe, self.product.spec))
-        return Rounding(dtype, recipe.export_rounding == "stochastic", recipe.seed, kept)
+        return Rounding(dtype, recipe.export_rounding == "stochastic", kept)
 
     @property
     def base(self) -> str | None:
@@ -62,7 +62,7 @@ class Exporter:
             for name, parameter in engine.own_parameters.items():
                 if rounding.dtype_of(name) != torch.float32 or dtype != torch.float32:
                     true[name], shard = local(parameter).to("cpu", copy=True), shard_of(parameter)
-                    local(parameter).copy_(for_computing(name, rounding.apply(name, true[name], shard), dtype, shard))
+                    local(parameter).copy_(rounding.apply(name, true[name], shard))
             engine.drop_gathered_weights()
             yield
         finally:

@@ -42,7 +42,8 @@ from finetune.models.activated import act_from_marker
 from finetune.models.build import empty_model
 from finetune.models.export.assets import served_generation
 from finetune.models.quantized.packed import formats_of
-from finetune.models.shards import local
+from finetune.models.rounding import rounded
+from finetune.models.shards import local, shard_of
 from finetune.models.weight_files import load_buffers
 from finetune.run.run import check_ring_suits, make_planner
 from finetune.support import devices, host
@@ -166,7 +167,10 @@ class Learner:
 
         def fill() -> None:
             for name, parameter in self.engine.parameters.items():
-                local(parameter).copy_(read(name, parameter))
+                values = read(name, parameter)
+                if parameter.dtype == torch.bfloat16:
+                    values = rounded(name, values, parameter.dtype, shard_of(parameter))
+                local(parameter).copy_(values)
 
         self.engine.allocate(self.recipe.offloads)
         self.world.each(fill)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from finetune.batching.markers import marker_start
+from finetune.models.adapter import PEFT_NAME
 from finetune.models.build import body_of
-from finetune.models.lora import ADAPTER, lora_modules
+from finetune.models.lora import lora_modules
 from finetune.support.errors import UserError
 
 
@@ -30,7 +31,9 @@ class _Activation:
         if cache is not None and cache.get_seq_length() and self.active is not None:  # these tokens follow the last
             active |= self.active[:, -1:]
         self.active = active
-        self.handles = [each.lora_B[ADAPTER].register_forward_hook(self._mask) for each in lora_modules(body).values()]
+        self.handles = [
+            each.lora_B[PEFT_NAME].register_forward_hook(self._mask) for each in lora_modules(body).values()
+        ]
 
     def _mask(self, _module: Any, _inputs: Any, update: Tensor) -> Tensor:
         assert self.active is not None

@@ -15,6 +15,7 @@ from finetune.support.errors import UserError
 from finetune.support.files import read_json
 from finetune.support.hub import fetch
 
+PEFT_NAME = "default"  # PEFT's name for a model's only adapter
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_CONFIG = "base_config.json"  # with the run's overrides. Named config.json, it would hide the adapter
 BASE = "base_model.json"  # beside an adapter of ours: which weights it needs, and how they were quantized
@@ -35,6 +36,13 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {"bias": ("none",), "init_lora_weights":
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA's settings. Its static methods say what a parameter's name means in a model that PEFT has adapted.
+
+    The linear map `q_proj` becomes `q_proj.base_layer` and two matrices, `q_proj.lora_A.default` and
+    `q_proj.lora_B.default`. A module that trains whole, such as `lm_head`, becomes a frozen `lm_head.original_module`
+    and a copy that trains, `lm_head.modules_to_save.default`.
+    """
+
     settings: dict[str, Any]  # of PEFT's LoraConfig
     folder: str | None = None  # where its weights are, unless it is new
     modules: list[str] | None = None  # those that the folder adapts, by their names in the text model
@@ -52,6 +60,45 @@ class Adapter:
     @property
     def marker(self) -> tuple[int, ...]:
         return tuple(self.settings.get("alora_invocation_tokens") or ())
+
+    @staticmethod
+    def is_matrix(name: str) -> bool:
+        """Whether a parameter is one of a LoRA's two matrices."""
+        return ".lora_" in name
+
+    @staticmethod
+    def starts_at_zero(name: str) -> bool:
+        return ".lora_B." in name
+
+    @staticmethod
+    def owns(name: str) -> bool:
+        """Whether a parameter is one of the adapter's: a matrix, or the copy of a module that trains whole."""
+        return f".{PEFT_NAME}." in name
+
+    @staticmethod
+    def is_of_whole_module(name: str) -> bool:
+        """Whether a parameter belongs to a module that trains whole, as its original or as its copy."""
+        return ".original_module." in name or ".modules_to_save." in name
+
+    @staticmethod
+    def matrix_names(module: str) -> tuple[str, str]:
+        """Return the names of an adapted module's matrices A and B."""
+        return f"{module}.lora_A.{PEFT_NAME}.weight", f"{module}.lora_B.{PEFT_NAME}.weight"
+
+    @staticmethod
+    def base_name(name: str) -> str:
+        """Return the name that a parameter has in the model without an adapter."""
+        return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{PEFT_NAME})(?=\.)", "", name)
+
+    @staticmethod
+    def stored_name(name: str) -> str:
+        """Return the name under which PEFT stores one of the adapter's parameters, without PEFT's prefix."""
+        return (name if Adapter.is_matrix(name) else Adapter.base_name(name)).replace(f".{PEFT_NAME}.", ".")
+
+    @staticmethod
+    def wraps(module: Any) -> bool:
+        """Whether PEFT has put a LoRA on this module."""
+        return "lora_A" in module._modules
 
 
 def adapter_folder(folder: Path) -> Path | None:

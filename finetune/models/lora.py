@@ -1,6 +1,6 @@
 """PEFT's LoRA modules inside the stock model: adding them, switching them off, and their parameters' names.
 
-An activated adapter gets plain LoRA modules. The tokens before its marker go through a layer apart, with them off.
+An activated adapter gets plain LoRA modules. The tokens before its marker run as chunks of their own, with those off.
 """
 
 import contextlib
@@ -18,30 +18,14 @@ import xxhash
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from finetune.models.adapter import ALL_LINEAR, WEIGHTS, Adapter, text_model_name
+from finetune.models.adapter import ALL_LINEAR, PEFT_NAME, WEIGHTS, Adapter, text_model_name
 from finetune.support.errors import UserError, first_line, nearest
 
-ADAPTER = "default"  # PEFT's name for a model's only adapter
 _LATENT = "kv_b_proj"  # its input has no axis on which PEFT could find an activated adapter's marker
-_WRAPPED = re.compile(r"\.(modules_to_save|original_module)\.")
-
-
-def base_name(name: str) -> str:
-    """The name that a parameter has in the model without an adapter."""
-    return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{ADAPTER})(?=\.)", "", name)
-
-
-def peft_name(name: str) -> str:
-    """The name of a parameter that trains, as PEFT stores it but for a prefix."""
-    return (name if ".lora_" in name else base_name(name)).replace(f".{ADAPTER}.", ".")
-
-
-def is_adapter_weight(name: str) -> bool:
-    return f".{ADAPTER}." in name
 
 
 def lora_modules(module: nn.Module) -> dict[str, Any]:
-    return {name: child for name, child in module.named_modules() if "lora_A" in child._modules}
+    return {name: child for name, child in module.named_modules() if Adapter.wraps(child)}
 
 
 def is_router(name: str) -> bool:
@@ -50,7 +34,7 @@ def is_router(name: str) -> bool:
 
 def update_of(module: Any, a: Tensor, b: Tensor) -> Tensor:
     """What a LoRA adds to its weight. For fused experts, PEFT stacks all of their factors in these two matrices."""
-    b = b * module.scaling[ADAPTER]
+    b = b * module.scaling[PEFT_NAME]
     if not hasattr(module, "parameter_name"):
         return (b @ a).T if module.fan_in_fan_out else b @ a
     count, own = module.num_experts, getattr(module.get_base_layer(), "own", slice(None))  # this rank's experts
@@ -63,7 +47,7 @@ def adapted_experts(experts: Any) -> Any:
     sums = {}
     while hasattr(experts, "parameter_name"):
         if not experts.disable_adapters:
-            factors = experts.lora_A[ADAPTER].weight, experts.lora_B[ADAPTER].weight
+            factors = experts.lora_A[PEFT_NAME].weight, experts.lora_B[PEFT_NAME].weight
             weight = experts.get_param()
             sums[experts.parameter_name] = weight + update_of(experts, *factors).to(weight.dtype)
         experts = experts.base_layer
@@ -127,7 +111,7 @@ def add_adapter(model: Any, layers: nn.ModuleList, adapter: Adapter) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # on tied weights and transposed layers, which it handles
-            inject_adapter_in_model(config, model, ADAPTER)
+            inject_adapter_in_model(config, model, PEFT_NAME)
     except (ValueError, TypeError) as error:
         raise UserError(f"PEFT cannot add this adapter: {first_line(error)} Check lora_target_modules.") from error
     inside = set(lora_modules(layers).values())
@@ -156,7 +140,7 @@ def adapters_off(module: nn.Module) -> Iterator[None]:
 
 def new_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
     """As PEFT starts them: B at zero, and A uniform. It is drawn whole, from its name, to be the same on any layout."""
-    if ".lora_B." in name:
+    if Adapter.starts_at_zero(name):
         return torch.zeros(shape)
     random, bound = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode(), seed)), 1 / math.sqrt(shape[1])
     return torch.empty(shape).uniform_(-bound, bound, generator=random)
@@ -170,9 +154,9 @@ class AdapterWeights:
         with safe_open(self.path, "pt") as file:
             stored = file.keys()
             # Where the vocabulary has grown, PEFT stores the tables again under the names of its own wrappers.
-            self.keys = {text_model_name(key): key for key in stored if not _WRAPPED.search(key)}
+            self.keys = {text_model_name(key): key for key in stored if not Adapter.is_of_whole_module(key)}
             found = {name: file.get_slice(key).get_shape() for name, key in self.keys.items()}
-        wanted = {peft_name(name): list(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+        wanted = {Adapter.stored_name(name): list(p.shape) for name, p in model.named_parameters() if p.requires_grad}
         for name in wanted | found:
             if wanted.get(name) != found.get(name):
                 is_table = re.search("embed|lm_head", name) and name in found
@@ -184,7 +168,7 @@ class AdapterWeights:
 
     def read(self, name: str) -> Tensor:
         with safe_open(self.path, "pt") as file:
-            return file.get_tensor(self.keys[peft_name(name)]).float()
+            return file.get_tensor(self.keys[Adapter.stored_name(name)]).float()
 
     def fingerprint(self) -> str:
         hasher = xxhash.xxh3_64()

@@ -1,12 +1,16 @@
-"""Rounding weights to 16 bits without losing small updates.
+"""The one way in which fp32 weights reach 16 bits: stochastic rounding, with noise that never changes.
 
-At a learning rate of 1e-6, most weights move by far less than the gap between two bf16 values, and the nearest value is
-the one where they began. Rounding up or down at random, with odds that make the expected value exact, keeps the update
-on average. The noise depends only on the seed, the tensor's name and the element's index, so the same weights give the
-same bytes however they are divided among ranks.
+At a learning rate of 1e-6, most weights move by far less than the gap between two bf16 values. The nearest bf16 value
+is then the one where the weight began, so a plain cast throws the training away. Rounding up or down at random, with
+odds that make the expected value exact, keeps the update on average. A value that 16 bits hold exactly stays as it is.
+
+The noise depends only on a tensor's name and an element's place in that tensor. So the model that computes a training
+step, the exported model, a reference and the model under evaluation all have the same bits, on any layout.
 """
 
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,54 +18,99 @@ import torch
 import xxhash
 from torch import Tensor
 
-from finetune.models.shards import Shard
+from finetune.models.adapter import Adapter
+from finetune.models.shards import Shard, shard_of
 
-_PIECE = 2**20  # elements rounded at once
-_PER_COUNTER = 8  # Philox gives this many 32-bit draws for each value of its counter
+_PERIOD = 1_048_573  # A prime, so that no two rows of a matrix get the same noise.
+_HALF_A_STEP = 2**15  # Half of the gap between two bf16 values, counted in the last bits of an fp32 value.
+_VALUES_AT_ONCE = 2**20
+
+
+@functools.cache
+def _noise(device: torch.device) -> Tensor:
+    """Return the noise twice over, so that a whole period can be cut from any start."""
+    once = np.random.RandomState(0).randint(1 - _HALF_A_STEP, _HALF_A_STEP, _PERIOD, np.int32)
+    return torch.from_numpy(np.tile(once, 2)).to(device)
+
+
+def _pieces(name: str, shard: Shard, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield views of a shard's values, each with its noise."""
+    noise = _noise(values.device)
+    start = (xxhash.xxh32_intdigest(name.encode()) + shard.first) % _PERIOD
+    periods = 1 if values.is_cpu else 16  # A CPU is fastest on small pieces, and a GPU on few large ones.
+    if shard.has_whole_rows:
+        flat = values.view(-1)
+        in_whole_periods = len(flat) - len(flat) % _PERIOD
+        for piece in (*flat[:in_whole_periods].view(-1, _PERIOD).split(periods), flat[in_whole_periods:]):
+            if piece.numel():
+                yield piece, noise[start : start + piece.shape[-1]]
+        return
+    row_numbers = torch.arange(len(values), device=values.device)
+    row_starts = (start + shard.offsets[1] + shard.shape[1] * row_numbers) % _PERIOD
+    stretches = noise.unfold(0, values.shape[1], 1)  # stretches[n] is the noise of a row that starts at n.
+    rows = max(1, periods * _PERIOD // values.shape[1])
+    for piece, starts in zip(values.split(rows), row_starts.split(rows), strict=True):
+        yield piece, stretches[starts]
+
+
+def add_noise(name: str, shard: Shard, values: Tensor, sign: int = 1) -> None:
+    """Change fp32 values in place, so that a plain cast to bf16 rounds them stochastically.
+
+    The noise is added to the values' bits, as integers. So a `sign` of -1 takes it off again exactly.
+    """
+    for piece, noise in _pieces(Adapter.base_name(name), shard, values):
+        bits = piece.view(torch.int32)
+        if piece.is_cpu and piece.count_nonzero() == piece.numel():
+            bits.add_(noise, alpha=sign)
+        else:  # A zero gets no noise, because the bits just below its own spell NaN.
+            bits.addcmul_(noise, piece != 0, value=sign)
+
+
+def _move_to_float16_values(name: str, shard: Shard, values: Tensor) -> None:
+    """Move each fp32 value, in place, to one of its two fp16 neighbours."""
+    # An fp16 model may be rounded again to bf16. With the same noise both times, an update would be exaggerated.
+    for piece, noise in _pieces(f"{Adapter.base_name(name)} as float16", shard, values):
+        near = piece.half()
+        miss = piece - near
+        far = torch.nextafter(near, torch.full_like(miss, math.inf).copysign(miss).half())
+        odds = miss / (far.float() - near.float())
+        draws = (noise + _HALF_A_STEP) / (2 * _HALF_A_STEP)
+        piece.copy_(torch.where(draws < odds, far, near))
+
+
+def rounded(name: str, values: Tensor, dtype: torch.dtype, shard: Shard | None = None) -> Tensor:
+    """Return a parameter's values in another type, on the host. With `shard`, they are that part of the parameter."""
+    # An adapter's matrices are all update, so the nearest value loses none of the training.
+    if dtype in (values.dtype, torch.float32) or Adapter.is_matrix(name):
+        return values.to("cpu", dtype)
+    shard = shard or shard_of(values)
+    prepare = add_noise if dtype == torch.bfloat16 else _move_to_float16_values
+    result = torch.empty(values.shape, dtype=dtype)
+    count = max(1, _VALUES_AT_ONCE // max(1, values.shape[1:].numel()))
+    for first in range(0, len(values), count):
+        rows = values[first : first + count].to("cpu", torch.float32, copy=True).contiguous()
+        prepare(name, shard.some_rows(first, count), rows)
+        result[first : first + count] = rows
+    return result
 
 
 @dataclass(frozen=True)
 class Rounding:
+    """How an export stores its weights."""
+
     dtype: torch.dtype
-    stochastic: bool
-    seed: int
-    in_float32: frozenset[str] = frozenset()  # the parameters that stay so, since the source model keeps them so
+    stochastic: bool = True
+    in_float32: frozenset[str] = frozenset()  # The parameters that stay in fp32, because the source keeps them so.
 
     def dtype_of(self, name: str) -> torch.dtype:
         return torch.float32 if name in self.in_float32 else self.dtype
 
-    def _uniform(self, name: str, first: int, count: int) -> Tensor:
-        """One draw from [0, 1) for each of a tensor's elements from `first` on."""
-        counter, skipped = divmod(first, _PER_COUNTER)
-        generator = np.random.Philox(key=xxhash.xxh3_128_intdigest(name.encode(), self.seed), counter=counter)
-        draws = generator.random_raw(math.ceil((skipped + count) / 2)).astype("<u8", copy=False).view("<u4")
-        return torch.from_numpy((draws[skipped : skipped + count] >> 8).astype(np.float32)) / 2**24
-
     def apply(self, name: str, values: Tensor, shard: Shard | None = None) -> Tensor:
-        """Round an fp32 tensor, or a shard of one. The result is on the host."""
-        if not self.stochastic or self.dtype_of(name) == torch.float32:
-            return values.to("cpu", self.dtype_of(name))
-        if not shard or shard.has_whole_rows:
-            return self._rounded(name, values, shard.first if shard else 0)
-        rows = torch.zeros(len(values), *shard.shape[1:])
-        shard.crop(rows).copy_(values)
-        return shard.crop(self._rounded(name, rows, shard.first)).contiguous()
+        """Return a parameter's values, or those of one shard, as the export stores them. They are on the host."""
+        if self.stochastic:
+            return rounded(name, values, self.dtype_of(name), shard)
+        return values.to("cpu", self.dtype_of(name))
 
-    def _rounded(self, name: str, values: Tensor, first: int) -> Tensor:
-        flat = values.reshape(-1)
-        result = torch.empty(flat.shape, dtype=self.dtype)
-        for at in range(0, len(flat), _PIECE):
-            exact = flat[at : at + _PIECE].cpu()
-            near = exact.to(self.dtype)
-            miss = exact - near.float()
-            far = torch.nextafter(near, torch.full_like(near, math.inf).copysign(miss).to(self.dtype))
-            odds = miss / (far.float() - near.float())  # 0 for a value that 16 bits hold exactly
-            result[at : at + _PIECE] = torch.where(self._uniform(name, first + at, len(exact)) < odds, far, near)
-        return result.view(values.shape)
-
-
-def for_computing(name: str, values: Tensor, dtype: torch.dtype, shard: Shard | None = None) -> Tensor:
-    """Exported values in the type that validation or `eval` computes in, without losing their update a second time."""
-    if dtype in (values.dtype, torch.float32) or ".lora_" in name:  # an adapter's matrices are all update
-        return values
-    return Rounding(dtype, True, 0).apply(name, values.float(), shard)
+    def changes_the_model(self, compute_dtype: torch.dtype) -> bool:
+        """Whether the exported model computes something else than the fp32 weights do, in that compute type."""
+        return self.dtype != torch.float32 and not (self.stochastic and self.dtype == compute_dtype)

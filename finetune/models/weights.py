@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from finetune.models.adapter import Adapter
 from finetune.models.build import empty_model
 from finetune.models.config import ModelSpec
-from finetune.models.lora import AdapterWeights, base_name, is_adapter_weight, new_weight
+from finetune.models.lora import AdapterWeights, new_weight
 from finetune.models.quantized.files import Quantized
 from finetune.models.quantized.formats import NF4, need_bitsandbytes, quantize
 from finetune.models.quantized.packed import SUFFIX, likely_formats
@@ -38,14 +39,14 @@ class Source:
         return Source(base, AdapterWeights(Path(stored), model) if stored else None, seed, in_4bit)
 
     def _in_4bit(self, name: str) -> Quantized:
-        shape = self.base.shape(base_name(name))
+        shape = self.base.shape(Adapter.base_name(name))
         row, count = math.prod(shape[1:]), math.prod(shape)
 
         def packed(blocks: slice) -> Tensor:
             parts = []
             for start in range(blocks.start * NF4.block, blocks.stop * NF4.block, _QUANTIZED_AT_ONCE):
                 stop = min(start + _QUANTIZED_AT_ONCE, blocks.stop * NF4.block, count)
-                rows = self.base.read(base_name(name), slice(start // row, -(-stop // row)))
+                rows = self.base.read(Adapter.base_name(name), slice(start // row, -(-stop // row)))
                 parts.append(quantize(rows.flatten()[start % row :][: stop - start]))
             return torch.cat(parts)
 
@@ -56,20 +57,22 @@ class Source:
             return torch.empty(0, parameter.shape[1], dtype=torch.uint8)
         if name in self.in_4bit:
             return self._in_4bit(name).packed(blocks)
-        return self.base.read_packed(base_name(name), blocks)
+        return self.base.read_packed(Adapter.base_name(name), blocks)
 
     def read(self, name: str, parameter: Tensor) -> Tensor:
         """This rank's part of a parameter."""
         return (shard := shard_of(parameter)).crop(self.rows(name, parameter, shard.rows))
 
     def rows(self, name: str, parameter: Tensor, span: slice) -> Tensor:
-        if self.adapter and is_adapter_weight(name):
+        if self.adapter and Adapter.owns(name):
             return self.adapter.read(name)[span]
-        if ".lora_" in name:
+        if Adapter.is_matrix(name):
             return new_weight(name, parameter.shape, self.seed)[span]
         if name.endswith(SUFFIX):
             return self._read_packed(name.removesuffix(SUFFIX), parameter, span)
-        return self._in_4bit(name).values(span) if name in self.in_4bit else self.base.read(base_name(name), span)
+        return (
+            self._in_4bit(name).values(span) if name in self.in_4bit else self.base.read(Adapter.base_name(name), span)
+        )
 
     @torch.no_grad()
     def load_into(self, parameters: dict[str, nn.Parameter]) -> None:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from finetune.engine.parallel.split_weights import SplitWeights
-from finetune.models.lora import ADAPTER
+from finetune.models.adapter import PEFT_NAME, Adapter
 from finetune.support.errors import UserError
 
 
@@ -51,14 +51,14 @@ def split_layer(layer: Any, plan: dict[str, str], weights: SplitWeights) -> None
     for name, module in list(layer.named_modules()):
         if (style := styles.get(name)) not in ("colwise", "rowwise") or "experts" in name:
             continue
-        has_lora = "lora_A" in module._modules
+        has_lora = Adapter.wraps(module)
         base = module.base_layer if has_lora else module
         if type(base) is not torch.nn.Linear:
             raise UserError(f"Tensor parallelism cannot split {name} while it trains whole. Give it a LoRA instead.")
         axis = int(style == "rowwise")
         weights.split(base, "weight", axis)
         if has_lora:
-            weights.split((module.lora_A if axis else module.lora_B)[ADAPTER], "weight", axis)
+            weights.split((module.lora_A if axis else module.lora_B)[PEFT_NAME], "weight", axis)
         if base.bias is not None:
             weights.divide(base, "bias") if axis else weights.split(base, "bias", 0)
         if axis:

@@ -19,10 +19,10 @@ from finetune.data.shards.mixture import Dataset
 from finetune.data.tokenizer import TEMPLATE, tokenizer_files
 from finetune.engine.shape import shape_of
 from finetune.models import adapter as adapters
-from finetune.models.adapter import BASE
+from finetune.models.adapter import BASE, PEFT_NAME, Adapter
 from finetune.models.build import empty_model, layers_of
 from finetune.models.config import ModelSpec, read_config, read_spec, source_folder
-from finetune.models.lora import ADAPTER, lora_modules, peft_name, target_modules
+from finetune.models.lora import lora_modules, target_modules
 from finetune.models.quantized.formats import NF4
 from finetune.models.rope import plain_rope
 from finetune.models.weight_files import UNTOUCHED, SourceWeights
@@ -148,7 +148,7 @@ def _peft_settings(product: Product, model: Any, placed: Callable[[str], str]) -
     if settings.pop("use_rslora", False):  # some servers ignore the flag, so it is folded into alpha
         settings["lora_alpha"] = settings.get("lora_alpha", 8) * math.sqrt(settings.get("r", 8))
         if settings.keys() & adapters.PATTERNS:
-            settings["alpha_pattern"] = {placed(k): x.scaling[ADAPTER] * x.r[ADAPTER] for k, x in modules.items()}
+            settings["alpha_pattern"] = {placed(k): x.scaling[PEFT_NAME] * x.r[PEFT_NAME] for k, x in modules.items()}
     return settings
 
 
@@ -166,7 +166,7 @@ def _adapter_files(product: Product, base: SourceWeights, generation: dict[str, 
     }
     settings = _peft_settings(product, model, placed) | where | {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
     trained = ((name, list(p.shape)) for name, p in model.named_parameters() if p.requires_grad)
-    pieces = {name: [(f"base_model.model.{placed(peft_name(name))}", shape)] for name, shape in trained}
+    pieces = {name: [(f"base_model.model.{placed(Adapter.stored_name(name))}", shape)] for name, shape in trained}
     is_enough = not (config_differs(product.spec, base.folder) or stops_differ(generation, base.folder))
     needs = {"format_version": VERSION, "fingerprint": base.fingerprint(), "base_is_enough": is_enough, **where}
     if product.spec.adapter and product.spec.adapter.in_4bit:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from finetune.data.tokenizer import has_tokenizer, load_tokenizer, tokenizer_files
+from finetune.models.adapter import Adapter
 from finetune.models.build import empty_model
 from finetune.models.export.assets import GENERATION, as_json, stored_files
 from finetune.models.export.files import write_model
 from finetune.models.export.tensors import StoredWeights, assets_of
-from finetune.models.lora import ADAPTER, base_name, is_adapter_weight, lora_modules, update_of
+from finetune.models.lora import lora_modules, update_of
 from finetune.models.model import SavedModel
 from finetune.models.rounding import Rounding
 from finetune.support.errors import UserError
@@ -35,10 +36,15 @@ def write_whole(saved: SavedModel, folder: Path, rounding: Rounding, about: dict
     assert saved.source
     model, base = empty_model(saved.spec), saved.source.base
     rounding, parameters = replace(rounding, in_float32=frozenset(base.kept_in_float32)), dict(model.named_parameters())
-    own = {base_name(name): name for name in parameters if ".lora_" not in name and not is_adapter_weight(name)}
-    replaced = {base_name(name): name for name in parameters if is_adapter_weight(name) and ".lora_" not in name}
+    own = {
+        Adapter.base_name(name): name for name in parameters if not Adapter.is_matrix(name) and not Adapter.owns(name)
+    }
+    replaced = {
+        Adapter.base_name(name): name for name in parameters if Adapter.owns(name) and not Adapter.is_matrix(name)
+    }
     adapted = {
-        base_name(f"{name}.{getattr(x, 'parameter_name', 'weight')}"): name for name, x in lora_modules(model).items()
+        Adapter.base_name(f"{name}.{getattr(x, 'parameter_name', 'weight')}"): name
+        for name, x in lora_modules(model).items()
     }
     if not with_adapter:
         replaced = adapted = {}
@@ -53,7 +59,7 @@ def write_whole(saved: SavedModel, folder: Path, rounding: Rounding, about: dict
             read(replaced[name]) if name in replaced else read(own[name]) if name in own else base.read(name).float()
         )
         if owner := adapted.get(name):
-            factors = (read(f"{owner}.lora_{x}.{ADAPTER}.weight") for x in "AB")
+            factors = (read(matrix) for matrix in Adapter.matrix_names(owner))
             weight = weight + update_of(model.get_submodule(owner), *factors)
         return rounding.apply(name, weight.contiguous())
 

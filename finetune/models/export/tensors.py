@@ -26,7 +26,7 @@ def rounding_of(
 ) -> Rounding:
     """The rounding that a checkpoint's manifest asks for, unless `dtype` or `method` says otherwise."""
     stochastic, kept = (method or about["export_rounding"]) == "stochastic", frozenset(read_form(assets)["float32"])
-    return Rounding(getattr(torch, dtype or about["export_dtype"]), stochastic, about["identity"]["seed"], kept)
+    return Rounding(getattr(torch, dtype or about["export_dtype"]), stochastic, kept)
 
 
 def assets_of(checkpoint: Checkpoint) -> dict[str, bytes]:

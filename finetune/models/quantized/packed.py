@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from finetune.models.adapter import Adapter
 from finetune.models.build import layers_of
 from finetune.models.config import ModelSpec
-from finetune.models.lora import base_name, is_router
+from finetune.models.lora import is_router
 from finetune.models.quantized.formats import NF4, Format, published_format
 from finetune.models.shards import gather_weights, local
 from finetune.models.weight_files import SourceWeights
@@ -31,7 +32,7 @@ def _frozen_matrices(model: Any) -> dict[str, bool]:
         owner = model.get_submodule(name.rpartition(".")[0])
         is_fused = parameter.ndim == 3 and ".experts." in name
         is_matrix = is_fused or (parameter.ndim == 2 and type(owner).__name__ in ("Linear", "Conv1D"))
-        is_base = not parameter.requires_grad and not any(x in name for x in (".lora_", "original_module", "to_save"))
+        is_base = not (parameter.requires_grad or Adapter.is_matrix(name) or Adapter.is_of_whole_module(name))
         if owner in inside and is_matrix and is_base and not is_router(name):
             found[name] = is_fused
     return found
@@ -51,7 +52,7 @@ def likely_formats(model: Any, spec: ModelSpec) -> dict[str, Format]:
 def formats_of(model: Any, spec: ModelSpec, stored: SourceWeights | Path | None) -> dict[str, Format]:
     if not (spec.adapter and isinstance(stored, SourceWeights) and stored.quantized):
         return likely_formats(model, spec)
-    return {name: form for name in _frozen_matrices(model) if (form := stored.format_of(base_name(name)))}
+    return {name: form for name in _frozen_matrices(model) if (form := stored.format_of(Adapter.base_name(name)))}
 
 
 @dataclass
