@@ -31,7 +31,7 @@ def step(model: Path, rows: Rows, traced: bool = False, **settings: Any) -> dict
 
         def train(*callbacks: Any) -> None:
             trainer = our_trainer(Path(scratch), model, rows, [meter, *callbacks], max_steps=1, **settings)
-            found["planned"] = trainer._run.learner.expected_peak
+            found["planned"] = trainer._learner.expected_peak
             trainer.train()
 
         found["peak"] = peak_bytes(train).overall if traced else train() or 0

@@ -48,8 +48,8 @@ def train(folder: Path, group: int, seed: int, budget: float | None) -> dict[str
         "warmup_ratio": 0.05, "min_lr_ratio": 0.1, "adam_beta2": 0.95, "weight_decay": 0.1, "logging_steps": 100,
         "dataloader_num_workers": 0,
     }  # fmt: skip
-    job = our_trainer(folder, model, rows, [], **settings)._job
-    per_step = needed_flops(job.shape, estimate_work(job.train, job.order, job.planner, BOOKS)) / BOOKS
+    run = our_trainer(folder, model, rows, [], **settings)._run
+    per_step = needed_flops(run.shape, estimate_work(run.train, run.order, run.planner, BOOKS)) / BOOKS
     steps = round(budget / per_step) if budget else BOOKS
     trainer = our_trainer(folder, model, rows, [], max_steps=steps, **settings)
     trainer.train()

@@ -17,7 +17,7 @@ def measure(folder: Path, model: Path, length: int, level: str) -> tuple[int, in
         settings = {"max_steps": 1, "memory_level": level, "per_device_max_tokens": length + 200}
         settings["init_from_adapter"] = next(model.glob("adapter"), None)
         trainer = our_trainer(folder, model, claims(2, 1, length), [stop], **settings)
-        expected.append(trainer._run.learner.expected_peak)
+        expected.append(trainer._learner.expected_peak)
         trainer.train()
 
     return peak_bytes(train).overall, expected[0]

@@ -11,16 +11,21 @@ holds less than the way back does, and the trace ends after two chunks' backward
 
 import argparse
 import dataclasses
+import json
 import math
+import tempfile
 import weakref
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import transformers
 from common import MARKER, make_config
 from configs import QWEN_35B
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -30,8 +35,7 @@ from torch.utils._pytree import tree_leaves
 
 from finetune import load_recipe
 from finetune.batching.microbatch import MicroBatch
-from finetune.config.layout import resolve_layout
-from finetune.data.synthetic import ANSWER, TAIL, synthetic_books
+from finetune.data.synthetic import ANSWER, TAIL
 from finetune.engine.attention.choice import Choice
 from finetune.engine.attention.kernels.delta import FlaDelta
 from finetune.engine.attention.kernels.flash import Flash2
@@ -42,12 +46,11 @@ from finetune.engine.parallel import apply, experts
 from finetune.engine.parallel.mesh import Mesh
 from finetune.estimate.forecast import forecast, host_room
 from finetune.learner.objectives.base import Objective
-from finetune.models.adapter import Adapter
 from finetune.models.build import empty_model
-from finetune.models.config import ModelSpec, make_spec
 from finetune.models.quantized import packed
 from finetune.models.shards import local
-from finetune.run.run import build_job
+from finetune.run.resolve import resolve
+from finetune.run.run import Run
 from finetune.support import world
 from finetune.support.gpus import find_gpu
 from finetune.support.launch import Launch
@@ -131,13 +134,19 @@ def _even_counts(leaving: torch.Tensor, _arriving: torch.Tensor, copies: int) ->
     return np.array([counts, counts]).reshape(2, *leaving.shape)
 
 
-def make_job(model: str, ranks: int, tokens: int, name: str = "bookclaim.yaml", **settings: Any) -> Any:
-    recipe = load_recipe(name, **settings)
-    lora = {"r": recipe.lora_r, "alora_invocation_tokens": MARKER if recipe.alora_invocation_string else None}
-    spec = make_spec(QWEN_35B if model == "35b" else make_config(model).to_dict(), [], True, False)
-    spec = ModelSpec(spec.values, "bfloat16", Adapter(lora, in_4bit=recipe.load_in_4bit) if recipe.lora_r else None)
-    dataset = synthetic_books([(tokens - TAIL, 1)] * recipe.global_batch_size, spec.marker)
-    return build_job(recipe, resolve_layout(recipe, ranks, min(ranks, 8)), spec, [dataset], [])
+def make_run(model: str, ranks: int, tokens: int, name: str = "bookclaim.yaml", **settings: Any) -> Run:
+    """Resolve a recipe on synthetic books, for a model of which there is only a config."""
+    config = QWEN_35B if model == "35b" else make_config(model).to_dict()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+        recipe = load_recipe(name, model_name_or_path=folder, **settings)
+        if recipe.alora_invocation_string:  # A tokenizer of two words spells the marker.
+            words = Tokenizer(models.WordLevel({"<unknown>": 0, "a": MARKER[0], "b": MARKER[1]}, "<unknown>"))
+            words.pre_tokenizer = pre_tokenizers.Whitespace()
+            transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+            recipe = recipe.model_copy(update={"alora_invocation_string": "a b"})
+        books = [(tokens - TAIL, 1)] * recipe.global_batch_size
+        return resolve(recipe, ranks, min(ranks, 8), books=books, download=False)
 
 
 def _shortened(batch: MicroBatch) -> MicroBatch:
@@ -150,26 +159,26 @@ def _shortened(batch: MicroBatch) -> MicroBatch:
 def trace(
     name_of_model: str, ranks: int, tokens: int, gpu: str = "A100-80GB", host: float = math.inf, **settings: Any
 ) -> None:
-    job, meter, capacity = (
-        make_job(name_of_model, ranks, tokens, **settings),
+    run, meter, capacity = (
+        make_run(name_of_model, ranks, tokens, **settings),
         Meter(),
         find_gpu(gpu).memory * USABLE_SHARE,
     )
-    model, plan = job.memory_model(on_cpu=False), forecast(job, min(ranks, 8), find_gpu(gpu), host=host)
-    memory = choose(model, capacity, host_room(job, min(ranks, 8), host))
+    model, plan = run.memory_model(on_cpu=False), forecast(run, min(ranks, 8), find_gpu(gpu), host=host)
+    memory = choose(model, capacity, host_room(run, min(ranks, 8), host))
     dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
     fake = world.World(Launch("torchrun", ranks - 1, ranks, ranks - 1, ranks), torch.device("cpu"), 60, 60)
     resize, take = torch.UntypedStorage.resize_, HostPages.take
     random = np.random.default_rng(0)
     rows = [
         [(random.integers(3, 1000, tokens, np.int32), np.arange(tokens) >= tokens - ANSWER)]
-        for _ in range(2 * job.layout.data)  # a second micro-batch peaks with the gradients of the first
+        for _ in range(2 * run.layout.data)  # a second micro-batch peaks with the gradients of the first
     ]
     for ((ids, _),) in rows:
         ids[-TAIL:][: len(MARKER)] = MARKER
-    step = fitted(job.planner, memory).plan(rows, True, ranks - 1)
-    mesh = Mesh(fake, job.layout)
-    empty = empty_model(job.spec, torch.bfloat16)
+    step = fitted(run.planner, memory).plan(rows, True, ranks - 1)
+    mesh = Mesh(fake, run.layout)
+    empty = empty_model(run.spec, torch.bfloat16)
     _ = mesh.weights, mesh.ulysses, mesh.tensor, mesh.experts  # their tables of ranks must be real tensors
     with (
         mock.patch.object(apply, "choose_kernel", _kernel),
@@ -181,16 +190,16 @@ def trace(
         mock.patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__)),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
-        backend = apply.checked_backend(mesh, job.shape, job.recipe)
-        formats = packed.likely_formats(_faked(empty), job.spec)
-        engine = Engine(apply.parallelize(empty, job.shape, job.recipe, mesh, memory, formats), backend, mesh)
+        backend = apply.checked_backend(mesh, run.shape, run.recipe)
+        formats = packed.likely_formats(_faked(empty), run.spec)
+        engine = Engine(apply.parallelize(empty, run.shape, run.recipe, mesh, memory, formats), backend, mesh)
         parameters = list(engine.model.parameters())
-        for parameter in parameters if job.recipe.offloads else ():
+        for parameter in parameters if run.recipe.offloads else ():
             meter.move_to_host(parameter)
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda p: meter.move_to_host(p.grad))
         with meter:
-            state = [] if job.recipe.offloads else [(local(p), _moments(p)) for p in parameters]
+            state = [] if run.recipe.offloads else [(local(p), _moments(p)) for p in parameters]
             for batch in step.micro_batches:
                 engine.run(_shortened(batch), Objective(), lambda: None)
     del state

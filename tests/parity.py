@@ -109,7 +109,7 @@ def check(rows, settings):
 def compare(trainer, rows, seen, in_step=False):
     """`in_step` compares each gradient at the same weights. Otherwise the two runs drift apart by their rounding."""
     recipe = trainer.recipe
-    steps = [[rows[row] for _, row in trainer._run.job.order.rows(step)] for step in range(trainer.state.max_steps)]
+    steps = [[rows[row] for _, row in trainer._run.order.rows(step)] for step in range(trainer.state.max_steps)]
     model = _starting_model(recipe, seen.start)
     start = {name: p.detach().clone() for name, p in plain.trained(model).items()}
     wanted, lines, tolerance = (
@@ -117,7 +117,7 @@ def compare(trainer, rows, seen, in_step=False):
         trainer.state.log_history,
         BF16 if recipe.bf16 else FP32,
     )
-    if recipe.bf16 and trainer._run.job.shape.recurrence:
+    if recipe.bf16 and trainer._run.shape.recurrence:
         tolerance *= 2  # in bf16, the stock model's own gradient is 9% off on these
     assert [line["loss"] for line in lines] == pytest.approx(wanted.losses, rel=tolerance / (10 if recipe.bf16 else 1))
     assert (norms := [line["grad_norm"] for line in lines]) == pytest.approx(wanted.norms, rel=tolerance), (

@@ -31,7 +31,7 @@ from tiny import (
 from finetune import Trainer, load_recipe
 from finetune.data.records.tokens import Example
 from finetune.engine.decoding.prefix_cache import PrefixCache
-from finetune.evaluation.models import find_candidate
+from finetune.models.opening import open_model
 
 INVOCATION = "<|im_start|><|im_end|>"
 IDS = torch.arange(20, 80)[None]
@@ -160,8 +160,8 @@ def test_merging(cli, settings, tmp_path, kind, whole):
 def test_eval_equals_peft(tmp_path, kind, marker):
     base = make_family(tmp_path / "base", kind)
     adapter = make_adapter(tmp_path / "adapter", base, alora_invocation_tokens=marker)
-    stock, candidate = plain.with_adapter(base, adapter), find_candidate(str(adapter))
-    cache = PrefixCache(candidate.load(torch.device("cpu"), torch.float32), candidate.saved.spec.marker)
+    stock, candidate = plain.with_adapter(base, adapter), open_model(str(adapter))
+    cache = PrefixCache(candidate.load(torch.device("cpu"), torch.float32), candidate.spec.marker)
     prompts = []
     for number, ((ids, mask),) in enumerate(book_rows(1, 4, 300)):
         ids[200:202] = MARKER  # in the book, so that its tail is adapted in some documents and not in others

@@ -9,7 +9,7 @@ from finetune.batching.order import Order, WholeOrder
 from finetune.batching.step import Planner
 from finetune.batching.trees import lay_out, sort_documents
 from finetune.config.layout import Layout
-from finetune.data.groups import find_groups, first_rule_groups
+from finetune.data.groups import find_groups, groups_by_tokens
 
 
 def plan(rows, ranks=1, sequence=1, budget=10**6, share=True):
@@ -188,5 +188,5 @@ def test_groups_are_books_not_system_prompts():
     system, books = random.integers(0, 999, 500), random.integers(0, 999, (2, 3500))
     tails = (0, 10), (1, 90), (0, 97), (1, 3000), (0, 300)  # lengths on both sides of a rung
     documents = [*(np.r_[system, books[book], random.integers(0, 999, tail)] for book, tail in tails), system[:30]]
-    assert first_rule_groups(documents).tolist() == [0, 1, 0, 1, 0, 5]
+    assert groups_by_tokens(documents).tolist() == [0, 1, 0, 1, 0, 5]
     assert find_groups(documents.__getitem__, np.ones(6), np.zeros(6, int))[0].tolist() == [0, 1, 0, 1, 0, 5]

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from draws import PUBLISHED, make_draw
 from families import TABLE, make_family
 from parity import FP32, Gradients, _exported, _starting_model, distance, small_tiles
+from planning import assert_planned_as_trained
 from ranks import ROOT, Ranks
 from stand_ins import use_flash_attn
 from test_mesh import EXPERTS
@@ -78,7 +79,7 @@ def _loss(recipe, model, other, rows, shares):
 
 def _compare(trainer, draw, plain_base, seen):
     """At the same weights: the plain loop's AdamW steps on our gradients."""
-    job, recipe = trainer._run.job, trainer.recipe.model_copy(update={"model_name_or_path": str(plain_base)})
+    job, recipe = trainer._run, trainer.recipe.model_copy(update={"model_name_or_path": str(plain_base)})
 
     def documents(dataset, row):
         found = [
@@ -137,9 +138,11 @@ def _trainer(draw, attempt, callback):
     """None if it is refused."""
     print(draw.seed, draw.family, draw.precision, draw.settings, draw.layouts[attempt], flush=True)
     try:
-        return Trainer(load_recipe(**draw.settings, **draw.layouts[attempt]), [callback])
+        trainer = Trainer(load_recipe(**draw.settings, **draw.layouts[attempt]), [callback])
     except UserError as error:
-        _note_refusal(draw, str(error))
+        return _note_refusal(draw, str(error))
+    assert_planned_as_trained(trainer, **draw.settings, **draw.layouts[attempt])
+    return trainer
 
 
 def _killed(draw):

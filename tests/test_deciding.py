@@ -19,7 +19,7 @@ from finetune.evaluation.calls import CallReader
 from finetune.evaluation.outcomes import compare, estimate, outcomes, wilson
 from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import read_questions
-from finetune.evaluation.report.measures import FILES, Evaluation
+from finetune.evaluation.report.evaluations import FILES, Evaluation
 from finetune.evaluation.report.verdicts import Contest, Entrant
 from finetune.evaluation.score import summarize
 from finetune.support.files import read_lines, write_lines

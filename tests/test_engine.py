@@ -128,7 +128,7 @@ def _workers_first(settings):
         return [(0, step)]
 
     trainer = Checked(load_recipe(**settings))
-    trainer._run.job.order.rows = rows
+    trainer._run.order.rows = rows
     with pytest.raises(OSError, match="in a worker"):
         trainer.train()
     assert trainer.state.global_step == 2 and not psutil.Process().children()

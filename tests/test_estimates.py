@@ -69,7 +69,7 @@ def _count_flops(folder):
         trainer = our_trainer(here, model, rows, [During(counter)], memory_level=level, **own, **ON_CPU)
         trainer.train()
         work = trainer.get_train_dataloader().dataset.plan(0).work
-        planned = executed_flops(trainer._run.job.shape, work, trainer._run.engine.decoder.memory.levels)
+        planned = executed_flops(trainer._run.shape, work, trainer._learner.memory.levels)
         # A window is computed in strips, and a recurrence in chunks, and both do more than they need.
         error = planned / counter.total - 1
         assert abs(error) < {"window": 0.12, "hybrid": 0.3}.get(kind, 0.03), (kind, level, error)
@@ -96,7 +96,7 @@ def _trace_peaks(folder, cases):
             planned=planned,
         ):
             trainer = our_trainer(here, model, rows, [stop], **settings, **ON_CPU)
-            planned.append(trainer._run.learner.expected_peak)
+            planned.append(trainer._learner.expected_peak)
             trainer.train()
 
         measured = peak_bytes(train).overall
@@ -148,7 +148,7 @@ def _measure_traffic(folder, models):
         settings = own | layout | ON_CPU | {"output_dir": folder / f"run-{number}"}
         trainer = our_trainer(here, model, claims(1, 2, 600), [During(traffic)], **settings)
         trainer.train()
-        clock = Clock(trainer._run.job, trainer._run.engine.decoder.memory, 2, Speed(1.0))
+        clock = Clock(trainer._run, trainer._learner.memory, 2, Speed(1.0))
         exchanged = torch.tensor(traffic.exchanged / 2)  # the mean of the ranks, of which one holds all the targets
         torch.distributed.all_reduce(exchanged)
         work = trainer.get_train_dataloader().dataset.plan(0).work
@@ -171,7 +171,7 @@ def _offload_mixed_rows(folder):
     settings = {"memory_level": "offload", "per_device_max_tokens": 1, "share_prefixes": False}
     trainer = our_trainer(folder, _model(folder, "llama")[0], rows, [], **settings | ON_CPU | {"max_steps": 2})
     trainer.train()
-    planned = trainer._run.job.memory_model(True).parked(("offload",) * 4, trainer._run.job.largest_micro_batch)
+    planned = trainer._run.memory_model(True).parked(("offload",) * 4, trainer._run.largest_micro_batch)
     assert len(taken) == math.ceil(planned / 2**16)
 
 

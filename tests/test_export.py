@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 
 from finetune.cli import main
 from finetune.models.checkpoint.format import named_checkpoint
-from finetune.models.export.files import write_model
-from finetune.models.export.tensors import stored_checkpoint, surviving_update
+from finetune.models.export.files import ExportPlace, Provenance, write_model
+from finetune.models.export.tensors import exported_from, surviving_update
 from finetune.models.rounding import Rounding
 from finetune.models.shards import Shard
 
@@ -86,8 +86,9 @@ def test_exporting_a_checkpoint(cli, run, tmp_path):
 
 def test_a_large_model_is_split_over_files(run, tmp_path):
     checkpoint = named_checkpoint(run)
-    stored = stored_checkpoint(checkpoint)
-    write_model(tmp_path, stored.tensors(limit=20_000), stored.assets, checkpoint.manifest, {})
+    stored = exported_from(checkpoint)
+    provenance = Provenance.of(checkpoint)
+    write_model(ExportPlace(tmp_path, tmp_path), stored.tensors(limit=20_000), stored.assets, provenance)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
     torch.testing.assert_close(
         plain.stock_model(tmp_path).state_dict(), plain.stock_model(run).state_dict(), rtol=0, atol=0

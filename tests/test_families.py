@@ -30,15 +30,14 @@ from transformers import TrainerCallback
 
 from finetune import UserError, load_recipe
 from finetune.cluster.doctor import check_recipe
-from finetune.config.layout import Layout
 from finetune.data.records.tokens import Example
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.shape import shape_of
-from finetune.evaluation.models import find_candidate
 from finetune.learner.comparison import check_training
 from finetune.models.config import ModelSpec, make_spec, read_spec
 from finetune.models.families import FAMILIES
-from finetune.run.run import prepare
+from finetune.models.opening import open_model
+from finetune.run.resolve import resolve
 from finetune.support.launch import Launch
 
 
@@ -142,7 +141,7 @@ def test_ring(tmp_path, models, kinds):
         refused = {"yes": [], "within the window": [long], "no": [long, short]}[TABLE[kind].ring]
         for _, settings in refused:
             with pytest.raises(UserError, match=r"Ring attention cannot run .* Set ring_size 1"):
-                prepare(load_recipe(**settings), Layout(2, 1, 2, 1, 4))
+                resolve(load_recipe(**settings), 2, 2)
         cases += [long, short][len(refused) :][:1]
     assert_parity(2, cases, use_flash_attn)
 
@@ -198,7 +197,7 @@ def test_killed_resumed_elsewhere_and_exported_in_the_stored_form(cli, settings,
 @pytest.mark.parametrize("kind", INSTALLED)
 def test_eval_equals_the_stock_model(models, kind):
     stock, prompts = plain.stock_model(models[kind]), []
-    loaded = find_candidate(str(models[kind])).load(torch.device("cpu"), torch.float32)
+    loaded = open_model(str(models[kind])).load(torch.device("cpu"), torch.float32)
     if "linear attention" in TABLE[kind].has and Version(transformers.__version__) < Version("5.27"):
         with pytest.raises(UserError, match="needs a newer cache"):
             PrefixCache(loaded)

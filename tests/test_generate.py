@@ -18,6 +18,7 @@ from finetune.data.shards.mixture import open_dataset
 from finetune.engine.decoding import batch
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.decoding.sampler import Request, Sampler, Sampling, _choose
+from finetune.evaluation.generation import Generation
 from finetune.evaluation.journal import Journal
 from finetune.support.files import read_lines
 
@@ -294,3 +295,17 @@ def test_a_table_of_prompts_as_it_was_pasted(cli, model_dir, tmp_path):
     assert [(x["messages"][0]["content"], x["Expected"]) for x in read_lines(tmp_path / "a.jsonl")] == [
         ("why, then?", "3")
     ]
+
+
+def test_an_output_that_another_command_writes_is_left_alone(generate, tmp_path, monkeypatch):
+    sample = Generation.sample
+
+    def meanwhile(self, *arguments):
+        monkeypatch.setattr(Generation, "sample", sample)
+        assert "Another command is writing" in generate([{"prompt": "b"}], status=2)
+        (tmp_path / "replies.jsonl").write_text("mine")
+        return sample(self, *arguments)
+
+    monkeypatch.setattr(Generation, "sample", meanwhile)
+    assert "replies.jsonl" in generate([{"prompt": "a"}], status=2)
+    assert (tmp_path / "replies.jsonl").read_text() == "mine"

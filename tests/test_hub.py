@@ -1,52 +1,16 @@
 """How often the Hub is asked, against one of our own on loopback."""
 
-import contextlib
-import http.server
-import json
 import os
 import sys
-import threading
 
 import pytest
+from fake_hub import COMMIT, LISTING, WANTED, hub
 from ranks import run
 
-COMMIT, LISTING = "a" * 40, "/api/models/lab/model"
-WANTED = ["config.json", "model.safetensors"]
+from finetune.support.hub import PATIENCE_WITH_A_COPY
+
 FETCH = "from finetune.support.hub import fetch; "
 FETCH += "print([fetch('lab/model', weights=w) for w in (False, True, False, True)][-1])"
-
-
-@contextlib.contextmanager
-def hub(answers=True):
-    """Its address, and the paths of the model that it is asked for. A file holds its own name."""
-    asked, ended = [], threading.Event()
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            if "lab/model" in self.path:
-                asked.append(self.path)
-            if not answers:
-                ended.wait()
-                return
-            files = [{"rfilename": name} for name in (*WANTED, "onnx/config.json", "pytorch_model.bin")]
-            listing = json.dumps({"id": "lab/model", "sha": COMMIT, "siblings": files})
-            body = (listing if self.path == LISTING else self.path.rpartition("/")[2]).encode()
-            self.send_response(200 if self.path == LISTING or "/resolve/" in self.path else 404)
-            for header in {"X-Repo-Commit": COMMIT, "ETag": body[:8].hex(), "Content-Length": len(body)}.items():
-                self.send_header(*header)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", asked
-        finally:
-            ended.set()
-            server.shutdown()
 
 
 def fetched(address, cache):
@@ -66,3 +30,13 @@ def test_a_model_is_listed_once_and_then_costs_one_request_at_most(tmp_path, ans
     with hub(answers) as (address, asked):
         assert fetched(address, tmp_path) == str(snapshot)
     assert asked == [LISTING]
+
+
+def test_a_slow_hub_is_waited_for_if_the_cache_lacks_the_weights(tmp_path):
+    snapshot = tmp_path / "models--lab--model/snapshots" / COMMIT
+    with hub() as (address, _):
+        fetched(address, tmp_path)
+    (snapshot / "model.safetensors").unlink()
+    with hub(delay=PATIENCE_WITH_A_COPY + 0.5) as (address, _):
+        fetched(address, tmp_path)
+    assert (snapshot / "model.safetensors").exists()

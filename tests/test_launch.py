@@ -14,8 +14,7 @@ from ranks import TORCHRUN, Ranks, _command, kill_tree, run, until
 from tiny import book_rows, flags, metadata_of, metrics_of, weights_of
 
 from finetune import UserError, load_recipe
-from finetune.config.layout import resolve_layout
-from finetune.run.run import prepare
+from finetune.run.resolve import resolve
 from finetune.support.launch import Launch, detect_launch, rendezvous
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -23,7 +22,7 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 def assert_equals_plain_loop(settings):
     recipe, rows = load_recipe(**settings), book_rows()
-    job = prepare(recipe, resolve_layout(recipe, 2, 2))
+    job = resolve(recipe, 2, 2)
     wanted = plain.train(recipe, [[rows[row] for _, row in job.order.rows(step)] for step in range(job.schedule.steps)])
     assert [line["grad_norm"] for line in metrics_of(recipe.output_dir)] == pytest.approx(wanted.norms, rel=1e-5)
     torch.testing.assert_close(

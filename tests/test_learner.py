@@ -139,7 +139,7 @@ def _dithering(model, folder):
     head = learner.model.lm_head.weight.detach().to_local()
     head.fill_(1 + 2**-10)[:, 0] = 0  # an eighth of the way to the next bf16
     before = whole(dict(learner.model.named_parameters()))
-    with dithered(learner.engine, offloaded=False):
+    with dithered(learner._engine, offloaded=False):
         seen = {name: x.bfloat16().float() for name, x in whole(dict(learner.model.named_parameters())).items()}
     torch.testing.assert_close(whole(dict(learner.model.named_parameters())), before, rtol=0, atol=0)
     assert torch.equal(seen["model.embed_tokens.weight"], before["model.embed_tokens.weight"])
@@ -184,3 +184,24 @@ def test_eval_shards_the_model_and_the_row(cli, model_dir, tmp_path):
     Ranks(2, _evaluate, [*argv, tmp_path / "two", "--fsdp", "full_shard", "--seq_parallel_size", 2]).wait()
     found = json.loads((tmp_path / "two/summary.json").read_text())["model"]
     assert found["loss"] == pytest.approx(wanted["loss"], rel=1e-5) and found["accuracy"] is None
+
+
+@pytest.mark.parametrize("fsdp", ["", "full_shard", "shard_grad_op"])
+def test_an_exception_in_a_loss_changes_no_later_figure(model_dir, fsdp):
+    examples = examples_of(tree_rows(0, 4))
+
+    def failing(log_probs):
+        raise ValueError("a slip in the loss")
+
+    def figures(fails):
+        learner = Learner(model_dir, fsdp=fsdp, bf16=True)
+        found = []
+        for _ in range(3):
+            found.append(learner.forward_backward(examples))
+            if fails:
+                with pytest.raises(ValueError, match="a slip"):
+                    learner.forward_backward(examples, failing)
+            found.append(learner.optim_step(0.01))
+        return found
+
+    assert figures(fails=True) == figures(fails=False)

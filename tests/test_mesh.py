@@ -125,7 +125,7 @@ def test_a_checkpoint_resumes_on_any_layout_and_exports_the_same_bytes(cli, sett
 
 def _dither(model, path):
     learner = Learner(model, bf16=True, fsdp="full_shard", tensor_parallel_size=1 + path.exists())
-    with dithered(learner.engine, offloaded=False):
+    with dithered(learner._engine, offloaded=False):
         found = {name: (shard_of(p).spans, local(p).clone()) for name, p in learner.model.named_parameters()}
     if not path.exists():
         torch.save({name: values for name, (_, values) in found.items()}, path)
@@ -173,8 +173,8 @@ def _count_bytes(folder, model):
         settings = own | ON_CPU | {"fsdp": "full_shard", "memory_level": "light", "output_dir": folder / name}
         trainer = our_trainer(here, model, claims(2, 1, 10), [During(sent)], **settings)
         trainer.train()
-        found[name] = sum(trainer._run.world.all_reduce([sent.total])) / 2
-        planned = step_traffic(trainer._run.job, trainer._run.engine.decoder.memory, 2)
+        found[name] = sum(trainer._learner.world.all_reduce([sent.total])) / 2
+        planned = step_traffic(trainer._run, trainer._learner.memory, 2)
         assert sum(planned.values()) == pytest.approx(found[name], rel=0.1), (name, planned)
     assert found["experts"] <= found["fsdp"] / 2
 

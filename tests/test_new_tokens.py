@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetune import load_recipe
 from finetune.data.shards.mixture import open_dataset
-from finetune.run.resolve import check_run
+from finetune.run.resolve import resolve
 from finetune.support.hub import fetch
 
 peft = pytest.importorskip("peft")
@@ -79,7 +79,7 @@ def test_an_instruct_model_s_markers_are_trained(cli, tmp_path):
     data = _pack(cli, tmp_path, SMOL)
     fetch(SMOL, weights=True)
     recipe = load_recipe(model_name_or_path=SMOL, output_dir=tmp_path / "run", lora_r=2, **data)
-    assert not check_run(recipe, 1, 1).job.spec.adapter.settings.get("modules_to_save")
+    assert not resolve(recipe, 1, 1).spec.adapter.settings.get("modules_to_save")
 
 
 def test_an_adapter_that_peft_made_with_added_tokens_merges(cli, model_dir, tmp_path):

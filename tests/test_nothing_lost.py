@@ -7,6 +7,7 @@ import shutil
 import pytest
 from ranks import Ranks
 from test_identity import At, Killed, change_a_middle_row, kill
+from test_objectives import pair_rows, write_rated
 from tiny import book_chats, book_rows, flags, metadata_of, metrics_of, write_jsonl, write_rows
 
 from finetune import Trainer, load_recipe
@@ -168,3 +169,38 @@ def test_a_damaged_cache_of_markers_is_made_again(cli, settings, model_dir, tmp_
     (path,) = tmp_path.glob("cache/markers/*.npy")
     path.write_bytes(path.read_bytes()[:-9])
     assert cli("plan", *argv) == first
+
+
+def test_only_losses_that_measure_the_same_are_ranked(cli, settings, tmp_path):
+    data = write_rated(tmp_path / "pairs", pair_rows(0))
+    own = settings | {"tokenized_mds_train": data, "tokenized_mds_validation": data, "max_steps": 1}
+    runs = {
+        "dpo": {"objective": "dpo"},
+        "dpo-faster": {"objective": "dpo", "learning_rate": 3e-3},
+        "dpo-other-beta": {"objective": "dpo", "beta": 0.5},
+        "plain": {"objective": "sft"},
+    }
+    for name, changes in runs.items():
+        cli("train", *flags(own | changes | {"output_dir": tmp_path / name}))
+    folders = [tmp_path / name for name in runs]
+    assert [name for name, row in _ranked(cli, tmp_path, *folders).items() if row["rank"]] == ["dpo-faster", "dpo"]
+    assert "Not ranked by eval loss: dpo-other-beta, plain" in cli("report", *folders)
+    cli("report", *folders[:2], "--rank_by", "eval_margin", "--csv", tmp_path / "r.csv")
+    assert (tmp_path / "r.csv").read_text().splitlines()[1].startswith("1,dpo-faster")
+
+
+def test_a_report_replaces_only_an_earlier_report(cli, run, tmp_path):
+    for flag, name in (("--html", "chats.jsonl"), ("--csv", "mine.csv")):
+        (tmp_path / name).write_text("prompt,completion\n")
+        assert "is not an earlier report" in cli("report", run, flag, tmp_path / name, status=2)
+        assert (tmp_path / name).read_text() == "prompt,completion\n"
+    for _ in range(2):
+        cli("report", run, "--html", tmp_path / "r.html", "--csv", tmp_path / "r.csv")
+
+
+def test_probes_do_not_replace_their_own_haystack(cli, model_dir, tmp_path):
+    haystack = write_jsonl(tmp_path / "a.jsonl", [{"text": "The road was long. " * 200}])
+    before = haystack.read_bytes()
+    argv = "--tokenizer", model_dir, "--lengths", 300, "--haystack", tmp_path, "--output", haystack, "--overwrite"
+    assert "input" in cli("probes", *argv, status=2)
+    assert haystack.read_bytes() == before

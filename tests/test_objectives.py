@@ -173,7 +173,7 @@ def _compare(trainer, rows, seen):
     *lines, validated = trainer.state.log_history
     tolerance = 5e-2 if recipe.bf16 else 1e-4
     for step, line in enumerate(lines):
-        documents = [document for _, row in trainer._run.job.order.rows(step) for document in rows[row]]
+        documents = [document for _, row in trainer._run.order.rows(step) for document in rows[row]]
         loss, metrics = formula(recipe, model, other, documents)
         for name, value in {"loss": loss, **metrics}.items():
             assert line[name] == pytest.approx(value.item(), rel=tolerance, abs=tolerance / 10), name

@@ -25,7 +25,7 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from finetune import Trainer, UserError, load_recipe
 from finetune.models.shards import local
-from finetune.models.weight_files import SourceWeights
+from finetune.models.weight_files import WeightFiles
 from finetune.run.folder import RunFolder
 from finetune.support.errors import RunError
 from finetune.support.files import read_json
@@ -156,7 +156,7 @@ def test_the_weights_are_those_that_transformers_loads(tmp_path):
     index = {"metadata": {}, "weight_map": dict.fromkeys(old, "model-00001-of-00001.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     stock = plain.stock_model(folder)
-    assert torch.equal(SourceWeights(folder).check(stock).read("lm_head.weight", slice(0, 9)), stock.lm_head.weight[:9])
+    assert torch.equal(WeightFiles(folder).check(stock).read("lm_head.weight", slice(0, 9)), stock.lm_head.weight[:9])
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from finetune.data.packing import best_fit
 from finetune.data.records import record
 from finetune.data.records.fields import Fields
 from finetune.data.shards.reader import Shards
-from finetune.support.files import staged_folder
+from finetune.support.folders import StagedFolder
 
 PAIRS = [('Is it "so"; or not?\nSay, é', "yes"), ("x" * 200_000, "no"), ("1,5", "007")]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -430,13 +430,11 @@ def test_overwrite_takes_only_what_pack_wrote(pack, tmp_path):
 
 def test_a_rerun_removes_what_a_killed_pack_left(pack, tmp_path):
     source, out = write_jsonl(tmp_path / "a.jsonl", RECORDS[:1]), tmp_path / "out"
-    killed = (
-        "import sys; from finetune.support.files import *\nwith staged_folder(Path(sys.argv[1]), set, ''): os._exit(9)"
-    )
+    killed = "import sys; from finetune.support.folders import *; StagedFolder(Path(sys.argv[1]), set, []); os._exit(9)"
     run(sys.executable, "-c", killed, out, status=9)
     (tmp_path / ".out.mine.partial").mkdir()
     assert len(list(tmp_path.glob(".out.*"))) == 2 and "Removed" in pack(source)
-    with staged_folder(out, set, "index.json") as live:
+    with StagedFolder(out, set, ["index.json"]) as live:
         pack(source, "--overwrite")
         assert live.is_dir() and list(tmp_path.glob(".out.*")) == [tmp_path / ".out.mine.partial"]
 

@@ -15,10 +15,9 @@ from tiny import book_rows, flags, make_model, tree_rows, weights_of, with_marke
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from finetune import Learner, Trainer, UserError, load_recipe
-from finetune.evaluation.models import find_candidate
 from finetune.models.config import read_spec
+from finetune.models.opening import open_model
 from finetune.models.shards import local
-from finetune.models.weights import Source
 
 bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
 EXPERTS = {"lora_target_parameters": "experts.gate_up_proj experts.down_proj"}
@@ -74,7 +73,7 @@ def test_a_step_equals_peft_on_the_dequantized_weights(tmp_path, ranks):
 def test_a_base_takes_under_three_tenths_and_one_layer_is_unpacked_at_a_time(tmp_path):
     model = make_model(tmp_path, "qwen3_moe", hidden_size=64, num_experts=4, num_experts_per_tok=2)
     learner, filled = Learner(model, lora_r=2, load_in_4bit=True, bf16=True, memory_level="none"), []
-    stock, layers = dict(plain.stock_model(model).named_parameters()), learner.engine.decoder.layers
+    stock, layers = dict(plain.stock_model(model).named_parameters()), learner._engine.decoder.layers
     packed = {name: local(p).nbytes for name, p in learner.model.named_parameters() if name.endswith("_packed")}
     names = [name.removesuffix("_packed").replace(".base_layer", "") for name in packed]
     assert {name.split(".")[-1] for name in names} == {"weight", "gate_up_proj", "down_proj"}
@@ -104,7 +103,7 @@ def test_what_is_served_is_what_was_trained(cli, settings, tmp_path):
         peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "again"),
         peft.PeftModel.from_pretrained(theirs, run).train(),
         plain.stock_model(tmp_path / "merged"),
-        *(find_candidate(str(x)).load(torch.device("cpu"), torch.float32) for x in (run, run / "checkpoint-3")),
+        *(open_model(str(x)).load(torch.device("cpu"), torch.float32) for x in (run, run / "checkpoint-3")),
     ):
         torch.testing.assert_close(served(IDS).logits, wanted, rtol=1e-4, atol=1e-4)
     assert (plain.with_adapter(settings["model_name_or_path"], run)(IDS).logits - wanted).abs().max() > 0.05
@@ -190,7 +189,7 @@ def test_published_checkpoints_load_as_they_are(cli, tmp_path, ranks):
     cases = []
     for name, make in PUBLISHED.items():
         source, published = make(tmp_path / name), tmp_path / name / "published"
-        read = Source.checked(published, read_spec(published)).base.read
+        read = open_model(published).weights.base.read
         for key, wanted in plain.stock_model(source).named_parameters():
             torch.testing.assert_close(read(key, slice(1, 4)), wanted[1:4], rtol=1e-6, atol=0)
         own = {"lora_r": 2, "fsdp": "full_shard", "max_steps": 1, "load_in_4bit": name == "mxfp4"}

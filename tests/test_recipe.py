@@ -1,8 +1,8 @@
 import pytest
 
 from finetune import Recipe, UserError, load_recipe
-from finetune.cli.flags import Parser, recipe_of
-from finetune.cli.queueing import add_job_flags
+from finetune.cli.queueing import JobFlags
+from finetune.cli.schema import Parser
 from finetune.cli.train import make_parser
 from finetune.cluster.sweeps import load_sweep
 from finetune.config.files import SHIPPED, dump_recipe
@@ -11,7 +11,7 @@ from finetune.run.schedule import Schedule
 
 
 def recipe_from_flags(argv):
-    return recipe_of(make_parser().parse(argv))
+    return make_parser().parse(argv).load_recipe()
 
 
 def test_shipped_recipes():
@@ -63,9 +63,7 @@ def test_a_choice_may_be_typed_in_any_case(tmp_path):
     recipe = load_recipe(tmp_path / "typed.yaml")
     assert recipe == load_recipe(tmp_path / "clean.yaml")
     assert (recipe.memory_level, recipe.export_dtype, recipe.run_name) == ("none", "float32", "Linear")
-    parser = Parser("submit")
-    add_job_flags(parser, "")
-    assert parser.parse(["--scheduler", "Slurm"]).scheduler == "slurm"
+    assert Parser("submit", JobFlags).parse(["--scheduler", "Slurm"]).scheduler == "slurm"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -25,7 +25,6 @@ from tiny import (
 )
 
 from finetune.learner.objectives.selective import highest
-from finetune.run import score_files
 from finetune.run import second_model as scores
 
 
@@ -92,7 +91,7 @@ def test_metrics_and_the_plan(cli, settings, teacher, shards_dir, tmp_path):
 
 
 def _scoring(argv, stop_after, number):
-    score_files.ROWS_PER_FILE, score_file = 3, scores.Scores._score_rows
+    scores.ROWS_PER_FILE, score_file = 3, scores.Scores._score_rows
 
     def counted(self, *arguments):
         score_file(self, *arguments)

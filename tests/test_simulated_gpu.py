@@ -288,7 +288,7 @@ def _count_in_training(folder):
     assert 0 < (long - short) / 2 / 4 <= 914 / 4
 
     touched = set()
-    add_noise = dither._add_noise
+    add_noise = dither.add_noise
 
     def record_device(name, shard, values):
         touched.add(values.device.type)

@@ -10,7 +10,7 @@ from ranks import kill_tree, run, train, until
 from simulated import Simulated
 from slurm import slurm_cluster
 from test_plan import LLAMA_8B
-from tiny import SMOL, assert_same_run, book_rows, flags, metadata_of, write_rows
+from tiny import SMOL, TEMPLATES, assert_same_run, book_rows, flags, metadata_of, write_rows
 
 from finetune import load_recipe
 from finetune.run.folder import RunFolder
@@ -245,19 +245,22 @@ def test_a_real_slurm_signals_and_requeues(cli, settings, tmp_path, monkeypatch)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_a_site_file_and_containers(capsys, cli, settings, tmp_path):
+def test_a_site_file_and_containers(capsys, cli, settings, tmp_path, monkeypatch):
     site, image = tmp_path / "site.yaml", tmp_path / "my image.sif"
     site.write_text("Account: 0123\npartition: long\nmodules: [cuda/13.0, 'a;b']\ndirectives: [--qos=high]\n")
     argv = *flags(settings), "--scheduler", "slurm", "--site", site, "--partition", "short"
     assert "There is no image" in cli("submit", *argv, "--apptainer", image, status=2)
     image.touch()
-    script = dry_run(capsys, *argv, "--apptainer", image, "--mount", "/scratch")
+    template = TEMPLATES / "llama3.jinja"
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    script = dry_run(capsys, *argv, "--apptainer", image, "--mount", "/scratch", "--chat_template", template)
     for line in ("--account=0123", "--partition=short", "--qos=high", "module load cuda/13.0", "module load 'a;b'"):
         assert line in script
     words = shlex.split(script.partition("  exec ")[2].partition("\\")[0])
     assert words[:4] + words[-4:-2] == ["apptainer", "exec", "--nv", "--bind", str(image), "python3"]
     needed = [settings[key] for key in ("model_name_or_path", "tokenized_mds_train", "output_dir")]
-    assert {f"{path}:{path}" for path in (*needed, "/scratch")} <= set(words[4].split(","))
+    assert {f"{path}:{path}" for path in (*needed, template, "/scratch")} <= set(words[4].split(","))
 
     host = dry_run(capsys, *argv, "--container_image", "lab/train:1").partition("\nfi\n")[2]
     assert host.index("module load") < host.index("srun ") < host.index("--container-image=lab/train:1")

@@ -13,7 +13,7 @@ from tiny import book_rows, flags, make_tokenizer, metrics_of, write_jsonl, writ
 from finetune import load_recipe
 from finetune.data import windows
 from finetune.data.shards.reader import Shards
-from finetune.run.resolve import check_run
+from finetune.run.resolve import resolve
 
 TOKENIZER = make_tokenizer()
 BOOKS = {
@@ -142,7 +142,7 @@ def test_a_mixture_has_the_shares_that_it_shows(cli, settings, tmp_path, unit):
 def test_shares_of_targets_are_those_of_each_step_s_loss(settings, model_dir, tmp_path, batch, ranks):
     settings |= {"tokenized_mds_train": _mixture(tmp_path), "mixture_unit": "targets", "global_batch_size": batch}
     settings |= {"max_steps": 3, "learning_rate": 1e-12}
-    job, stock = check_run(load_recipe(**settings), 1, 1).job, plain.stock_model(model_dir)
+    job, stock = resolve(load_recipe(**settings), 1, 1), plain.stock_model(model_dir)
     assert "70.0% of the loss" in train(settings, ranks).output()
     for step, line in enumerate(metrics_of(tmp_path / "run")):
         means = []

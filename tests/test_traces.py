@@ -13,7 +13,7 @@ from finetune.data.records.conversations import to_conversation
 from finetune.data.records.fields import Fields
 from finetune.data.records.template import Template
 from finetune.data.records.tokens import ChatEncoder
-from finetune.run.resolve import check_run
+from finetune.run.resolve import resolve
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_the_rollouts_of_a_task_stay_on_one_side(pack, tmp_path, named):
 def test_packing_does_not_part_a_trace(pack, settings, tmp_path, argv, group_size, name):
     pack([agent_trace(task, rollout, turns=1 + task) for task in range(5) for rollout in range(2)], *argv)
     changes = {"tokenized_mds_train": tmp_path / "data", "prefix_group_size": group_size, "global_batch_size": 3}
-    job, tokenizer = check_run(load_recipe(**settings | changes), 1, 1).job, make_tokenizer()
+    job, tokenizer = resolve(load_recipe(**settings | changes), 1, 1), make_tokenizer()
     steps = [
         {
             re.search(name, tokenizer.decode(ids))[1]

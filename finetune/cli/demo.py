@@ -4,16 +4,25 @@ import os
 import shlex
 import subprocess
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from finetune import cli
-from finetune.cli.flags import Parser, count
+from finetune.cli.flags import count
+from finetune.cli.schema import Parser, flag
 from finetune.support.console import say
 from finetune.support.errors import RunError, UserError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT_STORIES, CLAIMS = 4, 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    output_dir: Path = flag("where everything goes", Path("runs/demo"), read=Path)
+    model: str = flag("the model to fine-tune", MODEL)
+    steps: int = flag("optimizer steps, of one story each", 24, read=count)
 
 
 def _bf16_is_fast() -> bool:
@@ -40,11 +49,8 @@ def _command(*words: Any) -> None:
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("demo", "Writes stories with checkable claims, packs them, trains, and evaluates the result.")
-    parser.flag("--output_dir", "where everything goes", type=Path, default=Path("runs/demo"))
-    parser.flag("--model", "the model to fine-tune", default=MODEL)
-    parser.flag("--steps", "optimizer steps, of one story each", type=count, default=24)
-    arguments = parser.parse(argv)
+    more = "Writes stories with checkable claims, packs them, trains, and evaluates the result."
+    options = Parser("demo", Options, more).parse(argv)
     import torch
 
     from finetune.cluster.launch import train_command
@@ -52,21 +58,21 @@ def main(argv: list[str]) -> None:
     from finetune.data.stories import make_stories
     from finetune.support.files import read_json, read_lines, write_lines, write_text
 
-    folder, started = arguments.output_dir, time.time()
+    folder, started = options.output_dir, time.time()
     stories, shards, run, recipe = (folder / name for name in ("stories.jsonl", "shards", "run", "demo.yaml"))
     if folder.exists() and not stories.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} holds other files. Give --output_dir a new folder.")
-    total = arguments.steps + HELD_OUT_STORIES
+    total = options.steps + HELD_OUT_STORIES
     write_lines(stories, make_stories(total))
     say(f"Wrote {total} stories with {CLAIMS} claims each to {stories}")
     _command(
-        "pack", stories, "--tokenizer", arguments.model, "--max_length", 256, "--output_dir", shards,
+        "pack", stories, "--tokenizer", options.model, "--max_length", 256, "--output_dir", shards,
         "--validation_fraction", round(HELD_OUT_STORIES / total, 3), "--overwrite",
     )  # fmt: skip
 
     ranks, bf16 = torch.cuda.device_count() or 2, _bf16_is_fast()
     settings = {
-        "model_name_or_path": arguments.model, "tokenized_mds_train": str(shards), "output_dir": str(run),
+        "model_name_or_path": options.model, "tokenized_mds_train": str(shards), "output_dir": str(run),
         "tokenized_mds_validation": str(shards / "validation"), "global_batch_size": CLAIMS,
         "prefix_group_size": CLAIMS,
         "learning_rate": 3e-4, "adam_beta2": 0.95, "warmup_steps": 2, "min_lr_ratio": 0.1, "seq_parallel_size": ranks,
@@ -77,7 +83,7 @@ def main(argv: list[str]) -> None:
     if subprocess.run(train_command(recipe, ranks), env={"OMP_NUM_THREADS": "1", **os.environ}).returncode:
         raise RunError("The demo stopped in training. `finetune doctor` checks the installation.")
 
-    held_out = ["--data", shards / "validation.jsonl", "--base_model", arguments.model, "--max_new_tokens", 24]
+    held_out = ["--data", shards / "validation.jsonl", "--base_model", options.model, "--max_new_tokens", 24]
     _command("eval", run, *held_out, "--dtype", "bfloat16" if bf16 else "float32")
     _command("report", run, "--html", folder / "report.html")
 

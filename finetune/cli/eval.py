@@ -1,23 +1,23 @@
-"""finetune eval"""
+"""`finetune eval`: measure a model's loss and accuracy on held-out data."""
 
 import argparse
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finetune.cli.asking import asking_parser, held_out, meet
-from finetune.cli.flags import count, number, print_json
+from finetune.cli.asking import AskingFlags, meet, shared_work
+from finetune.cli.flags import count, field_names, number, print_json
 from finetune.cli.ranks import ending_promptly, speaking_once
-from finetune.config.files import load_recipe
+from finetune.cli.schema import Parser, argument, flag, switch
 from finetune.support.console import command, log, say, set_console
 from finetune.support.errors import UserError
-from finetune.support.files import cache_root, digest
-from finetune.support.hub import fetch
-from finetune.support.launch import detect_launch
+from finetune.support.files import digest
+from finetune.support.launch import Launch, detect_launch
+from finetune.support.store import cache_root
 
 if TYPE_CHECKING:
-    from finetune.evaluation.models import Candidate
+    from finetune.models.model import Model
 
 
 def _pattern(text: str) -> str:
@@ -27,45 +27,55 @@ def _pattern(text: str) -> str:
         raise argparse.ArgumentTypeError(f"it is not a regular expression ({error})") from None
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = asking_parser("eval", "a run, a sweep's folder", "held-out chats or text")
-    parser.flag("--base_model", "a second model to evaluate, for comparison")
-    parser.flag("--answer_pattern", "a regex that picks out the answer (default: <answer> tags, or all)", type=_pattern)
-    parser.flag("--group_by", "a field; a group is right only if all its examples are", metavar="FIELD")
-    parser.flag("--by", "break the results down by fields, or prompt_length", nargs="+", default=[], metavar="FIELD")
-    parser.flag(
-        "--max_length", "cut plain text into such documents (default: as packed, or the context)", type=number(int, 2)
+@dataclass(frozen=True, kw_only=True)
+class Options(AskingFlags):
+    model: str = argument("a run, a sweep's folder, a checkpoint, a model's or an adapter's folder, or a Hub name")
+    base_model: str | None = flag("a second model to evaluate, for comparison")
+    answer_pattern: str | None = flag(
+        "a regex that picks out the answer (default: <answer> tags, or all)", read=_pattern
     )
-    parser.flag("--cut_context", "for plain text, the short context (default: an eighth, up to 2048)", type=count)
-    parser.switch("--loss_only", "generate no replies")
-    parser.flag("--seq_parallel_size", "ranks that share each row; implies --loss_only", type=count, default=1)
-    parser.flag("--fsdp", "as in training, for a model that is too large for one GPU; implies --loss_only", default="")
-    parser.flag("--output_dir", "where the predictions go (default: under eval/ in the run, or here)", type=Path)
-    parser.flag("--cache_dir", "as for training; the base model's predictions are kept there")
-    arguments = parser.parse(argv)
-    arguments.loss_only |= arguments.seq_parallel_size > 1 or bool(arguments.fsdp)
-    if arguments.loss_only and arguments.scorer:
-        raise UserError("--scorer rates replies, and with only losses there are none. Remove one of the two.")
-    return arguments
+    group_by: str | None = flag("a field; a group is right only if all its examples are", metavar="FIELD")
+    by: tuple[str, ...] = flag(
+        "break the results down by fields, or prompt_length", (), takes="several", metavar="FIELD"
+    )
+    max_length: int | None = flag(
+        "cut plain text into such documents (default: as packed, or the context)", read=number(int, 2)
+    )
+    cut_context: int | None = flag("for plain text, the short context (default: an eighth, up to 2048)", read=count)
+    loss_only: bool = switch("generate no replies")
+    seq_parallel_size: int = flag("ranks that share each row; implies --loss_only", 1, read=count)
+    fsdp: str = flag("as in training, for a model that is too large for one GPU; implies --loss_only", "")
+    output_dir: Path | None = flag("where the predictions go (default: under eval/ in the run, or here)", read=Path)
+    cache_dir: str | None = flag("as for training; the base model's predictions are kept there")
+
+    @property
+    def has_no_replies(self) -> bool:
+        return self.loss_only or self.seq_parallel_size > 1 or bool(self.fsdp)
 
 
-def _output_folder(arguments: argparse.Namespace, candidate: "Candidate", is_sweep: bool) -> Path:
-    name, run = candidate.name, candidate.run
-    data, model = Path(arguments.data).name.partition(".")[0], Path(name).absolute().name
-    label = re.sub(r"[^\w.-]+", "_", data if run and run.absolute().name == model else f"{model}-{data}")
-    label += "-" + re.sub(r"[^\w.-]+", "_", arguments.split) if arguments.split else ""
-    label += "-loss" if arguments.loss_only else ""
-    label += f"-first-{arguments.limit}" if arguments.limit else ""
-    label += f"-overrides-{digest(candidate.overrides)[:6]}" if candidate.overrides else ""
-    given = arguments.output_dir and arguments.output_dir / (model if is_sweep else "")
-    folder: Path = given or (run or Path()) / "eval" / label
+def _output_folder(options: Options, model: "Model", is_sweep: bool) -> Path:
+    def safe(text: str) -> str:
+        return re.sub(r"[^\w.-]+", "_", text)
+
+    data_name = Path(options.data).name.partition(".")[0]
+    model_name = Path(model.name).absolute().name
+    is_the_runs_own = model.run and model.run.absolute().name == model_name
+    label = safe(data_name if is_the_runs_own else f"{model_name}-{data_name}")
+    label += f"-{safe(options.split)}" if options.split else ""
+    label += "-loss" if options.has_no_replies else ""
+    label += f"-first-{options.limit}" if options.limit else ""
+    label += f"-overrides-{digest(model.overrides)[:6]}" if model.overrides else ""
+    if options.output_dir:
+        folder = options.output_dir / (model_name if is_sweep else "")
+    else:
+        folder = (model.run or Path()) / "eval" / label
     if folder.exists() and not (folder / "parts").is_dir() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} holds other files. Give --output_dir a new folder.")
     return folder
 
 
-def _models(name: str) -> tuple[list[str], bool]:
-    """The models that a name stands for, and whether it is a sweep's folder."""
+def _model_names(name: str) -> tuple[list[str], bool]:
+    """Return the models that a name stands for, and whether it is a sweep's folder."""
     from finetune.evaluation.report.summary import runs_in
     from finetune.run.folder import RunFolder
 
@@ -83,48 +93,59 @@ def _models(name: str) -> tuple[list[str], bool]:
     return [str(run) for run, state in states.items() if state == "finished"], True
 
 
+def _evaluate(options: Options, launch: Launch) -> None:
+    from finetune.config.files import load_recipe
+    from finetune.support.hub import fetch
+
+    # The user's files are read before the slow imports, so that a mistake in them is refused at once.
+    if options.has_no_replies and options.scorer:
+        raise UserError("--scorer rates replies, and with only losses there are none. Remove one of the two.")
+    names, is_sweep = _model_names(options.model)
+    data = options.held_out(options.inputs())
+    max_length = options.max_length or data.max_length
+    data = replace(data, max_length=max_length, loss_only=options.has_no_replies, cut_context=options.cut_context)
+    for name in filter(None, (*names, options.base_model, options.adapter_base)):
+        fetch(name)
+    layout = load_recipe(seq_parallel_size=options.seq_parallel_size, fsdp=options.fsdp)
+
+    from finetune.data.records.fields import normal_name
+    from finetune.evaluation.describe import describe
+    from finetune.evaluation.scorers import Scorer
+    from finetune.evaluation.task import Judging, Task
+
+    group_by = normal_name(options.group_by) if options.group_by else None
+    scorer = Scorer(options.scorer) if options.scorer else None
+    judging = Judging(options.answer_pattern, group_by, field_names(options.by), scorer)
+    base = {"base_model": options.open(options.base_model)} if options.base_model else {}
+    world = None
+    summaries = {}
+    for name in names:
+        model = options.open(name)
+        folder = _output_folder(options, model, is_sweep)
+        task = Task({"model": model, **base}, data, judging, folder, cache_root(options.cache_dir) / "predictions")
+        world = world or meet(launch)
+        if not options.output_dir:
+            world.first(task.make_way)
+        summary = task.run(world, layout.model_copy(update={"bf16": options.uses_bf16(world)}))
+        summaries[Path(name).name] = summary
+        if launch.rank or options.json:
+            continue
+        if is_sweep and task.was_done:
+            say(f"{Path(name).name}: already evaluated")
+        else:
+            say(f"{describe(summary)}\nPredictions are in {folder}" + ("\n" if is_sweep else ""))
+    if launch.rank == 0 and options.json:
+        print_json(summaries if is_sweep else summary)
+    elif launch.rank == 0 and is_sweep:
+        say(f"Compare them with: {command('report', options.model)}")
+
+
 def main(argv: list[str]) -> None:
     launch = detect_launch()
     with ending_promptly(), speaking_once():
-        arguments = _parse(argv)
+        options = Parser("eval", Options, shared_work("eval")).parse(argv)
         set_console("warning", launch.rank)
-        (names, is_sweep), data = _models(arguments.model), held_out(arguments)  # before the slow imports
-        data = replace(data, max_length=arguments.max_length or data.max_length)
-        data = replace(data, loss_only=arguments.loss_only, cut_context=arguments.cut_context)
-        for name in filter(None, (*names, arguments.base_model, arguments.adapter_base)):
-            fetch(name)
-        layout = load_recipe(seq_parallel_size=arguments.seq_parallel_size, fsdp=arguments.fsdp)
+        _evaluate(options, launch)
+    from finetune.support.world import leave
 
-        from finetune.data.records.fields import normal_name
-        from finetune.evaluation.describe import describe
-        from finetune.evaluation.models import find_candidate
-        from finetune.evaluation.scorers import Scorer
-        from finetune.evaluation.task import Judging, Task
-        from finetune.support.world import leave
-
-        def find(name: str) -> "Candidate":
-            return find_candidate(name, arguments.adapter_base).overridden(arguments.config_overrides)
-
-        by = list(dict.fromkeys(normal_name(name) for given in arguments.by for name in given.split(",") if name))
-        group_by, scorer = arguments.group_by and normal_name(arguments.group_by), arguments.scorer
-        judging = Judging(arguments.answer_pattern, group_by, by, scorer and Scorer(scorer))
-        world, summaries = None, {}
-        base = {"base_model": find(arguments.base_model)} if arguments.base_model else {}
-        for name in names:
-            folder = _output_folder(arguments, model := find(name), is_sweep)
-            task = Task(
-                {"model": model, **base}, data, judging, folder, cache_root(arguments.cache_dir) / "predictions"
-            )
-            if not world:
-                world, bf16 = meet(launch, arguments)
-            if not arguments.output_dir:
-                world.first(task.make_way)
-            summaries[Path(name).name] = summary = task.run(world, layout.model_copy(update={"bf16": bf16}))
-            if world.rank == 0 and not arguments.json:
-                whole = f"{describe(summary)}\nPredictions are in {folder}" + ("\n" if is_sweep else "")
-                say(f"{Path(name).name}: already evaluated" if is_sweep and task.was_done else whole)
-        if launch.rank == 0 and arguments.json:
-            print_json(summaries if is_sweep else summary)
-        elif launch.rank == 0 and is_sweep:
-            say(f"Compare them with: {command('report', arguments.model)}")
     leave()

@@ -1,84 +1,86 @@
-"""finetune export"""
+"""`finetune export`: turn a checkpoint into a Hugging Face model or an adapter, or merge an adapter into its base."""
 
-import argparse
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from finetune.cli.flags import Parser
+from finetune.cli.flags import home_path
+from finetune.cli.schema import REQUIRED, Parser, argument, flag, switch
 from finetune.config.recipe import DTYPES
+from finetune.models.checkpoint.format import Checkpoint, checkpoint_path, named_checkpoint
 from finetune.support.console import say
-from finetune.support.errors import UserError
+from finetune.support.folders import refuse_contents
+from finetune.support.run_metadata import read_metadata
 
-if TYPE_CHECKING:
-    from finetune.models.checkpoint.format import Checkpoint
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    checkpoint: Path = argument(
+        "a checkpoint-N folder, or a run for its final weights, or else its newest", read=home_path
+    )
+    output_dir: Path = flag("a new folder for the model", REQUIRED, read=home_path)
+    export_dtype: str | None = flag("the type of the weights (default: the run's)", choices=[*DTYPES.values(), *DTYPES])
+    export_rounding: str | None = flag(
+        "how they are rounded to 16 bits (default: the run's)", choices=["stochastic", "nearest"]
+    )
+    merge: bool = switch("fold a LoRA adapter into its base model; also takes an adapter's folder")
+    adapter_base: str | None = flag("where an adapter's base model is, if it has moved", metavar="MODEL")
+
+    @property
+    def dtype(self) -> str | None:
+        return DTYPES.get(self.export_dtype or "", self.export_dtype)
 
 
 def _exported_checkpoint(run: Path) -> Path | None:
-    """Where a finished run's final weights were saved. With load_best_model_at_end, that may not be its newest."""
-    from finetune.models.checkpoint.format import checkpoint_path
-    from finetune.run.folder import RunFolder
-
-    step = RunFolder(run).metadata().get("exported_step")
+    """Return where a finished run's final weights were saved. That may not be its newest checkpoint."""
+    step = read_metadata(run).get("exported_step")
     return None if step is None else checkpoint_path(run, step)
 
 
-def _chosen_checkpoint(path: Path) -> "Checkpoint":
-    from finetune.models.checkpoint.format import named_checkpoint
-
+def _chosen_checkpoint(path: Path) -> Checkpoint:
     return named_checkpoint(_exported_checkpoint(path) or path)
 
 
-def _merge(arguments: argparse.Namespace, folder: Path, dtype: str | None) -> None:
+def _merge(options: Options) -> None:
     import torch
 
     from finetune.models.adapter import adapter_folder
-    from finetune.models.checkpoint.format import named_checkpoint
-    from finetune.models.export.merge import export_merged
-    from finetune.models.model import open_saved
+    from finetune.models.export.files import Provenance
+    from finetune.models.export.writing import write_merged
+    from finetune.models.opening import open_model
     from finetune.models.rounding import Rounding
 
-    path = Path(arguments.checkpoint).expanduser()
-    saved = open_saved(adapter_folder(path) or _chosen_checkpoint(path), arguments.adapter_base)
-    rounding = Rounding(getattr(torch, dtype or saved.spec.dtype), arguments.export_rounding != "nearest")
-    if saved.checkpoint:
-        about = saved.checkpoint.manifest
-    elif (exported := _exported_checkpoint(path)) and exported.is_dir():
-        about = named_checkpoint(exported).manifest
+    path = options.checkpoint
+    model = open_model(adapter_folder(path) or _chosen_checkpoint(path), base=options.adapter_base)
+    rounding = Rounding(getattr(torch, options.dtype or model.spec.dtype), options.export_rounding != "nearest")
+    exported = _exported_checkpoint(path)
+    if model.checkpoint:
+        provenance = Provenance.of(model.checkpoint)
+    elif exported and exported.is_dir():
+        provenance = Provenance.of(named_checkpoint(exported))
     else:
-        about = {"summary": {"merged adapter": path.absolute().name}}
-    export_merged(saved, folder, rounding, about)
+        provenance = Provenance(summary={"merged adapter": path.absolute().name})
+    write_merged(model, options.output_dir, rounding, provenance, partial(refuse_contents, options.output_dir))
+    say(f"Merged the adapter into {options.output_dir}")
+
+
+def _export(options: Options, checkpoint: Checkpoint) -> None:
+    from finetune.models.export.files import Provenance
+    from finetune.models.export.tensors import exported_from
+    from finetune.models.export.writing import write_export
+
+    folder = options.output_dir
+    weights = exported_from(checkpoint, options.dtype, options.export_rounding)
+    is_empty = partial(refuse_contents, folder)
+    write_export(weights, folder, Provenance.of(checkpoint), options.adapter_base, check_folder=is_empty)
+    say(f"Exported step {checkpoint.step} to {folder}")
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("export", "Runs on one CPU process. Only an adapter may need its base model.")
-    parser.add_argument("checkpoint", help="a checkpoint-N folder, or a run for its final weights, or else its newest")
-    parser.flag("--output_dir", "a new folder for the model", type=Path, required=True)
-    parser.flag("--export_dtype", "the type of the weights (default: the run's)", choices=[*DTYPES.values(), *DTYPES])
-    parser.flag(
-        "--export_rounding", "how they are rounded to 16 bits (default: the run's)", choices=["stochastic", "nearest"]
-    )
-    parser.switch("--merge", "fold a LoRA adapter into its base model; also takes an adapter's folder")
-    parser.flag("--adapter_base", "where an adapter's base model is, if it has moved", metavar="MODEL")
-    arguments = parser.parse(argv)
-    from finetune.support.files import contents, staged_folder
-
-    checkpoint = None if arguments.merge else _chosen_checkpoint(Path(arguments.checkpoint).expanduser())
-    folder, dtype = arguments.output_dir.expanduser(), DTYPES.get(arguments.export_dtype, arguments.export_dtype)
-
-    def nothing() -> set[Path]:
-        if contents(folder):
-            raise UserError(f"{folder} is not an empty folder. Choose a new one, so that nothing is overwritten.")
-        return set()
-
-    nothing()
-
-    from finetune.models.export.tensors import stored_checkpoint
-    from finetune.models.export.writing import write_export
-
-    with staged_folder(folder, nothing, "config.json") as staging:
-        if checkpoint:
-            stored = stored_checkpoint(checkpoint, dtype, arguments.export_rounding)
-            write_export(stored, staging, checkpoint.manifest, folder, arguments.adapter_base)
-        else:
-            _merge(arguments, staging, dtype)
-    say(f"Exported step {checkpoint.step} to {folder}" if checkpoint else f"Merged the adapter into {folder}")
+    options = Parser("export", Options, "Runs on one CPU process. Only an adapter may need its base model.").parse(argv)
+    checkpoint = None if options.merge else _chosen_checkpoint(options.checkpoint)
+    refuse_contents(options.output_dir)
+    if checkpoint:
+        _export(options, checkpoint)
+    else:
+        _merge(options)

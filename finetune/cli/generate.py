@@ -1,83 +1,96 @@
-"""finetune generate"""
+"""`finetune generate`: sample replies to prompts, into a file that `pack` reads."""
 
-import argparse
+import contextlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from finetune.cli.asking import asking_parser, held_out, meet
-from finetune.cli.flags import count, new_file, number, print_json
+from finetune.cli.asking import AskingFlags, meet, shared_work
+from finetune.cli.flags import check_new_file, count, home_path, number, print_json
 from finetune.cli.ranks import ending_promptly, speaking_once
+from finetune.cli.schema import REQUIRED, Parser, flag, switch
 from finetune.support.console import counted, say, set_console
 from finetune.support.errors import UserError
 from finetune.support.launch import detect_launch
 
-
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = asking_parser("generate", "a run", "prompts, with or without answers")
-    parser.flag("--output", "a new .jsonl file for the replies", type=Path, required=True, metavar="FILE")
-    parser.flag("--num_generations", "replies to each prompt", type=count, default=1)
-    parser.flag("--temperature", "0 takes the likeliest token", type=number(float, 0), default=1.0)
-    parser.flag("--top_p", "draw from the likeliest tokens that have this share", type=number(float, 1e-9), default=1.0)
-    parser.flag("--seed", "the same seed gives the same replies", type=number(int, 0, 2**32), default=42)
-    parser.flag("--server", "an OpenAI-compatible server that runs the model; its key is OPENAI_API_KEY", metavar="URL")
-    parser.flag("--server_model", "the server's name for the model (default: as given here)", metavar="NAME")
-    parser.switch("--overwrite", "replace the output")
-    arguments = parser.parse(argv)
-    arguments.output = new_file(arguments.output, arguments.overwrite, [arguments.data])
-    if arguments.top_p > 1:
-        raise UserError(f"--top_p is a share, and cannot be {arguments.top_p:g}. Give at most 1.")
-    if arguments.server and not arguments.server.startswith(("http://", "https://")):
-        raise UserError("--server takes an address such as http://127.0.0.1:8080.")
-    if arguments.server and arguments.config_overrides:
-        raise UserError("--config_overrides cannot change the model that a server runs. Remove one of the two.")
-    return arguments
+if TYPE_CHECKING:
+    from finetune.evaluation.generation import Generation
 
 
-def _generation(arguments: argparse.Namespace) -> Any:
-    data = held_out(arguments)  # before the slow imports
+@dataclass(frozen=True, kw_only=True)
+class Options(AskingFlags):
+    output: Path = flag("a new .jsonl file for the replies", REQUIRED, read=home_path, metavar="FILE")
+    num_generations: int = flag("replies to each prompt", 1, read=count)
+    temperature: float = flag("0 takes the likeliest token", 1.0, read=number(float, 0))
+    top_p: float = flag("draw from the likeliest tokens that have this share", 1.0, read=number(float, 1e-9))
+    seed: int = flag("the same seed gives the same replies", 42, read=number(int, 0, 2**32))
+    server: str | None = flag(
+        "an OpenAI-compatible server that runs the model; its key is OPENAI_API_KEY", metavar="URL"
+    )
+    server_model: str | None = flag("the server's name for the model (default: as given here)", metavar="NAME")
+    overwrite: bool = switch("replace the output")
+
+    def __post_init__(self) -> None:
+        if self.top_p > 1:
+            raise UserError(f"--top_p is a share, and cannot be {self.top_p:g}. Give at most 1.")
+        if self.server and not self.server.startswith(("http://", "https://")):
+            raise UserError("--server takes an address such as http://127.0.0.1:8080.")
+        if self.server and self.config_overrides:
+            raise UserError("--config_overrides cannot change the model that a server runs. Remove one of the two.")
+
+
+def _generation(options: Options) -> "Generation":
+    # The user's files are read before the slow imports, so that a mistake in them is refused at once.
+    inputs = options.inputs()
+    check_new_file(options.output, options.overwrite, inputs.files)
+    data = options.held_out(inputs)
 
     from finetune.data.tokenizer import load_tokenizer
     from finetune.engine.decoding.sampler import Sampling
     from finetune.evaluation.generation import Generation
-    from finetune.evaluation.models import find_candidate
+    from finetune.evaluation.models import check_prompts
     from finetune.evaluation.server import Server
-    from finetune.models.adapter import adapter_folder
-    from finetune.models.export.assets import as_ids, generation_of
-    from finetune.support.hub import fetch
+    from finetune.models.checkpoint.format import text_files_of
+    from finetune.models.config import generation_of
+    from finetune.models.model import as_ids
 
-    if arguments.server:  # then no weights are needed
-        files = fetch(arguments.model)
-        files, model = adapter_folder(files) or files, None
-        tokenizer, stop_ids = load_tokenizer(files), set(as_ids(generation_of(files).get("eos_token_id")))
-    else:
-        model = find_candidate(arguments.model, arguments.adapter_base).overridden(arguments.config_overrides)
-        tokenizer, stop_ids = model.tokenizer(), model.saved.stop_ids
-    prompts = data.prompts(encoder := data.encoder(tokenizer))
-    sampling = Sampling(data.max_new_tokens, arguments.temperature, arguments.top_p, encoder.backend.get_vocab_size())
+    model = None if options.server else options.open(options.model)
     if model:
-        model.check(encoder, [(prompt.record.place, prompt.ids) for prompt in prompts])
-    source = model or Server(arguments.server, arguments.server_model or arguments.model, sampling, encoder.backend)
-    each, seed = arguments.num_generations, arguments.seed
-    return Generation(source, encoder, prompts, stop_ids, each, sampling, seed, arguments.output)
+        tokenizer = model.needed_tokenizer()
+        stop_ids = model.stop_ids
+    else:  # A server may run a model that we could not, so only its tokenizer and its stop ids are read.
+        files = text_files_of(options.model)
+        tokenizer = load_tokenizer(files)
+        stop_ids = as_ids(generation_of(files).get("eos_token_id"))
+    encoder = data.encoder(tokenizer)
+    prompts = data.prompts(encoder)
+    sampling = Sampling(data.max_new_tokens, options.temperature, options.top_p, encoder.backend.get_vocab_size())
+    if model:
+        check_prompts(model, encoder, [(prompt.record.place, prompt.ids) for prompt in prompts])
+    source = model or Server(options.server or "", options.server_model or options.model, sampling, encoder.backend)
+    return Generation(
+        source, encoder, prompts, set(stop_ids), options.num_generations, sampling, options.seed, options.output
+    )
 
 
 def main(argv: list[str]) -> None:
     launch = detect_launch()
-    with ending_promptly(), speaking_once():
-        arguments = _parse(argv)
+    with ending_promptly(), speaking_once(), contextlib.ExitStack() as held:
+        options = Parser("generate", Options, shared_work("generate")).parse(argv)
         set_console("warning", launch.rank)
-        generation = _generation(arguments)
+        generation = _generation(options)
 
         import torch
 
         from finetune.evaluation.scorers import Scorer
         from finetune.support.world import leave
 
-        scorer = Scorer(arguments.scorer) if arguments.scorer else None
-        world, bf16 = meet(launch, arguments)
-        replies = generation.sample(world, torch.bfloat16 if bf16 else torch.float32)
-        found = world.first(lambda: generation.write(replies, scorer))
-        if launch.rank == 0 and arguments.json:
+        scorer = Scorer(options.scorer) if options.scorer else None
+        world = meet(launch)
+        world.first(lambda: held.enter_context(generation.claimed()))
+        replies = generation.sample(world, torch.bfloat16 if options.uses_bf16(world) else torch.float32)
+        found = world.first(lambda: generation.write(replies, scorer, options.overwrite))
+        if launch.rank == 0 and options.json:
             print_json(found)
         elif launch.rank == 0:
             reward = f" The mean reward is {found['mean_reward']:.4g}." if scorer else ""

@@ -1,9 +1,11 @@
 """finetune inspect"""
 
 import sys
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from finetune.cli.flags import Parser, count, number, print_json
+from finetune.cli.flags import count, number, print_json
+from finetune.cli.schema import Parser, argument, flag, switch
 from finetune.support.console import counted, printable, table
 from finetune.support.errors import UserError
 
@@ -12,6 +14,20 @@ if TYPE_CHECKING:
 
 _CONTEXT = 40  # tokens shown at each end of a long stretch
 _TREE_LINES = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    shards: str = argument("a folder or URL of MDS shards")
+    tokenizer: str | None = flag("decodes the example (default: the one that packed the shards)")
+    row: int = flag("the example's row", 0, read=number(int, 0))
+    document: int = flag("its place in that row", 0, read=number(int, 0))
+    step: int = flag("the step whose tree is drawn", 1, read=count)
+    prefix_group_size: int = flag("and that step's group size and batch", 8, read=count)
+    cache_dir: str | None = flag("as for training")
+    whole: bool = switch("print all of the example, however long")
+    verify: bool = switch("read every row again, and check the shards' hashes")
+    json: bool = switch("print JSON")
 
 
 def _histogram(lengths: Any) -> list[dict[str, int]]:
@@ -165,44 +181,33 @@ def _describe(found: dict[str, Any]) -> str:
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("inspect")
-    parser.add_argument("shards", help="a folder or URL of MDS shards")
-    parser.flag("--tokenizer", "decodes the example (default: the one that packed the shards)")
-    parser.flag("--row", "the example's row", type=number(int, 0), default=0)
-    parser.flag("--document", "its place in that row", type=number(int, 0), default=0)
-    parser.flag("--step", "the step whose tree is drawn", type=count, default=1)
-    parser.flag("--prefix_group_size", "and that step's group size and batch", type=count, default=8)
-    parser.flag("--cache_dir", "as for training")
-    parser.switch("--whole", "print all of the example, however long")
-    parser.switch("--verify", "read every row again, and check the shards' hashes")
-    parser.switch("--json", "print JSON")
-    arguments = parser.parse(argv)
+    options = Parser("inspect", Options).parse(argv)
     from finetune.data.shards.index import scan
     from finetune.data.shards.mixture import open_dataset
     from finetune.data.tokenizer import load_tokenizer
     from finetune.support.console import log
-    from finetune.support.files import cache_root
     from finetune.support.hub import fetch
+    from finetune.support.store import cache_root
 
-    dataset = open_dataset(arguments.shards, cache_root(arguments.cache_dir))
+    dataset = open_dataset(options.shards, cache_root(options.cache_dir))
     manifest = next(iter(dataset.shards.manifests()), {})
     found = _statistics(dataset, manifest)
-    found["tree"] = _tree(dataset, arguments.step, arguments.prefix_group_size)
-    if arguments.verify:
+    found["tree"] = _tree(dataset, options.step, options.prefix_group_size)
+    if options.verify:
         found["verified"] = {"hashes": dataset.shards.check_hashes(), "rows": len(scan(dataset.shards).row_length)}
     tokenizer = None
     try:
-        if name := arguments.tokenizer or manifest.get("tokenizer", {}).get("name"):
+        if name := options.tokenizer or manifest.get("tokenizer", {}).get("name"):
             tokenizer = load_tokenizer(fetch(name))
     except UserError:
-        if arguments.tokenizer:
+        if options.tokenizer:
             raise
     if not tokenizer:
         log.warning(
             "The shards' tokenizer is not at hand, so the example shows token ids. Give --tokenizer to decode it."
         )
-    found["example"] = _example(dataset, arguments.row, arguments.document, tokenizer, arguments.whole)
-    if arguments.json:
+    found["example"] = _example(dataset, options.row, options.document, tokenizer, options.whole)
+    if options.json:
         print_json(found)
     else:
         print(_describe(found))

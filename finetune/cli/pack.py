@@ -1,13 +1,14 @@
 """finetune pack"""
 
-import argparse
 import contextlib
 import dataclasses
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.cli.flags import Parser, add_record_flags, count, number, record_fields
+from finetune.cli.flags import RecordFlags, count, field_names, home_path, number
+from finetune.cli.schema import REQUIRED, Parser, argument, flag, repeated, switch
 from finetune.support.console import command, counted, log, say
 from finetune.support.errors import UserError
 
@@ -15,61 +16,46 @@ if TYPE_CHECKING:
     from finetune.data.records.keeping import Keeping
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = Parser("pack", "Reads JSONL, JSON, Parquet, CSV, TSV and text files, folders, globs, and datasets.")
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder, a glob, or a Hub dataset's name")
-    parser.flag("--tokenizer", "the Hub name or folder of the model that you will train", required=True)
-    parser.flag("--max_length", "tokens per row", type=count, required=True)
-    parser.flag("--output_dir", "a new folder for the shards", type=Path, required=True)
-    parser.flag(
-        "--too_long",
-        "what to do with a longer example",
-        choices=["error", "drop", "cut_middle", "split"],
-        default="error",
+@dataclass(frozen=True, kw_only=True)
+class Options(RecordFlags):
+    inputs: tuple[str, ...] = argument(
+        "a file, a folder, a glob, or a Hub dataset's name", takes="several", metavar="INPUT"
     )
-    parser.flag(
-        "--validation_fraction", "hold out about this share, by prefix group", type=number(float, 0, 1), default=0.0
+    tokenizer: str = flag("the Hub name or folder of the model that you will train", REQUIRED)
+    max_length: int = flag("tokens per row", REQUIRED, read=count)
+    output_dir: Path = flag("a new folder for the shards", REQUIRED, read=home_path)
+    too_long: str = flag("what to do with a longer example", "error", choices=["error", "drop", "cut_middle", "split"])
+    validation_fraction: float = flag("hold out about this share, by prefix group", 0.0, read=number(float, 0, 1))
+    group_by: str | None = flag("a field, such as a task's id; records that agree in it stay together", metavar="FIELD")
+    keep: tuple[str, ...] = repeated("a field that goes into the shards, for an objective of your own", metavar="FIELD")
+    reward_field: str | None = flag("rollouts' rewards, which are compared within --group_by", metavar="FIELD")
+    advantage_field: str | None = flag("in its place, their advantages as they are", metavar="FIELD")
+    min_reward: float | None = flag(
+        "in its place, keep only rollouts with this reward or more, for plain training", read=number(float, -1e300)
     )
-    parser.flag("--group_by", "a field, such as a task's id; records that agree in it stay together", metavar="FIELD")
-    parser.flag(
-        "--keep",
-        "a field that goes into the shards, for an objective of your own; may be repeated",
-        action="append",
-        default=[],
-        metavar="FIELD",
-    )
-    parser.flag("--reward_field", "rollouts' rewards, which are compared within --group_by", metavar="FIELD")
-    parser.flag("--advantage_field", "in its place, their advantages as they are", metavar="FIELD")
-    parser.flag(
-        "--min_reward",
-        "in its place, keep only rollouts with this reward or more, for plain training",
-        type=number(float, -1e300),
-    )
-    parser.flag("--seed", "chooses what is held out", type=number(int, 0, 2**32), default=42)
-    parser.switch("--split_turns", "where the template drops earlier reasoning, make that turn an example of its own")
-    parser.switch("--skip_bad", "write bad records to rejects.jsonl and go on")
-    parser.switch("--overwrite", "replace shards that an earlier `finetune pack` wrote")
-    parser.flag("--cache_dir", "as for training, which then finds the shards' index ready")
-    parser.flag("--workers", "tokenizer processes (default: the cores that this job may use)", type=count)
-    add_record_flags(parser)
-    return parser.parse(argv)
+    seed: int = flag("chooses what is held out", 42, read=number(int, 0, 2**32))
+    split_turns: bool = switch("where the template drops earlier reasoning, make that turn an example of its own")
+    skip_bad: bool = switch("write bad records to rejects.jsonl and go on")
+    overwrite: bool = switch("replace shards that an earlier `finetune pack` wrote")
+    cache_dir: str | None = flag("as for training, which then finds the shards' index ready")
+    workers: int | None = flag("tokenizer processes (default: the cores that this job may use)", read=count)
 
 
-def _keeping(arguments: argparse.Namespace) -> "Keeping":
+def _keeping(options: Options) -> "Keeping":
     from finetune.data.records.fields import normal_name
     from finetune.data.records.keeping import OUR_COLUMNS, Keeping
 
-    reward = arguments.reward_field or (None if arguments.min_reward is None else "reward")
-    keep = tuple(normal_name(name) for given in arguments.keep for name in given.split(","))
+    reward = options.reward_field or (None if options.min_reward is None else "reward")
+    keep = tuple(field_names(options.keep))
     keeping = Keeping(
         keep,
         reward and normal_name(reward),
-        arguments.advantage_field and normal_name(arguments.advantage_field),
-        arguments.min_reward,
+        options.advantage_field and normal_name(options.advantage_field),
+        options.min_reward,
     )
     if reward and keeping.advantage:
         raise UserError("--advantage_field takes the place of --reward_field and --min_reward. Remove one.")
-    if reward and keeping.is_for_rollouts and not arguments.group_by:
+    if reward and keeping.is_for_rollouts and not options.group_by:
         raise UserError("Rewards are compared among the rollouts of one task. Name its field with --group_by.")
     if taken := set(keep) & set(OUR_COLUMNS):
         raise UserError(f"--keep cannot take '{min(taken)}', which is the name of one of our own columns. Rename it.")
@@ -79,7 +65,7 @@ def _keeping(arguments: argparse.Namespace) -> "Keeping":
 def _report_sharing(folder: Path, cache_dir: str | None) -> None:
     from finetune.data.shards.mixture import open_dataset
     from finetune.data.steps import describe_savings, savings_by_group_size
-    from finetune.support.files import cache_root
+    from finetune.support.store import cache_root
 
     dataset = open_dataset(str(folder), cache_root(cache_dir))  # training will find this index in the cache
     if dataset.index.shared.any():
@@ -134,8 +120,9 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
 
 
 def main(argv: list[str]) -> None:
-    arguments = _parse(argv)
-    arguments.special_tokens = arguments.special_tokens or "refuse"
+    more = "Reads JSONL, JSON, Parquet, CSV, TSV and text files, folders, globs, and datasets."
+    options = Parser("pack", Options, more).parse(argv)
+    special_tokens = options.special_tokens or "refuse"
     from tqdm import tqdm
 
     from finetune.data.files.inputs import Inputs
@@ -145,35 +132,33 @@ def main(argv: list[str]) -> None:
     from finetune.data.records.template import TEMPLATE_DATE, template_text
     from finetune.data.records.tokens import ChatEncoder
     from finetune.data.tokenizer import load_tokenizer, rules_fingerprint, vocabulary_fingerprint
+    from finetune.models.checkpoint.format import text_files_of
     from finetune.support import host
-    from finetune.support.files import digest, staged_folder
-    from finetune.support.hub import fetch
-    from finetune.support.limits import TEXT_CHARACTERS
-    from finetune.support.text import read_text
+    from finetune.support.files import digest
+    from finetune.support.folders import StagedFolder
 
-    folder, keeping = arguments.output_dir.expanduser(), _keeping(arguments)
-    fields = dataclasses.replace(record_fields(arguments), kept=keeping.fields)
-    records = Inputs(arguments.inputs, arguments.split, fields)
-    inputs = [*records.files, *filter(None, [arguments.chat_template])]
-    check_output(folder, inputs, arguments.overwrite)
-    if not arguments.skip_bad:  # before transformers loads
+    folder = options.output_dir
+    keeping = _keeping(options)
+    fields = dataclasses.replace(options.fields(), kept=keeping.fields)
+    records = Inputs(list(options.inputs), options.split, fields)
+    inputs = [*records.files, *filter(None, [options.chat_template])]
+    check_output(folder, inputs, options.overwrite)
+    if not options.skip_bad:  # before transformers loads
         first = records.peek()
         problems = [problem_of_form(record, fields) for record in first]
         for record, problem in zip(first, problems, strict=True):
             if problem:
                 raise bad_record(record, problem, others_are_good=not all(problems))
-    given = read_text(arguments.chat_template, TEXT_CHARACTERS) if arguments.chat_template else None
-    tokenizer = load_tokenizer(fetch(arguments.tokenizer))
-    today = arguments.template_date or TEMPLATE_DATE
-    chat = ChatEncoder(
-        tokenizer, given, today, arguments.last_turn_only, arguments.split_turns, arguments.special_tokens
-    )
+    given = options.template_text()
+    tokenizer = load_tokenizer(text_files_of(options.tokenizer))
+    today = options.template_date or TEMPLATE_DATE
+    chat = ChatEncoder(tokenizer, given, today, options.last_turn_only, options.split_turns, special_tokens)
     template = template_text(tokenizer, given, False) if given or tokenizer.chat_template else None
-    settings = Settings(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)})
-    local = Path(arguments.tokenizer).expanduser()
+    settings = Settings(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)})
+    local = Path(options.tokenizer).expanduser()
     about = {
         "tokenizer": {
-            "name": str(local.resolve()) if local.exists() else arguments.tokenizer,
+            "name": str(local.resolve()) if local.exists() else options.tokenizer,
             "fingerprint": vocabulary_fingerprint(tokenizer),
             "rules": rules_fingerprint(tokenizer),
         },
@@ -181,10 +166,10 @@ def main(argv: list[str]) -> None:
         "settings": {
             **dataclasses.asdict(settings),
             "own_template": bool(given),
-            "last_turn_only": arguments.last_turn_only,
-            "split_turns": arguments.split_turns,
-            "special_tokens": arguments.special_tokens,
-            "group_by": arguments.group_by,
+            "last_turn_only": options.last_turn_only,
+            "split_turns": options.split_turns,
+            "special_tokens": special_tokens,
+            "group_by": options.group_by,
             "fields": dataclasses.asdict(fields) | {"ignored": sorted(fields.ignored)},
         },
     }
@@ -193,16 +178,16 @@ def main(argv: list[str]) -> None:
         fields,
         settings.max_length,
         settings.too_long,
-        arguments.group_by and normal_name(arguments.group_by),
+        options.group_by and normal_name(options.group_by),
         keeping,
     )
-    outcomes = encode_all(records, encoder, arguments.workers or host.cores())
+    outcomes = encode_all(records, encoder, options.workers or host.cores())
     total = records.count() if sys.stderr.isatty() else None
     with (
-        staged_folder(folder, lambda: check_output(folder, inputs, arguments.overwrite), "index.json") as staging,
+        StagedFolder(folder, lambda: check_output(folder, inputs, options.overwrite), ["index.json"]) as staging,
         contextlib.closing(outcomes),
         tqdm(outcomes, "Tokenizing", total, unit=" records", disable=None) as shown,
     ):
         manifest = pack(shown, staging, settings, about)
     _report(manifest, folder, settings.max_length)
-    _report_sharing(folder, arguments.cache_dir)
+    _report_sharing(folder, options.cache_dir)

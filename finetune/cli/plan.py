@@ -1,22 +1,31 @@
 """finetune plan"""
 
-import argparse
 import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from finetune.cli.flags import Parser, add_gpu_flags, count, mebibytes, number, print_json, recipe_of
-from finetune.support.console import describe_mixture, hours, say, size, table
+from finetune.cli.flags import GpuFlags, count, mebibytes, number, print_json
+from finetune.cli.schema import Parser, RecipeFlags, flag, switch
+from finetune.support.console import describe_mixture, hours, log, say, size, table
 from finetune.support.limits import PLANNED_EXAMPLES
 
-DEFAULT_GPU = "A100-80GB"
+if TYPE_CHECKING:
+    from finetune.run.run import Run
 
 
-def described_gpu(arguments: argparse.Namespace, otherwise: str | None = None) -> Any:
-    from finetune.support.gpus import find_gpu
-
-    figures = arguments.gpu_memory, arguments.gpu_tflops
-    return find_gpu(arguments.gpu or ("the GPU described" if all(figures) else otherwise or DEFAULT_GPU), *figures)
+@dataclass(frozen=True, kw_only=True)
+class Options(GpuFlags, RecipeFlags):
+    gpus: int = flag("GPUs per node", 8, read=count)
+    host_memory: int | None = flag("each node's memory, as 500G (default: enough)", read=mebibytes)
+    nodes: int = flag("nodes", 1, read=count)
+    utilisation: float = flag("the share of peak FLOPs to assume", 0.4, read=number(float, 0.001, 1.001))
+    max_length: int | None = flag(
+        "with no shards: plan for unrelated rows of this length", read=number(int, 151, 10**8)
+    )
+    rows: int = flag("how many such rows", 1000, read=number(int, 1, PLANNED_EXAMPLES + 1))
+    books: Path | None = flag("with no shards: a JSON list of [tokens, examples] per book", read=Path, metavar="FILE")
+    json: bool = switch("print JSON")
 
 
 def describe(plan: dict[str, Any]) -> str:
@@ -72,47 +81,40 @@ def describe(plan: dict[str, Any]) -> str:
     return "\n\n".join(sections)
 
 
-def main(argv: list[str]) -> None:
-    parser = Parser("plan", "Needs no GPU, and only the model's config. Takes --recipe and the flags of `train`.")
-    parser.flag("--gpus", "GPUs per node", type=count, default=8)
-    parser.flag("--gpu", f"their type (default: {DEFAULT_GPU})")
-    add_gpu_flags(parser)
-    parser.flag("--host_memory", "each node's memory, as 500G (default: enough)", type=mebibytes)
-    parser.flag("--nodes", "nodes", type=count, default=1)
-    parser.flag("--utilisation", "the share of peak FLOPs to assume", type=number(float, 0.001, 1.001), default=0.4)
-    parser.flag("--max_length", "with no shards: plan for unrelated rows of this length", type=number(int, 151, 10**8))
-    parser.flag("--rows", "how many such rows", type=number(int, 1, PLANNED_EXAMPLES + 1), default=1000)
-    parser.flag("--books", "with no shards: a JSON list of [tokens, examples] per book", type=Path, metavar="FILE")
-    parser.switch("--json", "print JSON")
-    parser.add_recipe_flags()
-    arguments = parser.parse(argv)
+def planned_run(options: Options) -> "Run":
     from finetune.config.layout import resolve_layout
-    from finetune.data.synthetic import TAIL, read_books, synthetic_books
+    from finetune.data.synthetic import TAIL, read_books
     from finetune.run.inputs import check_inputs
 
     # The user's files are read before the slow imports, so that a mistake in them is refused at once.
-    recipe, books = recipe_of(arguments), arguments.books and read_books(arguments.books)
-    layout = resolve_layout(recipe, arguments.nodes * arguments.gpus, arguments.gpus)
-    gpu, start = described_gpu(arguments), recipe.parent_checkpoint
-    check_inputs(recipe, with_data=not (books or arguments.max_length))
-    from finetune.estimate.forecast import forecast
-    from finetune.models.checkpoint.format import named_checkpoint
-    from finetune.models.config import load_spec
-    from finetune.models.identity import config_in
-    from finetune.run.run import build_job, prepare
+    recipe = options.load_recipe()
+    books = read_books(options.books) if options.books else None
+    if options.max_length and not books:
+        books = [(options.max_length - TAIL, 1)] * options.rows
+    ranks = options.nodes * options.gpus
+    resolve_layout(recipe, ranks, options.gpus)
+    check_inputs(recipe, with_data=not books)
+    for key in ("init_from_checkpoint", "branch_from_checkpoint", "resume_from_checkpoint"):
+        if getattr(recipe, key) and not Path(getattr(recipe, key)).expanduser().exists():
+            log.warning(f"{getattr(recipe, key)} is not there yet, so the plan is for a start from the model.")
+            recipe = recipe.model_copy(update={key: None})
 
-    parent = named_checkpoint(start) if start and Path(start).expanduser().exists() else None
-    inherited = config_in(parent.manifest["identity"]) if parent else None
-    if arguments.books or arguments.max_length:
-        books = books or [(arguments.max_length - TAIL, 1)] * arguments.rows
-        spec = load_spec(recipe, inherited)
-        job = build_job(recipe, layout, spec, [synthetic_books(books, spec.marker)], [])
-    else:
-        job = prepare(recipe, layout, of_parent=inherited)
-    if parent and recipe.branch_from_checkpoint:
-        job = job.after(parent.step)
-    plan = forecast(job, arguments.gpus, gpu, arguments.utilisation, (arguments.host_memory or math.inf) * 2**20)
-    if arguments.json:
+    from finetune.run.resolve import resolve
+
+    return resolve(recipe, ranks, options.gpus, books=books, download=False)
+
+
+def main(argv: list[str]) -> None:
+    more = "Needs no GPU, and only the model's config. Takes --recipe and the flags of `train`."
+    options = Parser("plan", Options, more).parse(argv)
+    gpu = options.described_gpu()
+    run = planned_run(options)
+
+    from finetune.estimate.forecast import forecast
+
+    host_bytes = (options.host_memory or math.inf) * 2**20
+    plan = forecast(run.still_to_come(), options.gpus, gpu, options.utilisation, host_bytes)
+    if options.json:
         print_json(plan)
     else:
         say(describe(plan))

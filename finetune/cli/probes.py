@@ -1,44 +1,48 @@
 """finetune probes"""
 
-import argparse
 import itertools
 import json
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from finetune.cli.flags import Parser, count, new_file, number
+from finetune.cli.flags import check_new_file, count, home_path, number
+from finetune.cli.schema import REQUIRED, Parser, flag, switch
 from finetune.support.console import command, counted, say
 from finetune.support.errors import UserError
 
-_TASKS = ["needle", "similar", "values", "trace"]
-
-
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = Parser("probes")
-    parser.flag("--tokenizer", "the Hub name or folder of the model that you will test", required=True)
-    parser.flag("--haystack", "long texts: files, folders or globs", nargs="+", required=True, metavar="INPUT")
-    parser.flag("--lengths", "tokens in a record", type=count, nargs="+", required=True)
-    parser.flag("--output", "a new .jsonl file", type=Path, required=True, metavar="FILE")
-    parser.flag("--samples", "questions for each task, length and depth", type=count, default=20)
-    parser.flag("--tasks", "which kinds of question", choices=_TASKS, nargs="+", default=_TASKS)
-    depths = [0, 25, 50, 75, 100]
-    parser.flag("--depths", "where the answer lies, in per cent", type=number(int, 0, 101), nargs="+", default=depths)
-    parser.flag("--seed", "chooses the passages and the answers", type=number(int, 0, 2**32), default=42)
-    parser.flag("--text_field", "the field that holds the text, if it has an unusual name", metavar="NAME")
-    parser.flag("--chat_template", "a Jinja file to use in place of the model's template", type=Path, metavar="FILE")
-    parser.switch("--overwrite", "replace the output")
-    return parser.parse(argv)
-
-
-def _text(arguments: argparse.Namespace) -> str:
-    """Of a chat, its questions. A paragraph that comes again, as a book does with each claim, is taken once."""
+if TYPE_CHECKING:
     from finetune.data.files.inputs import Inputs
-    from finetune.data.records.fields import Fields
+
+_TASKS = ("needle", "similar", "values", "trace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    tokenizer: str = flag("the Hub name or folder of the model that you will test", REQUIRED)
+    haystack: tuple[str, ...] = flag("long texts: files, folders or globs", REQUIRED, takes="several", metavar="INPUT")
+    lengths: tuple[int, ...] = flag("tokens in a record", REQUIRED, read=count, takes="several")
+    output: Path = flag("a new .jsonl file", REQUIRED, read=home_path, metavar="FILE")
+    samples: int = flag("questions for each task, length and depth", 20, read=count)
+    tasks: tuple[str, ...] = flag("which kinds of question", _TASKS, choices=_TASKS, takes="several")
+    depths: tuple[int, ...] = flag(
+        "where the answer lies, in per cent", (0, 25, 50, 75, 100), read=number(int, 0, 101), takes="several"
+    )
+    seed: int = flag("chooses the passages and the answers", 42, read=number(int, 0, 2**32))
+    text_field: str | None = flag("the field that holds the text, if it has an unusual name", metavar="NAME")
+    chat_template: Path | None = flag("a Jinja file to use in place of the model's template", read=Path, metavar="FILE")
+    overwrite: bool = switch("replace the output")
+
+
+def _text(haystack: "Inputs", options: Options) -> str:
+    """Of a chat, its questions. A paragraph that comes again, as a book does with each claim, is taken once."""
     from finetune.data.records.forms import conversations_of
     from finetune.data.records.record import BadRecord, refusal_of
 
-    fields, paragraphs = Fields(text=arguments.text_field), dict[str, None]()
-    enough, size = 8 * arguments.samples * max(arguments.lengths) + 2**20, 0  # characters
-    for record in Inputs(arguments.haystack, None, fields):
+    fields = haystack.fields
+    paragraphs: dict[str, None] = {}
+    enough, size = 8 * options.samples * max(options.lengths) + 2**20, 0  # characters
+    for record in haystack:
         try:
             if record.problem or not (chats := conversations_of(record.value, fields)):
                 raise BadRecord(record.problem or "it is tokens, and not text")
@@ -53,8 +57,13 @@ def _text(arguments: argparse.Namespace) -> str:
 
 
 def main(argv: list[str]) -> None:
-    arguments = _parse(argv)
-    output = new_file(arguments.output, arguments.overwrite, arguments.haystack)
+    options = Parser("probes", Options).parse(argv)
+    from finetune.data.files.inputs import Inputs
+    from finetune.data.records.fields import Fields
+
+    output = options.output
+    haystack = Inputs(list(options.haystack), None, Fields(text=options.text_field))
+    check_new_file(output, options.overwrite, haystack.files)
     from tqdm import tqdm
 
     from finetune.data.probes import MOST_DEPTHS, Haystacks
@@ -66,16 +75,19 @@ def main(argv: list[str]) -> None:
     from finetune.support.limits import TEXT_CHARACTERS
     from finetune.support.text import read_text
 
-    lengths, depths, tasks = (list(dict.fromkeys(x)) for x in (arguments.lengths, arguments.depths, arguments.tasks))
+    lengths = list(dict.fromkeys(options.lengths))
+    depths = list(dict.fromkeys(options.depths))
+    tasks = list(dict.fromkeys(options.tasks))
     if len(depths) > MOST_DEPTHS:
         raise UserError(f"There are {len(depths)} --depths. Give at most {MOST_DEPTHS}.")
-    text, template = _text(arguments), arguments.chat_template and read_text(arguments.chat_template, TEXT_CHARACTERS)
-    haystacks, written = Haystacks(text, ChatEncoder(load_tokenizer(fetch(arguments.tokenizer)), template)), 0
+    text = _text(haystack, options)
+    template = read_text(options.chat_template, TEXT_CHARACTERS) if options.chat_template else None
+    haystacks, written = Haystacks(text, ChatEncoder(load_tokenizer(fetch(options.tokenizer)), template)), 0
     haystacks.check(max(lengths))
     try:
-        with atomic_file(output) as file:
-            for length, sample in tqdm(list(itertools.product(lengths, range(arguments.samples))), disable=None):
-                for record in haystacks.records(length, sample, tasks, depths, arguments.seed):
+        with atomic_file(output, replace=options.overwrite) as file:
+            for length, sample in tqdm(list(itertools.product(lengths, range(options.samples))), disable=None):
+                for record in haystacks.records(length, sample, tasks, depths, options.seed):
                     file.write((json.dumps(record, ensure_ascii=False) + "\n").encode())
                     written += 1
     except BadRecord as error:

@@ -4,205 +4,205 @@ import argparse
 import math
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from finetune.cli.flags import Parser, add_gpu_flags, count, mebibytes, number
-from finetune.cli.plan import DEFAULT_GPU, described_gpu
+from finetune.cli.flags import GpuFlags, count, mebibytes, number
+from finetune.cli.schema import Parser, RecipeFlags, flag, flags_of, read_value, repeated, switch
 from finetune.support.console import log
 from finetune.support.errors import UserError, nearest
+from finetune.support.gpus import recognise
 
 if TYPE_CHECKING:
     from finetune.cluster.containers import Container
     from finetune.cluster.schedulers import Resources
     from finetune.config.recipe import Recipe
-    from finetune.run.resolve import Checked
-    from finetune.run.run import Job
+    from finetune.run.run import Run
 
-_SITE_KEYS = (
-    "modules", "setup", "directive", "mount",  # these four take lists
-    "scheduler", "ray_address", "account", "partition", "gpus", "gpu", "gpu_type", "gpu_memory", "gpu_tflops", "cpus",
-    "memory", "time", "signal_before", "apptainer", "container_image", "container_python",
-)  # fmt: skip
+_site_flag = partial(flag, in_site_file=True)
+_repeated_site_flag = partial(repeated, in_site_file=True)
+_SITE_SPELLINGS = {"module": "modules", "queue": "partition"}
+Job = TypeVar("Job", bound="JobFlags")
 
 
 def _seconds(text: str) -> int:
     from finetune.config.recipe import parse_seconds
 
     try:
-        if text.isdigit():  # minutes to Slurm, and seconds to PBS
+        if text.isdigit():  # That would be minutes to Slurm, and seconds to PBS.
             raise ValueError("add a unit, as in 90m or 12h")
         return int(parse_seconds(text))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def add_job_flags(parser: Parser, scheduler_help: str) -> None:
-    parser.flag("--scheduler", scheduler_help, choices=["slurm", "pbs", "flux", "ray", "auto"])
-    parser.flag("--ray_address", "the address of Ray's dashboard, as http://HEAD:8265", metavar="URL")
-    parser.flag(
-        "--site", "a YAML file with defaults for these flags (default: $FINETUNE_SITE)", type=Path, metavar="FILE"
-    )
-    parser.flag("--nodes", "nodes", type=count, default=1)
-    parser.flag("--gpus", "GPUs per node; 0 for a job on CPUs", type=number(int, 0), default=8)
-    parser.flag("--gpu", f"the GPU to plan for (default: --gpu_type if it is known, or else {DEFAULT_GPU})")
-    add_gpu_flags(parser)
-    parser.flag("--gpu_type", "the scheduler's name for the GPUs to ask for")
-    parser.flag("--nproc_per_node", "ranks per node (default: one per GPU)", type=count)
-    parser.flag("--cpus", "cores per node (default: 4 per GPU)", type=count)
-    parser.flag("--memory", "host memory per node, as 400G (default: from the plan)", type=mebibytes)
-    parser.flag("--time", "the time limit of each attempt, as 12h or 12:00:00", type=_seconds, default="24h")
-    parser.flag(
-        "--signal_before", "stop and save this long before it (default: 15m, or a quarter if less)", type=_seconds
-    )
-    parser.flag("--partition", "the partition or queue")
-    parser.flag("--account", "the account, project or bank")
-    parser.flag(
-        "--modules", "environment modules to load; may be repeated", action="append", default=[], metavar="NAMES"
-    )
-    parser.flag("--apptainer", "run in this Apptainer image, which has long-finetune installed", metavar="IMAGE")
-    parser.flag("--container_image", "the same through srun's --container-image", metavar="IMAGE")
-    parser.flag("--container_python", "the Python in the image", default="python3")
-    parser.flag("--mount", "one more SOURCE[:TARGET] for the container; may be repeated", action="append", default=[])
-    parser.flag("--setup", "a shell line to run first on each node; may be repeated", action="append", default=[])
-    parser.flag("--directive", "one more option for the scheduler; may be repeated", action="append", default=[])
-    parser.switch("--force", "go on even if the plan says that the run does not fit")
-    parser.switch("--dry_run", "check and show, but start and write nothing")
+def scheduler_flag(help: str) -> Any:
+    return _site_flag(help, choices=["slurm", "pbs", "flux", "ray", "auto"])
 
 
-def parse_with_site(parser: Parser, argv: list[str]) -> argparse.Namespace:
-    """A site's file is read as flags that come before the user's, so those replace its values and add to its lists."""
+@dataclass(frozen=True, kw_only=True)
+class JobFlags(GpuFlags, RecipeFlags):
+    scheduler: str | None = scheduler_flag("the scheduler (default: the one found here)")
+    ray_address: str | None = _site_flag("the address of Ray's dashboard, as http://HEAD:8265", metavar="URL")
+    site: str | None = flag("a YAML file with defaults for these flags (default: $FINETUNE_SITE)", metavar="FILE")
+    nodes: int = flag("nodes", 1, read=count)
+    gpus: int = _site_flag("GPUs per node; 0 for a job on CPUs", 8, read=number(int, 0))
+    gpu_type: str | None = _site_flag(
+        "the scheduler's name for the GPUs to ask for; if it is known, also --gpu's default"
+    )
+    nproc_per_node: int | None = flag("ranks per node (default: one per GPU)", read=count)
+    cpus: int | None = _site_flag("cores per node (default: 4 per GPU)", read=count)
+    memory: int | None = _site_flag("host memory per node, as 400G (default: from the plan)", read=mebibytes)
+    time: int = _site_flag(
+        "the time limit of each attempt in seconds; write it as 12h or 12:00:00", 86400, read=_seconds
+    )
+    signal_before: int | None = _site_flag(
+        "stop and save this long before it (default: 15m, or a quarter if less)", read=_seconds
+    )
+    partition: str | None = _site_flag("the partition or queue")
+    account: str | None = _site_flag("the account, project or bank")
+    modules: tuple[str, ...] = _repeated_site_flag("environment modules to load", metavar="NAMES")
+    apptainer: str | None = _site_flag(
+        "run in this Apptainer image, which has long-finetune installed", metavar="IMAGE"
+    )
+    container_image: str | None = _site_flag("the same through srun's --container-image", metavar="IMAGE")
+    container_python: str = _site_flag("the Python in the image", "python3")
+    mount: tuple[str, ...] = _repeated_site_flag("one more SOURCE[:TARGET] for the container")
+    setup: tuple[str, ...] = _repeated_site_flag("a shell line to run first on each node")
+    directive: tuple[str, ...] = _repeated_site_flag("one more option for the scheduler")
+    force: bool = switch("go on even if the plan says that the run does not fit")
+    dry_run: bool = switch("check and show, but start and write nothing")
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.nproc_per_node or self.gpus or 1
+
+    def _container(self) -> "Container | None":
+        from finetune.cluster.containers import Container
+
+        image = self.apptainer or self.container_image
+        if (self.apptainer and self.container_image) or (self.mount and not image):
+            raise UserError(
+                "A job runs in one container, and --mount is for that. Give --apptainer or --container_image."
+            )
+        if not image:
+            return None
+        place = os.path.expanduser(image)
+        if self.apptainer and "://" not in image and not os.path.exists(place):
+            raise UserError(f"There is no image at {image}. Give --apptainer a .sif file, or a docker:// address.")
+        place = os.path.abspath(place) if os.path.exists(place) else place
+        return Container("apptainer" if self.apptainer else "pyxis", place, self.container_python, self.mount)
+
+    def resources(self, plan: dict[str, Any]) -> "Resources":
+        from finetune.cluster.schedulers import Resources
+
+        warning = self.signal_before or min(900, self.time // 4)
+        if not 0 < warning < self.time:
+            raise UserError("--signal_before must be shorter than --time.")
+        return Resources(
+            nodes=self.nodes,
+            gpus=self.gpus,
+            gpu_type=self.gpu_type,
+            ranks=self.ranks_per_node,
+            cpus=self.cpus or (4 * self.gpus or self.ranks_per_node),
+            memory=self.memory or 1024 * math.ceil(1.25 * plan["host_memory"]["total"] / 2**30),
+            seconds=self.time,
+            warning=warning,
+            partition=self.partition,
+            account=self.account,
+            setup=self.setup,
+            directives=self.directive,
+            modules=tuple(name for names in self.modules for name in names.replace(",", " ").split()),
+            container=self._container(),
+        )
+
+
+def parse_job_flags(parser: Parser[Job], argv: list[str]) -> Job:
+    """A site's file gives defaults. The user's flags replace its values, and add to its lists."""
+    words = iter(argv)  # The value of --directive is a flag itself, so argparse needs the two as one word.
+    argv = [f"{word}={next(words, '')}" if word == "--directive" else word for word in words]
+    options = parser.parse(argv)
+    site = options.site or os.environ.get("FINETUNE_SITE")
+    return parser.parse(argv, _read_site(Path(site).expanduser())) if site else options
+
+
+def _read_site(path: Path) -> dict[str, Any]:
     from finetune.config.files import read_yaml
 
-    arguments = parser.parse(argv)
-    if not (path := arguments.site or os.environ.get("FINETUNE_SITE")):
-        return arguments
-    words = []
-    for name, value in read_yaml(Path(path).expanduser(), all_text=True).items():
-        key = str(name).strip().lower().replace("-", "_")
-        key = key if key in _SITE_KEYS else {"module": "modules", "queue": "partition"}.get(key, key.removesuffix("s"))
-        if key not in _SITE_KEYS:
-            raise UserError(
-                f"{path} has the key '{name}'.{nearest(key, _SITE_KEYS)} A site has: {', '.join(_SITE_KEYS)}."
-            )
-        items = [item for item in (value if isinstance(value, list) else [value]) if item not in ("", "null", "~")]
-        if not all(isinstance(item, str) for item in items) or (len(items) > 1 and key not in _SITE_KEYS[:4]):
-            raise UserError(
-                f"{path}: '{name}' should hold {'a list of text' if key in _SITE_KEYS[:4] else 'one value'}."
-            )
-        words += [f"--{key}={item}" for item in items]
-    first_flag = next((number for number, word in enumerate(argv) if word.startswith("-")), len(argv))
-    try:
-        return parser.parse([*argv[:first_flag], *words, *argv[first_flag:]])
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-
-
-def note_missing_weights(recipe: "Recipe") -> None:
-    """For a dry run, which downloads nothing. A real one stops at this."""
-    from finetune.models.weight_files import SourceWeights
-
-    needed = [
-        *recipe.other_models.values(),
-        None if recipe.parent_checkpoint and not recipe.lora_r else recipe.model_name_or_path,
-    ]
-    for folder in filter(Path.is_dir, (Path(name).expanduser() for name in needed if name)):
+    flags = {name: declared for name, (declared, _) in flags_of(JobFlags).items() if declared.in_site_file}
+    defaults: dict[str, Any] = {}
+    for name, value in read_yaml(path, all_text=True).items():
+        key = name.strip().lower().replace("-", "_")
+        key = key if key in flags else _SITE_SPELLINGS.get(key, key.removesuffix("s"))
+        if key not in flags:
+            raise UserError(f"{path} has the key '{name}'.{nearest(key, flags)} A site has: {', '.join(flags)}.")
+        takes_a_list = flags[key].takes != "one"
+        words = [word for word in (value if isinstance(value, list) else [value]) if word not in ("", "null", "~")]
+        if not all(isinstance(word, str) for word in words) or (len(words) > 1 and not takes_a_list):
+            raise UserError(f"{path}: '{name}' should hold {'a list of text' if takes_a_list else 'one value'}.")
         try:
-            SourceWeights(folder)
-        except UserError as error:
-            log.warning(f"This job would be refused, since {folder} has no usable weights: {error}")
+            values = [read_value(flags[key], word) for word in words]
+        except argparse.ArgumentTypeError as error:
+            raise UserError(f"{path}: {name}: {error}.") from None
+        if values:
+            defaults[key] = [*defaults.get(key, ()), *values] if takes_a_list else values[0]
+    return defaults
 
 
 @dataclass(frozen=True)
 class Planned:
-    checked: "Checked"
+    run: "Run"
     plan: dict[str, Any]
 
-    @property
-    def job(self) -> "Job":
-        return self.checked.job
 
+def plan_job(recipe: "Recipe", options: JobFlags, per_node: int, on_gpus: bool) -> Planned:
+    """Make training's own checks, and refuse a run that the plan says will not fit."""
+    from finetune.run.inputs import check_early
 
-def check(recipe: "Recipe", arguments: argparse.Namespace, per_node: int, on_gpus: bool) -> Planned:
-    """Run training's own checks, and refuse a run that the plan says will not fit."""
-    from finetune.cli.early import check_early
-
-    check_early(recipe, arguments.nodes * per_node, per_node)
+    check_early(recipe, options.nodes * per_node, per_node)
 
     from finetune.estimate.forecast import forecast
-    from finetune.run.resolve import check_run
-    from finetune.support.gpus import recognise
+    from finetune.run.checks import check_settings
+    from finetune.run.resolve import resolve
 
-    checked = check_run(recipe, arguments.nodes * per_node, per_node)
-    known = (name for name in (arguments.gpu_type, f"{arguments.gpu_type} 80GB") if name and recognise(name))
-    parent = checked.origin.parent
-    job = checked.job.after(parent.step) if parent and recipe.branch_from_checkpoint else checked.job
-    plan = forecast(job, per_node, described_gpu(arguments, next(known, None)) if on_gpus else None)
-    if not plan["fits"] and not arguments.force:
+    run = resolve(recipe, options.nodes * per_node, per_node, download=not options.dry_run)
+    check_settings(run)
+    names = (options.gpu_type, f"{options.gpu_type} 80GB")
+    known = next((name for name in names if name and recognise(name)), None)
+    plan = forecast(run.still_to_come(), per_node, options.described_gpu(known) if on_gpus else None)
+    if not plan["fits"] and not options.force:
         raise UserError(
-            f"By the plan, {checked.folder.path} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:1])} "
+            f"By the plan, {recipe.output_dir} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:1])} "
             "Or add --force."
         )
-    return Planned(checked, plan)
+    return Planned(run, plan)
 
 
-def ranks_per_node(arguments: argparse.Namespace) -> int:
-    return int(arguments.nproc_per_node or arguments.gpus or 1)
+def note_missing_weights(run: "Run") -> None:
+    """A dry run downloads nothing, and only warns of a folder without weights. A real one stops at that."""
+    from finetune.models.weight_files import WeightFiles
+
+    for model in filter(None, (run.model, None if run.second_model is run.model else run.second_model)):
+        if model.base and (folder := Path(model.base.name).expanduser()).is_dir():
+            try:
+                WeightFiles(folder)
+            except UserError as error:
+                log.warning(f"This job would be refused, since {folder} has no usable weights: {error}")
 
 
-def _container(arguments: argparse.Namespace) -> "Container | None":
-    from finetune.cluster.containers import Container
-
-    images = {k: x for k, x in {"apptainer": arguments.apptainer, "pyxis": arguments.container_image}.items() if x}
-    if len(images) > 1 or (arguments.mount and not images):
-        raise UserError("A job runs in one container, and --mount is for that. Give --apptainer or --container_image.")
-    for runtime, image in images.items():
-        if runtime == "apptainer" and "://" not in image and not Path(image).expanduser().exists():
-            raise UserError(f"There is no image at {image}. Give --apptainer a .sif file, or a docker:// address.")
-        place = os.path.expanduser(image)
-        place = os.path.abspath(place) if os.path.exists(place) else place
-        return Container(runtime, place, arguments.container_python, tuple(arguments.mount))
-    return None
-
-
-def resources(arguments: argparse.Namespace, plan: dict[str, Any]) -> "Resources":
-    from finetune.cluster.schedulers import Resources
-
-    ranks, warning = ranks_per_node(arguments), arguments.signal_before or min(900, arguments.time // 4)
-    if not 0 < warning < arguments.time:
-        raise UserError("--signal_before must be shorter than --time.")
-    return Resources(
-        nodes=arguments.nodes,
-        gpus=arguments.gpus,
-        gpu_type=arguments.gpu_type,
-        ranks=ranks,
-        cpus=arguments.cpus or (4 * arguments.gpus or ranks),
-        memory=arguments.memory or 1024 * math.ceil(1.25 * plan["host_memory"]["total"] / 2**30),
-        seconds=arguments.time,
-        warning=warning,
-        partition=arguments.partition,
-        account=arguments.account,
-        setup=tuple(arguments.setup),
-        directives=tuple(arguments.directive),
-        modules=tuple(name for names in arguments.modules for name in names.replace(",", " ").split()),
-        container=_container(arguments),
-    )
-
-
-def pinned(planned: Planned) -> "Recipe":
+def pinned(run: "Run") -> "Recipe":
     """Fetch and check the weights, and name everything from the Hub by its commit, for nodes with no network."""
-    from finetune.models.config import source_folder
-    from finetune.run.resolve import check_start
+    from finetune.run.checks import check_weights
     from finetune.support.hub import fetch
 
-    check_start(planned.checked)
-    recipe, changes = planned.job.recipe, {}
-    if not Path(recipe.model_name_or_path).expanduser().exists():
-        changes["model_revision"] = source_folder(recipe).name
-    for key in ("config_name", "tokenizer_name"):
-        if getattr(recipe, key) not in (None, recipe.model_name_or_path):
-            changes[key] = str(source_folder(recipe, getattr(recipe, key)))
-    if recipe.init_from_adapter and planned.job.spec.adapter:
-        changes["init_from_adapter"] = str(planned.job.spec.adapter.folder)
-    changes |= {key: str(fetch(name)) for key, name in recipe.other_models.items()}
+    check_weights(run)
+    recipe = run.recipe
+    changes = {}
+    if not Path(recipe.model_name_or_path).expanduser().exists() and not run.start.has_lost_its_parent:
+        changes["model_revision"] = fetch(recipe.model_name_or_path, recipe.model_revision).name
+    for key in ("config_name", "tokenizer_name", "init_from_adapter", *recipe.other_models):
+        name = getattr(recipe, key)
+        if name and (name != recipe.model_name_or_path or key in recipe.other_models):
+            changes[key] = str(fetch(name))
     return recipe.model_copy(update=changes)

@@ -2,17 +2,44 @@
 
 import shutil
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finetune.cli.flags import Parser
+from finetune.cli.flags import home_path
+from finetune.cli.schema import Parser, argument, flag
 from finetune.support.console import log, printable, say, table
+from finetune.support.errors import UserError
+from finetune.support.files import writing
 
 if TYPE_CHECKING:
     from finetune.evaluation.report.ranking import Ranking
     from finetune.evaluation.report.summary import RunSummary
 
 _MARKERS = "*o+x#@"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    runs: tuple[Path, ...] = argument(
+        "the output_dir of a run or of a sweep", read=home_path, takes="several", metavar="RUN"
+    )
+    rank_by: str = flag(
+        "eval_loss, best_eval_loss, or a column such as accuracy_per_pair. Add :lower or :higher for its direction",
+        "eval_loss",
+        metavar="MEASURE",
+    )
+    html: Path | None = flag("also write one page that needs no network", read=home_path, metavar="FILE")
+    csv: Path | None = flag("also write the table", read=home_path, metavar="FILE")
+
+
+def _refuse_other_file(path: Path | None, is_a_report: Callable[[bytes], bool]) -> None:
+    """A report replaces an earlier report, and no other file."""
+    if path and path.is_file() and path.stat().st_size:
+        with writing(path), path.open("rb") as file:
+            if not is_a_report(file.read(2**16)):
+                raise UserError(f"{path} exists, and is not an earlier report. Choose another name.")
 
 
 def _plot(runs: list["RunSummary"], key: str, title: str, form: str) -> str:
@@ -37,7 +64,7 @@ def _plot(runs: list["RunSummary"], key: str, title: str, form: str) -> str:
 def _describe(ranking: "Ranking") -> str:
     runs, sections = ranking.runs, [table(ranking.cells())]
     if len(runs) > 1:
-        sections[0] += f"\nRanked by {ranking.by}; --rank_by chooses another measure."
+        sections[0] += f"\nRanked by {ranking.by.name}; --rank_by chooses another measure."
     for measure, sentences in ranking.verdicts().items():
         sections.append(printable("\n  ".join([f"By {measure}:", *sentences])))
     drawn = [run for run in runs if run.curve("loss")[0]][: len(_MARKERS)]
@@ -59,32 +86,26 @@ def _describe(ranking: "Ranking") -> str:
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("report", "Works on live runs too.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the output_dir of a run or of a sweep")
-    parser.flag(
-        "--rank_by",
-        "eval_loss, best_eval_loss, or a column such as accuracy_per_pair",
-        default="eval_loss",
-        metavar="MEASURE",
-    )
-    parser.flag("--html", "also write one page that needs no network", type=Path, metavar="FILE")
-    parser.flag("--csv", "also write the table", type=Path, metavar="FILE")
-    arguments = parser.parse(argv)
+    options = Parser("report", Options, "Works on live runs too.").parse(argv)
+    if options.html and options.csv and options.html.resolve() == options.csv.resolve():
+        raise UserError("--html and --csv name the same file. Give each its own.")
+    _refuse_other_file(options.html, lambda start: start.startswith(b"<!") and b'id="ranking"' in start)
+    _refuse_other_file(options.csv, lambda start: start.startswith(b"rank,run,state,"))
     from finetune.cluster.jobs import live_job
     from finetune.evaluation.report.ranking import Ranking
     from finetune.evaluation.report.summary import read_runs
     from finetune.support.files import write_text
 
-    runs = read_runs([path.expanduser() for path in arguments.runs], live_job)
-    ranking = Ranking.of(runs, arguments.rank_by)
+    runs = read_runs(list(options.runs), live_job)
+    ranking = Ranking.of(runs, options.rank_by)
     say(_describe(ranking))
-    if len({run.validation for run in runs if run.eval_loss is not None}) > 1:
-        log.warning("These runs were validated on different data. Only those with the most usual rank by that loss.")
-    if arguments.html:
+    if ranking.note:
+        log.warning(ranking.note)
+    if options.html:
         from finetune.evaluation.report.page import render_page
 
-        write_text(arguments.html, render_page(ranking))
-    if arguments.csv:
-        write_text(arguments.csv, ranking.as_csv())
-    for path in filter(None, (arguments.html, arguments.csv)):
+        write_text(options.html, render_page(ranking))
+    if options.csv:
+        write_text(options.csv, ranking.as_csv())
+    for path in filter(None, (options.html, options.csv)):
         say(f"Wrote {path}")

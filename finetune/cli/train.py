@@ -3,8 +3,8 @@
 import os
 import signal
 
-from finetune.cli.flags import Parser, recipe_of
 from finetune.cli.ranks import ending_promptly, importing, speaking_once
+from finetune.cli.schema import Parser, RecipeFlags
 from finetune.support.launch import detect_launch
 
 _USAGE = """torchrun [--nproc-per-node N] finetune.py [--recipe NAME_OR_PATH] [--key value ...]
@@ -12,20 +12,18 @@ _USAGE = """torchrun [--nproc-per-node N] finetune.py [--recipe NAME_OR_PATH] [-
        finetune train ...                                    the same, in one process"""
 
 
-def make_parser() -> Parser:
-    parser = Parser(
-        "train", "A recipe is flat YAML with the keys below. Flags override it, and are enough alone.", _USAGE
-    )
-    parser.add_recipe_flags(shown=True)
-    return parser
+def make_parser() -> Parser[RecipeFlags]:
+    more = "A recipe is flat YAML with the keys below. Flags override it, and are enough alone."
+    return Parser("train", RecipeFlags, more, _USAGE, show_recipe=True)
 
 
 def _train(argv: list[str]) -> None:
     with speaking_once():
-        recipe = recipe_of(make_parser().parse(argv))
-        from finetune.cli.early import check_early
+        recipe = make_parser().parse(argv).load_recipe()
+        from finetune.run.inputs import check_early
 
-        check_early(recipe, (launch := detect_launch()).ranks, launch.local_ranks)
+        launch = detect_launch()
+        check_early(recipe, launch.ranks, launch.local_ranks)
         with importing():
             from finetune.run.trainer import Trainer
             from finetune.support.world import leave

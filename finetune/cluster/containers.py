@@ -1,5 +1,6 @@
 """Running a job's ranks in a container: Apptainer's, or that of Slurm's Pyxis plugin."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,12 @@ from pathlib import Path
 from finetune.config.recipe import Recipe
 from finetune.data.shards.mixture import split_weight
 from finetune.support.errors import UserError
-from finetune.support.files import cache_root
+from finetune.support.store import cache_root
+
+
+def _is_local(name: str) -> bool:
+    """A setting that may name a file may also hold a Hub name, or a long question."""
+    return os.path.exists(os.path.expanduser(name))
 
 
 @dataclass(frozen=True)
@@ -21,12 +27,8 @@ class Container:
         """Every folder that the run reads or writes, at its own path."""
         from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
-        names = [split_weight(entry)[0] for entry in (*recipe.tokenized_mds_train, *recipe.tokenized_mds_validation)]
-        names += filter(None, (
-            recipe.model_name_or_path, recipe.config_name, recipe.tokenizer_name, recipe.init_from_adapter,
-            *recipe.other_models.values(), recipe.parent_checkpoint, recipe.resume_from_checkpoint, HF_HOME,
-            HF_HUB_CACHE,
-        ))  # fmt: skip
+        datasets = [split_weight(entry)[0] for entry in (*recipe.tokenized_mds_train, *recipe.tokenized_mds_validation)]
+        names = [name for name in (*recipe.paths(), *datasets, HF_HOME, HF_HUB_CACHE) if _is_local(name)]
         given = [Path(name).expanduser().absolute() for name in names] + [cache_root(recipe.cache_dir).absolute()]
         run = Path(recipe.output_dir).expanduser().absolute()
         # A second model's scores lie beside the run.

@@ -9,14 +9,13 @@ from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.engine.attention.choice import alone, choose_kernel, kernel_need
 from finetune.engine.parallel.apply import requests
-from finetune.engine.parallel.mesh import Mesh
 from finetune.engine.shape import shape_of
-from finetune.learner.blueprint import Blueprint
 from finetune.learner.comparison import Comparison
 from finetune.learner.learner import Learner
 from finetune.models.config import ModelSpec
+from finetune.models.model import Model
 from finetune.models.shards import local, shard_of
-from finetune.run.run import Job
+from finetune.run.run import Run
 from finetune.support.console import size
 from finetune.support.errors import RunError
 from finetune.support.world import World
@@ -41,9 +40,9 @@ def try_attention(device: torch.device) -> str:
     return "; ".join(results)
 
 
-def try_kernels_of(job: Job, device: torch.device) -> str:
+def try_kernels_of(run: Run, device: torch.device) -> str:
     """The same for the kernels that this model would get, with its own heads, window and recurrence."""
-    asked = requests(device, job.shape, job.recipe, job.layout).values()
+    asked = requests(device, run.shape, run.recipe, run.layout).values()
     choices = [request.choose(alone) for request in asked]
     return "; ".join(f"{choice.kernel.title}, error {choice.error:.0e}" for choice in choices)
 
@@ -82,8 +81,9 @@ def try_training(world: World, split: bool = False) -> str:
     )  # fmt: skip
     spec = ModelSpec(_TINY | _EXPERTS if split else _TINY, "float32")
     layout = resolve_layout(recipe, world.size, world.launch.local_ranks)
-    both, learner = Comparison(spec, training=True), Learner(Blueprint(recipe, spec, Mesh(world, layout)))
-    learner.load(lambda name, parameter: local(both.stock.get_parameter(name))[shard_of(parameter).spans])
+    both = Comparison(spec, training=True)
+    learner = Learner.build(Model("a tiny model", spec), recipe, world, layout)
+    learner.fill_weights(lambda name, parameter: local(both.stock.get_parameter(name))[shard_of(parameter).spans])
     examples, losses = [{"input_ids": ids, "mask": mask} for ids, mask in both.documents], []
     both.mean_loss()
     for number in range(4):

@@ -135,7 +135,9 @@ def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> 
     """Run training's own checks, one at a time."""
     from finetune.cluster.diagnostics import try_kernels_of
     from finetune.config.files import load_recipe
-    from finetune.run.resolve import check_disk, check_run, check_start
+    from finetune.run.checks import check_disk, check_settings, check_weights
+    from finetune.run.inputs import own_folder
+    from finetune.run.resolve import resolve
     from finetune.run.tracking import offline_reason
 
     try:
@@ -146,25 +148,28 @@ def check_recipe(name: str | None, settings: dict[str, Any], launch: Launch) -> 
 
     def data() -> str:
         ranks = max(launch.ranks, recipe.seq_parallel_size)
-        passed.append(checked := check_run(recipe, ranks, ranks))
-        datasets = (*checked.job.train, *checked.job.validation)
+        own_folder(recipe)
+        run = resolve(recipe, ranks, ranks)
+        check_settings(run)
+        passed.append(run)
+        datasets = (*run.train, *run.validation)
         return ", ".join(f"{d.shards.location}: {len(d.shards):,} rows" for d in datasets) + "; they suit the model"
 
     def weights() -> str:
-        check_start(passed[0])
-        return f"{recipe.model_name_or_path}, {passed[0].job.shape.parameters / 1e6:,.4g}M parameters"
+        check_weights(passed[0])
+        return f"{recipe.model_name_or_path}, {passed[0].shape.parameters / 1e6:,.4g}M parameters"
 
     def kernels() -> str:
-        return try_kernels_of(passed[0].job, _device(launch))
+        return try_kernels_of(passed[0], _device(launch))
 
     def login() -> str:
         if reason := offline_reason():
             raise Concern(f"The run would log offline, because {reason}.")
-        return "logged in, and its server answers"
+        return "logged in"
 
     results = [_try("shards", data)]
-    for checked in passed:
-        disk = partial(check_disk, checked.job, checked.folder, checked.origin.earlier.get("step", 0))
+    for run in passed:
+        disk = partial(check_disk, run, run.start.earlier.step if run.start.earlier else 0)
         results += [_try("model", weights), _try("its kernels", kernels), _try("tokenizer and disk", disk)]
     if "wandb" in recipe.report_to:
         results.append(_try("wandb", login, "Run `wandb login`, or upload later with `wandb sync`."))

@@ -63,7 +63,7 @@ def job_script(recipe: Recipe, scheduler: Scheduler, resources: Resources) -> st
     )
 
 
-def named_scheduler(name: str, ray_address: str | None = None) -> Scheduler:
+def named_scheduler(name: str | None, ray_address: str | None = None) -> Scheduler:
     """`auto` takes the one that works here."""
     if ray_address and name != "ray":
         raise UserError("--ray_address does nothing without --scheduler ray. Add that, or remove it.")
@@ -83,8 +83,9 @@ def freeze_recipe(recipe: Recipe) -> Path:
     """Write the recipe into the job's folder, so that later edits to the user's file do not reach a queued job."""
     run = RunFolder(recipe.output_dir)
     run.check_ours()
+    shown = recipe.without_secrets()
     for key, value in recipe.model_dump().items():
-        if redact({key: value}) != {key: value}:
+        if shown[key] != value:
             raise UserError(f"{key} seems to hold a credential, which the run folder would keep. Remove it.")
     write_text(run.job / "recipe.yaml", dump_recipe(recipe.model_dump()))
     return run.job / "recipe.yaml"

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from finetune.config.recipe import TRAINER_ARGS, Recipe, choices_of
+from finetune.config.recipe import TRAINER_ARGS, Recipe, choices_of, section_of
 from finetune.config.spellings import KEYS, translated
 from finetune.support import limits
 from finetune.support.errors import UserError, nearest
@@ -82,43 +82,32 @@ def _as_typed(node: yaml.Node) -> yaml.Node:
     return yaml.ScalarNode("tag:yaml.org,2002:str", node.value) if guessed else node
 
 
-def _check_limits(text: str) -> None:
-    """Measure a document without building it, since a few aliases can stand for a billion values."""
-    opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and the count when it opened
-    anchors: dict[str | None, tuple[int, int]] = {}  # the values in each, and a bound on its depth
-    count = deepest = 0
-    for event in yaml.parse(text, _Loader):
-        values, depth, problem = int(isinstance(event, yaml.NodeEvent)), 0, None
-        if isinstance(event, yaml.AliasEvent):
-            values, depth = anchors.get(event.anchor, (1, 0))
-            if event.anchor in dict(opened):
-                problem = f"the alias *{event.anchor} lies inside itself"
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            anchors[anchor] = count - before, deepest - len(opened)
-        elif (
-            isinstance(event, yaml.ScalarEvent)
-            and len(event.value) > limits.DIGITS
-            and event.value.strip("+-").isdigit()
-        ):
-            problem = f"it has a number of more than {limits.DIGITS:,} digits, which is the limit"
-        count, deepest = count + values, max(deepest, len(opened) + depth)
-        if count > limits.RECIPE_VALUES:
-            problem = (
-                f"with its aliases spelt out, it has more than {limits.RECIPE_VALUES:,} values, which is the limit"
-            )
-        if problem or deepest > limits.DEPTH:
-            place: Any = event.start_mark
-            raise yaml.MarkedYAMLError(problem=problem or limits.TOO_DEEP, problem_mark=place)
+class _WithoutAliases(yaml.composer.Composer):
+    """A few aliases can stand for a billion values, and a flat file has no need of them."""
+
+    def compose_node(self: Any, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            alias = self.peek_event()
+            problem = f"it has the alias *{alias.anchor}, and aliases are not read, so spell the value out"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=alias.start_mark)
+        return super().compose_node(parent, index)
 
 
-class _Loader(yaml.SafeLoader):
+class _TextLoader(_WithoutAliases, yaml.BaseLoader):
+    """YAML where every value stays as it was typed."""
+
+
+class _Loader(_WithoutAliases, yaml.SafeLoader):
     """YAML where `1e-6` is a number, `12:00:00`, `010` and dates are text, and a key may not come twice.
 
     A setting that takes text keeps it as typed, so that a run named `1.10` does not become `1.1`.
     """
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int:
+        if len(node.value) > limits.DIGITS:
+            problem = f"it has a number of more than {limits.DIGITS:,} digits, which is the limit"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return self.construct_yaml_int(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -136,6 +125,7 @@ _Loader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(("int", "float", "timestamp"))]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?(0|[1-9][0-9_]*)$"), list("-+0123456789"))
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
 
@@ -155,8 +145,10 @@ def read_yaml(path: Path, all_text: bool = False) -> dict[str, Any]:
     """With `all_text`, every value stays as it was typed."""
     try:
         text = read_text(path, limits.RECIPE_CHARACTERS)
-        _check_limits(text)
-        values = yaml.load(text, yaml.BaseLoader if all_text else _Loader)
+        values = yaml.load(text, _TextLoader if all_text else _Loader)
+        limits.check_depth(values)
+    except (RecursionError, limits.PastLimit):
+        raise UserError(f"{path}: {limits.TOO_DEEP}. Write one `key: value` per line.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -219,6 +211,5 @@ def describe_settings() -> dict[str, list[tuple[str, str, str]]]:
         choices = choices_of(field.annotation)
         text = f"{field.description} One of: {', '.join(choices)}." if choices else str(field.description)
         default = "" if field.default in (None, "", [], {}) else str(field.default).lower()
-        section = typing.cast(dict[str, str], field.json_schema_extra)["section"]
-        sections.setdefault(section, []).append((key, default, text))
+        sections.setdefault(section_of(field), []).append((key, default, text))
     return sections

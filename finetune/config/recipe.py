@@ -1,11 +1,13 @@
 """The one schema for recipes and flags. `--help` and the settings page are generated from it."""
 
 import re
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, cast, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 from finetune.support.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
+from finetune.support.secrets import redact
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
 _LORA_KEYS = (
@@ -18,18 +20,6 @@ _LORA_KEYS = (
     "alora_invocation_string",
 )
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-# Each built-in objective's own keys, and the words that its loss_type may be.
-OBJECTIVE_KEYS = {
-    "sft": (),
-    "selective": ("teacher_name_or_path", "selection_scheme", "selection_ratio"),
-    "dpo": ("reference_name_or_path", "beta", "loss_type", "loss_weights", "label_smoothing"),
-    "policy_gradient": ("loss_type", "epsilon", "epsilon_high"),
-    "distill": ("teacher_name_or_path", "beta", "temperature"),
-}
-LOSS_TYPES = {
-    "dpo": ("sigmoid", "sigmoid_norm", "ipo", "hinge", "apo_zero", "robust", "sft"),
-    "policy_gradient": ("dapo", "cispo", "importance_sampling"),
-}
 # Options of the stock Trainer that cannot change a step, and that our loop honours.
 TRAINER_ARGS = {
     "eval_delay": int,
@@ -91,8 +81,17 @@ def choices_of(annotation: Any) -> list[str]:
     return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
 
 
-def setting(section: str, default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"section": section}, **limits)
+def setting(section: str, default: Any, description: str, path: bool = False, **limits: Any) -> Any:
+    """Declare a setting. With `path`, it may name a local file or folder, which a container must then mount."""
+    return Field(default, description=description, json_schema_extra={"section": section, "path": path}, **limits)
+
+
+def section_of(declared: FieldInfo) -> str:
+    return str(cast(dict[str, Any], declared.json_schema_extra)["section"])
+
+
+def is_path(declared: FieldInfo) -> bool:
+    return bool(cast(dict[str, Any], declared.json_schema_extra)["path"])
 
 
 MODEL, ADAPTER, DATA, BATCH, OPTIMIZER = "Model", "Adapter", "Data", "Batch", "Optimizer and schedule"
@@ -107,16 +106,21 @@ class Recipe(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
     )
 
-    model_name_or_path: str = setting(MODEL, "", "A Hub name, or a folder with safetensors weights. Required.")
+    model_name_or_path: str = setting(
+        MODEL, "", "A Hub name, or a folder with safetensors weights. Required.", path=True
+    )
     model_revision: str | None = setting(MODEL, None, "The Hub branch, tag or commit of the model.")
     model_family: str | None = setting(MODEL, None, "Stop unless the model has this `model_type`, such as `llama`.")
     allow_untested_model: bool = setting(
         MODEL, False, "Take any other decoder, if a shrunken copy of it gets the stock model's gradient at start."
     )
-    config_name: str | None = setting(MODEL, None, "Where to find the config, if not with the model.")
-    tokenizer_name: str | None = setting(MODEL, None, "Where to find the tokenizer, if not with the model.")
+    config_name: str | None = setting(MODEL, None, "Where to find the config, if not with the model.", path=True)
+    tokenizer_name: str | None = setting(MODEL, None, "Where to find the tokenizer, if not with the model.", path=True)
     chat_template: str | None = setting(
-        MODEL, None, "The template to export: a Jinja file, or the dataset that it packed. Unset: that of the data."
+        MODEL,
+        None,
+        "The template to export: a Jinja file, or the dataset that it packed. Unset: that of the data.",
+        path=True,
     )
     config_overrides: Mapping = setting(MODEL, {}, "Changes to the model's config: a mapping, or `rope_theta=8e6,...`.")
     bf16: bool = setting(MODEL, False, "Compute in bfloat16. Weights, optimizer state and reductions stay fp32.")
@@ -143,11 +147,16 @@ class Recipe(BaseModel):
         "The adapter acts only from this marker's last occurrence on. What comes before needs no backward.",
         min_length=1,
     )
-    init_from_adapter: str | None = setting(ADAPTER, None, "Go on from this PEFT adapter, with its settings.")
+    init_from_adapter: str | None = setting(
+        ADAPTER, None, "Go on from this PEFT adapter, with its settings.", path=True
+    )
     load_in_4bit: bool = setting(ADAPTER, False, "Hold the adapter's frozen base in NF4, as QLoRA does.")
 
     tokenized_mds_train: Names = setting(
-        DATA, [], "Folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share. Required."
+        DATA,
+        [],
+        "Folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share. Required.",
+        path=True,
     )
     mixture_unit: Literal["rows", "tokens", "targets"] = setting(
         DATA, "rows", "What the shares of `PATH@p` are of. With `targets`, of each step's loss."
@@ -160,24 +169,34 @@ class Recipe(BaseModel):
     )
     seed: int = setting(DATA, 42, "Seeds the order of rows.", ge=0, lt=2**32)
     cache_dir: str | None = setting(
-        DATA, None, "Holds row indexes, unpacked shards and downloaded shards. Unset: `$HF_HOME/long-finetune`."
+        DATA,
+        None,
+        "Holds row indexes, unpacked shards and downloaded shards. Unset: `$HF_HOME/long-finetune`.",
+        path=True,
     )
     dataloader_num_workers: int = setting(
         DATA, 1, "Processes per rank that plan steps ahead of the model.", ge=0, le=64
     )
 
     objective: str = setting(
-        OBJECTIVE, "sft", f"What a step minimises: {', '.join(OBJECTIVE_KEYS)}, or your own as `module:name`."
+        OBJECTIVE,
+        "sft",
+        "What a step minimises: sft, selective, dpo, policy_gradient, distill, or your own as `module:name`.",
     )
     objective_args: Mapping = setting(OBJECTIVE, {}, "The arguments of an objective of your own.")
     teacher_name_or_path: str | None = setting(
-        OBJECTIVE, None, "The teacher, with the same tokenizer, for `distill`. Otherwise it implies `selective`."
+        OBJECTIVE,
+        None,
+        "The teacher, with the same tokenizer, for `distill`. Otherwise it implies `selective`.",
+        path=True,
     )
     selection_scheme: Literal["token", "batch"] = setting(
         OBJECTIVE, "token", "Keep the step's targets of highest excess loss, or its documents of highest mean."
     )
     selection_ratio: float = setting(OBJECTIVE, 0.6, "The share that is kept, rounded up.", gt=0, le=1)
-    reference_name_or_path: str | None = setting(OBJECTIVE, None, "DPO's reference. Unset: the starting model.")
+    reference_name_or_path: str | None = setting(
+        OBJECTIVE, None, "DPO's reference. Unset: the starting model.", path=True
+    )
     beta: float | None = setting(
         OBJECTIVE,
         None,
@@ -187,7 +206,8 @@ class Recipe(BaseModel):
     loss_type: Words = setting(
         OBJECTIVE,
         [],
-        " ".join(f"In `{name}`: {', '.join(x)}." for name, x in LOSS_TYPES.items()) + " Unset: the first.",
+        "In `dpo`: sigmoid, sigmoid_norm, ipo, hinge, apo_zero, robust, sft. "
+        "In `policy_gradient`: dapo, cispo, importance_sampling. Unset: the first.",
     )
     loss_weights: Numbers = setting(OBJECTIVE, [], "One for each of DPO's `loss_type`. Unset: all 1.")
     label_smoothing: float = setting(OBJECTIVE, 0.0, "The share of wrong pairs that `robust` assumes.", ge=0, lt=0.5)
@@ -281,20 +301,29 @@ class Recipe(BaseModel):
     ddp_timeout: Seconds = setting(LAYOUT, 1800.0, "How long ranks wait for each other, at start and in a step.", gt=0)
     trainer_args: Mapping = setting(LAYOUT, {}, f"Options for the stock Trainer. Allowed: {', '.join(TRAINER_ARGS)}.")
 
-    output_dir: str = setting(SAVING, "", "The run folder. Required.")
+    output_dir: str = setting(SAVING, "", "The run folder. Required.", path=True)
     save_steps: int = setting(SAVING, 500, "Save every so many steps, and at the end. 0 turns both off.", ge=0)
     save_minutes: float | None = setting(SAVING, None, "Also save when this long has passed since the last save.", gt=0)
     save_total_limit: int | None = setting(SAVING, None, "Keep only this many checkpoints.", ge=1)
     async_save: bool = setting(SAVING, False, "Write checkpoints while training goes on, from a copy in host memory.")
     save_timeout: Seconds = setting(SAVING, 7200.0, "How long ranks wait for a save, a load or the export.", gt=0)
     resume_from_checkpoint: str | None = setting(
-        SAVING, None, "Resume from this checkpoint. Unset or `true`: the newest whole one in `output_dir`, if any."
+        SAVING,
+        None,
+        "Resume from this checkpoint. Unset or `true`: the newest whole one in `output_dir`, if any.",
+        path=True,
     )
     init_from_checkpoint: str | None = setting(
-        SAVING, None, "Start a new stage from this checkpoint's weights, at step 0 and at the start of the data."
+        SAVING,
+        None,
+        "Start a new stage from this checkpoint's weights, at step 0 and at the start of the data.",
+        path=True,
     )
     branch_from_checkpoint: str | None = setting(
-        SAVING, None, "Go on from this checkpoint's state, step and place in the data, under another rate or length."
+        SAVING,
+        None,
+        "Go on from this checkpoint's state, step and place in the data, under another rate or length.",
+        path=True,
     )
     init_optimizer_state: bool = setting(SAVING, False, "With `init_from_checkpoint`, take its optimizer state too.")
     max_runtime: Seconds | None = setting(
@@ -310,14 +339,14 @@ class Recipe(BaseModel):
         SAVING, False, "Save whenever the validation loss is the lowest so far, keep that checkpoint, and export it."
     )
 
-    tokenized_mds_validation: Names = setting(LOGGING, [], "Folders or URLs of MDS shards for `eval_loss`.")
+    tokenized_mds_validation: Names = setting(LOGGING, [], "Folders or URLs of MDS shards for `eval_loss`.", path=True)
     do_eval: bool | None = setting(LOGGING, None, "True insists on validation data. False evaluates only at the end.")
     eval_steps: int | None = setting(LOGGING, None, "Evaluate every so many steps, as well as at the end.", ge=1)
     max_eval_rows: int | None = setting(
         LOGGING, None, "Evaluate on this many evenly spaced rows of each dataset.", ge=1
     )
     sample_prompts: Names = setting(
-        LOGGING, [], "Questions, or files of records, to answer at each validation, into `samples.jsonl`."
+        LOGGING, [], "Questions, or files of records, to answer at each validation, into `samples.jsonl`.", path=True
     )
     sample_max_new_tokens: int = setting(LOGGING, 128, "The longest of those replies.", ge=1)
     do_train: bool = setting(LOGGING, True, "False only prints the model's loss on the validation data.")
@@ -375,12 +404,8 @@ class Recipe(BaseModel):
 
     @field_validator("objective")
     @classmethod
-    def _known_objective(cls, name: str) -> str:
-        if re.fullmatch(r"\w[\w.]*:\w+", name.strip()):
-            return name.strip()
-        if (word := name.strip().lower().replace("-", "_")) not in OBJECTIVE_KEYS:
-            raise ValueError(f"choose one of {', '.join(OBJECTIVE_KEYS)}, or name your own as my_module:MyObjective")
-        return word
+    def _objective_in_one_spelling(cls, name: str) -> str:
+        return name.strip() if ":" in name else name.strip().lower().replace("-", "_")
 
     @field_validator("loss_type")
     @classmethod
@@ -426,7 +451,6 @@ class Recipe(BaseModel):
             if not self.lora_r:
                 raise ValueError(f"{key} does nothing without lora_r")
         for needs, keys, met in (
-            ("loss_type robust", ("label_smoothing",), "robust" in self.loss_type),
             ("warmup_stable_decay", ("decay_ratio", "decay_steps"), self.lr_scheduler_type == "warmup_stable_decay"),
             ("shares, as in PATH@0.7", ("mixture_unit",), "@" in "".join(self.tokenized_mds_train)),
         ):
@@ -439,44 +463,18 @@ class Recipe(BaseModel):
             raise ValueError("a ring always runs flash-attn's kernel, so leave attention_kernel at auto")
         return self
 
-    @model_validator(mode="after")
-    def _suits_the_objective(self) -> "Recipe":
-        name = self.objective_name
-        own = OBJECTIVE_KEYS.get(name, ("objective_args",))
-        for key in ("objective_args", *(key for keys in OBJECTIVE_KEYS.values() for key in keys)):
-            if key not in own and getattr(self, key) != Recipe.model_fields[key].default:
-                users = " or ".join(each for each, keys in OBJECTIVE_KEYS.items() if key in keys) or "module:name"
-                needs = "teacher_name_or_path" if key.startswith("selection") else f"objective {users}"
-                raise ValueError(f"{key} does nothing without {needs}")
-        if "teacher_name_or_path" in own and not self.teacher_name_or_path:
-            raise ValueError(f"objective {name} needs teacher_name_or_path")
-        if unknown := [word for word in self.loss_type if word not in LOSS_TYPES[name]]:
-            raise ValueError(f"loss_type {unknown[0]} is not one of {name}'s: {', '.join(LOSS_TYPES[name])}")
-        if name == "policy_gradient" and len(self.loss_type) > 1:
-            raise ValueError("policy_gradient takes one loss_type")
-        if self.loss_weights and len(self.loss_weights) != max(1, len(self.loss_type)):
-            raise ValueError("loss_weights needs one number for each loss_type")
-        if name == "dpo" and self.beta == 0:
-            raise ValueError("dpo needs a beta above 0")
-        if name == "distill" and (self.beta or 0) > 1:
-            raise ValueError("distill needs a beta from 0 to 1")
-        if name in ("selective", "dpo") and not self.token_scaled_loss:
-            raise ValueError(f"objective {name} takes a mean of its own, so set token_scaled_loss true")
-        if name == "dpo" and self.mixture_unit == "targets":
-            raise ValueError("the loss of dpo is the mean over pairs, so set mixture_unit to rows or tokens")
-        return self
+    def paths(self) -> list[str]:
+        """Return every value that may name a local file or folder. Some of them may be Hub names, or text."""
+        values = [getattr(self, key) for key, declared in Recipe.model_fields.items() if is_path(declared)]
+        return [each for value in values for each in _as_list(value)]
+
+    def without_secrets(self) -> dict[str, Any]:
+        """Return the settings as they may be shown and stored."""
+        return {key: redact(value, is_path(Recipe.model_fields[key])) for key, value in self.model_dump().items()}
 
     @property
     def objective_name(self) -> str:
         return "selective" if self.objective == "sft" and self.teacher_name_or_path else self.objective
-
-    @property
-    def objective_settings(self) -> dict[str, Any]:
-        """The objective's arguments, where they are set."""
-        if self.objective_name not in OBJECTIVE_KEYS:
-            return self.objective_args
-        values = {key: getattr(self, key) for key in OBJECTIVE_KEYS[self.objective_name]}
-        return {key: value for key, value in values.items() if value not in (None, [])}
 
     @property
     def other_models(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ A *unit* is what is known to belong together: the examples made from one convers
 - Documents with the same prompt, such as the rollouts of one task.
 
 Neither counts an opening that nearly all documents have, such as a system prompt. Groups decide the order of rows, so a
-change to this rule must leave the old one for the runs that began under it, as `first_rule_groups` does.
+change to this rule must leave the old one for the runs that began under it, as `groups_by_tokens` does.
 """
 
 import array
@@ -63,8 +63,8 @@ def join_marked(documents: Iterable[list[int]]) -> np.ndarray:
         labels = merged
 
 
-def first_rule_groups(documents: Iterable[np.ndarray]) -> np.ndarray:
-    """The groups of runs that began with format version 1: by the ladder alone, common opening and all."""
+def groups_by_tokens(documents: Iterable[np.ndarray]) -> np.ndarray:
+    """Group documents by their prefixes alone, even by an opening that all share. Some stored runs are ordered so."""
     return join_marked(map(prefix_marks, documents))
 
 

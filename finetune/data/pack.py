@@ -23,7 +23,8 @@ from finetune.data.shards.reader import FORMAT, FORMAT_VERSION
 from finetune.data.spool import Spool
 from finetune.support.console import log
 from finetune.support.errors import UserError
-from finetune.support.files import atomic_file, contents, hash_file, read_json, write_json
+from finetune.support.files import atomic_file, hash_file, read_json, write_json
+from finetune.support.folders import contents
 
 REJECTS = "rejects.jsonl"
 _BOOK = 1024  # tokens

@@ -5,10 +5,11 @@ A large run is counted on an evenly spaced sample of its steps, and is then an e
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
+from finetune.batching.microbatch import Document
 from finetune.batching.order import MixedOrder, Order, WholeOrder
 from finetune.batching.step import Planner, Step, Work
 from finetune.config.layout import Layout
@@ -16,9 +17,6 @@ from finetune.config.recipe import Recipe
 from finetune.data.shards.mixture import Dataset, rows_per_epoch
 from finetune.support.errors import UserError
 from finetune.support.files import digest
-
-if TYPE_CHECKING:  # `pack` comes here, and never loads torch
-    from finetune.learner.objectives.base import Objective
 
 GROUP_SIZES = (1, 2, 4, 8, 16)
 ROOM_FOR_BRANCHES = 8192
@@ -104,8 +102,19 @@ class Counted:
     waiting: list[bool]  # whether each round also runs forward beforehand, for a loss that couples it with a later one
 
 
+class CountedObjective(Protocol):
+    """The part of an objective that changes how much work a step is."""
+
+    terms: str
+
+    @property
+    def has_step_loss(self) -> bool: ...
+
+    def likely_kept(self, documents: list[Document]) -> list[Document]: ...
+
+
 def sample_steps(
-    datasets: list[Dataset], order: Order, planner: Planner, steps: int, objective: "Objective | None" = None
+    datasets: list[Dataset], order: Order, planner: Planner, steps: int, objective: CountedObjective | None = None
 ) -> list[Counted]:
     """A sample of the first `steps` steps. With an objective, of the documents that it trains on."""
     sample = [order.rows(step) for step in sampled_steps(datasets, order, steps)]
@@ -124,7 +133,7 @@ def sample_steps(
 
 
 def estimate_work(
-    datasets: list[Dataset], order: Order, planner: Planner, steps: int, objective: "Objective | None" = None
+    datasets: list[Dataset], order: Order, planner: Planner, steps: int, objective: CountedObjective | None = None
 ) -> Work:
     """The work of the first `steps` steps."""
     sample = sample_steps(datasets, order, planner, steps, objective)

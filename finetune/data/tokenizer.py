@@ -89,13 +89,12 @@ def rules_fingerprint(tokenizer: Any) -> str:
     return digest(_stated({key: whole[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")}))
 
 
-def stored_vocabulary(folder: Path, highest: int) -> dict[str, int]:
-    """The tokens up to an id."""
-    return {token: number for token, number in load_tokenizer(folder).get_vocab().items() if number <= highest}
+def tokens_up_to(tokenizer: Any, highest: int) -> dict[str, int]:
+    return {token: number for token, number in tokenizer.get_vocab().items() if number <= highest}
 
 
-def tokenizer_files(tokenizer: Any, template: str | None) -> dict[str, bytes]:
-    """The tokenizer as an export holds it, with that chat template if one is given."""
+def tokenizer_files(tokenizer: Any, max_length: int | None = None) -> dict[str, bytes]:
+    """Return the tokenizer as an export holds it. `max_length` is the model's context, if that has been changed."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
@@ -110,10 +109,7 @@ def tokenizer_files(tokenizer: Any, template: str | None) -> dict[str, bytes]:
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     for key in ("backend", "is_local", "local_files_only", "chat_template", "auto_map", "name_or_path"):
         config.pop(key, None)
+    if max_length:
+        config["model_max_length"] = max_length
     files[_CONFIG] = json.dumps(config, indent=2).encode()
-    own = tokenizer.chat_template
-    if template and template != (own.get("default") if isinstance(own, dict) else own):
-        # The data was packed with another template, for every chat, so the model's named ones no longer apply.
-        files = {name: data for name, data in files.items() if not name.endswith(".jinja")}
-        files[TEMPLATE] = template.encode()
     return files

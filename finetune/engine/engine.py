@@ -10,15 +10,17 @@ from collections.abc import Callable, Sequence
 import torch
 
 from finetune.batching.microbatch import Document, MicroBatch
-from finetune.engine.decoder import Decoder, DeviceChunk, Loss
+from finetune.engine.decoder import Decoder, DeviceChunk, Loss, Predictions
+from finetune.engine.head import Head
 from finetune.engine.parallel.backend import Backend, MixerFactory, Store
 from finetune.engine.parallel.fsdp import reshard, settle_types
 from finetune.engine.parallel.mesh import Mesh
 from finetune.models.build import allocate
 from finetune.models.lora import adapters_off
 from finetune.models.shards import local, shard_of
+from finetune.support.errors import RunError
 
-Between = Callable[[], None]  # called before each pass through the model, where a run may stop
+BeforePass = Callable[[], None]  # called before each pass through the model, where a run may stop
 
 
 def squared_norm(tensors: list[torch.Tensor]) -> float:
@@ -27,10 +29,31 @@ def squared_norm(tensors: list[torch.Tensor]) -> float:
     return float(torch.stack(torch._foreach_norm(pieces)).cpu().double().square().sum()) if pieces else 0.0
 
 
+class _CaughtLoss:
+    """Stands in for a loss, and keeps its exception until the model's forward has returned.
+
+    The loss is computed inside FSDP's forward. If an exception left that, FSDP would keep its gathered weights for
+    good, and later passes would compute with them after the real ones had changed.
+    """
+
+    def __init__(self, objective: Loss) -> None:
+        self.objective = objective
+        self.error: BaseException | None = None
+
+    def loss(self, head: Head, hidden: torch.Tensor, predictions: Predictions) -> torch.Tensor:
+        try:
+            return self.objective.loss(head, hidden, predictions)
+        except BaseException as error:
+            self.error = error
+            return hidden.new_zeros(())
+
+
 class Engine:
     def __init__(self, decoder: Decoder, backend: Backend, mesh: Mesh) -> None:
         self.decoder, self.backend = decoder, backend
         self.model, self.mesh, self.device = decoder.model, mesh, mesh.world.device
+        self.backward_passes = 0  # How many have begun.
+        self._is_inside_pass = False  # It stays True if an exception comes from inside the model.
         self.parameters: dict[str, torch.nn.Parameter] = {}  # empty while the model is on the meta device
         self._own_names = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
 
@@ -49,29 +72,47 @@ class Engine:
         self.drop_gathered_weights()
 
     def run(
-        self, batch: MicroBatch, objective: Loss, between: Between, documents: Sequence[Document] = ()
+        self, batch: MicroBatch, objective: Loss, before_pass: BeforePass, documents: Sequence[Document] = ()
     ) -> torch.Tensor:
         """Return this rank's share of the loss. With gradients on, also reduce the batch's into the shards."""
-        on_host, trains, losses = self.decoder.memory.stores_on_host, torch.is_grad_enabled(), []
+        if self._is_inside_pass:
+            raise RunError(
+                "An earlier call failed inside the model, and has left its shards in an unknown state. The weights can "
+                "still be saved. To go on, build a new Learner or Trainer, and load them there."
+            )
+        trains = torch.is_grad_enabled()
+        on_host = self.decoder.memory.stores_on_host
         store = Store(batch, self.decoder.host(self.device) if on_host else None, on_host)
+        losses = []
         for turn, chunk in batch.turns(trains):
-            between()
-            has_graph, is_cut = trains and turn.has_loss, chunk is not batch.idle and len(batch.chunks) > 1
+            before_pass()
+            has_graph = trains and turn.has_loss
+            is_cut = chunk is not batch.idle and len(batch.chunks) > 1
             mixers = MixerFactory(self.backend, chunk, store if is_cut else None, writes=not has_graph)
             inputs = DeviceChunk(chunk, documents, mixers.for_layer, self.device)
-            if self.mesh.layout.experts > 1:  # experts exchange each tile's tokens, so all ranks need as many tiles
-                inputs.most_tokens = [int(x) for x in self.mesh.world.all_max(inputs.most_tokens)]
-            base_only = adapters_off(self.model) if is_cut and chunk.number < batch.frozen else contextlib.nullcontext()
-            with torch.set_grad_enabled(has_graph), base_only:
-                loss = self.decoder.forward(inputs, objective if turn.has_loss else None)
-            if has_graph:
-                loss.backward()
-            losses.append(loss.detach())
-            del loss
-            self.drop_gathered_weights()  # of layers that had no backward
+            if self.mesh.layout.experts > 1:  # Experts exchange each tile's tokens, so all ranks need as many tiles.
+                inputs.most_tokens = [int(count) for count in self.mesh.world.all_max(inputs.most_tokens)]
+            is_frozen = is_cut and chunk.number < batch.frozen
+            losses.append(self._run_chunk(inputs, objective if turn.has_loss else None, has_graph, is_frozen))
             for finished in turn.frees:
                 store.free(finished)
         return sum(losses[1:], losses[0])
+
+    def _run_chunk(self, inputs: DeviceChunk, objective: Loss | None, has_graph: bool, is_frozen: bool) -> torch.Tensor:
+        """`is_frozen` is True for the tokens before an activated adapter's marker."""
+        caught = _CaughtLoss(objective) if objective else None
+        self._is_inside_pass = True
+        with torch.set_grad_enabled(has_graph), adapters_off(self.model) if is_frozen else contextlib.nullcontext():
+            loss = self.decoder.forward(inputs, caught)
+        if has_graph and not (caught and caught.error):
+            self.backward_passes += 1
+            loss.backward()
+        loss = loss.detach()
+        self.drop_gathered_weights()  # Layers that had no backward still hold theirs.
+        self._is_inside_pass = False
+        if caught and caught.error:
+            raise caught.error
+        return loss
 
     def drop_gathered_weights(self) -> None:
         reshard(self.decoder)
@@ -88,14 +129,13 @@ class Engine:
     def _gradients(self) -> list[torch.Tensor]:
         return [local(p.grad) for p in self.parameters.values() if p.grad is not None and local(p.grad).numel()]
 
-    def totals(self, loss: torch.Tensor) -> tuple[float, float]:
-        """The step's loss and gradient norm: the same two numbers on every rank."""
+    def gradient_norm(self) -> float:
+        """Return the norm of the whole gradient, which is the same number on every rank."""
         by_replicas = defaultdict[int, list[torch.Tensor]](list)
         for gradient in (p.grad for p in self.parameters.values() if p.grad is not None and local(p.grad).numel()):
             by_replicas[shard_of(gradient).replicas].append(local(gradient))
         mine = sum(squared_norm(gradients) / replicas for replicas, gradients in by_replicas.items())
-        loss_sum, squares = self.mesh.world.all_reduce([float(loss), mine])
-        return loss_sum, math.sqrt(squares)
+        return math.sqrt(self.mesh.world.all_reduce([mine])[0])
 
     def weights_are_finite(self) -> bool:
         """On all ranks."""

@@ -21,7 +21,7 @@ from finetune.engine.attention.mixer import Softmax
 from finetune.engine.parallel.apply import planned_requests
 from finetune.engine.parallel.backend import Store, passes_of
 from finetune.engine.parallel.splitting import gathered_shape
-from finetune.run.run import Job
+from finetune.run.run import Run
 
 # Each kernel's speed as a share of the best kernel's, by the GPU's generation. These are assumptions, not
 # measurements.
@@ -96,14 +96,14 @@ def _pairs_by_kernel(plan: Pass, kernel: str, width: int) -> Counter[str]:
     return pairs
 
 
-def _sampled_micro_batches(job: Job) -> Iterator[MicroBatch]:
+def _sampled_micro_batches(run: Run) -> Iterator[MicroBatch]:
     """Yield those of the first rank, which gets the costliest one of each round."""
-    steps = sampled_steps(job.train, job.order, job.schedule.steps)
+    steps = sampled_steps(run.train, run.order, run.schedule.steps)
     tokens = 0
     for number in steps[:: -(-len(steps) // _MOST_STEPS)]:
-        step = plan_rows(job.train, job.order.rows(number), job.planner, rank=0)
+        step = plan_rows(run.train, run.order.rows(number), run.planner, rank=0)
         yield from step.micro_batches
-        tokens += step.work.computed_tokens // job.layout.data
+        tokens += step.work.computed_tokens // run.layout.data
         if tokens >= _MOST_TOKENS:
             return
 
@@ -113,12 +113,12 @@ def _slowdown(flops: Counter[str], generation: int) -> float:
     return seconds / flops.total() if flops.total() else 1.0
 
 
-def kernel_use(job: Job, generation: int) -> KernelUse:
+def kernel_use(run: Run, generation: int) -> KernelUse:
     """Of a GPU whose generation is not known, nothing is said, and its attention is taken to run at full speed."""
     if not generation:
         return KernelUse({}, Slowdown())
-    asked = planned_requests(job.shape, job.recipe, job.layout, generation)
-    layers = gathered_shape(job.shape, job.layout).layers
+    asked = planned_requests(run.shape, run.recipe, run.layout, generation)
+    layers = gathered_shape(run.shape, run.layout).layers
     # Layers that attend alike have the same blocks, but for the last, in which only the targets have queries.
     alike = Counter(
         (replace(layer.mixes, sinks=None, source=None), number == len(layers))
@@ -127,10 +127,10 @@ def kernel_use(job: Job, generation: int) -> KernelUse:
     )
     full = Counter[str]()
     windowed = Counter[str]()
-    for batch in _sampled_micro_batches(job):
+    for batch in _sampled_micro_batches(run):
         for (how, is_last), layer_count in alike.items():
             request = asked[how.kind]
-            kernel = Flash2.name if job.layout.ring > 1 else request.likely_kernel
+            kernel = Flash2.name if run.layout.ring > 1 else request.likely_kernel
             width = request.need.heads * request.need.head_dim
             flops = windowed if how.window else full
             for plan, has_backward in _kernel_calls(batch, how.window, is_last):

@@ -22,7 +22,7 @@ from finetune.engine.recompute import MemoryPlan
 from finetune.engine.shape import LayerShape, Shape
 from finetune.estimate.kernel_use import Slowdown
 from finetune.learner.objectives.base import Objective
-from finetune.run.run import Job
+from finetune.run.run import Run
 
 # Bytes per second.
 WITHIN_NODE = 150e9  # for each GPU
@@ -40,78 +40,78 @@ class Speed:
     attention: Slowdown = field(default_factory=Slowdown)
 
 
-def _trained(job: Job) -> list[Counted]:
-    return sample_steps(job.train, job.order, job.planner, job.schedule.steps, _own(job))
+def _trained(run: Run) -> list[Counted]:
+    return sample_steps(run.train, run.order, run.planner, run.schedule.steps, _own(run))
 
 
-def _own(job: Job) -> Objective | None:
-    return None if job.objective.is_plain else job.objective
+def _own(run: Run) -> Objective | None:
+    return None if run.objective.is_plain else run.objective
 
 
-def _forward_passes(job: Job) -> dict[str, tuple[Job, list[list[Work]], float]]:
+def _forward_passes(run: Run) -> dict[str, tuple[Run, list[list[Work]], float]]:
     """What runs forward beside training: on whose model, a sample of its rounds, and how many times as much in all."""
-    steps, passes = job.schedule.steps, {}
-    sample = sample_steps(job.train, job.order, job.planner, steps) if job.objective.scores_first else _trained(job)
+    steps, passes = run.schedule.steps, {}
+    sample = sample_steps(run.train, run.order, run.planner, steps) if run.objective.scores_first else _trained(run)
     rounds = [
         shares
         for step in sample
         for shares, waits in zip(step.shares, step.waiting, strict=True)
-        if waits or job.objective.scores_first
+        if waits or run.objective.scores_first
     ]
     if rounds:
-        passes["scoring"] = job, rounds, steps / len(sample)
-    if job.second and job.objective.second_model:
-        once = min(steps, job.order.steps_per_epoch)
+        passes["scoring"] = run, rounds, steps / len(sample)
+    if run.scoring and run.objective.second_model:
+        once = min(steps, run.order.steps_per_epoch)
         sample = sample_steps(
-            job.train, job.order, job.second.planner, once, None if job.objective.scores_first else _own(job)
+            run.train, run.order, run.scoring.planner, once, None if run.objective.scores_first else _own(run)
         )
-        passes[job.objective.second_model.role] = (
-            job.second,
+        passes[run.objective.second_model.role] = (
+            run.scoring,
             [x for step in sample for x in step.shares],
             once / len(sample),
         )
     return passes
 
 
-def run_flops(job: Job, levels: tuple[str, ...]) -> dict[str, float]:
-    trained = estimate_work(job.train, job.order, job.planner, job.schedule.steps, _own(job))
+def run_flops(run: Run, levels: tuple[str, ...]) -> dict[str, float]:
+    trained = estimate_work(run.train, run.order, run.planner, run.schedule.steps, _own(run))
     flops = {
-        "arithmetic": needed_flops(job.shape, trained),
-        "recomputation": recomputed_flops(job.shape, trained, levels),
+        "arithmetic": needed_flops(run.shape, trained),
+        "recomputation": recomputed_flops(run.shape, trained, levels),
     }
     if trained.stored_tokens:
-        flops["chunks"] = ahead_flops(job.shape, trained)
-    for name, (whose, rounds, times) in _forward_passes(job).items():
+        flops["chunks"] = ahead_flops(run.shape, trained)
+    for name, (whose, rounds, times) in _forward_passes(run).items():
         flops[name] = times * sum(forward_flops(whose.shape, work) for shares in rounds for work in shares)
-    if head := math.prod(job.second_head):
+    if head := math.prod(run.second_head):
         flops["arithmetic"] += 2 * head * trained.computed_targets
     return flops
 
 
 @dataclass(frozen=True)
 class Clock:
-    job: Job
+    run: Run
     memory: MemoryPlan
     per_node: int
     speed: Speed
 
     @property
     def _width(self) -> int:
-        return 2 if self.job.recipe.bf16 else FP32
+        return 2 if self.run.recipe.bf16 else FP32
 
     @cached_property
     def _shape(self) -> Shape:
-        return gathered_shape(self.job.shape, self.job.layout)
+        return gathered_shape(self.run.shape, self.run.layout)
 
     def _computing(self, flops: float) -> float:
         """A sequence group's seconds. Ranks beyond the number of heads hold only padding, and are no help."""
-        heads, layout = self._shape.heads, self.job.layout
-        busy = self.job.shape.heads / -(-heads // layout.ulysses) * layout.ring
+        heads, layout = self._shape.heads, self.run.layout
+        busy = self.run.shape.heads / -(-heads // layout.ulysses) * layout.ring
         return flops / (self.speed.flops * busy)
 
     def exchanged(self, work: Work) -> float:
         """The bytes that a rank sends to the others of its Ulysses group: a mixer's inputs, output and gradients."""
-        shape, layout, total = self._shape, self.job.layout, 0.0
+        shape, layout, total = self._shape, self.run.layout, 0.0
         graded, last = work.computed_tokens - work.frozen_tokens, len(shape.layers) - 1
         passing = work.computed_tokens + work.stored_tokens + graded  # forward, ahead and backward
         for number, (layer, level) in enumerate(zip(shape.layers, self.memory.levels, strict=True)):
@@ -131,7 +131,7 @@ class Clock:
 
     def _passes(self, work: Work) -> list[tuple[LayerShape, float, float, float]]:
         """For each layer, how many of a rank's tokens it finishes forward, backward, and again for backward."""
-        graded, each, count = work.computed_tokens - work.frozen_tokens, [], self.job.layout.sequence
+        graded, each, count = work.computed_tokens - work.frozen_tokens, [], self.run.layout.sequence
         for number, (layer, level) in enumerate(zip(self._shape.layers, self.memory.levels, strict=True), 1):
             is_last = number == len(self._shape.layers)
             forward, backward = (
@@ -143,7 +143,7 @@ class Clock:
 
     def added_up(self, work: Work) -> float:
         """The bytes that a rank sends within its tensor group. Running again, a written-out MLP needs no sum."""
-        ranks, shape = self.job.layout.tensor, self._shape
+        ranks, shape = self.run.layout.tensor, self._shape
         sums = sum(
             2 * (forward + backward) + again * (1 if shape.family.written_out and not layer.experts else 2)
             for layer, forward, backward, again in self._passes(work)
@@ -152,7 +152,7 @@ class Clock:
 
     def routed(self, work: Work) -> float:
         """The bytes that a rank sends to other ranks' experts and back, if the routing is even."""
-        layout = self.job.layout
+        layout = self.run.layout
         copies = sum(layer.experts * sum(tokens) for layer, *tokens in self._passes(work)) / layout.tensor
         return 2 * copies * self._shape.hidden * self._width * (1 - 1 / layout.experts)
 
@@ -162,18 +162,18 @@ class Clock:
 
     def _exchanging(self, work: Work) -> float:
         """Nothing hides these."""
-        layout = self.job.layout
+        layout = self.run.layout
         by_heads = self.exchanged(work) / self._link(layout.ulysses * layout.tensor)
         return by_heads + self.added_up(work) / WITHIN_NODE + self.routed(work) / self._link(layout.experts)
 
     @cached_property
     def _units(self) -> list[tuple[int, float, float, float]]:
         """FSDP's kinds of weight: in how many parts each is split, and a part's bytes: stored, resharded, trained."""
-        shape, (tensor, experts) = self.job.shape, split_sizes(self.job.shape, self.job.layout)
+        shape, (tensor, experts) = self.run.shape, split_sizes(self.run.shape, self.run.layout)
         units: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
         units[1] += self._width * shape.outer_parameters, 0, FP32 * shape.outer_trained
         for number, layer in enumerate(shape.layers, 1):
-            reshards = "shard_grad_op" not in self.job.recipe.fsdp and number < len(shape.layers)
+            reshards = "shard_grad_op" not in self.run.recipe.fsdp and number < len(shape.layers)
             rest = layer.parameters - layer.in_matrices - layer.in_experts
             for parts, values in ((tensor, layer.in_matrices), (experts, layer.in_experts), (1, rest)):
                 stored = layer.stored_bytes(self._width) * values / layer.parameters / parts
@@ -182,7 +182,7 @@ class Clock:
         return [(parts, stored, resharded, trained) for parts, (stored, resharded, trained) in units.items()]
 
     def _sharded(self, work: Work) -> Iterator[tuple[int, float, float]]:
-        layout = self.job.layout
+        layout = self.run.layout
         for parts, stored, resharded, trained in self._units:
             shards, reduced = layout.shards_beside(parts), work.chunks * trained
             gathered = work.chunks * (stored + resharded) + work.chunks_ahead * stored
@@ -199,7 +199,7 @@ class Clock:
 
     def _sharding(self, work: Work) -> float:
         """Computing hides it. Each ring of ranks crosses between two nodes once, and a node has one for each part."""
-        layout, seconds = self.job.layout, 0.0
+        layout, seconds = self.run.layout, 0.0
         for parts, within, between in self._sharded(work):
             rings = min(parts, self.per_node), min(parts * layout.shards_beside(parts), self.per_node)
             for sent, ranks, count in zip((within, between), (layout.shards, layout.ranks), rings, strict=True):
@@ -208,13 +208,13 @@ class Clock:
 
     @cached_property
     def _model(self) -> MemoryModel:
-        return MemoryModel(self.job.shape, self.job.recipe, self.job.layout, False, Demand())
+        return MemoryModel(self.run.shape, self.run.recipe, self.run.layout, False, Demand())
 
     def _parking(self, work: Work) -> float:
         """Activations and stored keys go to the host and back. Computing overlaps that, which is not counted on."""
         model, memory = self._model, self.memory
-        moved = 2 * model.parked(memory.levels, work.computed_tokens - work.frozen_tokens) / self.job.layout.sequence
-        size = memory.chunk_tokens or self.job.planner.max_tokens
+        moved = 2 * model.parked(memory.levels, work.computed_tokens - work.frozen_tokens) / self.run.layout.sequence
+        size = memory.chunk_tokens or self.run.planner.max_tokens
         for layer in self._shape.layers[: memory.stores_on_host]:  # each chunk fetches all that it descends from
             keys, owed = model.stored_per_token(layer)
             stored = work.stored_tokens + work.frozen_tokens
@@ -227,49 +227,49 @@ class Clock:
 
         The host adds up the gradients of a step's chunks, clips them and steps AdamW, while the GPU waits.
         """
-        shape, trained = self.job.shape, self.job.shape.trained_parameters
+        shape, trained = self.run.shape, self.run.shape.trained_parameters
         weights = (FP32 - self._width) * trained + shape.stored_bytes(self._width)
         moved = sum(work.chunks * (2 * weights + FP32 * trained) + work.chunks_ahead * weights for work in rounds)
         additions = max(0, sum(work.chunks for work in rounds) - 1)
         on_host = trained * (additions * HOST_ADDITION + HOST_CLIPPING + HOST_OPTIMIZER)
-        return (moved / TO_HOST + on_host) / self.job.layout.shards
+        return (moved / TO_HOST + on_host) / self.run.layout.shards
 
     def training(self, step: Counted) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
         for shares in step.shares:
-            slowest = max(shares, key=lambda work: needed_flops(self.job.shape, work))
+            slowest = max(shares, key=lambda work: needed_flops(self.run.shape, work))
             timed = self.speed.attention.applied(slowest)
-            needed = self._computing(needed_flops(self.job.shape, timed))
-            again = self._computing(recomputed_flops(self.job.shape, slowest, self.memory.levels))
+            needed = self._computing(needed_flops(self.run.shape, timed))
+            again = self._computing(recomputed_flops(self.run.shape, slowest, self.memory.levels))
             seconds["arithmetic"] += needed
             seconds["recomputation"] += again
-            seconds["chunks"] += (ahead := self._computing(ahead_flops(self.job.shape, timed)))
+            seconds["chunks"] += (ahead := self._computing(ahead_flops(self.run.shape, timed)))
             unhidden = max(0.0, self._sharding(slowest) - needed - again - ahead)
             seconds["communication"] += self._exchanging(slowest) + unhidden
             seconds["offloaded activations"] += self._parking(slowest)
-        seconds["offload"] = self._offloading([each[0] for each in step.shares]) if self.job.recipe.offloads else 0.0
+        seconds["offload"] = self._offloading([each[0] for each in step.shares]) if self.run.recipe.offloads else 0.0
         return seconds
 
     def scoring(self, rounds: list[list[Work]]) -> float:
         """The seconds of a forward pass."""
         timed = [map(self.speed.attention.applied, shares) for shares in rounds]
-        return self._computing(sum(max(forward_flops(self.job.shape, work) for work in shares) for shares in timed))
+        return self._computing(sum(max(forward_flops(self.run.shape, work) for work in shares) for shares in timed))
 
 
-def run_hours(job: Job, memory: MemoryPlan, per_node: int, speed: Speed) -> dict[str, float]:
-    each = list(map(Clock(job, memory, per_node, speed).training, _trained(job)))
+def run_hours(run: Run, memory: MemoryPlan, per_node: int, speed: Speed) -> dict[str, float]:
+    each = list(map(Clock(run, memory, per_node, speed).training, _trained(run)))
     terms = ("arithmetic", "recomputation", "chunks", "communication", "offload", "offloaded activations")
-    seconds = {term: sum(step[term] for step in each) * job.schedule.steps / len(each) for term in terms}
-    for name, (whose, rounds, times) in _forward_passes(job).items():
+    seconds = {term: sum(step[term] for step in each) * run.schedule.steps / len(each) for term in terms}
+    for name, (whose, rounds, times) in _forward_passes(run).items():
         seconds[name] = times * Clock(whose, memory, per_node, speed).scoring(rounds)
     return {term: value / 3600 for term, value in seconds.items()}
 
 
-def step_traffic(job: Job, memory: MemoryPlan, per_node: int) -> dict[str, int]:
+def step_traffic(run: Run, memory: MemoryPlan, per_node: int) -> dict[str, int]:
     """The bytes that a rank sends in an average step, by the kind of parallelism."""
-    clock, sample = Clock(job, memory, per_node, Speed(1.0)), _trained(job)
+    clock, sample = Clock(run, memory, per_node, Speed(1.0)), _trained(run)
     works = [work for step in sample for shares in step.shares for work in shares]
     kinds = {"sequence": clock.exchanged, "tensor": clock.added_up, "experts": clock.routed}
     totals = {name: sum(map(sent, works)) for name, sent in kinds.items()}
     totals["weights"] = sum(sum(clock.sharded(work)) for work in works)
-    return {name: round(total / len(sample) / job.layout.data) for name, total in totals.items() if total}
+    return {name: round(total / len(sample) / run.layout.data) for name, total in totals.items() if total}

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from finetune.evaluation.outcomes import shown
+from finetune.evaluation.measures import CALL_PARTS, LAST_TURNS, LOSS, SCORE, broken_down, shown
 from finetune.support.console import printable, table
 
 _CALLS = {"parse": "calls that parse", "name": "  and have the right name", "arguments": "  and the right arguments"}
@@ -23,9 +23,9 @@ def _answers(found: dict[str, Any], group_by: str | None) -> dict[str, str]:
     if group_by:
         rows[f"accuracy per {group_by}"] = _accuracy(found["accuracy"], found["groups"], found["interval"])
     rows["accuracy per example"] = _accuracy(found["example_accuracy"], found["answered"], found["example_interval"])
-    rows |= {f"accuracy {name}": shown(own, "accuracy") for name, own in (found.get("turns") or {}).items()}
-    rows |= {_CALLS[part]: shown(own, "accuracy") for part, own in (found.get("calls") or {}).items()}
-    rows |= {"score": shown(found["score"], "score")} if found.get("score") else {}
+    rows |= {f"accuracy {name}": shown(LAST_TURNS, own) for name, own in (found.get("turns") or {}).items()}
+    rows |= {_CALLS[part]: shown(CALL_PARTS[part], own) for part, own in (found.get("calls") or {}).items()}
+    rows |= {"score": shown(SCORE, found["score"])} if found.get("score") else {}
     for name, own in found["classes"].items():
         rows[f"  where the answer is {name[:30]!r}"] = f"{own['accuracy']:.1%} of {own['examples']}"
     given = ", ".join(f"{count} x {name[:20]!r}" for name, count in list(found["answers"].items())[:4])
@@ -42,7 +42,7 @@ def _column(found: dict[str, Any], group_by: str | None) -> dict[str, str]:
     if cut := found.get("cut_context"):
         rows["with the full context"] = f"{cut['full_loss']:.4f} of {cut['tokens']:,} tokens"
         rows["the same, with a cut one"] = f"{cut['cut_loss']:.4f}"
-        rows["  which is higher by"] = shown(cut["gain"] | {"count": None}, "loss")
+        rows["  which is higher by"] = shown(LOSS, cut["gain"] | {"count": None})
     for key, name in (("pairs", "chosen is the likelier"), ("pairs_against_base", "chosen has gained more")):
         if pairs := found.get(key):
             rows[name] = _accuracy(pairs["accuracy"], pairs["count"], pairs["interval"]) + f", by {pairs['margin']:.3g}"
@@ -58,20 +58,20 @@ def _breakdowns(summary: dict[str, Any]) -> list[str]:
         if role in summary
     }
     rows, tables = list(by[""].values()), []
-    measures = [name for name in (rows[0] if rows else ()) if name != "where" and any(row[name] for row in rows)]
-    columns = [(prefix, name) for name in measures[:-1] or measures for prefix in by]
+    measures = [each for each in broken_down(summary["group_by"]) if any(row.get(each.name) for row in rows)]
+    columns = [(prefix, measure) for measure in measures[:-1] or measures for prefix in by]
     for keys, own in itertools.groupby(rows, lambda row: list(row["where"])):
         cells = [
             [
                 *map(str, x["where"].values()),
-                *(shown(by[of].get(str(x["where"]), {}).get(name), name) for of, name in columns),
+                *(shown(each, by[of].get(str(x["where"]), {}).get(each.name)) for of, each in columns),
             ]
             for x in own
         ]
         if len(keys) > 1 and len(cells) > _MOST_COMBINATIONS:
             tables.append(f"The {len(cells):,} combinations of {', '.join(keys)} are in summary.json.")
         else:
-            tables.append(table([[*keys, *(prefix + name for prefix, name in columns)], *cells]))
+            tables.append(table([[*keys, *(prefix + measure.name for prefix, measure in columns)], *cells]))
     return tables
 
 

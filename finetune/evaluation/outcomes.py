@@ -4,14 +4,14 @@ The questions on one book are not independent, so both go by whole books.
 """
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-Line = dict[str, Any]  # of predictions.jsonl
+from finetune.evaluation.measures import Line, LineMeasure, Result, record_of
+
 _Z, _DRAWS = 1.96, 2000
 _FEWEST = 6  # with fewer, not even a win on every one is beyond chance
 
@@ -34,34 +34,11 @@ def wilson(right: float, count: float) -> list[float]:
     return [max(0.0, (centre - spread) / (count + _Z * _Z)), min(1.0, (centre + spread) / (count + _Z * _Z))]
 
 
-def record_of(line: Line) -> int:
-    return int(line["record" if "record" in line else "index"])
-
-
-def _found(line: Line, measure: str) -> tuple[Any, float, float] | None:
-    """What the line counts toward, with its value and weight."""
-    if measure == "loss":
-        return (line["index"], line["loss_sum"], line["target_tokens"]) if line["target_tokens"] else None
-    if measure == "accuracy of preferences":
-        return (line["index"], line["rejected_loss_sum"] > line["loss_sum"], 1) if "rejected_loss_sum" in line else None
-    if measure.startswith("score"):
-        return (line["index"], line["score"], 1) if "score" in line else None
-    if part := re.fullmatch(
-        "calls (parse|name|arguments)", "calls arguments" if measure.endswith(" calls") else measure
-    ):
-        return (line["index"], line["calls"][part[1]], 1) if "calls" in line else None
-    if "correct" not in line or (measure == "accuracy of last turns" and not line["target_tokens"]):
-        return None
-    unit = measure.removeprefix("accuracy per ")
-    own = {"example": record_of(line), "turn": line["index"], "accuracy of last turns": line["index"]}
-    return line["fields"][unit] if unit != "example" and unit in line["fields"] else own[unit], line["correct"], 1
-
-
-def outcomes(lines: list[Line], measure: str) -> Outcomes:
+def outcomes(lines: list[Line], measure: LineMeasure) -> Outcomes:
     """A record, or a group, is right only if all its turns are."""
     result: Outcomes = {}
     for line in lines:
-        if found := _found(line, measure):
+        if found := measure.of_line(line):
             key, value, weight = found
             earlier = result.get(key, Outcome(line.get("book", ("alone", record_of(line))), float(value)))
             result[key] = Outcome(earlier.book, min(earlier.value, float(value)), weight)
@@ -88,27 +65,19 @@ def _resampled(sums: np.ndarray) -> list[float]:
     return [float(x) for x in np.percentile(totals[:, 0] / totals[:, 1], [2.5, 97.5])]
 
 
-def estimate(lines: list[Line], measure: str) -> dict[str, Any] | None:
+def estimate(lines: list[Line], measure: LineMeasure) -> Result | None:
     """A share has Wilson's interval, widened as far as books differ more than chance. A mean's is by resampling."""
     if not (each := outcomes(lines, measure)):
         return None
     values, weights = (sums := _sums(each, by_book=True)).T
     mean, count = float(values.sum() / weights.sum()), len(each)
-    if measure.startswith(("loss", "score")):
+    if not measure.is_share:
         interval = _resampled(sums if len(sums) >= _FEWEST else _sums(each, by_book=False)) if count > 1 else None
     else:
         spread = np.square(values - mean * weights).sum() * len(sums) / max(1, len(sums) - 1)
         effective = count / max(1.0, spread / (count * mean * (1 - mean)) if len(sums) < count and 0 < mean < 1 else 1)
         interval = wilson(mean * effective, effective)
-    return {"value": mean, "count": count, "interval": interval}
-
-
-def shown(found: dict[str, Any] | None, measure: str) -> str:
-    if not found:
-        return "-"
-    form = ".4f" if measure.startswith("loss") else ".4g" if measure.startswith("score") else ".1%"
-    interval = " ({:{form}} to {:{form}})".format(*found["interval"], form=form) if found.get("interval") else ""
-    return f"{found['value']:{form}}" + (f" of {found['count']}" if found.get("count") else "") + interval
+    return Result(measure, mean, count, interval)
 
 
 @dataclass(frozen=True)

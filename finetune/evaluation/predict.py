@@ -18,12 +18,11 @@ from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.decoding.sampler import Request, Sampler, Sampling
 from finetune.engine.parallel.apply import compute_dtype
-from finetune.engine.parallel.mesh import Mesh
 from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
-from finetune.evaluation.models import Candidate
 from finetune.evaluation.questions import Question
-from finetune.learner.blueprint import Blueprint
 from finetune.learner.learner import Learner
+from finetune.models.model import Model
+from finetune.models.rounding import precision_name
 from finetune.support.files import digest
 from finetune.support.world import World
 
@@ -52,7 +51,7 @@ def _of_losses(question: Question, each: list[np.ndarray]) -> Line:
 class Predictor:
     """Predictions on disk are named by all that decides them, and are used again."""
 
-    candidate: Candidate
+    model: Model
     encoder: ChatEncoder
     questions: list[Question]
     limit: int
@@ -71,14 +70,15 @@ class Predictor:
                 yield from (part for example in question.scored for part in (example.ids, example.mask))
                 yield b"text" if question.reference is None else b"chat"
 
-        return digest([self.candidate.saved.fingerprint(), fingerprint(parts()), self.limit, str(self.dtype)])
+        return digest([self.model.fingerprint, fingerprint(parts()), self.limit, precision_name(self.dtype)])
 
     def _in_order(self, numbers: list[int]) -> list[int]:
         return sorted(numbers, key=lambda number: self.questions[number].prompt.tobytes())
 
     def _alone(self, mine: list[int], world: World) -> Iterator[Line]:
-        saved, backend, lines = self.candidate.saved, self.encoder.backend, dict[int, Line]()
-        cache = PrefixCache(self.candidate.load(world.device, self.dtype), saved.spec.marker)
+        backend = self.encoder.backend
+        lines: dict[int, Line] = {}
+        cache = PrefixCache(self.model.load(world.device, self.dtype), self.model.spec.marker)
 
         def find_losses(number: int) -> None:
             question = self.questions[number]
@@ -88,7 +88,9 @@ class Predictor:
         for number in self._in_order(sorted({*mine} - {*asked})):
             find_losses(number)
             yield lines.pop(number)
-        requests = [Request(self.questions[n].prompt, self.questions[n].stop_ids | saved.stop_ids) for n in asked]
+        requests = [
+            Request(self.questions[n].prompt, self.questions[n].stop_ids.union(self.model.stop_ids)) for n in asked
+        ]
         for batch in Sampler(cache, Sampling(self.limit, vocabulary=backend.get_vocab_size())).replies(
             requests, lambda n: find_losses(asked[n])
         ):
@@ -97,9 +99,9 @@ class Predictor:
 
     def _together(self, todo: list[int], world: World) -> Iterator[Line]:
         layout = resolve_layout(self.recipe, world.size, world.launch.local_ranks, 1)
-        saved, todo = self.candidate.saved, self._in_order(todo)
-        learner = Learner(Blueprint(self.recipe, saved.spec, Mesh(world, layout), saved.stored, trains=False))
-        learner.load(self.candidate.reader(self.dtype))
+        todo = self._in_order(todo)
+        learner = Learner.build(self.model, self.recipe, world, layout, trains=False)
+        learner.load_weights()
         for at in range(0, len(todo), _AT_ONCE):
             asked = {number: self.questions[number] for number in todo[at : at + _AT_ONCE]}
             examples = [each for question in asked.values() for each in question.scored]
@@ -109,13 +111,13 @@ class Predictor:
                     "index": number,
                     **_of_losses(question, [-next(found).double().numpy() for _ in question.scored]),
                 }
-        learner.engine.release()
+        learner.release()
 
     def predict(self, world: World) -> list[Line]:
         """Return a prediction for each question."""
         journal = Journal(self.folder, self.key)
         done, numbers = world.first(journal.read), range(len(self.questions))
-        todo, spec = [number for number in numbers if number not in done], self.candidate.saved.spec
+        todo, spec = [number for number in numbers if number not in done], self.model.spec
         is_sharded = self.recipe.seq_parallel_size > 1 or bool(self.recipe.fsdp)
         # The cache takes more untested families than training does, and targets before an adapter's marker.
         suits = spec.is_tested and not spec.marker and all(question.reference is None for question in self.questions)

@@ -5,7 +5,19 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-from finetune.evaluation.outcomes import Line, estimate, record_of
+from finetune.evaluation.measures import (
+    CALL_PARTS,
+    LAST_TURNS,
+    LOSS,
+    PREFERENCES,
+    SCORE,
+    Line,
+    LineMeasure,
+    accuracy_per,
+    record_of,
+    stored,
+)
+from finetune.evaluation.outcomes import estimate
 from finetune.evaluation.predict import FIRST_BIN
 from finetune.evaluation.questions import Question
 from finetune.support.errors import UserError
@@ -29,39 +41,46 @@ def _accuracies(lines: list[Line], group_by: str | None) -> dict[str, Any]:
     groups = defaultdict(list)
     for line in lines:
         groups[line["fields"][group_by] if group_by else record_of(line)].append(line)
-    whole, each = (estimate(lines, f"accuracy per {unit}") or {} for unit in (group_by or "example", "example"))
+    whole = estimate(lines, accuracy_per(group_by or "example"))
+    each = estimate(lines, accuracy_per("example"))
+    assert whole and each and each.count
     expected, hits = Counter(x["expected"] for x in lines), Counter(x["expected"] for x in lines if x["correct"])
-    has_classes = len(lines) == each["count"] and not any("calls" in line for line in lines)
+    has_classes = len(lines) == each.count and not any("calls" in line for line in lines)
     classes = (
         sorted(expected) if has_classes and 1 < len(expected) <= min(_MOST_CLASSES, max(2, len(lines) // 2)) else []
     )
     constant = Counter(g[0]["expected"] for g in groups.values() if len({line["expected"] for line in g}) == 1)
-    turns = {name: estimate(lines, f"accuracy {name}") for name in ("per turn", "of last turns")}
-    calls = {part: estimate(lines, f"calls {part}") for part in ("parse", "name", "arguments")}
+    turns = {
+        "per turn": stored(estimate(lines, accuracy_per("turn"))),
+        "of last turns": stored(estimate(lines, LAST_TURNS)),
+    }
+    calls = {part: stored(estimate(lines, measure)) for part, measure in CALL_PARTS.items()}
     return {
         "groups": len(groups),
-        "accuracy": whole["value"],
-        "interval": whole["interval"],
+        "accuracy": whole.value,
+        "interval": whole.interval,
         "chance": fmean(len(classes) ** -len(group) for group in groups.values()) if classes else None,
         "best_constant": max(constant.values(), default=0) / len(groups),
-        "answered": each["count"],
-        "example_accuracy": each["value"],
-        "example_interval": each["interval"],
+        "answered": each.count,
+        "example_accuracy": each.value,
+        "example_interval": each.interval,
         "example_chance": 1 / len(classes) if classes else None,
         "answers": dict(Counter(x["answer"] for x in lines if x["answer"] is not None).most_common(_MOST_CLASSES)),
         "classes": {name: {"examples": expected[name], "accuracy": hits[name] / expected[name]} for name in classes},
-        "turns": turns if len(lines) > each["count"] else None,
+        "turns": turns if len(lines) > each.count else None,
         "calls": calls if calls["parse"] else None,
-        "score": estimate(lines, "score"),
+        "score": stored(estimate(lines, SCORE)),
     }
 
 
 def summarize(lines: list[Line], group_by: str | None) -> dict[str, Any]:
-    answered, loss = [line for line in lines if "answer" in line], estimate(lines, "loss") or {}
+    answered = [line for line in lines if "answer" in line]
+    loss = estimate(lines, LOSS)
+    assert loss
     return {
         "examples": len(set(map(record_of, lines))),
-        "loss": loss["value"],
-        "loss_interval": loss["interval"],
+        "loss": loss.value,
+        "loss_interval": loss.interval,
         **(_accuracies(answered, group_by) if answered else {"accuracy": None}),
         "unparsable": sum(line["answer"] is None for line in answered),
         "cut_off": sum(line["cut_off"] for line in lines),
@@ -83,7 +102,7 @@ def _order(value: Any) -> tuple[float, str]:
         return float("inf"), value
 
 
-def breakdown(lines: list[Line], names: list[str], measures: list[str]) -> list[dict[str, Any]]:
+def breakdown(lines: list[Line], names: list[str], measures: list[LineMeasure]) -> list[dict[str, Any]]:
     """A row for each value of each field, and then for each combination of them all."""
     rows = []
     for keys in [*([name] for name in names), *([names] if len(names) > 1 else [])]:
@@ -91,7 +110,7 @@ def breakdown(lines: list[Line], names: list[str], measures: list[str]) -> list[
         for line in lines:
             cells[tuple(_value(line, key) for key in keys)].append(line)
         for values in sorted(cells, key=lambda values: list(map(_order, values))):
-            found = {measure: estimate(cells[values], measure) for measure in measures}
+            found = {measure.name: stored(estimate(cells[values], measure)) for measure in measures}
             rows.append({"where": dict(zip(keys, values, strict=True)), **found})
     return rows
 
@@ -104,7 +123,7 @@ def _cut_context(lines: list[Line]) -> dict[str, Any] | None:
     gains = [x | {"loss_sum": x["cut_loss_sum"] - x["full_loss_sum"], "target_tokens": x["tokens"]} for x in own]
     tokens = sum(line["tokens"] for line in own)
     losses = {f"{kind}_loss": sum(line[f"{kind}_loss_sum"] for line in own) / tokens for kind in ("full", "cut")}
-    return {"tokens": tokens, **losses, "gain": estimate(gains, "loss")}
+    return {"tokens": tokens, **losses, "gain": stored(estimate(gains, LOSS))}
 
 
 def _by_position(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -130,7 +149,7 @@ def preferences(lines: list[Line], base: list[Line] | None = None) -> dict[str, 
     if base:
         keys = "loss_sum", "rejected_loss_sum"
         lines = [x | {key: x[key] - y[key] for key in keys} for x, y in zip(lines, pairs(base), strict=True)]
-    if not (found := estimate(lines, "accuracy of preferences")):
+    if not (found := estimate(lines, PREFERENCES)):
         return None
     margin = fmean(line["rejected_loss_sum"] - line["loss_sum"] for line in lines)
-    return {"count": found["count"], "accuracy": found["value"], "interval": found["interval"], "margin": margin}
+    return {"count": found.count, "accuracy": found.value, "interval": found.interval, "margin": margin}

@@ -1,6 +1,7 @@
 """One model, and perhaps a second for comparison, evaluated on one set of records into one folder."""
 
 import contextlib
+import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,16 +12,19 @@ from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import vocabulary_fingerprint
 from finetune.evaluation.answers import AnswerKey, choose_pattern
 from finetune.evaluation.calls import CallReader
-from finetune.evaluation.models import Candidate
+from finetune.evaluation.measures import LineMeasure, broken_down
+from finetune.evaluation.models import check_prompts, describe_weights
 from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import HeldOut, Question, default_cut, read_questions, with_cut_contexts
-from finetune.evaluation.report.measures import FILES, FORMAT_VERSION
+from finetune.evaluation.report.evaluations import FILES, FORMAT_VERSION
 from finetune.evaluation.score import breakdown, check_fields, preferences, summarize
 from finetune.evaluation.scorers import Scorer
 from finetune.learner.comparison import check_training
+from finetune.models.model import Model
 from finetune.support.console import log
 from finetune.support.errors import UserError
-from finetune.support.files import digest, read_json, read_lines, write_json, write_lines, writing
+from finetune.support.files import atomic_file, digest, read_json, read_lines, writing
+from finetune.support.folders import StagedFolder, settle
 from finetune.support.world import World
 
 _SUMMARY = "summary.json"
@@ -35,40 +39,41 @@ class Judging:
     scorer: Scorer | None
 
     @property
-    def measures(self) -> list[str]:
-        """Those that are broken down."""
-        return [
-            f"accuracy per {self.group_by or 'example'}",
-            "accuracy of calls",
-            "accuracy of preferences",
-            "score",
-            "loss",
-        ]
+    def measures(self) -> list[LineMeasure]:
+        return broken_down(self.group_by)
+
+
+def _write_results(folder: Path, files: dict[str, bytes]) -> None:
+    """A summary and its predictions are replaced together."""
+    with StagedFolder(folder, lambda: {folder / name for name in files}, [_SUMMARY]) as staging:
+        for name, data in files.items():
+            with atomic_file(staging / name) as file:
+                file.write(data)
 
 
 def _move_results(source: Path, target: Path) -> None:
-    with writing(target):
-        target.mkdir(exist_ok=True)
-        for name in (*FILES.values(), _SUMMARY):
-            if (source / name).exists():
-                (source / name).replace(target / name)
+    names = [name for name in (_SUMMARY, *FILES.values()) if (source / name).exists()]
+    _write_results(target, {name: (source / name).read_bytes() for name in names})
+    with writing(source):
+        for name in names:
+            (source / name).unlink()
 
 
 class Task:
     """Building one checks all that can be checked before the ranks meet."""
 
     def __init__(
-        self, candidates: dict[str, Candidate], data: HeldOut, judging: Judging, folder: Path, base_parts: Path
+        self, models: dict[str, Model], data: HeldOut, judging: Judging, folder: Path, base_parts: Path
     ) -> None:
-        self.candidates, self.data, self.judging, self.folder = candidates, data, judging, folder
+        self.models, self.data, self.judging, self.folder = models, data, judging, folder
         self.parts = {"model": folder / "parts", "base_model": base_parts}
-        self.max_length = int(min(data.max_length or candidates["model"].saved.spec.positions, 2**31))
+        self.max_length = int(min(data.max_length or models["model"].spec.positions, 2**31))
         self.cut = data.cut_context
-        self.asked = {"model": self._ask(candidates["model"], None)}
+        self.asked = {"model": self._ask(models["model"], None)}
         encoder, questions = self.asked["model"]
         self.pattern = choose_pattern(questions, judging.pattern)
         check_fields(questions, judging.group_by, judging.by)
-        if base := candidates.get("base_model"):
+        if base := models.get("base_model"):
             try:  # one with no template is asked in the same words as the model
                 self.asked["base_model"] = self._ask(base, encoder.given)
             except UserError as error:
@@ -78,14 +83,15 @@ class Task:
                 ) from error
         self.was_done = False  # whether `run` found nothing that the folder did not already say
 
-    def _ask(self, candidate: Candidate, spare_template: Any) -> tuple[ChatEncoder, list[Question]]:
-        data, encoder = self.data, self.data.encoder(candidate.tokenizer(), spare_template)
+    def _ask(self, model: Model, spare_template: Any) -> tuple[ChatEncoder, list[Question]]:
+        data, encoder = self.data, self.data.encoder(model.needed_tokenizer(), spare_template)
         questions = read_questions(data.records, encoder, data.fields, self.max_length, data.loss_only)
-        candidate.check(encoder, [(question.place, question.prompt) for question in questions])
+        check_prompts(model, encoder, [(question.place, question.prompt) for question in questions])
         self.cut = self.cut or default_cut(questions)
         return encoder, [with_cut_contexts(x, self.cut, encoder.tokenizer.bos_token_id) for x in questions]
 
     def _earlier(self) -> dict[str, Any]:
+        settle(self.folder)
         return read_json(self.folder / _SUMMARY) if (self.folder / _SUMMARY).exists() else {}
 
     @staticmethod
@@ -109,7 +115,7 @@ class Task:
     @property
     def _subject(self) -> dict[str, Any]:
         """What the results are of, beyond what their folder's name shows."""
-        model = self.candidates["model"]
+        model = self.models["model"]
         place = Path(model.name).expanduser()
         path = None if model.run else str(place.resolve()) if place.exists() else model.name
         reading = digest([self.data.reading, model.overrides]) if model.run and model.overrides else self.data.reading
@@ -131,7 +137,7 @@ class Task:
                 own.rmdir()
 
     def run(self, world: World, recipe: Recipe) -> dict[str, Any]:
-        data, judging, checkpoint = self.data, self.judging, self.candidates["model"].saved.checkpoint
+        data, judging, checkpoint = self.data, self.judging, self.models["model"].checkpoint
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             **self._subject,
@@ -147,10 +153,10 @@ class Task:
         }
         found: dict[str, list[dict[str, Any]]] = {}
         for role, (encoder, questions) in self.asked.items():
-            candidate = self.candidates[role]
-            if not candidate.saved.spec.is_tested and (recipe.seq_parallel_size > 1 or recipe.fsdp):
-                check_training(candidate.saved.spec, training=False)
-            predictor = Predictor(candidate, encoder, questions, data.max_new_tokens, recipe, self.parts[role])
+            model = self.models[role]
+            if not model.spec.is_tested and (recipe.seq_parallel_size > 1 or recipe.fsdp):
+                check_training(model.spec, training=False)
+            predictor = Predictor(model, encoder, questions, data.max_new_tokens, recipe, self.parts[role])
             if role == "model":
                 summary["predictions"] = predictor.key
             key = AnswerKey(
@@ -160,11 +166,9 @@ class Task:
             predictions = predictor.predict(world)
             found[role] = world.first(partial(list, map(key.judge, questions, predictions)))
             lines = found[role]
-            names = {"name": candidate.name, "weights": candidate.weights, "fingerprint": candidate.saved.fingerprint()}
+            names = {"name": model.name, "weights": describe_weights(model), "fingerprint": model.fingerprint}
             summary[role] = names | {"vocabulary": vocabulary_fingerprint(encoder.tokenizer)}
             summary[role] |= summarize(lines, judging.group_by) | {"by": breakdown(lines, judging.by, judging.measures)}
-            if world.rank == 0:
-                write_lines(self.folder / FILES[role], lines)
         if summary["model"]["pairs"] and "base_model" in found:
             summary["model"]["pairs_against_base"] = preferences(found["model"], found["base_model"])
         if world.rank == 0:
@@ -177,5 +181,7 @@ class Task:
             ):
                 summary["base_model"] = self._earlier_base(earlier)
             summary["accuracy_per"] = self._measures(summary, earlier)
-            write_json(self.folder / _SUMMARY, summary)
+            files = {FILES[role]: "".join(json.dumps(line) + "\n" for line in lines) for role, lines in found.items()}
+            files[_SUMMARY] = json.dumps(summary, indent=2) + "\n"
+            _write_results(self.folder, {name: text.encode() for name, text in files.items()})
         return summary

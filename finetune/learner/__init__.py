@@ -1,1 +1,1 @@
-"""A sharded model that learns from documents. It knows nothing of shards, an order of rows or a run folder."""
+"""A sharded model that learns from documents. It knows nothing of shards, of an order of rows or of a run folder."""

@@ -1,99 +1,235 @@
-"""The Learner: forward, backward, an optimizer's step and saving, for a loop of anyone's own."""
+"""The Learner: one sharded model, with its forward and backward passes, its optimizer's step, sampling and saving.
+
+It has two sets of public methods. A script gives examples to the first set, and `docs/learner.md` describes those. The
+second set works on planned steps, and divides an optimizer's step and a save into their parts. The first set is built
+on the second, and so is the training loop of `finetune train`. There is no other way to step or to save a model.
+"""
 
 import contextlib
 import itertools
+import json
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from finetune.batching.microbatch import Document
 from finetune.batching.step import Planner, Step
-from finetune.config.rules import RULES
+from finetune.config.layout import Layout, resolve_layout
+from finetune.config.recipe import Recipe
+from finetune.data.records.tokens import ChatEncoder
 from finetune.data.steps import ROOM_FOR_BRANCHES
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
 from finetune.engine.dither import dithered
-from finetune.engine.engine import Between, Engine
+from finetune.engine.engine import BeforePass, Engine
 from finetune.engine.fitting import PROCESS_BYTES, choose, fitted
 from finetune.engine.memory import USABLE_SHARE, Demand, MemoryModel
 from finetune.engine.parallel.apply import checked_backend, compute_dtype, parallelize
+from finetune.engine.parallel.mesh import Mesh
 from finetune.engine.parallel.ring import load_library
+from finetune.engine.parallel.splitting import check_split
 from finetune.engine.recompute import MemoryPlan
 from finetune.engine.shape import shape_of
-from finetune.learner import passes, saving
-from finetune.learner.blueprint import Blueprint, from_settings
+from finetune.learner import passes
 from finetune.learner.examples import read_examples
-from finetune.learner.exporting import Exporter
 from finetune.learner.objectives.base import Objective, StepLoss
 from finetune.learner.objectives.choice import Function
-from finetune.learner.sampling import Talk, decoding
-from finetune.learner.state import TrainState
+from finetune.learner.optimizer import (
+    check_optimizer,
+    check_optimizer_class,
+    decayed_names,
+    default_optimizer,
+    describe_optimizer,
+    load_optimizer,
+    parameter_groups,
+    state_tensors,
+    take_first_step,
+)
+from finetune.learner.random_state import random_state
+from finetune.learner.sampling import decoding, prompt_ids
+from finetune.learner.saving import Owner, model_of_state
+from finetune.learner.setup import check_model, check_ring_suits, join_for, learner_recipe, make_planner
 from finetune.models.activated import act_from_marker
 from finetune.models.build import empty_model
-from finetune.models.export.assets import served_generation
-from finetune.models.quantized.packed import formats_of
-from finetune.models.rounding import rounded
+from finetune.models.checkpoint.format import ASSETS, FORM, Checkpoint, named_checkpoint, read_form
+from finetune.models.checkpoint.writer import PendingCheckpoint
+from finetune.models.config import export_dtype
+from finetune.models.export.assets import build_assets
+from finetune.models.export.files import Provenance
+from finetune.models.export.tensors import ExportedWeights, export_from_ranks
+from finetune.models.export.writing import write_export
+from finetune.models.model import Model
+from finetune.models.opening import open_model, refuse_other_adapter
+from finetune.models.rounding import Rounding
 from finetune.models.shards import local, shard_of
-from finetune.models.weight_files import load_buffers
-from finetune.run.run import check_ring_suits, make_planner
+from finetune.models.vocabulary import with_room_for
 from finetune.support import devices, host
-from finetune.support.errors import RunError, UserError
+from finetune.support.console import set_console
+from finetune.support.errors import NotFinite, RunError, UserError
 from finetune.support.files import digest
+from finetune.support.folders import Replaceable, refuse_contents
+from finetune.support.launch import detect_launch
+from finetune.support.world import World
 
 Examples = Sequence[dict[str, Any]]
 
 
-class Learner:
-    """`Learner("Qwen/Qwen3-8B", lora_r=16, bf16=True)`, in one process or on every rank of a launcher.
+@dataclass(frozen=True)
+class Workload:
+    """What a run knows of its data beforehand. A Learner without one plans for the examples of each call."""
 
-    The settings are a recipe's keys. Every rank makes the same calls, and gets the same answers.
+    planner: Planner
+    demand: Demand | None = None  # The largest micro-batch. If None, the memory levels are chosen for each step.
+    second_head: tuple[int, int] = (0, 0)  # The shape of a teacher's head that stays on the device.
+
+
+class Learner:
+    """A model that learns from examples, in one process or on every rank of a launcher.
+
+    Every rank makes the same calls with all of the examples, and gets the same answers.
+
+    Args:
+        model: A Hub name, or the folder of a model, an adapter, a run or a checkpoint.
+        **settings: A recipe's keys for the model, the adapter, the layout, AdamW and the export.
+
+    Example:
+        >>> learner = Learner("Qwen/Qwen3-8B", lora_r=16, bf16=True)
+        >>> learner.forward_backward([{"input_ids": [11, 12, 13], "mask": [0, 0, 1]}])
+        >>> learner.optim_step(1e-4)
+        >>> learner.save_model("models/mine")
     """
 
-    def __init__(self, model: str | os.PathLike[str] | Blueprint, /, **settings: Any) -> None:
-        """Our own commands give a blueprint, and then `load` the weights."""
-        self._plan, source = (model, None) if isinstance(model, Blueprint) else from_settings(model, settings)
-        self.recipe, self.world, self._shape = self._plan.recipe, self._plan.mesh.world, shape_of(self._plan.spec)
-        self.engine = self._build()
-        self.rank = self.world.rank
-        self.step = 0  # how many times `optim_step` has been called
-        self.metrics: dict[str, float] = {}  # those that the last loss gave
-        self.between: Between = lambda: None
-        if source:
-            self.load(source.read)
+    def __init__(self, model: str | os.PathLike[str], /, **settings: Any) -> None:
+        recipe = learner_recipe(model, settings)
+        launch = detect_launch()
+        set_console(recipe.log_level, launch.rank)
+        layout = resolve_layout(recipe, launch.ranks, launch.local_ranks, 1)
+        source = open_model(recipe.model_name_or_path, recipe, training=True)
+        if source.checkpoint:
+            refuse_other_adapter(source.checkpoint, source.identity)
+        if recipe.tokenizer_name:
+            source = with_room_for(source, len(source.needed_tokenizer()) - 1)
+        check_split(shape_of(source.spec), layout)
+        check_model(source)
+        self._build(source, recipe, join_for(recipe, launch), layout, trains=True)
+        self.world.share_cores()
+        self.load_weights()
+
+    @classmethod
+    def build(cls, source: Model, recipe: Recipe, world: World, layout: Layout, trains: bool = True) -> "Learner":
+        """Shard a model that is already open, on ranks that have already met. Call `load_weights` next.
+
+        A Learner that never `trains` holds its weights in the compute type.
+        """
+        learner = cls.__new__(cls)
+        learner._build(source, recipe, world, layout, trains)
+        return learner
+
+    def _build(self, source: Model, recipe: Recipe, world: World, layout: Layout, trains: bool) -> None:
+        self.source = source  # What the model is, and where its weights were loaded from.
+        self.recipe = recipe
+        self.world = world
+        self.layout = layout
+        self.rank = world.rank
+        self.step = 0  # How many optimizer steps have been taken.
+        self.metrics: dict[str, float] = {}  # The metrics that the last loss gave.
+        self.before_pass: BeforePass = lambda: None  # Called before each pass through the model. It may raise.
+        self.expected_peak = 0  # The bytes that this rank is planned to need.
+        self._shape = shape_of(source.spec)
+        self._workload: Workload | None = None
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._is_optimizer_tried = False
+        self._has_partial_gradient = False
+        self._is_dithered = False
+        self._assets: dict[str, bytes] | None = None
+        self._owner = Owner(source, recipe)
+
+        if layout.ring > 1:
+            load_library()
+        mesh = Mesh(world, layout)
+        backend = checked_backend(mesh, self._shape, recipe)
+        self._device_room, self._host_room = _room_on_all_ranks(world)
+        self._memory_model = MemoryModel(
+            self._shape,
+            recipe,
+            layout,
+            on_cpu=world.device.type == "cpu",
+            demand=Demand(),
+            kernels=backend.kernel_names,
+            trains=trains,
+            generation=min(world.gather(devices.generation(world.device))),
+        )
+        stock = empty_model(source.spec, compute_dtype(recipe)).train(trains)
+        if not trains:
+            for parameter in stock.parameters():
+                parameter.requires_grad_(False)
+                parameter.data = parameter.data.to(compute_dtype(recipe))
+        source.weights.load_buffers(stock)
+        decoder = parallelize(stock, self._shape, recipe, mesh, self._fit(Demand()), source.weights.formats)
+        self._engine = Engine(decoder, backend, mesh)
+        if trains:
+            self._serve_as_trained()
+
+    def _serve_as_trained(self) -> None:
+        """Whoever calls the stock model, as a callback may, gets the model that would be served."""
+        self.model.generation_config = GenerationConfig.from_dict(self.source.served_generation)
+        if self.source.spec.marker:
+            act_from_marker(self.model, self.source.spec.marker)
+        during_call = contextlib.ExitStack()
+        self.model.register_forward_pre_hook(lambda *_: during_call.enter_context(self._rounding()), prepend=True)
+        self.model.register_forward_hook(lambda *_: during_call.close(), always_call=True)
 
     # For scripts.
 
     @property
     def model(self) -> Any:
         """The stock model, sharded."""
-        return self.engine.model
+        return self._engine.model
 
     @property
     def tokenizer(self) -> Any:
-        return self.exporter.product.tokenizer
+        """The model's tokenizer, with the chat template that it is trained with."""
+        return self.source.tokenizer
 
     def forward(self, examples: Examples) -> list[Tensor]:
-        """For each example, the log-probability of each of its targets."""
-        step, counts = self._read(examples)
+        """Return, for each example, an fp32 tensor on the host with the log-probability of each of its targets.
+
+        Args:
+            examples: Token records, such as `{"input_ids": [11, 12, 13], "mask": [0, 0, 1]}`.
+
+        Example:
+            >>> total = learner.forward([example])[0].sum()
+        """
+        step, counts = self._plan_examples(examples)
         return list(torch.from_numpy(self.score(step)).split(counts))
 
     def forward_backward(self, examples: Examples, loss: Callable[[list[Tensor]], StepLoss] | None = None) -> float:
-        """Add the gradient of `loss(log_probs)`, by default of the mean cross-entropy. Returns its value."""
-        (step, counts), objective = self._read(examples), Objective()
+        """Add the gradient of a loss to the gradient so far, and return the loss.
+
+        Args:
+            examples: Token records, as for `forward`.
+            loss: Any differentiable function of what `forward` would return. It may also return a mapping of metrics,
+                which `metrics` then holds. By default the loss is the mean cross-entropy.
+
+        Example:
+            >>> learner.forward_backward([good, bad], lambda log_probs: log_probs[1].sum() - log_probs[0].sum())
+        """
+        step, counts = self._plan_examples(examples)
+        objective = Objective()
         if loss:
             objective = Function(lambda by_document: loss(list(torch.cat(by_document).split(counts))))
         with torch.enable_grad():
-            return self.world.all_reduce([float(self.run(step, objective))])[0]
+            return self.total(self.run(step, objective))
 
     def generate(
         self,
@@ -104,197 +240,432 @@ class Learner:
         top_p: float = 1.0,
         seed: int | None = None,
     ) -> list[dict[str, Any]]:
-        """Sample from the present weights. Each prompt's replies come in turn, as examples for the other calls."""
+        """Sample replies from the present weights, and return those of each prompt in turn.
+
+        Each reply is an example for the other calls. It also has `text`, `logprobs`, `finish_reason` and
+        `prompt_index`.
+
+        Args:
+            prompts: Each is a question, a chat, a record or a list of token ids.
+            num_generations: How many replies each prompt gets.
+            max_new_tokens: The longest reply.
+            temperature: 0 takes the likeliest token.
+            top_p: Tokens are drawn from the likeliest ones that have this share.
+            seed: Replaces the Learner's own seed.
+
+        Example:
+            >>> print(learner.generate(["What is 2 + 2?"], temperature=0)[0]["text"])
+        """
         if not (num_generations >= 1 and max_new_tokens >= 1 and 0 <= temperature < math.inf and 0 < top_p <= 1):
             raise UserError("generate takes counts from 1, a temperature from 0, and a top_p above 0 and up to 1.")
-        talk, seed = self.talk, self.recipe.seed if seed is None else seed
-        asked = [talk.prompt(number, prompt, self._shape.vocabulary) for number, prompt in enumerate(prompts)]
-        if len(set(self.world.gather(digest([[x.tolist() for x in asked], seed])))) > 1:
+        seed = self.recipe.seed if seed is None else seed
+        encoder = self.chat_encoder
+        asked = [prompt_ids(number, prompt, encoder, self._shape.vocabulary) for number, prompt in enumerate(prompts)]
+        if len(set(self.world.gather(digest([[ids.tolist() for ids in asked], seed])))) > 1:
             raise UserError("The ranks gave different prompts. Give each all of them.")
+        stop_ids = frozenset(self.source.stop_ids)
         numbers = list(itertools.product(range(len(asked)), range(num_generations)))
-        requests = [Request(asked[n], talk.stop_ids, (seed, self.step, n, sample)) for n, sample in numbers]
-        replies = self.sample(requests, Sampling(max_new_tokens, temperature, top_p, talk.backend.get_vocab_size()))
+        requests = [Request(asked[n], stop_ids, (seed, self.step, n, sample)) for n, sample in numbers]
+        sampling = Sampling(max_new_tokens, temperature, top_p, encoder.backend.get_vocab_size())
         return [
-            {"prompt_index": n, "text": x.text(talk.backend), "finish_reason": x.finish_reason, **x.after(asked[n])}
-            for (n, _), x in zip(numbers, replies, strict=True)
+            {
+                "prompt_index": number,
+                "text": reply.text(encoder.backend),
+                "finish_reason": reply.finish_reason,
+                **reply.after(asked[number]),
+            }
+            for (number, _), reply in zip(numbers, self.sample(requests, sampling), strict=True)
         ]
 
     def optim_step(self, learning_rate: float | None = None) -> float:
-        """Clip the gradient, step AdamW, and clear the gradient. Returns its norm before clipping."""
+        """Clip the gradient, step AdamW and clear the gradient. Return the gradient's norm before clipping.
+
+        Args:
+            learning_rate: The rate of this step. By default it is the Learner's `learning_rate`.
+
+        Example:
+            >>> norm = learner.optim_step(1e-5 * min(1, (learner.step + 1) / 10))
+        """
         rate = self.recipe.learning_rate if learning_rate is None else float(learning_rate)
         if not 0 <= rate < math.inf:
             raise UserError(f"The learning rate is {rate}. Give one of 0 or more.")
         try:
-            _, norm = self.engine.totals(torch.zeros(()))
+            norm = self.gradient_norm()
             if not math.isfinite(norm):
                 raise RunError(f"The gradient's norm is {norm}. It was cleared, and not applied. Check the loss.")
-            self.engine.clip(norm, self.recipe.max_grad_norm)
-            for group in self._optimizer.param_groups:
+            self.clip_gradient(norm)
+            for group in self.optimizer.param_groups:
                 group["lr"] = rate
-            self._optimizer.step()
+            self.apply_gradient()
         finally:
-            self.model.zero_grad()
-            self.engine.drop_gathered_weights()
-        self.step += 1
+            self.clear_gradient()
         return norm
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights, AdamW's state and `step`. An earlier state in that folder is replaced."""
-        if any(parameter.grad is not None for parameter in self.engine.own_parameters.values()):
+        """Write the weights, AdamW's state and `step`. This Learner's earlier state in that folder is replaced.
+
+        Args:
+            path: A folder. It becomes a checkpoint, which `finetune export` and `finetune eval` take too.
+
+        Example:
+            >>> learner.save_state("runs/loop/state")
+        """
+        if any(parameter.grad is not None for parameter in self.trained_parameters.values()):
             raise UserError("A state holds no gradient, and one is waiting. Call optim_step before save_state.")
-        saving.save_state(self.exporter, self._state, self.step, Path(path).expanduser().resolve())
+        folder = Path(path).expanduser()
+        provenance = self.world.first(lambda: self._owner.provenance(self.step))
+        replaceable = partial(self._owner.replaceable_state, folder)
+        self.world.first(replaceable)
+        identity = self.source.identity.to_stored() | {"seed": self.recipe.seed}
+        self.start_checkpoint(folder, provenance, {"identity": identity, "origin": None}, replaceable).commit()
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
-        """Go back to a state that any layout saved, or to a run's checkpoint."""
-        checkpoint = saving.open_state(self.exporter, Path(path).expanduser())
-        self.model.zero_grad()
-        self.engine.drop_gathered_weights()
-        self.world.each(lambda: self._state.load(checkpoint))
+        """Go back to a saved state, with its weights, AdamW's state, `step`, tokenizer, template and stop ids.
+
+        Args:
+            path: A state that any layout has saved, or a run's checkpoint.
+
+        Example:
+            >>> learner.load_state("runs/loop/state")
+        """
+        checkpoint = self.world.first(lambda: named_checkpoint(os.fspath(path)))
+        if changes := checkpoint.model.changes_to(self.source.identity):
+            raise UserError(f"{checkpoint.path} is of another model:\n{changes}Build the Learner as it was then.")
+        source = model_of_state(self.source, checkpoint)
+        check_optimizer_class(checkpoint, self.optimizer)
+        self.load_weights(source)
+        self.load_optimizer_state(checkpoint)
         self.step = checkpoint.step
+        self.source = source
+        self.model.generation_config = GenerationConfig.from_dict(source.served_generation)
+        self._assets = None
+        self.read_assets()  # The state's folder may be gone by the next save.
+        self._owner.adopt(checkpoint)
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
-        """Write a Hugging Face model, or a PEFT adapter."""
-        folder, product = Path(path).expanduser(), self.exporter.product
-        self.world.first(lambda: saving.refuse_foreign_folder(folder, [self.exporter.base, product.inherited]))
-        if not self.engine.weights_are_finite():
-            raise RunError("The weights are not finite, so they were not saved. Go back with load_state.")
-        self.exporter.write(folder, saving.describe(product, self.step))
+        """Write a Hugging Face model, or a PEFT adapter. This Learner's earlier model in that folder is replaced.
 
-    # For objectives, and for our own commands.
+        Args:
+            path: A folder. Other files in it are left alone.
 
-    def load(self, read: Callable[[str, Tensor], Tensor]) -> None:
-        """`read(name, parameter)` gives this rank's part of a weight."""
+        Example:
+            >>> learner.save_model("models/mine")
+        """
+        folder = Path(path).expanduser()
+        provenance = self.world.first(lambda: self._owner.provenance(self.step))
+        self.export(folder, provenance, partial(self._owner.check_model_folder, folder))
+
+    # Weights.
+
+    @property
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters that checkpoints and exports hold: all of them, or an adapter's. Some may be frozen."""
+        return self._engine.own_parameters
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._engine.parameters)
+
+    def load_weights(self, model: Model | None = None) -> None:
+        """Fill the weights from the Learner's own model, or from another that has the same parameters."""
+        model = model or self.source
+        self.world.each(lambda: bool(model.weights))
+        if checkpoint := model.checkpoint:
+            self.world.each(lambda: checkpoint.verify(self.rank, self.world.size))
+        self.fill_weights(model.read)
+        model.weights.load_buffers(self.model)
+
+    def fill_weights(self, read: Callable[[str, Tensor], Tensor]) -> None:
+        """Fill the weights from a function that returns this rank's part of a parameter, given its name and itself."""
 
         def fill() -> None:
-            for name, parameter in self.engine.parameters.items():
-                values = read(name, parameter)
-                if parameter.dtype == torch.bfloat16:
-                    values = rounded(name, values, parameter.dtype, shard_of(parameter))
-                local(parameter).copy_(values)
+            for name, parameter in self._engine.parameters.items():
+                local(parameter).copy_(read(name, parameter))
 
-        self.engine.allocate(self.recipe.offloads)
+        self._engine.allocate(self.recipe.offloads)
+        self.clear_gradient()
         self.world.each(fill)
 
+    def drop_gathered_weights(self) -> None:
+        """Call this after other code may have run the stock model. The copies that FSDP kept would go stale."""
+        self._engine.drop_gathered_weights()
+
+    def release(self) -> None:
+        """Free the weights. The Learner cannot be used afterwards."""
+        self._engine.release()
+
+    def weights_are_finite(self) -> bool:
+        return self._engine.weights_are_finite()
+
+    @contextlib.contextmanager
+    def _rounding(self) -> Iterator[None]:
+        """Within the block, the weights reach bf16 by stochastic rounding. Blocks may be nested."""
+        if not self.recipe.bf16 or self._is_dithered or not self.has_weights:
+            yield
+            return
+        self._is_dithered = True
+        try:
+            with dithered(self._engine, self.recipe.offloads):
+                yield
+        finally:
+            self._is_dithered = False
+
+    # Planning a step.
+
+    def expect(self, workload: Workload) -> None:
+        """Say what the steps will hold, so that the memory levels and the chunks are chosen once for all of them."""
+        self._workload = workload
+        self._memory_model = replace(self._memory_model, second_head=workload.second_head)
+        if workload.demand:
+            self._engine.decoder.use_levels(self._fit(workload.demand))
+
+    @property
+    def memory(self) -> MemoryPlan:
+        """What is recomputed, and how large a chunk is."""
+        return self._engine.decoder.memory
+
+    @property
+    def kernel_description(self) -> str:
+        return self._engine.backend.description
+
+    @property
+    def planner(self) -> Planner:
+        """The workload's planner, with the chunks that fit this device. It needs no model, so a worker can run it."""
+        assert self._workload
+        return fitted(self._workload.planner, self.memory)
+
     def arrange(self, documents: list[Document]) -> Step:
-        """Unless a run has said what to expect, this also chooses the memory levels, so run the step next."""
-        lengths, decoder = [len(document.ids) for document in documents], self.engine.decoder
-        planner = self._planner(lengths)
-        if not self._plan.demand:
+        """Plan a step of these documents. Without a workload, this also chooses the memory levels for that step."""
+        lengths = [len(document.ids) for document in documents]
+        longest = max(lengths, default=1)
+        if self.layout.ring > 1:
+            check_ring_suits(self._shape, self.source.spec, longest)
+        if self._workload:
+            planner = self._workload.planner
+        else:
+            budget = self.recipe.per_device_max_tokens or max(lengths, default=0) + ROOM_FOR_BRANCHES
+            planner = make_planner(self.recipe, self.layout, self.source.spec, budget)
+        if not (self._workload and self._workload.demand):
             shares = [work for each in planner.arrange(documents, lengths, None).shares for work in each]
-            decoder.use_levels(self._choose(Demand.of(shares, max(lengths, default=1), planner.max_tokens)))
-        return fitted(planner, decoder.memory).arrange(documents, lengths, self.world.rank)
+            self._engine.decoder.use_levels(self._fit(Demand.of(shares, longest, planner.max_tokens)))
+        return fitted(planner, self.memory).arrange(documents, lengths, self.rank)
+
+    def _fit(self, demand: Demand) -> MemoryPlan:
+        memory_model = replace(self._memory_model, demand=demand)
+        plan = choose(memory_model, self._device_room, self._host_room)
+        self.expected_peak = memory_model.footprint(plan).peak
+        return plan
+
+    def _plan_examples(self, examples: Examples) -> tuple[Step, list[int]]:
+        """Return the step of these examples, and the number of targets in each example."""
+        documents: list[Document] = []
+        counts: list[int] = []
+
+        def read() -> str:
+            documents[:], counts[:] = read_examples(examples, self._shape.vocabulary, self.source.spec.marker)
+            hasher = xxhash.xxh3_64(repr(counts).encode())
+            for document in documents:
+                hasher.update(document.ids.tobytes() + document.targets.tobytes())
+            return hasher.hexdigest()
+
+        if len(set(self.world.each(read))) > 1:
+            raise UserError("The ranks gave different examples. Give each all of them: the Learner divides the work.")
+        return self.arrange(documents), counts
+
+    # Running a step.
 
     def score(self, step: Step, states: bool = False) -> np.ndarray:
-        """The log-probability of every target of `step.documents` in turn, or its last hidden state."""
+        """Return the log-probability of every target of `step.documents` in turn, or else its last hidden state."""
         if list(map(id, step.documents)) != list(map(id, step.planned)):
             step = self.arrange(step.documents)
-        with self._computing():
-            return passes.score(self.engine, step, self.between, states)
+        with self._rounding():
+            return passes.score(self._engine, step, self.before_pass, states)
 
     def losses(self, step: Step) -> np.ndarray:
+        """Return the cross-entropy of every target of `step.documents` in turn."""
         return -self.score(step).astype(np.float64)
 
     def shares(self, step: Step, objective: Objective) -> list[Tensor]:
-        """Run a step, and backward too if gradients are on. Summed over all ranks, the result is its loss."""
-        with self._computing():
-            outcome = passes.run_step(self.engine, step, objective, self.between)
+        """Run a step forward, and backward too if gradients are on. Over all ranks, the result sums to the loss."""
+        had_gradient = any(parameter.grad is not None for parameter in self._engine.parameters.values())
+        backward_passes = self._engine.backward_passes
+        try:
+            with self._rounding():
+                outcome = passes.run_step(self._engine, step, objective, self.before_pass)
+        except BaseException:
+            if self._engine.backward_passes > backward_passes:  # A part of this step is in the gradient.
+                self.clear_gradient()
+                self._has_partial_gradient = had_gradient
+            raise
         self.metrics = outcome.metrics
         return outcome.shares
 
     def run(self, step: Step, objective: Objective) -> Tensor:
-        """The same, as this rank's one share."""
+        """Do the same, and return this rank's share of the loss as one number."""
         return sum(self.shares(step, objective), torch.zeros((), device=self.world.device))
 
-    def sample(self, requests: list[Request], sampling: Sampling) -> list[Reply]:
-        """All ranks decode the same replies, since each holds only a part of the weights."""
-        gathered = self._shape.parameters * compute_dtype(self.recipe).itemsize
-        with self._computing(), decoding(self.engine, gathered < self._room[0] / 4, self.recipe.fsdp) as agree:
-            replies = Sampler(PrefixCache(self.model, self._plan.spec.marker), sampling, agree).all_replies(requests)
-        return self.world.first(lambda: replies)
-
-    @cached_property
-    def talk(self) -> Talk:
-        return Talk.of(self.exporter.product)
-
-    @cached_property
-    def exporter(self) -> Exporter:
-        assert self._plan.product
-        return Exporter(self.engine, self._plan.product)
-
-    def _computing(self) -> contextlib.AbstractContextManager[None]:
-        if self.recipe.bf16 and self._plan.rules == RULES:
-            return dithered(self.engine, self.recipe.offloads)
-        return contextlib.nullcontext()
-
-    def _build(self) -> Engine:
-        """The ranks agree on the kernels, and on how much to recompute. The stock model is then split and sharded."""
-        plan, dtype, device = self._plan, compute_dtype(self.recipe), self.world.device
-        if plan.mesh.layout.ring > 1:
-            load_library()
-        backend = checked_backend(plan.mesh, self._shape, self.recipe)
-        on_host = host.memory() / self.world.launch.local_ranks
-        if device.type == "cpu":
-            room = on_host / 2, math.inf
-        else:
-            on_device = torch.get_device_module(device).get_device_properties(device).total_memory
-            room = on_device * USABLE_SHARE, on_host - PROCESS_BYTES
-        # Plans differ in their collectives, so all ranks must choose the same.
-        self._room = [min(each) for each in zip(*self.world.gather(room), strict=True)]
-        generation = min(self.world.gather(devices.generation(device)))
-        sizes = self._shape, self.recipe, plan.mesh.layout, device.type == "cpu"
-        self._memory = MemoryModel(
-            *sizes, plan.demand or Demand(), backend.kernel_names, plan.second_head, plan.trains, generation
-        )
-        model = empty_model(plan.spec, dtype).train(plan.trains)
-        if not plan.trains:
-            for parameter in model.parameters():
-                parameter.requires_grad_(False).data = parameter.data.to(dtype)
-        if plan.product:  # whoever runs the model gets the one that would be served
-            model.generation_config = GenerationConfig.from_dict(served_generation(plan.product))
-        load_buffers(model, plan.stored)
-        formats = formats_of(model, plan.spec, plan.stored)
-        decoder = parallelize(model, self._shape, self.recipe, plan.mesh, self._choose(self._memory.demand), formats)
-        if plan.spec.marker:
-            act_from_marker(model, plan.spec.marker)
-        return Engine(decoder, backend, plan.mesh)
-
-    def _choose(self, demand: Demand) -> MemoryPlan:
-        model = replace(self._memory, demand=demand)
-        memory = choose(model, *self._room)
-        self.expected_peak = model.footprint(memory).peak
-        return memory
-
-    def _planner(self, lengths: list[int]) -> Planner:
-        plan, longest = self._plan, max(lengths, default=0)
-        if plan.mesh.layout.ring > 1:
-            check_ring_suits(self._shape, plan.spec, longest)
-        budget = self.recipe.per_device_max_tokens or longest + ROOM_FOR_BRANCHES
-        return plan.planner or make_planner(self.recipe, plan.mesh.layout, plan.spec, budget)
-
-    def _read(self, examples: Examples) -> tuple[Step, list[int]]:
-        read: list[tuple[list[Document], list[int]]] = []
-
-        def content() -> str:
-            read.append(read_examples(examples, self._shape.vocabulary, self._plan.spec.marker))
-            hasher = xxhash.xxh3_64(repr(read[0][1]).encode())
-            for document in read[0][0]:
-                hasher.update(document.ids.tobytes() + document.targets.tobytes())
-            return hasher.hexdigest()
-
-        if len(set(self.world.each(content))) > 1:
-            raise UserError("The ranks gave different examples. Give each all of them: the Learner divides the work.")
-        return self.arrange(read[0][0]), read[0][1]
-
-    @cached_property
-    def _optimizer(self) -> torch.optim.AdamW:
-        """Norm weights and biases get no weight decay."""
-        recipe, own = self.recipe, self.engine.own_parameters.values()
-        groups = [
-            {"params": [parameter for parameter in own if parameter.ndim > 1], "weight_decay": recipe.weight_decay},
-            {"params": [parameter for parameter in own if parameter.ndim <= 1], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW(groups, 0.0, (recipe.adam_beta1, recipe.adam_beta2), recipe.adam_epsilon, fused=True)
+    def total(self, share: Tensor) -> float:
+        """Add up the ranks' shares of a loss."""
+        return self.world.all_reduce([float(share)])[0]
 
     @property
-    def _state(self) -> TrainState:
-        return TrainState(self.engine.own_parameters, self._optimizer)
+    def chat_encoder(self) -> ChatEncoder:
+        """Turns a chat into the tokens that a server would give the model."""
+        return ChatEncoder(self.source.needed_tokenizer(), split_turns=True)
+
+    def sample(self, requests: list[Request], sampling: Sampling) -> list[Reply]:
+        """Decode replies. All ranks decode the same ones, since each holds only a part of the weights."""
+        whole_bytes = self._shape.parameters * compute_dtype(self.recipe).itemsize
+        has_room = whole_bytes < self._device_room / 4
+        with self._rounding(), decoding(self._engine, has_room, self.recipe.fsdp) as agree:
+            cache = PrefixCache(self.model, self.source.spec.marker)
+            replies = Sampler(cache, sampling, agree).all_replies(requests)
+        return self.world.first(lambda: replies)
+
+    def end_step(self) -> int:
+        """Wait for the device, and return the most memory that this rank has used since the last call."""
+        return self._engine.end_step(self.recipe.cuda_empty_cache)
+
+    # The optimizer.
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The optimizer that `use_optimizer` was given, or else AdamW with the Learner's settings."""
+        if self._optimizer is None:
+            kind, arguments = default_optimizer(self.recipe)
+            groups = parameter_groups(self.trained_parameters, decayed_names(self.model), self.recipe.weight_decay)
+            self._optimizer = kind(groups, **arguments)
+        return self._optimizer
+
+    def use_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Take an optimizer of the caller's. Its state must be numbers, and fp32 tensors of their parameter's shape."""
+        check_optimizer(optimizer, self.trained_parameters)
+        self._optimizer = optimizer
+        self._is_optimizer_tried = False
+
+    def load_optimizer_state(self, checkpoint: Checkpoint) -> None:
+        self.world.each(lambda: load_optimizer(checkpoint, self.trained_parameters, self.optimizer))
+
+    def gradient_norm(self) -> float:
+        """Return the norm of the whole gradient. It is the same number on every rank."""
+        if self._has_partial_gradient:
+            raise RunError(
+                "A forward_backward failed halfway through its backward passes, which spoilt the gradient of the calls "
+                "before it. No step was taken. Repeat all of this step's calls."
+            )
+        return self._engine.gradient_norm()
+
+    def clip_gradient(self, norm: float) -> None:
+        """Scale the gradient, whose norm is given, down to `max_grad_norm`."""
+        self._engine.clip(norm, self.recipe.max_grad_norm)
+
+    def apply_gradient(self) -> None:
+        """Step the optimizer. With no gradient, that changes nothing but `step`."""
+        if self._is_optimizer_tried:
+            self.optimizer.step()
+        else:
+            take_first_step(self.optimizer)
+            self._is_optimizer_tried = any(parameter.grad is not None for parameter in self.model.parameters())
+        self.drop_gathered_weights()
+        self.step += 1
+
+    def clear_gradient(self) -> None:
+        self.drop_gathered_weights()
+        self.model.zero_grad()
+        self._has_partial_gradient = False
+
+    # Saving.
+
+    def read_assets(self) -> dict[str, bytes]:
+        """Return the small files that go beside the weights. They are read once, and only rank 0 has their content."""
+        if self._assets is None:
+            built: dict[str, bytes] = {}
+
+            def build() -> dict[str, bytes]:
+                built.update(build_assets(self.source, "bfloat16" if self.recipe.bf16 else "float32"))
+                return {name: data if name == FORM else b"" for name, data in built.items()}
+
+            self._assets = self.world.first(build) | built
+        return self._assets
+
+    @property
+    def export_rounding(self) -> Rounding:
+        dtype = getattr(torch, export_dtype(self.recipe, self.source.spec))
+        in_float32 = frozenset(read_form(self.read_assets())["float32"])
+        return Rounding(dtype, self.recipe.export_rounding == "stochastic", in_float32)
+
+    @contextlib.contextmanager
+    def as_exported(self) -> Iterator[None]:
+        """Within the block, the model computes what its export would. Where that needs a copy, it is on the host."""
+        rounding = self.export_rounding
+        unrounded = {}
+        try:
+            if rounding.changes_the_model(compute_dtype(self.recipe)):
+                for name, parameter in self.trained_parameters.items():
+                    unrounded[name] = local(parameter).to("cpu", copy=True)
+                    local(parameter).copy_(rounding.apply(name, unrounded[name], shard_of(parameter)))
+            self.drop_gathered_weights()
+            yield
+        finally:
+            self.drop_gathered_weights()
+            for name, values in unrounded.items():
+                local(self._engine.parameters[name]).copy_(values)
+
+    def start_checkpoint(
+        self,
+        folder: Path,
+        provenance: Provenance,
+        details: dict[str, Any],
+        replaceable: Replaceable | None = None,
+        in_background: bool = False,
+    ) -> PendingCheckpoint:
+        """Begin to write the weights and the optimizer's state. The folder appears when the result is committed.
+
+        Args:
+            details: More for the manifest.
+            replaceable: Says which files of an existing folder may be replaced. By default none may.
+            in_background: If True, training may go on before the commit.
+        """
+        self._refuse_non_finite_weights()
+        assets = self.read_assets()
+        small_files = {f"random-{self.rank:05}.json": json.dumps(random_state(self.world.device)).encode()}
+        if self.rank == 0:
+            small_files |= {f"{ASSETS}/{name}": data for name, data in assets.items()}
+        manifest = provenance.to_manifest() | details
+        manifest["export_dtype"] = export_dtype(self.recipe, self.source.spec)
+        manifest["export_rounding"] = self.recipe.export_rounding
+        manifest["optimizer"] = describe_optimizer(self.trained_parameters, self.optimizer)
+        tensors = state_tensors(self.trained_parameters, self.optimizer)
+        replaceable = replaceable or partial(refuse_contents, folder)
+        return PendingCheckpoint(self.world, folder, tensors, small_files, manifest, replaceable, copy=in_background)
+
+    def export(self, folder: Path, provenance: Provenance, check_folder: Callable[[], object] = lambda: None) -> None:
+        """Write the present weights as a model or an adapter. `check_folder` refuses one that must not be written."""
+        self.world.first(check_folder)
+        self._refuse_non_finite_weights()
+        base_folder = self.source.base_folder
+
+        def write(weights: ExportedWeights) -> None:
+            write_export(weights, folder, provenance, base_folder, self.recipe.cache_dir, check_folder)
+
+        parameters = self.trained_parameters
+        export_from_ranks(parameters, self.world, self.layout.holders, self.read_assets(), self.export_rounding, write)
+
+    def _refuse_non_finite_weights(self) -> None:
+        if not self.weights_are_finite():
+            raise NotFinite(
+                f"The weights after step {self.step} are not finite, so they were not saved, and any earlier save is "
+                "as it was."
+            )
+
+
+def _room_on_all_ranks(world: World) -> tuple[float, float]:
+    """Return the bytes that every rank has on its device, and on its host. All must plan for the same room."""
+    on_host = host.memory() / world.launch.local_ranks
+    if world.device.type == "cpu":
+        room = on_host / 2, math.inf
+    else:
+        on_device = torch.get_device_module(world.device).get_device_properties(world.device).total_memory
+        room = on_device * USABLE_SHARE, on_host - PROCESS_BYTES
+    each = world.gather(room)
+    return min(device for device, _ in each), min(on_host for _, on_host in each)

@@ -1,77 +1,56 @@
-"""Checks on an optimizer and a scheduler, ours or the user's, so that what cannot resume is refused before step 1."""
+"""The optimizer: the default one, the checks on a user's own, and its state in a checkpoint."""
 
-import collections
-import copy
-import warnings
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from finetune.learner.state import is_scalar
+from finetune.models.checkpoint.format import Checkpoint
+from finetune.models.checkpoint.storage import load_tensors
 from finetune.models.shards import local
 from finetune.support.errors import UserError, first_line
 
-
-def _stand_in(parameter: Any) -> nn.Parameter:
-    """A tiny parameter with a gradient, sharded as `parameter` is."""
-    piece = torch.ones([2] * parameter.ndim, device=local(parameter).device)
-    mesh = parameter.device_mesh
-    tiny = nn.Parameter(DTensor.from_local(piece.to(mesh.device_type), mesh, parameter.placements))
-    tiny.grad = torch.ones_like(tiny)
-    return tiny
+Parameters = dict[str, nn.Parameter]
 
 
-def _trial_state(optimizer: Any) -> dict[Any, dict[str, Any]]:
-    """The state that a twin of the optimizer has after one step on tiny parameters."""
-    twin = copy.copy(optimizer)
-    vars(twin).update({key: value for key, value in vars(optimizer).items() if key != "step"})  # a scheduler's wrapper
-    twin.state, twin.param_groups = collections.defaultdict(dict), []
-    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = {}, {}
-    for group in optimizer.param_groups:
-        samples = {parameter.ndim: parameter for parameter in group["params"] if parameter.requires_grad}
-        twin.param_groups.append(group | {"params": [_stand_in(sample) for sample in samples.values()]})
-        for sample, tiny in zip(samples.values(), twin.param_groups[-1]["params"], strict=True):
-            for key, value in optimizer.state.get(sample, {}).items():  # some make their state when they are built
-                like_parameter = isinstance(value, DTensor) and value.shape == sample.shape
-                twin.state[tiny][key] = torch.ones_like(tiny) if like_parameter else torch.as_tensor(value).clone()
-    twin.step()
-    return dict(twin.state)
+class AdamSettings(Protocol):
+    """A recipe has these, and so do the stock Trainer's arguments."""
+
+    learning_rate: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
 
 
-def check_optimizer(optimizer: Any, parameters: dict[str, nn.Parameter]) -> None:
-    """Refuse an optimizer that cannot step on shards, or whose state a checkpoint cannot hold."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UserError("create_optimizer must set self.optimizer to a torch optimizer, or return one.")
-    name, ours = type(optimizer).__name__, set(parameters.values())
-    given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if not all(parameter in ours for parameter in given if parameter.requires_grad):
-        raise UserError(
-            f"{name} holds parameters that a checkpoint would not. Build it in create_optimizer, from self.model."
-        )
-    if not any(parameter.requires_grad for parameter in given):
-        raise UserError("Every parameter is frozen, so there is nothing to train. Set requires_grad on some.")
-    if type(optimizer) is torch.optim.AdamW:
-        return
-    try:
-        states = _trial_state(optimizer)
-    except Exception as error:  # an optimizer may raise anything
-        raise UserError(
-            f"{name} cannot step on sharded parameters: {first_line(error)}. Use another optimizer."
-        ) from error
-    for parameter, state in states.items():
-        for key, value in state.items():
-            sharded_alike = isinstance(value, DTensor) and value.placements == parameter.placements
-            storable = sharded_alike and (value.shape, value.dtype) == (parameter.shape, torch.float32)
-            if not (storable or is_scalar(value)) or key == "weight" or "/" in key:
-                raise UserError(
-                    f"{name} keeps '{key}', which a checkpoint cannot hold, so the run could not resume. Use an "
-                    "optimizer whose state is numbers, and fp32 tensors of their parameter's shape."
-                )
+def default_optimizer(settings: AdamSettings) -> tuple[type[torch.optim.AdamW], dict[str, Any]]:
+    """Return the optimizer's class and its arguments."""
+    betas = settings.adam_beta1, settings.adam_beta2
+    return torch.optim.AdamW, {
+        "lr": settings.learning_rate,
+        "betas": betas,
+        "eps": settings.adam_epsilon,
+        "fused": True,
+    }
 
 
-def allocate_adamw_state(optimizer: Any) -> None:
+def decayed_names(model: nn.Module) -> list[str]:
+    """Return the names of the matrices. Norm weights and biases get no weight decay."""
+    return [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
+
+
+def parameter_groups(parameters: Parameters, decayed: Iterable[str], weight_decay: float) -> list[dict[str, Any]]:
+    """Frozen parameters are included, and get no state, so that they can be unfrozen later."""
+    decayed = set(decayed)
+    return [
+        {"params": [each for name, each in parameters.items() if name in decayed], "weight_decay": weight_decay},
+        {"params": [each for name, each in parameters.items() if name not in decayed], "weight_decay": 0.0},
+    ]
+
+
+def allocate_adamw_state(optimizer: torch.optim.Optimizer) -> None:
     """Make fused AdamW's state now. If it does not fit, step 1 then fails, and not step 2."""
     if type(optimizer) is not torch.optim.AdamW:
         return
@@ -82,14 +61,120 @@ def allocate_adamw_state(optimizer: Any) -> None:
                 optimizer.state[parameter] = moments | {"step": torch.zeros((), device=local(parameter).device)}
 
 
-def advance_scheduler(scheduler: Any, steps: int) -> None:
-    """Bring a new scheduler to a resumed step. Replaying it restores any scheduler, with no state to store."""
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) or not hasattr(scheduler, "step"):
+# A user's own optimizer.
+
+
+def check_optimizer(optimizer: object, parameters: Parameters) -> None:
+    """Refuse an optimizer that would train something else than a checkpoint holds."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError("create_optimizer must set self.optimizer to a torch optimizer, or return one.")
+    given = [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
+    if not set(given) <= set(parameters.values()):
         raise UserError(
-            f"create_scheduler gave {type(scheduler).__name__}, and it must set self.lr_scheduler to a scheduler that "
-            "depends on the step alone. To react to the validation loss, use a callback's on_evaluate."
+            f"{type(optimizer).__name__} holds parameters that a checkpoint would not. "
+            "Build it in create_optimizer, from self.model."
         )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")  # that the optimizer has not stepped yet
-        for _ in range(steps):
-            scheduler.step()
+    if not given:
+        raise UserError("Every parameter is frozen, so there is nothing to train. Set requires_grad on some.")
+
+
+def take_first_step(optimizer: torch.optim.Optimizer) -> None:
+    """Step an optimizer, and refuse one that cannot step on shards or whose state a checkpoint cannot hold."""
+    name = type(optimizer).__name__
+    try:
+        optimizer.step()
+    except Exception as error:  # An optimizer may raise anything.
+        if type(optimizer) is torch.optim.AdamW or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise
+        raise UserError(
+            f"{name} cannot step on sharded parameters: {first_line(error)}. Use another optimizer."
+        ) from error
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if not (_is_scalar(value) or _is_like(value, parameter)) or key == "weight" or "/" in key:
+                raise UserError(
+                    f"{name} keeps '{key}', which a checkpoint cannot hold, so the run could not resume. Use an "
+                    "optimizer whose state is numbers, and fp32 tensors of their parameter's shape."
+                )
+
+
+def _is_like(value: object, parameter: Any) -> bool:
+    is_sharded_alike = isinstance(value, DTensor) and value.placements == parameter.placements
+    return (
+        is_sharded_alike
+        and isinstance(value, Tensor)
+        and (value.shape, value.dtype) == (parameter.shape, torch.float32)
+    )
+
+
+# The state in a checkpoint.
+
+
+def _is_scalar(value: object) -> bool:
+    """Whether an entry of an optimizer's state is stored in the manifest, and not as a sharded tensor."""
+    return isinstance(value, int | float | None) or (type(value) is Tensor and value.ndim == 0)
+
+
+def _class_name(optimizer: torch.optim.Optimizer) -> str:
+    return f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+
+
+def _entries(parameters: Parameters, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, str, Any]]:
+    """Yield a parameter's name, a key of its state, and the value."""
+    for name, parameter in parameters.items():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            yield name, key, value
+
+
+def _optimizer_tensors(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    return {f"{key}/{name}": value for name, key, value in _entries(parameters, optimizer) if not _is_scalar(value)}
+
+
+def state_tensors(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Return the weights and the optimizer's tensors, under their names in a checkpoint."""
+    weights = {f"weight/{name}": parameter.detach() for name, parameter in parameters.items()}
+    return weights | _optimizer_tensors(parameters, optimizer)
+
+
+def describe_optimizer(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Return the rest of the state, for the manifest. Each parameter has its own step, since some may be frozen."""
+    scalars: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, key, value in _entries(parameters, optimizer):
+        if _is_scalar(value):
+            is_tensor = isinstance(value, Tensor)
+            scalars[name][key] = {"value": value.item() if is_tensor else value, "tensor": is_tensor}
+    return {"class": _class_name(optimizer), "scalars": scalars}
+
+
+def check_optimizer_class(checkpoint: Checkpoint, optimizer: torch.optim.Optimizer) -> None:
+    stored = checkpoint.manifest["optimizer"]["class"]
+    if stored != _class_name(optimizer):
+        raise UserError(
+            f"{checkpoint.path} holds the state of {stored}, and this run uses {_class_name(optimizer)}. "
+            "Use the same optimizer, or start a new stage from its weights alone with init_from_checkpoint."
+        )
+
+
+def load_optimizer(checkpoint: Checkpoint, parameters: Parameters, optimizer: torch.optim.Optimizer) -> None:
+    """Give the optimizer the state that the checkpoint has, in place of its own."""
+    check_optimizer_class(checkpoint, optimizer)
+    tensor_keys: dict[str, list[str]] = defaultdict(list)
+    for key, _, name in (entry.partition("/") for entry in checkpoint.manifest["tensors"]):
+        if key != "weight":
+            tensor_keys[name].append(key)
+    groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
+    for name, parameter in parameters.items():
+        if parameter not in groups:
+            if tensor_keys[name] and parameter.requires_grad:
+                raise UserError(f"{checkpoint.path} has optimizer state for {name}. Give it to the optimizer.")
+            continue
+        optimizer.state.pop(parameter, None)
+        state: dict[str, Any] = {key: torch.zeros_like(parameter) for key in tensor_keys[name]}
+        is_on_device = groups[parameter].get("fused") or groups[parameter].get("capturable")
+        device = local(parameter).device if is_on_device else "cpu"
+        for key, scalar in checkpoint.manifest["optimizer"]["scalars"].get(name, {}).items():
+            value = scalar["value"]
+            state[key] = torch.tensor(value, dtype=torch.float32, device=device) if scalar["tensor"] else value
+        if state:
+            optimizer.state[parameter] = state
+    load_tensors(checkpoint, _optimizer_tensors(parameters, optimizer))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from finetune.batching.step import Step
 from finetune.engine.decoder import Predictions
-from finetune.engine.engine import Between, Engine
+from finetune.engine.engine import BeforePass, Engine
 from finetune.engine.head import Head
 from finetune.learner.objectives.base import Objective
 from finetune.support.devices import to_device
@@ -84,24 +84,24 @@ class _States:
 
 
 @torch.no_grad()
-def score(engine: Engine, step: Step, between: Between, states: bool = False) -> np.ndarray:
+def score(engine: Engine, step: Step, before_pass: BeforePass, states: bool = False) -> np.ndarray:
     """The log-probability of every target in turn, or its last hidden state."""
     width = engine.model.get_output_embeddings().weight.shape[1]
     collector: _States | _LogProbs = _States(step, width) if states else _LogProbs(engine, step, Objective())
     for batch in step.micro_batches:
-        engine.run(batch, collector, between)
+        engine.run(batch, collector, before_pass)
     return engine.mesh.world.add_up(collector.values) if states else collector.values
 
 
-def run_step(engine: Engine, step: Step, objective: Objective, between: Between) -> Outcome:
+def run_step(engine: Engine, step: Step, objective: Objective, before_pass: BeforePass) -> Outcome:
     """With gradients on, the step's are added to those that are there."""
     if not objective.has_step_loss or not step.documents:
-        return Outcome([engine.run(batch, objective, between, step.documents) for batch in step.micro_batches])
+        return Outcome([engine.run(batch, objective, before_pass, step.documents) for batch in step.micro_batches])
 
     log_probs, waiting = _LogProbs(engine, step, objective), step.waiting(objective.terms)
     for batch, waits in zip(step.micro_batches, waiting, strict=True):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not waits):
-            engine.run(batch, log_probs, between)
+            engine.run(batch, log_probs, before_pass)
     if waiting[-1] or not torch.is_grad_enabled():
         log_probs.differentiate()
     if not torch.is_grad_enabled():
@@ -109,5 +109,5 @@ def run_step(engine: Engine, step: Step, objective: Objective, between: Between)
     log_probs.is_complete = True
     for batch, waits in zip(step.micro_batches, waiting, strict=True):
         if waits:
-            engine.run(batch, log_probs, between)
+            engine.run(batch, log_probs, before_pass)
     return log_probs.outcome

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,37 +12,18 @@ from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.engine import Engine
 from finetune.engine.parallel.fsdp import keep_gathered
-from finetune.models.export.assets import Product, as_ids, served_generation, served_template
 from finetune.support.errors import UserError
 
 
-@dataclass(frozen=True)
-class Talk:
-    """The template and the stop ids with which the model would be served."""
-
-    encoder: ChatEncoder
-    stop_ids: frozenset[int]
-
-    @staticmethod
-    def of(product: Product) -> "Talk":
-        if product.tokenizer is None:
-            raise UserError("Replies need a tokenizer, and the model has none. Set tokenizer_name.")
-        encoder = ChatEncoder(product.tokenizer, served_template(product), split_turns=True)
-        return Talk(encoder, frozenset(as_ids(served_generation(product).get("eos_token_id"))))
-
-    @property
-    def backend(self) -> Any:
-        return self.encoder.backend
-
-    def prompt(self, number: int, given: Any, vocabulary: int) -> np.ndarray:
-        """From a question, a chat, a record or token ids."""
-        if isinstance(given, str | dict) or (len(given) and isinstance(given[0], dict)):
-            record = Record(f"Prompt {number}", {"prompt": given} if isinstance(given, str) else given, 0)
-            return read_prompts([record], Fields(), self.encoder)[0].ids
-        ids = np.array(given.tolist() if hasattr(given, "tolist") else given)
-        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocabulary:
-            raise UserError(f"Prompt {number} should be a question, a chat, or a flat list of the model's token ids.")
-        return ids.astype(np.int32)
+def prompt_ids(number: int, given: Any, encoder: ChatEncoder, vocabulary: int) -> np.ndarray:
+    """Return the tokens of a prompt that is given as a question, a chat, a record or token ids."""
+    if isinstance(given, str | dict) or (len(given) and isinstance(given[0], dict)):
+        record = Record(f"Prompt {number}", {"prompt": given} if isinstance(given, str) else given, 0)
+        return read_prompts([record], Fields(), encoder)[0].ids
+    ids = np.array(given.tolist() if hasattr(given, "tolist") else given)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocabulary:
+        raise UserError(f"Prompt {number} should be a question, a chat, or a flat list of the model's token ids.")
+    return ids.astype(np.int32)
 
 
 @contextlib.contextmanager

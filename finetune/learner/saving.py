@@ -1,50 +1,33 @@
-"""A Learner's state is a checkpoint in a folder of any name. So `export`, `eval` and a new stage take it too."""
+"""Whose save a folder holds. A save replaces only an earlier one of the same Learner, or of the same run."""
 
-import contextlib
-import shutil
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from finetune.learner.exporting import Exporter
-from finetune.learner.state import TrainState
-from finetune.models.checkpoint.format import ASSETS, MANIFEST, Checkpoint, checkpoint_path, named_checkpoint, readable
-from finetune.models.checkpoint.writer import Saver, verified
-from finetune.models.config import export_dtype
-from finetune.models.export.assets import Product
-from finetune.models.export.files import exporting_runs
-from finetune.models.identity import changes, describe_model
-from finetune.models.model import check_base_of
-from finetune.models.weight_files import SourceWeights
-from finetune.run.folder import RunFolder
+from finetune.config.recipe import Recipe
+from finetune.models.checkpoint.format import MANIFEST, Checkpoint, readable
+from finetune.models.export.files import Provenance, export_owners
+from finetune.models.model import Model
+from finetune.models.opening import open_model
 from finetune.support.errors import UserError
-from finetune.support.files import contents, set_aside, sync_folder, writing
+from finetune.support.files import digest
+from finetune.support.folders import contents
+from finetune.support.run_metadata import holds_run
 from finetune.support.secrets import redact
 
-_RUN = "a Learner"  # in place of the name of the run that saved it
+_A_LEARNER = "a Learner"  # Every Learner's name begins so. Some stored saves have only this for a name.
+_DECISIVE = ("seed", "learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm")
 
 
-def describe(product: Product, step: int) -> dict[str, Any]:
-    """What a manifest and an export say of the weights."""
-    recipe = product.recipe
-    summary = {"base model": recipe.model_name_or_path, "config overrides": recipe.config_overrides or None}
-    return {
-        "step": step,
-        "identity": describe_model(product.spec) | {"seed": recipe.seed},
-        "run": _RUN,
-        "export_dtype": export_dtype(recipe, product.spec),
-        "export_rounding": recipe.export_rounding,
-        "summary": redact(summary),
-    }
-
-
-def refuse_foreign_folder(folder: Path, inputs: list[Any], run: str = _RUN) -> None:
-    """An export may replace an earlier one of its own run, and no other model."""
-    if RunFolder(folder).is_run():
+def refuse_foreign_folder(folder: Path, inputs: Iterable[Path], owners: Collection[str | None]) -> None:
+    """Refuse to export over a run, a checkpoint, one of the model's own `inputs`, or an export of other `owners`."""
+    if holds_run(folder):
         holds = "another run, whose model"
-    elif folder.resolve() in [Path(path).resolve() for path in inputs if path]:
+    elif folder.resolve() in [path.resolve() for path in inputs]:
         holds = "a model that this one is made from, which"
-    elif exporting_runs(folder) - {run}:
-        holds = "the export of another run, which"
+    elif export_owners(folder) - set(owners):
+        holds = "the export of another run or Learner, which"
     elif readable([folder]):
         holds = "a checkpoint, which"
     else:
@@ -52,44 +35,66 @@ def refuse_foreign_folder(folder: Path, inputs: list[Any], run: str = _RUN) -> N
     raise UserError(f"{folder} holds {holds} would be replaced. Choose another folder.")
 
 
-def _check_replaceable(path: Path) -> None:
-    ours = [each for each in readable([path]) if each.manifest.get("run") == _RUN]
-    listed = {path / name for each in ours for name in (MANIFEST, *each.manifest["files"])}
-    if foreign := [file for file in contents(path) - listed if not file.is_dir()]:
-        raise UserError(f"{path} holds {min(foreign).name}, which save_state did not write. Choose another folder.")
+class Owner:
+    """A Learner's name on its saves.
+
+    Two Learners have the same name if they began from the same model with the same settings, as when a script is run
+    again. A Learner that loads a state takes over the name on that state.
+    """
+
+    def __init__(self, start: Model, recipe: Recipe) -> None:
+        self._start = start
+        self._recipe = recipe
+        self._adopted: list[str] = []
+
+    @cached_property
+    def _own_name(self) -> str:
+        settings = [getattr(self._recipe, key) for key in _DECISIVE]
+        return f"{_A_LEARNER} {digest([self._start.fingerprint, settings])}"
+
+    @property
+    def _names(self) -> list[str]:
+        """All the names whose saves this Learner may replace."""
+        return [self._own_name, *self._adopted]
+
+    def adopt(self, state: Checkpoint) -> None:
+        name = Provenance.of(state).owner or ""
+        if name.startswith(_A_LEARNER):
+            self._adopted.append(name)
+
+    def provenance(self, step: int) -> Provenance:
+        name = next(name for name in reversed(self._names) if name != _A_LEARNER)
+        summary = {"base model": self._recipe.model_name_or_path, "config overrides": self._start.overrides or None}
+        return Provenance(name, step, redact(summary))
+
+    def check_model_folder(self, folder: Path) -> None:
+        refuse_foreign_folder(folder, self._start.folders, self._names)
+
+    def replaceable_state(self, folder: Path) -> set[Path]:
+        """Return the files of this Learner's earlier state in a folder, and refuse one that holds anything else."""
+        ours: set[Path] = set()
+        for state in readable([folder]):
+            if Provenance.of(state).owner not in self._names:
+                raise UserError(
+                    f"{folder} holds a checkpoint of another run or Learner, which would be replaced. "
+                    "Choose another folder, or go on from it with load_state."
+                )
+            ours = {folder / name for name in (MANIFEST, *state.manifest["files"])}
+        if foreign := [path for path in contents(folder) - ours if not path.is_dir()]:
+            raise UserError(
+                f"{folder} holds {min(foreign).name}, which save_state did not write. Choose another folder."
+            )
+        return ours
 
 
-def _put_in_place(new: Path, path: Path) -> None:
-    """The earlier state is deleted only once the new one has its name."""
-    _check_replaceable(path)
-    with writing(path):
-        if not path.exists():
-            sync_folder(new.rename(path).parent)
-            return
-        shutil.copymode(path, new)
-        old = set_aside(path, "replaced")
-        sync_folder(new.rename(path).parent)
-        shutil.rmtree(old)
-
-
-def save_state(exporter: Exporter, state: TrainState, step: int, path: Path) -> None:
-    world, scratch = exporter.engine.mesh.world, path.with_name(f".{path.name}.saving")
-    world.first(lambda: _check_replaceable(path))
-    world.first(lambda: shutil.rmtree(scratch, ignore_errors=True))  # of a save that was killed
-    manifest = describe(exporter.product, step) | state.describe() | {"origin": None}
-    Saver(world, exporter.product.recipe, scratch, exporter.assets, -1).save(state.tensors(), manifest, wait=True)
-    world.first(lambda: _put_in_place(checkpoint_path(scratch, step), path))
-    with contextlib.suppress(OSError):  # another rank has
-        scratch.rmdir()
-
-
-def open_state(exporter: Exporter, path: Path) -> Checkpoint:
-    """A Learner's state or a run's checkpoint, if it is whole and of this model."""
-    world, product = exporter.engine.mesh.world, exporter.product
-    checkpoint = world.first(lambda: named_checkpoint(path))
-    old, new = checkpoint.manifest["identity"], describe_model(product.spec)
-    if differences := changes(old, new, "config ") + changes(old, new, "adapter "):
-        raise UserError(f"{checkpoint.path} is of another model:\n{differences}Build the Learner as it was then.")
-    if isinstance(base := product.stored, SourceWeights):
-        world.first(lambda: check_base_of(checkpoint.path / ASSETS, base))
-    return verified(checkpoint, world)
+def model_of_state(model: Model, state: Checkpoint) -> Model:
+    """Return the model that a state holds. An adapter's state lacks the base model, so `model` supplies that."""
+    stored = open_model(state, base=model.base_folder if model.spec.adapter else None)
+    return replace(
+        model.at(state),
+        base=model.base if model.spec.adapter else None,
+        tokenizer_folder=stored.tokenizer_folder,
+        given_template=None,
+        generation=stored.generation,
+        trained_stop_ids=(),
+    )

@@ -1,6 +1,7 @@
 """An adapter's settings, from a recipe or from a PEFT folder. Only LoRA and activated LoRA are taken."""
 
 import importlib.util
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,7 +14,6 @@ from finetune.config.recipe import Recipe
 from finetune.data.tokenizer import load_tokenizer
 from finetune.support.errors import UserError
 from finetune.support.files import read_json
-from finetune.support.hub import fetch
 
 PEFT_NAME = "default"  # PEFT's name for a model's only adapter
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -122,10 +122,6 @@ def text_model_name(stored: str) -> str:
 def read_settings(folder: Path, training: bool) -> dict[str, Any]:
     """The decisive settings in a folder's config. Any other that would change the result is refused."""
     _need_peft()
-    if not (folder / CONFIG).is_file():
-        raise UserError(
-            f"{folder} has no {CONFIG}. Give the folder of a PEFT adapter, or a checkpoint as init_from_checkpoint."
-        )
     stored = read_json(folder / CONFIG)
     if stored.get("peft_type") != "LORA" or stored.get("task_type") not in (None, "CAUSAL_LM"):
         kind = f"{stored.get('peft_type')} for {stored.get('task_type')}"
@@ -163,7 +159,7 @@ def was_in_4bit(folder: Path) -> bool:
 
 
 def read_adapter(folder: Path, training: bool = True) -> Adapter:
-    folder = adapter_folder(folder) or folder
+    folder = needed_adapter_folder(folder)
     settings = read_settings(folder, training)
     try:
         with safe_open(folder / WEIGHTS, "pt") as file:
@@ -178,24 +174,50 @@ def read_adapter(folder: Path, training: bool = True) -> Adapter:
         ) from error
 
 
-def recipe_adapter(recipe: Recipe, tokenizer: Path | None, is_old: bool = False) -> Adapter | None:
-    if recipe.init_from_adapter:
-        adapter = read_adapter(fetch(recipe.init_from_adapter, weights=True))
-        return replace(adapter, in_4bit=adapter.in_4bit or recipe.load_in_4bit)
-    if not recipe.lora_r:
-        return None
+def needed_adapter_folder(folder: Path) -> Path:
+    found = adapter_folder(folder)
+    if not found:
+        raise UserError(
+            f"{folder} has no {CONFIG}. Give the folder of a PEFT adapter, or a checkpoint as init_from_checkpoint."
+        )
+    return found
+
+
+def new_adapter(recipe: Recipe, tokenizer: Path | None) -> Adapter:
+    """Return the adapter that a recipe's `lora_r` and its other settings describe."""
     _need_peft()
-    targets = [name for name in recipe.lora_target_modules if name != ALL_LINEAR]
-    if targets and ALL_LINEAR in recipe.lora_target_modules and not is_old:
-        targets.append(ALL_LINEAR)
-    marker = tokenizer and load_tokenizer(tokenizer).encode(recipe.alora_invocation_string, add_special_tokens=False)
+    assert recipe.lora_r
+    targets = recipe.lora_target_modules
+    marker = None
+    if recipe.alora_invocation_string:
+        if not tokenizer:
+            raise UserError("alora_invocation_string needs a tokenizer, and the model has none. Set tokenizer_name.")
+        marker = load_tokenizer(tokenizer).encode(recipe.alora_invocation_string, add_special_tokens=False)
     settings = {
         "r": recipe.lora_r,
         "lora_alpha": recipe.lora_alpha or 2 * recipe.lora_r,
         "use_rslora": recipe.use_rslora,
-        "target_modules": sorted(targets),
+        "target_modules": [] if set(targets) == {ALL_LINEAR} else sorted(targets),
         "target_parameters": sorted(recipe.lora_target_parameters),
         "modules_to_save": sorted(recipe.lora_modules_to_save),
         "alora_invocation_tokens": marker,
     }
     return Adapter({key: value for key, value in settings.items() if value}, in_4bit=recipe.load_in_4bit)
+
+
+def refuse_other_settings(recipe: Recipe, stored: Adapter, tokenizer: Path | None) -> None:
+    """A stored adapter goes on with its own settings. A recipe may repeat those, as its first run's recipe does."""
+    given = new_adapter(recipe, tokenizer).settings
+    if not recipe.lora_alpha:
+        del given["lora_alpha"]
+    if given.pop("use_rslora", False) and "lora_alpha" in given and not stored.settings.get("use_rslora"):
+        given["lora_alpha"] *= math.sqrt(given["r"])  # An export folds rsLoRA into alpha.
+    if ALL_LINEAR in given.get("target_modules", ()) or isinstance(stored.settings.get("target_modules"), str):
+        given.pop("target_modules", None)  # An export spells those out, or turns them into a pattern.
+    for key, value in given.items():
+        own = stored.settings.get(key)
+        if value != (sorted(own) if isinstance(own, list) and key != "alora_invocation_tokens" else own):
+            raise UserError(
+                f"The model is an adapter with {key} {own}, and the settings give {value}. It goes on with its own, so "
+                "remove the lora settings. To train a new adapter on top of it, run `finetune export --merge` first."
+            )

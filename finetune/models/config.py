@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.recipe import Recipe
-from finetune.config.rules import RULES
-from finetune.models.adapter import BASE_CONFIG, CONFIG, Adapter, adapter_folder, recipe_adapter
+from finetune.models.adapter import Adapter
 from finetune.models.families import is_tested, refuse_inexact, refuse_unknown
 from finetune.models.quantized.formats import published_format
 from finetune.models.rope import plain_rope, with_lengths, with_overrides
 from finetune.support.errors import UserError, first_line, nearest
 from finetune.support.files import read_json
-from finetune.support.hub import fetch
 
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "auto_map", "use_cache")
 _PER_LAYER = "hidden_size_per_layer_input"
@@ -111,8 +109,6 @@ def read_config(config: Path) -> dict[str, Any]:
     """A config file, or a folder's."""
     path = config if config.is_file() else config / "config.json"
     if not path.exists():
-        if adapter_folder(config):
-            raise UserError(f"{config} holds an adapter. Give it as init_from_adapter, and its base model here.")
         raise UserError(f"{config} has no config.json. Give the folder of a Hugging Face model, or set config_name.")
     return read_json(path)
 
@@ -128,16 +124,14 @@ def read_spec(config: Path, *overrides: dict[str, Any], training: bool = True, u
     return make_spec(read_config(config), overrides, training, untested)
 
 
-def make_spec(
-    source: dict[str, Any], overrides: Iterable[dict[str, Any]], training: bool, untested: bool, lengths: bool = True
-) -> ModelSpec:
-    """Check a config. Overrides apply to the text tower of a multimodal model. `lengths` is for `with_lengths`."""
+def make_spec(source: dict[str, Any], overrides: Iterable[dict[str, Any]], training: bool, untested: bool) -> ModelSpec:
+    """Check a config. Overrides apply to the text tower of a multimodal model."""
     is_multimodal, quantization = isinstance(source.get("text_config"), dict), quantization_in(source)
     source = {key: value for key, value in source.items() if key != QUANTIZATION}
     own = {"model_type": f"{source.get('model_type')}_text", **source["text_config"]} if is_multimodal else source
     own.pop(QUANTIZATION, None)
     changes = {key: value for layer in overrides for key, value in plain_rope(layer).items()}
-    if lengths and changes.get("rope_scaling"):
+    if changes.get("rope_scaling"):
         refuse_unknown(source, own.get("model_type", ""), untested or not training)
         defaults = ModelSpec({"model_type": own["model_type"]}, "").config()
         positions = own.get("max_position_embeddings") or getattr(defaults, "max_position_embeddings", 0)
@@ -154,7 +148,7 @@ def make_spec(
     for key in set(changes) - known:
         hint = nearest(key, known)
         raise UserError(f"config_overrides has '{key}', which a {text['model_type']} config does not.{hint}")
-    dtype: Any = next((x[key] for x in (values, text) for key in ("dtype", "torch_dtype") if x.get(key)), "float32")
+    dtype = dtype_in(values)
     if is_multimodal:
         values["text_config"] = {key: value for key, value in text.items() if key not in _NOT_THE_MODEL}
     values = {key: value for key, value in values.items() if key not in _NOT_THE_MODEL}
@@ -163,47 +157,18 @@ def make_spec(
     return spec
 
 
-def source_folder(recipe: Recipe, name: str | None = None, weights: bool = False) -> Path:
-    """The model's folder, or that of a config or tokenizer named apart from it."""
-    if name and name != recipe.model_name_or_path:
-        return fetch(name)
-    if not recipe.model_name_or_path:
-        raise UserError("No model is set. Give --model_name_or_path, or a --recipe that has it.")
-    return fetch(recipe.model_name_or_path, recipe.model_revision, weights)
-
-
-def _inherited_config(recipe: Recipe, of_parent: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The config that the starting weights were trained with, where that is not the source's own."""
-    if recipe.config_name:
-        return None
-    if not of_parent and recipe.init_from_adapter and (folder := adapter_folder(fetch(recipe.init_from_adapter))):
-        return read_json(folder / BASE_CONFIG) if (folder / BASE_CONFIG).exists() else None
-    return of_parent
-
-
-def load_spec(recipe: Recipe, of_parent: dict[str, Any] | None = None, rules: int = RULES) -> ModelSpec:
-    """`of_parent` is the config of the checkpoint that the run starts from."""
-    folder, is_old = source_folder(recipe, recipe.config_name), rules < RULES
-    source = read_config(folder)
-    if (source_folder(recipe) / CONFIG).exists() and not (recipe.init_from_adapter or is_old):
-        raise UserError(
-            f"{source_folder(recipe)} holds an adapter beside its weights, and transformers loads the two together. "
-            "To go on with that adapter, also give the folder as init_from_adapter. Otherwise move its files away."
-        )
-    if inherited := _inherited_config(recipe, of_parent):
-        dtypes = (x.get(key) for x in (source, source.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
-        source = inherited | {"dtype": next(filter(None, dtypes), None), QUANTIZATION: quantization_in(source)}
-    spec = make_spec(source, [recipe.config_overrides], True, recipe.allow_untested_model, lengths=not is_old)
-    if recipe.model_family not in (None, family := spec.values["model_type"], spec.text["model_type"]):
-        raise UserError(f"model_family is {recipe.model_family}, but the model is a {family}. Correct or remove it.")
-    tokenizer = source_folder(recipe, recipe.tokenizer_name) if recipe.alora_invocation_string else None
-    spec = spec.with_adapter(recipe_adapter(recipe, tokenizer, is_old))
-    if spec.adapter and spec.adapter.in_4bit and spec.quantization:
-        if published_format(spec.quantization).bits > 4:
-            raise UserError("The model is in FP8, and load_in_4bit would round it again. Remove load_in_4bit.")
-        return spec.with_adapter(replace(spec.adapter, in_4bit=False))  # it is in 4 bits already
-    return spec
-
-
 def export_dtype(recipe: Recipe, spec: ModelSpec) -> str:
     return recipe.export_dtype or ("float32" if spec.adapter else spec.dtype)
+
+
+def dtype_in(config: dict[str, Any]) -> str:
+    """Return the type that a config gives for the model's stored weights."""
+    parts = (config, config.get("text_config") or {})
+    return next((part[key] for part in parts for key in ("dtype", "torch_dtype") if part.get(key)), "float32")
+
+
+GENERATION = "generation_config.json"
+
+
+def generation_of(folder: Path) -> dict[str, Any]:
+    return read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}

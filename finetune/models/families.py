@@ -30,7 +30,7 @@ FAMILIES = {
     "ministral3": Family(splits=True, since="5.5"),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(plain_output=False, since="5.17")),
     "qwen3_next": Family(plain_output=False, since="5.0"),
-    "gemma4_text": Family(since="5.5"),
+    "gemma4_text": Family(since="5.17"),
 }
 LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 

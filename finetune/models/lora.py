@@ -146,7 +146,7 @@ def new_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=random)
 
 
-class AdapterWeights:
+class AdapterFile:
     """The tensors in a PEFT folder, by the names of the parameters that they fill."""
 
     def __init__(self, folder: Path, model: Any) -> None:

@@ -1,109 +1,205 @@
-"""A model to use and not to train: a model's folder, an adapter's folder with its base model, or a checkpoint."""
+"""A model, whatever it was named by: its config, tokenizer, chat template, stop ids, weights and fingerprint.
 
-from dataclasses import dataclass, replace
+`models/opening.py` makes one from a name. The model that trains, a reference, a teacher and the model under evaluation
+are all of this type, so they cannot disagree on what a name means. The weights are found, fetched and checked only
+when they are first needed, since a plan needs none.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from finetune.data.tokenizer import has_tokenizer, load_tokenizer, rules_fingerprint
-from finetune.models import adapter as adapters
-from finetune.models.adapter import BASE
-from finetune.models.checkpoint.format import ASSETS, Checkpoint
-from finetune.models.checkpoint.storage import read_weight
-from finetune.models.config import ModelSpec, read_spec
-from finetune.models.export.assets import FORM, VERSION, generation_of, stop_ids
+from finetune.data.records.conversations import Conversation
+from finetune.data.records.record import BadRecord
+from finetune.data.records.tokens import ChatEncoder
+from finetune.data.tokenizer import load_tokenizer, rules_fingerprint
+from finetune.models.adapter import BASE, Adapter
+from finetune.models.build import allocate, empty_model
+from finetune.models.checkpoint.format import Checkpoint
+from finetune.models.config import ModelSpec
+from finetune.models.identity import ModelIdentity, as_stored
+from finetune.models.rounding import Rounding, rounded
 from finetune.models.shards import shard_of
-from finetune.models.weight_files import SourceWeights
-from finetune.models.weights import Source
+from finetune.models.weight_files import WeightFiles
+from finetune.models.weights import Weights
 from finetune.support.errors import UserError
 from finetune.support.files import check_version, digest, read_json
 from finetune.support.hub import fetch
 
+BASE_RECORD_VERSION = 2  # The version of an adapter's record of its base model.
+
 
 @dataclass(frozen=True)
-class SavedModel:
-    files: Path  # its tokenizer
-    generation: dict[str, Any]
-    spec: ModelSpec
-    source: Source | None  # None where the checkpoint has every weight
-    checkpoint: Checkpoint | None
+class BaseName:
+    """The folder or the Hub name of a model's weight files."""
 
-    @property
-    def stored(self) -> SourceWeights | Path:
-        return self.source.base if self.source else self.files
+    name: str
+    revision: str | None = None
+    is_from_adapter: bool = False  # True if an adapter's settings gave the name, and not the user.
 
-    def is_in_checkpoint(self, name: str) -> bool:
-        return bool(self.checkpoint and f"weight/{name}" in self.checkpoint.manifest["tensors"])
-
-    def read(self, name: str, parameter: Tensor) -> Tensor:
-        if self.checkpoint and (self.is_in_checkpoint(name) or not self.source):
-            return (shard := shard_of(parameter)).crop(read_weight(self.checkpoint, name, shard.rows))
-        assert self.source
-        return self.source.read(name, parameter)
-
-    @property
-    def stop_ids(self) -> set[int]:
-        return set(stop_ids(self.spec, self.generation))
-
-    def fingerprint(self) -> str:
-        """What the model is: every byte of its weights, its config, its tokenizer, its template and its stop ids."""
-        weights = self.checkpoint and self.checkpoint.manifest["checksum"], self.source and self.source.fingerprint()
-        tokenizer = load_tokenizer(self.files) if has_tokenizer(self.files) else None
-        words = None if tokenizer is None else (rules_fingerprint(tokenizer), tokenizer.chat_template)
-        adapter = self.spec.adapter and [self.spec.adapter.settings, self.spec.adapter.in_4bit]
-        return digest([weights, self.spec.values, adapter, words, sorted(self.stop_ids)])
+    def folder(self, weights: bool = False) -> Path:
+        try:
+            return fetch(self.name, self.revision, weights)
+        except UserError as error:
+            if not self.is_from_adapter:
+                raise
+            raise UserError(
+                "The adapter needs its base model. Name it with --adapter_base; or, to train, as model_name_or_path "
+                f"beside init_from_adapter. {error}"
+            ) from error
 
 
-def check_base(needs: dict[str, Any], base: SourceWeights, adapter: str = "The adapter") -> None:
-    """Refuse another base model than the one that an adapter of ours was trained on. `needs` is its record of that."""
-    check_version(Path(BASE), needs, VERSION)
-    if needs.get("fingerprint") != base.fingerprint(sampled=needs.get("format_version") == 1):
-        name = f", which was {needs['base_model_name_or_path']}" if "base_model_name_or_path" in needs else ""
+def as_ids(value: int | list[int] | None) -> list[int]:
+    """Read the `eos_token_id` of a config."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, int) else list(value)
+
+
+def check_base(record: dict[str, Any], base: WeightFiles, adapter: str = "The adapter") -> None:
+    """Refuse another base model than the one that an adapter of ours was trained on, by the adapter's record of it."""
+    check_version(Path(BASE), record, BASE_RECORD_VERSION)
+    if record.get("fingerprint") != base.fingerprint(sampled=record.get("format_version") == 1):
+        name = f", which was {record['base_model_name_or_path']}" if "base_model_name_or_path" in record else ""
         raise UserError(
             f"{adapter} was trained on other weights than those in {base.folder}. Give its own base model{name}."
         )
 
 
-def check_base_of(adapter_folder: Path, base: SourceWeights) -> None:
-    if (adapter_folder / BASE).exists():
-        check_base(read_json(adapter_folder / BASE), base, f"The adapter in {adapter_folder}")
+def check_base_of(adapter: Path, base: WeightFiles) -> None:
+    if (adapter / BASE).exists():
+        check_base(read_json(adapter / BASE), base, f"The adapter in {adapter}")
 
 
-def base_folder(settings: dict[str, Any], given: str | None) -> Path:
-    try:
-        return fetch(
-            given or str(settings.get("base_model_name_or_path")), None if given else settings.get("revision"), True
-        )
-    except UserError as error:
-        raise UserError(f"The adapter needs its base model; name it with --adapter_base. {error}") from error
+@dataclass(frozen=True)
+class Model:
+    name: str  # For messages.
+    spec: ModelSpec
+    base: BaseName | None = None  # None where the checkpoint has every weight.
+    checkpoint: Checkpoint | None = None
+    export_rounding: Rounding | None = None  # If set, the checkpoint's weights are read as their export has them.
+    run: Path | None = None  # The folder of the run that made it.
+    tokenizer_folder: Path | None = None  # None if the model comes without a tokenizer.
+    given_template: str | None = None  # A chat template that replaces the tokenizer's own.
+    generation: dict[str, Any] = field(default_factory=dict)  # The content of generation_config.json.
+    trained_stop_ids: tuple[int, ...] | None = None  # The ids that end answers in a run's data, if it was packed here.
+    extended_length: int | None = None  # The context that it is made for, if that is no longer its base model's.
+    overrides: dict[str, Any] = field(default_factory=dict)  # The changes that were made to its config.
+    seed: int = 0  # It draws the matrices of a new adapter.
+    cache_dir: str | None = None
 
+    # Text.
 
-def open_saved(where: Path | Checkpoint, adapter_base: str | None = None, cache_dir: str | None = None) -> SavedModel:
-    """As transformers would load the folder."""
-    folder, checkpoint = (where, None) if isinstance(where, Path) else (where.path / ASSETS, where)
-    has_weights = (folder / "config.json").exists()
-    if not has_weights:
-        folder = adapters.adapter_folder(folder) or folder
-    if not (folder / adapters.CONFIG).exists():
-        spec = read_spec(folder, training=False)
-        source = None if checkpoint else Source.checked(folder, spec, cache_dir=cache_dir)
-        return SavedModel(folder, generation_of(folder), spec, source, checkpoint)
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer, with the model's chat template. None if the model has no tokenizer."""
+        if not self.tokenizer_folder:
+            return None
+        tokenizer = load_tokenizer(self.tokenizer_folder)
+        own = tokenizer.chat_template
+        if self.given_template and self.given_template != (own.get("default") if isinstance(own, dict) else own):
+            tokenizer.chat_template = self.given_template  # It serves every chat, so any named templates go too.
+        return tokenizer
 
-    named = read_json(folder / adapters.CONFIG) | (read_json(folder / BASE) if (folder / BASE).exists() else {})
-    base = folder if has_weights and not adapter_base else base_folder(named, adapter_base)
-    if checkpoint:
-        adapter = adapters.adapter_of(adapters.read_settings(folder, False), None, _stored_names(checkpoint))
-        adapter = replace(adapter, in_4bit=adapters.was_in_4bit(folder))
-    else:
-        adapter = adapters.read_adapter(folder, training=False)
-    config = folder / adapters.BASE_CONFIG if (folder / adapters.BASE_CONFIG).exists() else base
-    spec = read_spec(config, training=False).with_adapter(adapter)
-    source = Source.checked(base, spec, cache_dir=cache_dir)
-    check_base_of(folder, source.base)
-    generation = generation_of(folder) or generation_of(base)
-    return SavedModel(folder if has_tokenizer(folder) else base, generation, spec, source, checkpoint)
+    def needed_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise UserError(f"{self.name} holds no tokenizer. Name a model that has one, or set tokenizer_name.")
+        return self.tokenizer
 
+    @property
+    def _declared_stop_ids(self) -> list[int]:
+        configs = (self.generation, self.spec.values, self.spec.text)
+        return [token for config in configs for token in as_ids(config.get("eos_token_id"))]
 
-def _stored_names(checkpoint: Checkpoint) -> list[str]:
-    return [pieces[0][0] for pieces in read_json(checkpoint.path / ASSETS / FORM)["pieces"].values()]
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The ids that end a reply: those that the model's configs declare, and those that end an answer in a chat."""
+        of_answers = self._end_of_turn() if self.trained_stop_ids is None else self.trained_stop_ids
+        return list(dict.fromkeys([*self._declared_stop_ids, *of_answers]))
+
+    def _end_of_turn(self) -> Sequence[int]:
+        if self.tokenizer is not None and self.tokenizer.chat_template:
+            with contextlib.suppress(BadRecord, UserError):  # Whoever renders a chat reports a template that fails.
+                messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+                return list(ChatEncoder(self.tokenizer).encode(Conversation(messages))[0].stop_ids)
+        return []
+
+    @property
+    def served_generation(self) -> dict[str, Any]:
+        """The generation settings with all of the stop ids, as an export has them."""
+        settings = {key: value for key, value in self.generation.items() if key != "_from_model_config"}
+        return settings | {"eos_token_id": self.stop_ids} if self.stop_ids else settings
+
+    # Weights.
+
+    @cached_property
+    def weights(self) -> Weights:
+        base = WeightFiles(self.base.folder(weights=True), self.cache_dir) if self.base else None
+        weights = Weights(self.spec, base, self.checkpoint, self.seed)
+        adapter = self.spec.adapter
+        for folder in (self.checkpoint and self.checkpoint.assets, adapter and adapter.folder):
+            if base and folder:
+                check_base_of(Path(folder), base)
+        return weights
+
+    def at(self, checkpoint: Checkpoint) -> "Model":
+        """Return this model with the unrounded weights of one of its checkpoints."""
+        return replace(self, checkpoint=checkpoint, export_rounding=None)
+
+    def read(self, name: str, parameter: Tensor) -> Tensor:
+        """Return this rank's part of a parameter, on the host and in the parameter's type."""
+        shard = shard_of(parameter)
+        values = self.weights.read(name, parameter, shard)
+        if self.export_rounding and self.weights.is_in_checkpoint(name):
+            values = self.export_rounding.apply(name, values, shard)
+        if name in self.weights.formats:  # Training dequantizes these to the nearest value.
+            return values.to(parameter.dtype)
+        return rounded(name, values, parameter.dtype, shard)
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """Return the whole stock model on one device, for decoding."""
+        if self.checkpoint:
+            self.checkpoint.verify()
+        stock = empty_model(self.spec)
+        for name, parameter in stock.named_parameters():
+            if not Adapter.is_matrix(name):  # PEFT serves a LoRA in fp32. Buffers, such as rope's, stay in fp32 too.
+                parameter.data = parameter.data.to(dtype)
+        self.weights.load_buffers(stock)
+        allocate(stock, device, device)
+        for name, parameter in stock.named_parameters():
+            parameter.detach().copy_(self.read(name, parameter))
+        return stock.eval()
+
+    # What it is.
+
+    @property
+    def identity(self) -> ModelIdentity:
+        config = as_stored(self.spec.values)
+        adapter = self.spec.adapter
+        return ModelIdentity(config, as_stored(adapter.resolved), adapter.in_4bit) if adapter else ModelIdentity(config)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A name for all that the model is: every byte of its weights, its config, tokenizer, template and stop ids."""
+        weights = [self.checkpoint and self.checkpoint.checksum, self.weights.files_fingerprint()]
+        adapter = self.spec.adapter and [self.spec.adapter.settings, self.spec.adapter.in_4bit]
+        text = None if self.tokenizer is None else [rules_fingerprint(self.tokenizer), self.tokenizer.chat_template]
+        return digest([weights, self.spec.values, adapter, text, sorted(set(self._declared_stop_ids))])
+
+    @property
+    def base_folder(self) -> str | None:
+        """Where its base model's files are, if it has any."""
+        return str(self.weights.base.folder) if self.weights.base else None
+
+    @property
+    def folders(self) -> list[Path]:
+        """The folders that its weights are read from."""
+        adapter = self.spec.adapter
+        found = (self.base_folder, adapter and adapter.folder, self.checkpoint and self.checkpoint.path)
+        return [Path(folder) for folder in found if folder]

@@ -19,6 +19,7 @@ import xxhash
 from torch import Tensor
 
 from finetune.models.adapter import Adapter
+from finetune.models.checkpoint.format import FORM, Checkpoint, read_form
 from finetune.models.shards import Shard, shard_of
 
 _PERIOD = 1_048_573  # A prime, so that no two rows of a matrix get the same noise.
@@ -94,6 +95,11 @@ def rounded(name: str, values: Tensor, dtype: torch.dtype, shard: Shard | None =
     return result
 
 
+def precision_name(dtype: torch.dtype) -> str:
+    """Name a compute type in the key of a cache, so that results from weights that were rounded otherwise go unused."""
+    return str(dtype) if dtype == torch.float32 else f"{dtype}, rounded by the one noise"
+
+
 @dataclass(frozen=True)
 class Rounding:
     """How an export stores its weights."""
@@ -114,3 +120,11 @@ class Rounding:
     def changes_the_model(self, compute_dtype: torch.dtype) -> bool:
         """Whether the exported model computes something else than the fp32 weights do, in that compute type."""
         return self.dtype != torch.float32 and not (self.stochastic and self.dtype == compute_dtype)
+
+
+def export_rounding_of(checkpoint: Checkpoint, dtype: str | None = None, method: str | None = None) -> Rounding:
+    """Return the rounding that a checkpoint's manifest asks for, unless `dtype` or `method` says otherwise."""
+    form = checkpoint.assets / FORM
+    in_float32 = read_form({FORM: form.read_bytes()} if form.exists() else {})["float32"]
+    is_stochastic = (method or checkpoint.manifest["export_rounding"]) == "stochastic"
+    return Rounding(getattr(torch, dtype or checkpoint.manifest["export_dtype"]), is_stochastic, frozenset(in_float32))

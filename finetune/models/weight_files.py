@@ -22,10 +22,6 @@ UNTOUCHED = "model-untouched.safetensors"  # in an export, the source's tensors 
 _DERIVED = (".inv_freq", ".masked_bias", "attention.bias", "attn.bias")  # buffers that older versions saved
 
 
-def has_weights(folder: Path) -> bool:
-    return any(folder.glob("model*.safetensors"))
-
-
 def grown_rows(read: Callable[[slice], torch.Tensor], stored: int, rows: int, span: slice) -> torch.Tensor:
     """Some rows of a table that has grown from `stored` rows. The new ones are the mean of the old.
 
@@ -40,7 +36,7 @@ def grown_rows(read: Callable[[slice], torch.Tensor], stored: int, rows: int, sp
     return torch.cat([old, mean.float().expand(stop - max(start, stored), -1)])
 
 
-class SourceWeights:
+class WeightFiles:
     """The safetensors files of a model's folder. `check` matches them with a model, and must come before `read`."""
 
     def __init__(self, folder: Path, cache_dir: str | None = None) -> None:
@@ -111,7 +107,7 @@ class SourceWeights:
             at += count
         return torch.cat(parts)
 
-    def check(self, model: Any, multimodal: bool = False) -> "SourceWeights":
+    def check(self, model: Any, multimodal: bool = False) -> "WeightFiles":
         """Refuse files that do not hold exactly the weights of the model, which has no adapter."""
         self.form, body = stored_form(model, list(self.files))
         self._shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
@@ -186,7 +182,7 @@ class SourceWeights:
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, *rest) if parts else torch.empty(0, *rest)
 
     def fingerprint(self, sampled: bool = False) -> str:
-        """A hash of every byte. Records before identity version 2 have a `sampled` one, of each tensor's two ends."""
+        """Return a hash of every byte. Some stored runs know their model by a `sampled` hash of each tensor's ends."""
         if not sampled:
             return files_hash(self.paths, self.cache_dir)
         hasher = xxhash.xxh3_64()
@@ -195,13 +191,3 @@ class SourceWeights:
             for span in (slice(0, 1), slice(count - 1, count)):
                 hasher.update(self.stored(key, span).float().numpy().tobytes())
         return hasher.hexdigest()
-
-
-def load_buffers(model: Any, stored: SourceWeights | Path | None) -> None:
-    """From a model's files, or from a checkpoint's assets. With neither, they keep the values that they start with."""
-    for name, buffer in stored_buffers(model).items():
-        if isinstance(stored, SourceWeights):
-            buffer.copy_(stored.stored(buffer_key(name, stored.files)))
-        elif stored:
-            with safe_open(stored / UNTOUCHED, "pt") as file:
-                buffer.copy_(file.get_tensor(buffer_key(name, file.keys())))

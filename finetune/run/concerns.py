@@ -1,14 +1,14 @@
 """Warnings about settings that are allowed, but seldom meant. `plan`, `submit` and `train` all give them."""
 
 from finetune.data.steps import sample_steps
-from finetune.run.run import Job
+from finetune.run.run import Run
 
 
-def _idle_ranks(job: Job) -> list[str]:
-    layout, heads = job.layout, job.shape.heads
+def _idle_ranks(run: Run) -> list[str]:
+    layout, heads = run.layout, run.shape.heads
     if layout.data == 1:
         return []
-    steps = sample_steps(job.train, job.order, job.planner, job.schedule.steps)
+    steps = sample_steps(run.train, run.order, run.planner, run.schedule.steps)
     busy = sorted(sum(bool(work.computed_tokens) for work in step.shares[0]) for step in steps if step.shares)
     if not busy or (usual := busy[len(busy) // 2]) == layout.data:
         return []
@@ -24,14 +24,15 @@ def _idle_ranks(job: Job) -> list[str]:
     ]
 
 
-def concerns(job: Job, on_cpu: bool) -> list[str]:
-    found, longest = _idle_ranks(job), job.longest_document
-    if longest > job.spec.positions:
+def concerns(run: Run, on_cpu: bool) -> list[str]:
+    found = [*run.assumptions, *_idle_ranks(run)]
+    longest = run.longest_document
+    if longest > run.spec.positions:
         found.append(
-            f"The longest document has {longest:,} tokens, and the model is made for {job.spec.positions:,}. "
+            f"The longest document has {longest:,} tokens, and the model is made for {run.spec.positions:,}. "
             "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
         )
-    if job.recipe.deterministic and not on_cpu:
+    if run.recipe.deterministic and not on_cpu:
         found.append(
             "full_determinism makes flash attention's backward pass slower, by as much as 9x on long rows by "
             "others' reports, and takes more memory, which the estimate counts. Drop it unless you need it."

@@ -19,7 +19,6 @@ from finetune.support.console import log
 from finetune.support.errors import UserError
 from finetune.support.files import (
     append_line,
-    check_version,
     leftovers,
     read_json,
     read_lines,
@@ -28,10 +27,9 @@ from finetune.support.files import (
     write_lines,
     writing,
 )
+from finetune.support.run_metadata import METADATA, RUN_FORMAT, RUN_FORMAT_VERSION, holds_run, read_metadata
 from finetune.support.secrets import redact
 
-FORMAT = "long-finetune/run"
-FORMAT_VERSION = 1
 JOB_VARIABLE = "FINETUNE_JOB"
 # What every step's line of metrics has. Any other figure there is the objective's own.
 STEP_METRICS = (
@@ -46,7 +44,6 @@ _EXPECTED = (
     "job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found", "*_results.json",
     "trainer_state.json",
 )  # fmt: skip
-_ESSENTIAL = {"state", "heartbeatAt", "startedAt", "identity", "host", "pid", "wandb"}
 
 
 def _moment(stamp: str) -> float:
@@ -65,7 +62,7 @@ def _alive(stored: dict[str, Any]) -> bool:
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.metadata_file, self.metrics_file = self.path / "metadata.json", self.path / "metrics.jsonl"
+        self.metadata_file, self.metrics_file = self.path / METADATA, self.path / "metrics.jsonl"
         self.recipe_file = self.path / "recipe.yaml"
         self.logs, self.job = self.path / "logs", self.path / "job"
         self.failure_file = self.logs / "failure.json"
@@ -81,26 +78,11 @@ class RunFolder:
         return JOB_VARIABLE in os.environ and Path(os.environ[JOB_VARIABLE]).resolve() == self.job.resolve()
 
     def metadata(self) -> dict[str, Any]:
-        """The content of `metadata.json`. Empty if that is missing, damaged or not ours."""
-        if not os.path.exists(self.metadata_file):
-            return {}
-        try:
-            stored = read_json(self.metadata_file)
-        except UserError as error:
-            cause = error.__cause__
-            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):  # perhaps a passing fault
-                raise
-            return {}
-        if stored.get("format") != FORMAT:
-            return {}
-        check_version(self.metadata_file, stored, FORMAT_VERSION)
-        return stored if stored.keys() >= _ESSENTIAL else {}
+        """Return the content of `metadata.json`. It is empty if the file is missing, damaged or not ours."""
+        return read_metadata(self.path)
 
     def is_run(self) -> bool:
-        """Whether a run has begun here, even if its metadata has since been lost."""
-        traces = (self.logs / "rank-0.log").exists() and self.recipe_file.exists()
-        saved = any(self.path.glob("checkpoint-*/random-00000.json"))
-        return bool(self.metadata()) or traces or saved
+        return holds_run(self.path)
 
     def state(self) -> str | None:
         """The recorded state, or `dead` for a run that says `running` but is not."""
@@ -172,7 +154,7 @@ class RunFolder:
         with writing(self.logs):
             self.logs.mkdir(exist_ok=True)
             self.failure_file.unlink(missing_ok=True)
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "state": "running", "heartbeatAt": now()}
+        head = {"format": RUN_FORMAT, "format_version": RUN_FORMAT_VERSION, "state": "running", "heartbeatAt": now()}
         self._write({**head, "wandb": previous.get("wandb"), **snapshot, "attempts": attempts})
         for stray in leftovers(self.path):
             if stray.is_file():

@@ -10,9 +10,10 @@ from transformers import TrainerCallback
 
 from finetune.data.steps import estimate_work, token_saving
 from finetune.engine.fitting import describe_chunks
-from finetune.run.assembly import Run
+from finetune.learner.learner import Learner
+from finetune.learner.objectives.choice import objective_settings
 from finetune.run.folder import STEP_METRICS
-from finetune.run.run import Job
+from finetune.run.run import Run
 from finetune.support.console import counted, describe_mixture, duration, log, size, table
 from finetune.support.devices import device_name
 from finetune.support.secrets import redact
@@ -28,52 +29,58 @@ _FIGURES = {
 }
 
 
-def describe_sharing(job: Job, saving: float) -> str:
-    if job.layout.ring > 1:
+def _describe_sharing(run: Run, saving: float) -> str:
+    if run.layout.ring > 1:
         return "not shared under a ring: each document computes its own"
-    if not job.recipe.share_prefixes:
+    if not run.recipe.share_prefixes:
         return "not shared (share_prefixes is false)"
-    grouped = sum(int(dataset.index.shared.sum()) for dataset in job.train)
-    could_gain = grouped > sum(int(dataset.index.length.sum()) for dataset in job.train) / 2
-    could_gain = could_gain and job.recipe.prefix_group_size == 1 and job.layout.batch < sum(job.order.counts)
+    shared = sum(int(dataset.index.shared.sum()) for dataset in run.train)
+    tokens = sum(int(dataset.index.length.sum()) for dataset in run.train)
+    is_ungrouped = run.recipe.prefix_group_size == 1 and run.layout.batch < sum(run.order.counts)
     now = f"about {saving:.2f}x fewer tokens computed" if saving >= 1.005 else "next to none shared within a step"
-    return f"{now}; prefix_group_size above 1 would save more" if could_gain else now
+    return f"{now}; prefix_group_size above 1 would save more" if is_ungrouped and shared > tokens / 2 else now
 
 
-def _describe_adapter(job: Job) -> str:
-    kind = "an activated LoRA" if job.spec.marker else "a LoRA"
-    return f", of which {kind} trains {job.shape.trained_parameters / 1e6:,.3g}M" if job.spec.adapter else ""
+def _describe_model(run: Run) -> str:
+    whole = f"{run.recipe.model_name_or_path}, {run.shape.parameters / 1e6:,.4g}M parameters"
+    kind = "an activated LoRA" if run.spec.marker else "a LoRA"
+    return f"{whole}, of which {kind} trains {run.shape.trained_parameters / 1e6:,.3g}M" if run.spec.adapter else whole
 
 
-def summarise(run: Run) -> str:
-    """The banner that opens a run's log."""
-    job, recipe, layout, schedule = run.job, run.job.recipe, run.job.layout, run.job.schedule
-    work = estimate_work(job.train, job.order, job.planner, schedule.steps)
-    targets, tokens = (job.per_epoch(unit).sum() for unit in ("targets", "tokens"))
-    placed = f"{layout}, offloaded" if recipe.offloads else str(layout)
-    placed += f"; on {device_name(run.world.device)}"
-    if layout.sequence < recipe.seq_parallel_size:
-        placed += f" (seq_parallel_size {recipe.seq_parallel_size} needs more ranks)"
-    epochs, peak = schedule.steps / job.order.steps_per_epoch, size(run.learner.expected_peak)
+def _describe_layout(run: Run, learner: Learner) -> str:
+    text = f"{run.layout}, offloaded" if run.recipe.offloads else str(run.layout)
+    text += f"; on {device_name(learner.world.device)}"
+    if run.layout.sequence < run.recipe.seq_parallel_size:
+        text += f" (seq_parallel_size {run.recipe.seq_parallel_size} needs more ranks)"
+    return text
+
+
+def summarise(run: Run, learner: Learner) -> str:
+    """Return the banner that opens a run's log."""
+    recipe = run.recipe
+    schedule = run.schedule
+    work = estimate_work(run.train, run.order, learner.planner, schedule.steps)
+    target_share = run.per_epoch("targets").sum() / run.per_epoch("tokens").sum()
+    epochs = schedule.steps / run.order.steps_per_epoch
     lines = {
-        "Model": f"{recipe.model_name_or_path}, {job.shape.parameters / 1e6:,.4g}M parameters{_describe_adapter(job)}",
-        "Data": f"{counted(sum(job.order.counts), 'row')} per epoch; longest document {job.longest_document:,} tokens",
-        "Targets": f"{targets / tokens:.2%} of tokens",
-        "Batch": f"{job.step_holds} per step",
+        "Model": _describe_model(run),
+        "Data": f"{counted(sum(run.order.counts), 'row')} per epoch; longest document {run.longest_document:,} tokens",
+        "Targets": f"{target_share:.2%} of tokens",
+        "Batch": f"{run.step_holds} per step",
         "Steps": f"{schedule.steps:,} ({counted(epochs, 'epoch')}), {schedule.warmup:,} of warm-up",
-        "Layout": placed,
-        "Kernel": run.engine.backend.description,
-        "Memory": f"level {run.engine.decoder.memory}; up to {job.planner.max_tokens:,} tokens per micro-batch; "
-        f"about {peak} per rank",
-        "Chunks": describe_chunks(job.shape, run.engine.decoder.memory, work),
-        "Prefixes": describe_sharing(job, token_saving(work)),
+        "Layout": _describe_layout(run, learner),
+        "Kernel": learner.kernel_description,
+        "Memory": f"level {learner.memory}; up to {run.planner.max_tokens:,} tokens per micro-batch; "
+        f"about {size(learner.expected_peak)} per rank",
+        "Chunks": describe_chunks(run.shape, learner.memory, work),
+        "Prefixes": _describe_sharing(run, token_saving(work)),
         "Output": recipe.output_dir,
     }
     if recipe.objective_name != "sft":
-        settings = (f"{key} {value}" for key, value in redact(recipe.objective_settings).items())
+        settings = (f"{key} {value}" for key, value in redact(objective_settings(recipe)).items())
         lines["Objective"] = ", ".join([recipe.objective_name, *settings])
     rows = [(name, text) for name, text in lines.items() if text]
-    return table([*rows[:2], *describe_mixture(job.mixture), *rows[2:]])
+    return table([*rows[:2], *describe_mixture(run.mixture), *rows[2:]])
 
 
 class Progress(TrainerCallback):

@@ -1,90 +1,105 @@
-"""What a run writes about itself: its snapshot at the start of an attempt, and its part of each manifest."""
+"""What a run writes about itself: its snapshot at the start of an attempt, its provenance, and its final model."""
 
-import dataclasses
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
-from finetune.models.checkpoint.format import Checkpoint, clear_staging, list_checkpoints
-from finetune.models.config import source_folder
-from finetune.models.identity import SCRIPT
-from finetune.models.weight_files import SourceWeights
-from finetune.run import resuming
-from finetune.run.assembly import Run
-from finetune.run.resolve import check_disk
-from finetune.run.run import Job
+from finetune.learner.learner import Learner
+from finetune.models.checkpoint.format import Checkpoint, checkpoint_path, list_checkpoints
+from finetune.models.export.files import Provenance, model_damage
+from finetune.models.export.tensors import exported_from, surviving_update
+from finetune.models.export.writing import write_export
+from finetune.models.vocabulary import untrained_tokens
+from finetune.run.checkpoints import remove_unfinished_saves, stored_work
+from finetune.run.checks import check_disk
+from finetune.run.folder import RunFolder
+from finetune.run.identity import Identity
+from finetune.run.resolve import sampled_ids
+from finetune.run.run import Run
 from finetune.run.snapshot import hardware, take_snapshot
-from finetune.run.tokens import untrained_markers
-from finetune.support.console import log
+from finetune.support.console import command, log
+from finetune.support.errors import UserError
 from finetune.support.files import digest, write_lines, write_text
 from finetune.support.secrets import redact
 
 
-def begin_attempt(run: Run, resumed: Checkpoint | None) -> None:
+def begin_attempt(
+    run: Run, identity: Identity, learner: Learner, folder: RunFolder, resumed: Checkpoint | None
+) -> None:
     """Tidy the folder, check the disk, and write the snapshot and the resolved recipe. All ranks call it together."""
-    nodes = [node for node in run.world.gather(hardware() if run.world.launch.local_rank == 0 else None) if node]
-    run.world.first(lambda: _begin(run, resumed, nodes))
+    world = learner.world
+    nodes = [node for node in world.gather(hardware() if world.launch.local_rank == 0 else None) if node]
+    first_step = resumed.step if resumed else 0
+
+    def begin() -> None:
+        remove_unfinished_saves(folder.path)
+        _forget_stale_metrics(run, identity, folder, first_step)
+        check_disk(run, first_step)
+        if run.model.base and not resumed:
+            _note_untrained_markers(run)
+        folder.begin(take_snapshot() | {"nodes": nodes} | _describe_attempt(run, identity, learner, first_step))
+        if resumed and resumed.manifest["wandb_id"] and not folder.metadata()["wandb"]:
+            folder.update(wandb={"id": resumed.manifest["wandb_id"]})
+        # With the batch stated once, the file gives the same steps on any layout.
+        batch = {"global_batch_size": run.layout.batch, "per_device_train_batch_size": None}
+        write_text(folder.recipe_file, dump_recipe(run.recipe.without_secrets() | batch))
+
+    world.first(begin)
 
 
-def _note_markers(job: Job, weights: SourceWeights) -> None:
-    if markers := untrained_markers(job.spec, job.train, source_folder(job.recipe, job.recipe.tokenizer_name), weights):
-        outcome = "The model must first learn them, so an instruct model may be the better start."
-        if job.spec.adapter and job.shape.head_trains:
-            outcome = "So the embedding and the head train whole beside the adapter."
-        elif job.spec.adapter:
-            outcome = "This adapter cannot train them, and may never learn to stop. Start from the instruct model."
-        log.warning(
-            f"The data uses {', '.join(markers)}, whose embeddings look untrained, as in a base model. {outcome}"
-        )
-
-
-def _begin(run: Run, resumed: Checkpoint | None, nodes: list[dict[str, Any]]) -> None:
-    job, recipe, folder, first_step = run.job, run.job.recipe, run.folder, resumed.step if resumed else 0
-    for path in clear_staging(folder.path):
-        log.warning(f"Removed {path.name}, a save that was cut short.")
-    is_another = folder.metadata().get("identity", run.start.identity) != run.start.identity
-    if folder.metrics() and (is_another or not run.start.origin.earlier) and not list_checkpoints(folder.path):
+def _forget_stale_metrics(run: Run, identity: Identity, folder: RunFolder, first_step: int) -> None:
+    stored = folder.metadata()
+    is_another = bool(stored) and not Identity.from_stored(stored["identity"]).is_same_run(identity)
+    if folder.metrics() and (is_another or not run.start.earlier) and not list_checkpoints(folder.path):
         log.warning(
             f"The earlier attempt left no checkpoint in {folder.path}, so this one starts from step {first_step}."
         )
         write_text(folder.metrics_file, "")
-    if folder.metadata().get("validation_fingerprint", job.validation_fingerprint) != job.validation_fingerprint:
+    if stored.get("validation_fingerprint", run.validation_fingerprint) != run.validation_fingerprint:
+        # The first step's validation must not be taken for one on the new data.
         lines = [line for line in folder.metrics() if line["step"] < first_step or "eval_loss" not in line]
-        write_lines(folder.metrics_file, lines)  # so that this step's validation is not taken for one on the new data
-    check_disk(job, folder, first_step)
-    if run.start.source and run.learner.tokenizer is not None and not resumed:
-        _note_markers(job, run.start.source.base)
-    nccl = torch.cuda.nccl.version() if run.world.device.type == "cuda" else None
-    folder.begin(
-        {
-            **take_snapshot(),
-            "nccl": ".".join(map(str, nccl)) if nccl else None,
-            "torch_cuda": torch.version.cuda,
-            "nodes": nodes,
-            "layout": {**dataclasses.asdict(job.layout), "data": job.layout.data, "offload": recipe.offloads},
-            "kernel": run.engine.backend.description,
-            "memory_levels": list(run.engine.decoder.memory.levels),
-            "chunk_tokens": job.planner.chunk_tokens,
-            "data_fingerprint": [dataset.index.fingerprint for dataset in job.train],
-            "validation_fingerprint": job.validation_fingerprint,
-            "identity": run.start.identity,
-            "batch_flags": batch_flags(recipe),
-            "resumed_from_step": first_step,
-            "steps": job.schedule.steps,
-        }
-    )
-    if resumed and resumed.manifest["wandb_id"] and not folder.metadata()["wandb"]:
-        folder.update(wandb={"id": resumed.manifest["wandb_id"]})
-    # With the batch stated once, the file gives the same steps on any layout.
-    batch = {"global_batch_size": job.layout.batch, "per_device_train_batch_size": None}
-    write_text(folder.recipe_file, dump_recipe(redact(recipe.model_dump() | batch)))
+        write_lines(folder.metrics_file, lines)
 
 
-def describe_weights(run: Run, step: int) -> dict[str, Any]:
-    """What a checkpoint's manifest and the export need to know of the run."""
-    recipe, identity = run.job.recipe, run.start.identity
+def _note_untrained_markers(run: Run) -> None:
+    markers = untrained_tokens(run.model, sampled_ids(run.train))
+    if not markers:
+        return
+    outcome = "The model must first learn them, so an instruct model may be the better start."
+    if run.spec.adapter and run.shape.head_trains:
+        outcome = "So the embedding and the head train whole beside the adapter."
+    elif run.spec.adapter:
+        outcome = "This adapter cannot train them, and may never learn to stop. Start from the instruct model."
+    log.warning(f"The data uses {', '.join(markers)}, whose embeddings look untrained, as in a base model. {outcome}")
+
+
+def _describe_attempt(run: Run, identity: Identity, learner: Learner, first_step: int) -> dict[str, Any]:
+    nccl = torch.cuda.nccl.version() if learner.world.device.type == "cuda" else None
+    return {
+        "nccl": ".".join(map(str, nccl)) if nccl else None,
+        "torch_cuda": torch.version.cuda,
+        "layout": {**asdict(run.layout), "data": run.layout.data, "offload": run.recipe.offloads},
+        "kernel": learner.kernel_description,
+        "memory_levels": list(learner.memory.levels),
+        "chunk_tokens": learner.memory.chunk_tokens,
+        "data_fingerprint": [dataset.index.fingerprint for dataset in run.train],
+        "validation_fingerprint": run.validation_fingerprint,
+        "validates_by_cross_entropy": run.objective.for_validation().is_plain,
+        "measures": [asdict(measure) for measure in run.objective.measures],
+        "identity": identity.to_stored(),
+        "batch_flags": batch_flags(run.recipe),
+        "resumed_from_step": first_step,
+        "steps": run.schedule.steps,
+    }
+
+
+def provenance_of(run: Run, step: int) -> Provenance:
+    recipe = run.recipe
+    identity = run.identity
     summary = {
         "base model": recipe.model_name_or_path,
         "parent checkpoint": recipe.parent_checkpoint,
@@ -92,18 +107,56 @@ def describe_weights(run: Run, step: int) -> dict[str, Any]:
         "datasets": recipe.tokenized_mds_train,
         "objective": None if recipe.objective_name == "sft" else recipe.objective_name,
         **{key.removesuffix("_name_or_path"): name for key, name in recipe.other_models.items()},
-        "longest training document": run.job.longest_document,
-        **{key: identity[key] for key in ("data", "global_batch_size", "learning_rate", "steps")},
+        "longest training document": run.longest_document,
+        "data": identity.order.datasets,
+        "global_batch_size": identity.order.global_batch_size,
+        "learning_rate": identity.updates.learning_rate,
+        "steps": identity.updates.steps,
     }
-    return {
-        "step": step,
-        "identity": identity,
-        "batch_flags": batch_flags(recipe),
-        "run": digest(
-            [{k: x for k, x in identity.items() if not k.startswith(SCRIPT)}, str(run.folder.path.resolve())]
-        ),
-        "origin": resuming.origin(recipe),
-        "export_dtype": run.job.export_dtype,
-        "export_rounding": recipe.export_rounding,
-        "summary": redact(summary),
-    }
+    owner = digest([identity.to_stored(), str(Path(recipe.output_dir).expanduser().resolve())])
+    return Provenance(owner, step, redact(summary))
+
+
+def finish_run(run: Run, learner: Learner, folder: RunFolder, step: int, exported_step: int) -> None:
+    """Export the model, measure what rounding has left of the update, and mark the run finished."""
+    world = learner.world
+    learner.export(folder.path, provenance_of(run, exported_step))
+    rounding = learner.export_rounding
+    parent = run.start.parent
+    has_its_start = not run.start.has_lost_its_parent and (not parent or parent.path.is_dir())
+    left = {}
+    if rounding.dtype != torch.float32 and all(world.gather(has_its_start)):
+        left = surviving_update(learner.trained_parameters, run.model.weights.read, rounding, world)
+    if left and not rounding.stochastic and left["error"] > 0.25:
+        checkpoint = checkpoint_path(folder.path, exported_step)
+        again = command(
+            "export", checkpoint, "--export_rounding", "stochastic", "--output_dir", folder.path / "stochastic"
+        )
+        log.warning(
+            f"Rounding to {str(rounding.dtype).removeprefix('torch.')} kept {left['along']:.0%} of the update that "
+            f"training made, with an error of {left['error']:.0%} of its size. export_rounding stochastic keeps it"
+            + (f": {again}" if checkpoint.is_dir() else ".")
+        )
+    world.first(
+        lambda: folder.update(state="finished", step=step, exported_step=exported_step, exported_update=left or None)
+    )
+    log.info(f"Finished. The model is in {folder.path}")
+
+
+def mend_export(run: Run, folder: RunFolder) -> bool:
+    """Export a finished run again if its model is gone or cut short. Returns whether it was."""
+    problem = model_damage(folder.path)
+    if not problem:
+        return False
+    finished = stored_work(run.recipe, folder)
+    checkpoint = finished and finished.checkpoint()
+    if not checkpoint:
+        raise UserError(
+            f"The run in {folder.path} is finished, but its model is damaged ({problem}), and its last checkpoint "
+            "is gone too. Restore either from a backup, or train again with a new output_dir."
+        )
+    log.warning(f"The run's model is damaged ({problem}), so it is exported again from {checkpoint.path}.")
+    recipe = run.recipe
+    weights = exported_from(checkpoint, recipe.export_dtype, recipe.export_rounding)
+    write_export(weights, folder.path, Provenance.of(checkpoint), run.model.base_folder, recipe.cache_dir)
+    return True

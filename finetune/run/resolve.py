@@ -1,136 +1,317 @@
-"""Everything that a run would refuse before it needs its devices.
+"""The one way from a recipe to a `Run`. `plan`, `submit`, `sweep`, `doctor`, `train` and the Trainer all come here.
 
-`train`, `submit`, `sweep` and `doctor` all come here. Downloads and scans happen here too, so that no collective
-ever waits on them.
+Resolving reads the model's config, the data, and whatever the run's folder already holds. It joins no process group,
+so no collective ever waits on its downloads and scans. `run/checks.py` then says whether the run may start.
 """
 
-import shutil
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from finetune.config.layout import resolve_layout
+import numpy as np
+
+from finetune.config.layout import Layout, batch_flags, resolve_layout
 from finetune.config.recipe import Recipe
-from finetune.learner.comparison import check_training
-from finetune.learner.objectives.base import Objective
-from finetune.models import adapter as adapters
-from finetune.models.checkpoint.format import ASSETS, list_checkpoints
-from finetune.models.config import source_folder
-from finetune.models.export.files import model_damage
-from finetune.models.model import check_base_of
-from finetune.models.weight_files import SourceWeights, has_weights
-from finetune.models.weights import Source
-from finetune.run import identity, resuming
+from finetune.data.shards.markers import with_marker
+from finetune.data.shards.mixture import Dataset, open_dataset, with_basic_columns
+from finetune.data.steps import default_max_tokens, make_order
+from finetune.data.synthetic import synthetic_books
+from finetune.data.tokenizer import tokens_up_to
+from finetune.engine.parallel.splitting import check_split
+from finetune.engine.shape import shape_of
+from finetune.learner.objectives.base import Objective, SecondModel
+from finetune.learner.objectives.choice import check_columns, make_objective
+from finetune.learner.setup import check_ring_suits, make_planner
+from finetune.models.adapter import ALL_LINEAR, adapter_folder
+from finetune.models.checkpoint.format import Checkpoint
+from finetune.models.families import refuse_unknown
+from finetune.models.identity import ModelIdentity
+from finetune.models.model import Model
+from finetune.models.opening import open_model
+from finetune.models.rope import plain_rope
+from finetune.models.vocabulary import special_tokens_in, untrained_tokens, with_room_for, with_tables_trained
 from finetune.run.folder import RunFolder
-from finetune.run.run import Job, build_job, checked_tokenizer, prepare
-from finetune.run.samples import sample_records
-from finetune.run.second import Second, open_second
-from finetune.run.start import Origin, find_origin
-from finetune.run.tokens import untrained_markers, with_tables_trained
-from finetune.support.console import size
+from finetune.run.inputs import check_inputs
+from finetune.run.run import Run, longest_document
+from finetune.run.schedule import make_schedule
+from finetune.run.start import Start, find_start
 from finetune.support.errors import UserError
-from finetune.support.files import digest
+from finetune.support.hub import has_weights
+from finetune.support.store import cache_root
 
 
-@dataclass(frozen=True)
-class Checked:
-    job: Job
-    folder: RunFolder
-    tokenizer: Any
-    origin: Origin
+def resolve(
+    recipe: Recipe,
+    ranks: int,
+    ranks_per_node: int,
+    objective: Objective | None = None,
+    *,
+    books: list[tuple[int, int]] | None = None,
+    download: bool = True,
+) -> Run:
+    """Resolve a recipe for a number of ranks.
 
+    Args:
+        objective: A script's objective, in place of the recipe's.
+        books: For a plan without shards, the tokens and the number of examples of each book.
+        download: If False, weights are used only where they are at hand already.
+    """
+    of_recipe = make_objective(recipe)
+    objective = objective or of_recipe
+    start = find_start(recipe, RunFolder(recipe.output_dir) if recipe.output_dir else None)
+    layout = resolve_layout(recipe, ranks, ranks_per_node, _continued_batch(recipe, start))
+    check_inputs(recipe, with_data=not books, with_model=not _is_named_by_its_parent(recipe, start))
 
-@dataclass(frozen=True)
-class Start:
-    """Where the weights of step 0 come from. An earlier run's checkpoint overrides the source where it has them."""
-
-    source: Source | None  # None if that checkpoint has all weights
-    origin: Origin
-    stored: SourceWeights | Path  # the files, or the checkpoint's assets, that say how to store the weights
-    second: Second | None  # the objective's second model
-    identity: dict[str, Any]  # all that decides the run's steps
-
-
-def _for_untrained_markers(job: Job, origin: Origin) -> Job:
-    """A new LoRA also trains the embedding and the head where the data's turn markers need that to end an answer."""
-    recipe, record = job.recipe, origin.earlier or (origin.parent and origin.parent.manifest)
-    if not recipe.lora_r or job.spec.marker or recipe.lora_modules_to_save:
-        return job
-    if record:  # it was decided at the first start
-        needed = "adapter modules_to_save" in record["identity"]
-    elif has_weights(folder := source_folder(recipe)):
-        weights = Source.checked(folder, job.spec).base
-        needed = bool(untrained_markers(job.spec, job.train, source_folder(recipe, recipe.tokenizer_name), weights))
+    model = _open_starting_model(recipe, start)
+    assumptions: tuple[str, ...] = ()
+    if books:
+        train = [synthetic_books(books, model.spec.marker)]
+        validation = []
     else:
-        needed = False
-    return (
-        build_job(recipe, job.layout, with_tables_trained(job.spec), job.train, job.validation, job.objective)
-        if needed
-        else job
+        train = open_datasets(recipe, recipe.tokenized_mds_train)
+        validation = open_datasets(recipe, recipe.tokenized_mds_validation)
+        model = with_room_for(model, _highest_id([*train, *validation]))
+        model, assumptions = _for_untrained_markers(model, recipe, start, train, download)
+        model = _trained_on(model, recipe, train)
+    check_split(shape_of(model.spec), layout)
+    train = suited_datasets(train, model, layout)
+    validation = suited_datasets(validation, model, layout)
+    check_columns(objective, train)
+    check_columns(objective, validation, in_validation=True)
+
+    kept = start.kept
+    ordered = train
+    if kept.orders_by_basic_columns and not books:
+        ordered = [with_basic_columns(each, recipe.apply_instruct_masks, kept.groups_by_tokens_alone) for each in train]
+    shares_the_loss = recipe.mixture_unit == "targets" and not kept.mixture_shares_rows
+    order = make_order(
+        ordered, layout.batch, recipe.prefix_group_size, recipe.seed, recipe.mixture_unit, shares_the_loss
+    )
+    max_tokens = recipe.per_device_max_tokens or default_max_tokens(train, order)
+    return Run(
+        recipe=recipe,
+        layout=layout,
+        start=start,
+        model=model,
+        train=train,
+        validation=validation,
+        order=order,
+        ordered=ordered,
+        planner=make_planner(recipe, layout, model.spec, max_tokens),
+        schedule=make_schedule(recipe, order.steps_per_epoch),
+        objective=objective,
+        second_model=_open_second_model(recipe, layout, start, model, objective, train, validation),
+        assumptions=assumptions,
     )
 
 
-def check_run(recipe: Recipe, ranks: int, ranks_per_node: int, objective: Objective | None = None) -> Checked:
-    """Check the folder, the layout, the model's config, the data and the tokenizer. No weights are fetched."""
-    if not recipe.output_dir:
-        raise UserError("No output_dir is set. Give --output_dir a new folder for the run.")
-    folder = RunFolder(recipe.output_dir)
-    folder.check_ours()
-    origin = find_origin(recipe, folder)
-    layout = resolve_layout(recipe, ranks, ranks_per_node, resuming.resumed_batch(recipe, origin.continued))
-    job = prepare(recipe, layout, origin.config, objective, origin.rules)
-    if (tokenizer := checked_tokenizer(job)) is not None:
-        job = _for_untrained_markers(job, origin)
-    origin.check(job, folder)
-    sample_records(recipe)
-    return Checked(job, folder, tokenizer, origin)
+def _continued_batch(recipe: Recipe, start: Start) -> int | None:
+    """Return the batch of the steps that go on, unless its flags changed. On other ranks they would give another."""
+    work = start.continued
+    return work.identity.order.global_batch_size if work and work.batch_flags == batch_flags(recipe) else None
 
 
-def _checked_source(checked: Checked) -> Source:
-    """The model's own files. An adapter of ours, wherever it comes from, must have been trained on them."""
-    job, adapter = checked.job, checked.job.spec.adapter
-    source = Source.checked(source_folder(job.recipe, weights=True), job.spec, job.recipe.seed, job.recipe.cache_dir)
-    checkpoints = checked.origin.parent and checked.origin.parent.path, checked.origin.earlier.get("path")
-    homes = [adapters.adapter_folder(path) or path / ASSETS for path in checkpoints if path]
-    if adapter and adapter.folder:
-        homes.append(Path(adapter.folder))
-    for home in homes:
-        check_base_of(home, source.base)
-    return source
+# The model.
 
 
-def _stored_as(checked: Checked) -> SourceWeights | Path:
-    home: Path = checked.origin.parent.path if checked.origin.parent else checked.origin.earlier["path"]
-    is_export = not (home / ASSETS).is_dir() and not model_damage(home)
-    return Source.checked(home, checked.job.spec).base if is_export else home / ASSETS
+def _is_named_by_its_parent(recipe: Recipe, start: Start) -> bool:
+    return start.kind == "stage" and not recipe.init_from_checkpoint
 
 
-def check_start(checked: Checked) -> Start:
-    """Fetch and check the starting weights, the second model's, and the integrations that the run reports to."""
-    from finetune.run.arguments import check_reporters  # imports the stock Trainer, which takes seconds
+def _open_starting_model(recipe: Recipe, start: Start) -> Model:
+    stored = start.continued.identity.model if start.continued else None
+    config = None
+    if stored and start.kept.keeps_its_model:
+        recipe = _without_what_is_stored(recipe, stored)
+        config = stored.config
+    elif stored and (start.kind != "model" or recipe.init_from_adapter):  # It keeps the config that it began with.
+        config = stored.config
+    if start.kind == "model":
+        return open_model(recipe.model_name_or_path, recipe, training=True, config=config)
+    weights: Checkpoint | Path | None = start.parent
+    if not weights:
+        assert start.earlier
+        weights = start.earlier.checkpoint() or adapter_folder(start.earlier.path) or start.earlier.path
+    base = None if _is_named_by_its_parent(recipe, start) else recipe.model_name_or_path
+    return open_model(weights, recipe, base=base, training=True, config=config)
 
-    job, recipe, earlier = checked.job, checked.job.recipe, checked.origin.earlier
-    check_reporters(recipe.report_to)
-    if not job.spec.is_tested:
-        check_training(job.spec)
-    source = _checked_source(checked) if job.spec.adapter or not recipe.parent_checkpoint else None
-    names = {identity.WEIGHTS: checked.origin.name_of_weights(recipe, source)}
-    if second := open_second(job, checked.origin, names[identity.WEIGHTS]):
-        names[second.model.role] = digest(second.fingerprint)
-    described = identity.describe(job, checked.origin.rules, names)
-    if earlier:
-        identity.refuse_changes(earlier["path"], earlier["identity"], described)
-    return Start(source, checked.origin, source.base if source else _stored_as(checked), second, described)
+
+def _without_what_is_stored(recipe: Recipe, stored: ModelIdentity) -> Recipe:
+    """Take out the settings that a stored model has already, and that would now be read in another way.
+
+    A scaled rope now also sets the model's lengths, and `all-linear` now adds to the names beside it.
+    """
+    text = stored.config.get("text_config", stored.config)
+    ropes = [text, *({"rope_parameters": table} for table in (text.get("rope_parameters") or {}).values())]
+    overrides = plain_rope(recipe.config_overrides)
+    given = overrides.get("rope_scaling")
+    if given and any(given.items() <= (plain_rope(rope).get("rope_scaling") or {}).items() for rope in ropes):
+        del overrides["rope_scaling"]
+    named = [name for name in recipe.lora_target_modules if name != ALL_LINEAR]
+    return recipe.model_copy(update={"config_overrides": overrides, "config_name": None, "lora_target_modules": named})
 
 
-def check_disk(job: Job, folder: RunFolder, first_step: int) -> str:
-    """Refuse a run whose checkpoints and export would not fit. Returns a line that gives the figures."""
-    place = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
-    needed, free = job.disk_bytes(first_step, len(list_checkpoints(folder.path))), shutil.disk_usage(place).free
-    figures = f"The run needs {size(needed)} in {folder.path}, which has {size(free)} free."
-    if needed > free:
-        raise UserError(
-            f"{figures} A checkpoint takes {size(job.checkpoint_bytes())}. "
-            "Lower save_total_limit, free some space, or choose another output_dir."
+def _for_untrained_markers(
+    model: Model, recipe: Recipe, start: Start, train: list[Dataset], download: bool
+) -> tuple[Model, tuple[str, ...]]:
+    """A new LoRA also trains the embedding and the head, where the data's turn markers need that to end an answer.
+
+    Returns the model, and what had to be assumed.
+    """
+    if not recipe.lora_r or model.spec.marker or recipe.lora_modules_to_save or not model.base:
+        return model, ()
+    stored = start.earlier.identity.model if start.earlier else start.parent and start.parent.model
+    if stored:  # It was decided at the first start.
+        return with_tables_trained(model) if "modules_to_save" in stored.adapter else model, ()
+    ids = sampled_ids(train)
+    if not special_tokens_in(model, ids):
+        return model, ()
+    if not download and not has_weights(model.base.folder()):
+        assumption = (
+            "The weights are not at hand, so this takes the model to know the data's turn markers. If it is a base "
+            "model that does not, its embedding and head train too. To plan for that, add "
+            "--lora_modules_to_save embed_tokens lm_head"
         )
-    return figures
+        return model, (assumption,)
+    return with_tables_trained(model) if untrained_tokens(model, ids) else model, ()
+
+
+def sampled_ids(datasets: list[Dataset]) -> np.ndarray:
+    """Return the tokens of each dataset's first, middle and last row."""
+    rows = [(each.shards, row) for each in datasets for row in {0, len(each.shards) // 2, len(each.shards) - 1}]
+    return np.concatenate([shards[row].ids for shards, row in rows])
+
+
+def _trained_on(model: Model, recipe: Recipe, train: list[Dataset]) -> Model:
+    """Return the model with the template, the stop ids and the context that its data gives it."""
+    manifests = [manifest for dataset in train for manifest in dataset.shards.manifests()]
+    stop_ids = tuple(token for manifest in manifests for token in manifest["stop_ids"])
+    return replace(
+        model,
+        given_template=_template_of_data(recipe, train) or model.given_template,
+        trained_stop_ids=stop_ids if manifests else None,
+        extended_length=model.extended_length and max(model.extended_length, longest_document(train)),
+    )
+
+
+def _packed_templates(datasets: list[Dataset]) -> dict[str, str]:
+    """Return each chat template that packed some of the data, with the first dataset that it packed."""
+    found: dict[str, str] = {}
+    for dataset in datasets:
+        for manifest in dataset.shards.manifests():
+            if manifest["chat_template"]:
+                found.setdefault(manifest["chat_template"]["text"], dataset.shards.location)
+    return found
+
+
+def _template_of_data(recipe: Recipe, train: list[Dataset]) -> str | None:
+    """Return the template that packed the data, unless the recipe's `chat_template` is a file."""
+    if not recipe.chat_template:
+        templates = _packed_templates(train)
+        if len(templates) > 1:
+            first, second, *_ = templates.values()
+            raise UserError(
+                f"{first} and {second} were packed with different chat templates, and a model is served with one. "
+                f"Pack them alike, or say which is served: --chat_template {first}"
+            )
+        return next(iter(templates), None)
+    place = Path(recipe.chat_template).expanduser()
+    if place.is_file():
+        return None
+    named = [
+        dataset
+        for dataset in train
+        if dataset.shards.location == recipe.chat_template or dataset.shards.folder.resolve() == place.resolve()
+    ]
+    if not (templates := _packed_templates(named)):
+        raise UserError(
+            f"chat_template is {place}, which is neither a Jinja file nor one of the run's datasets of chats."
+        )
+    return next(iter(templates))
+
+
+# The data.
+
+
+def open_datasets(recipe: Recipe, entries: Iterable[str]) -> list[Dataset]:
+    return [open_dataset(entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks) for entry in entries]
+
+
+def _highest_id(datasets: list[Dataset]) -> int:
+    return max(int(dataset.index.row_max_id.max()) for dataset in datasets)
+
+
+def suited_datasets(datasets: list[Dataset], model: Model, layout: Layout) -> list[Dataset]:
+    """Check datasets against a model. For an activated adapter, they are returned with their counts of its tokens."""
+    spec = model.spec
+    shape = shape_of(spec)
+    if spec.marker:
+        datasets = [
+            with_marker(each, spec.marker, model.tokenizer_folder) if each.adapted is None else each
+            for each in datasets
+        ]
+    for dataset in datasets:
+        dataset.check_vocabulary(shape.vocabulary)
+        if layout.ring > 1:
+            check_ring_suits(shape, spec, longest_document([dataset]))
+        if not dataset.targets.any():
+            raise UserError(
+                f"{dataset.shards.location} has no target tokens: its mask is all zeros. "
+                "Pack it again, or set apply_instruct_masks false to train on every token."
+            )
+    return datasets
+
+
+# The second model.
+
+
+def _open_second_model(
+    recipe: Recipe,
+    layout: Layout,
+    start: Start,
+    model: Model,
+    objective: Objective,
+    train: list[Dataset],
+    validation: list[Dataset],
+) -> Model | None:
+    wanted = objective.second_model
+    datasets = [*train, *validation]
+    if not wanted or all(wanted.role in dataset.index.complete_columns for dataset in datasets):
+        return None
+    if not wanted.name and start.kind == "branch":  # A branch keeps the model that its parent started from.
+        first = open_model(recipe.model_name_or_path, recipe, training=True, config=model.spec.values)
+        return replace(first, spec=model.spec)
+    if not wanted.name:
+        return model
+
+    second = open_model(wanted.name, Recipe(cache_dir=recipe.cache_dir))
+    refuse_unknown(second.spec.values, second.spec.text["model_type"], recipe.allow_untested_model)
+    _check_same_tokens(wanted, second, model, _highest_id(datasets))
+    longest = longest_document(train)
+    if longest > second.spec.positions and not start.earlier:  # A run that has begun cannot change its teacher.
+        raise UserError(
+            f"The longest document has {longest:,} tokens, and {wanted.name} is made for "
+            f"{second.spec.positions:,}. Its scores beyond that would mean nothing. Choose one with a longer context, "
+            "or extend the rope in a copy of its config.json."
+        )
+    suited_datasets([replace(dataset, adapted=None) for dataset in datasets if second.spec.marker], second, layout)
+    if layout.ring > 1:
+        check_ring_suits(shape_of(second.spec), second.spec, longest)
+    return second
+
+
+def _check_same_tokens(wanted: SecondModel, second: Model, model: Model, highest_id: int) -> None:
+    second_size = shape_of(second.spec).vocabulary
+    own_size = shape_of(model.spec).vocabulary  # The two embeddings may be padded to different sizes.
+    if second.tokenizer is None or model.tokenizer is None:
+        is_same = second_size == own_size
+    else:
+        last = max(second_size, own_size) if wanted.gives_states else highest_id
+        is_same = highest_id < second_size and tokens_up_to(second.tokenizer, last) == tokens_up_to(
+            model.tokenizer, last
+        )
+    if not is_same:
+        raise UserError(
+            f"The {wanted.role} {wanted.name} has another vocabulary than the model, so its scores would be of other "
+            f"tokens. Choose a {wanted.role} with the same tokenizer."
+        )

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from finetune.config.recipe import Recipe
-from finetune.config.rules import RULES
 from finetune.support.errors import UserError
 from finetune.support.limits import STEPS
 
@@ -33,14 +32,14 @@ def share_of(ratio: float, steps: int) -> int:
     return math.ceil(round(ratio * steps, 9))
 
 
-def make_schedule(recipe: Recipe, steps_per_epoch: int, rules: int = RULES) -> Schedule:
+def make_schedule(recipe: Recipe, steps_per_epoch: int) -> Schedule:
     steps = recipe.max_steps if recipe.max_steps > 0 else share_of(recipe.num_train_epochs, steps_per_epoch)
     if steps > STEPS:
         raise UserError(
             f"The run would have {steps:,} steps, and the limit is {STEPS:,}. Lower num_train_epochs, or a budget."
         )
     warmup, decay = recipe.warmup_steps or share_of(recipe.warmup_ratio, steps), 0
-    if steps == 1 and rules == RULES:  # warm-up begins at a rate of 0, so it would learn nothing
+    if steps == 1:  # warm-up begins at a rate of 0, so it would learn nothing
         warmup = 0
     if recipe.lr_scheduler_type == "warmup_stable_decay":
         decay = recipe.decay_steps or share_of(recipe.decay_ratio, steps)

@@ -3,20 +3,23 @@
 import json
 import re
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from finetune.config.rules import RULES
+from finetune.learner.learner import Learner
 from finetune.learner.objectives.base import Objective
 from finetune.models.build import body_of, layers_of
 from finetune.models.families import family_of
-from finetune.models.identity import SCRIPT
-from finetune.run import identity, resuming
-from finetune.run.assembly import Run
+from finetune.run.checkpoints import StoredWork
+from finetune.run.identity import Identity, ScriptChoices, refuse_another_script
+from finetune.run.run import Run
 from finetune.support.errors import UserError
 from finetune.support.files import digest
 from finetune.support.secrets import redact
+
+if TYPE_CHECKING:
+    from finetune.run.trainer import Trainer
 
 _OPTIMIZER_METHODS = (
     "create_optimizer", "create_scheduler", "create_optimizer_and_scheduler", "get_optimizer_cls_and_kwargs",
@@ -36,29 +39,54 @@ def _plain(values: dict[str, Any]) -> dict[str, Any]:
     return dict(redact(json.loads(json.dumps(settings))))
 
 
-def _describe_objective(objective: Objective | None) -> dict[str, Any]:
+def _describe_objective(objective: Objective | None) -> list[Any] | None:
     if objective is None or objective.is_plain:
-        return {}
-    of_classes = {
-        key: x for kind in type(objective).__mro__[::-1] if kind is not Objective for key, x in vars(kind).items()
-    }
-    return {f"{SCRIPT}objective": [type(objective).__name__, _plain(of_classes | getattr(objective, "__dict__", {}))]}
+        return None
+    classes = [kind for kind in reversed(type(objective).__mro__) if kind is not Objective]
+    attributes = {key: value for kind in classes for key, value in vars(kind).items()}
+    return [type(objective).__name__, _plain(attributes | getattr(objective, "__dict__", {}))]
 
 
 def frozen_names(parameters: dict[str, nn.Parameter]) -> list[str]:
     return [name for name, parameter in parameters.items() if not parameter.requires_grad]
 
 
-def _describe_choices(trainer: Any, frozen: list[str]) -> dict[str, Any]:
-    """Those that differ from what the command line would do."""
-    homes = {name: getattr(trainer, name).__module__ for name in _OPTIMIZER_METHODS}
-    kind, options = trainer.optimizer_cls_and_kwargs or (None, {})
-    found = {
-        "methods": [name for name, module in homes.items() if not str(module).startswith("finetune.")],
-        "optimizer": kind and [getattr(kind, "__name__", type(kind).__name__), _plain(options)],
-        "frozen weights": frozen and f"{len(frozen)}, from {frozen[0]} on ({digest(frozen)})",
-    }
-    return {SCRIPT + key: value for key, value in found.items() if value}
+class Script:
+    """Watches what a script does with its Trainer, from the moment when the Trainer is built."""
+
+    def __init__(self, learner: Learner, objective: Objective | None) -> None:
+        self.guard = ModelGuard(learner)
+        self._learner = learner
+        self._objective = _describe_objective(objective)  # It is described now, before it can keep counts of its own.
+        self._chosen: list[str] = []  # The weights that the script has frozen.
+        self._left: list[str] | None = None  # The weights that were frozen when the last `train` ended.
+
+    def checked_identity(self, trainer: "Trainer", run: Run, earlier: StoredWork | None) -> Identity:
+        """Return the run's identity with the script's choices, and refuse to go on with another script's steps."""
+        frozen = frozen_names(self._learner.trained_parameters)
+        if frozen != self._left:  # Otherwise any change was made by callbacks, in an earlier `train`.
+            self._chosen = frozen
+        self.guard.check()
+        identity = replace(run.identity, script=self._choices(trainer))
+        if earlier:
+            refuse_another_script(earlier.path, earlier.identity, identity)
+        elif parent := run.start.continued:
+            refuse_another_script(parent.path, parent.identity.as_branch(identity), identity)
+        return identity
+
+    def note_end(self) -> None:
+        self._left = frozen_names(self._learner.trained_parameters)
+
+    def _choices(self, trainer: "Trainer") -> ScriptChoices:
+        homes = {name: str(getattr(trainer, name).__module__) for name in _OPTIMIZER_METHODS}
+        kind, options = trainer.optimizer_cls_and_kwargs or (None, {})
+        frozen = self._chosen
+        return ScriptChoices(
+            objective=self._objective,
+            frozen_weights=f"{len(frozen)}, from {frozen[0]} on ({digest(frozen)})" if frozen else None,
+            optimizer=[getattr(kind, "__name__", type(kind).__name__), _plain(options)] if kind else None,
+            optimizer_methods=[name for name, module in homes.items() if not module.startswith("finetune.")] or None,
+        )
 
 
 def describe_groups(optimizer: Any, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
@@ -86,38 +114,13 @@ def refuse_other_groups(where: Any, old: list[dict[str, Any]], new: list[dict[st
         )
 
 
-class Script:
-    def __init__(self, run: Run, objective: Objective | None) -> None:
-        self.run, self.guard = run, ModelGuard(run.engine.model)
-        self._objective = _describe_objective(objective)  # now, before it can keep counts of its own
-        self._chosen: list[str] = []  # the frozen weights, as the script chose them
-        self._left: list[str] | None = None  # and as the last `train` left them
-
-    def record(self, trainer: Any) -> None:
-        """Add its choices to the run's identity, and refuse to go on with another script's steps."""
-        run, origin = self.run, self.run.start.origin
-        if (frozen := frozen_names(run.engine.own_parameters)) != self._left:  # or else callbacks made any change
-            self._chosen = frozen
-        self.guard.check(dict(run.engine.model.named_parameters()), run.engine.own_parameters)
-        if origin.rules < RULES:
-            return
-        described = {key: x for key, x in run.start.identity.items() if not key.startswith(SCRIPT)}
-        described |= self._objective | _describe_choices(trainer, self._chosen)
-        if record := run.world.first(lambda: resuming.earlier(run.job.recipe, run.folder)):
-            identity.refuse_another_script(record["path"], record["identity"], described)
-        elif origin.branch:
-            identity.refuse_another_script(origin.branch.path, origin.branch.manifest["identity"], described, True)
-        run.start = replace(run.start, identity=described)
-
-    def note_end(self) -> None:
-        self._left = frozen_names(self.run.engine.own_parameters)
-
-
 class ModelGuard:
     """Refuses changes to `trainer.model` that a step would silently pass over."""
 
-    def __init__(self, model: Any) -> None:
-        """The layers' halves and the chunked loss use these modules' weights, but never call the modules."""
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        model = learner.model
+        # The layers' halves and the chunked loss use these modules' weights, but never call the modules.
         parts = "self_attn|linear_attn|conv1d"
         if family_of(model.config.model_type).written_out:
             parts += "|rotary_emb|mlp|block_sparse_moe|experts"
@@ -133,15 +136,19 @@ class ModelGuard:
     def _hooks(module: nn.Module) -> set[int]:
         return {key for kind in _HOOKS for key in getattr(module, kind)}
 
-    def check(self, parameters: dict[str, nn.Parameter], own: dict[str, nn.Parameter]) -> None:
+    def check_hooks(self) -> None:
         for name, (module, ours) in self.passed_over.items():
             if self._hooks(module) - ours:
                 raise UserError(
                     f"There is a hook on {name}, which training never calls as a whole. Hook a linear map, a norm or "
                     "the embedding, or change the loss with an Objective."
                 )
-        for name, parameter in parameters.items():
-            if parameter.requires_grad and name not in own:
+
+    def check(self) -> None:
+        self.check_hooks()
+        trained = self._learner.trained_parameters
+        for name, parameter in self._learner.model.named_parameters():
+            if parameter.requires_grad and name not in trained:
                 raise UserError(
                     f"{name} was unfrozen, but beside an adapter it would not be trained or saved. "
                     "Name its module in lora_modules_to_save."

@@ -1,87 +1,214 @@
-"""The second model's pass over the data. It is made once, goes on after a kill on any layout, and frees the model."""
+"""The scores of a teacher, a reference or a sampler. That model goes over the data once, and is then freed.
+
+The scores lie on disk beside the run, where other runs find them, and a pass that was killed goes on from there on any
+layout. Each file holds the losses of a fixed set of rows, with NaN for those that no run has needed yet; or else the
+last hidden states of one row. A file appears whole or not at all, beside its checksum.
+"""
 
 import contextlib
 import functools
 import gc
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 
 from finetune.batching.step import Step
 from finetune.data.shards.mixture import Dataset
 from finetune.data.steps import plan_rows
 from finetune.engine.head import Head
 from finetune.engine.parallel.apply import compute_dtype
-from finetune.learner.blueprint import Blueprint
-from finetune.learner.learner import Learner
+from finetune.learner.learner import Learner, Workload
 from finetune.models.build import empty_model
-from finetune.run import score_files
-from finetune.run.score_files import ScoreFiles
-from finetune.run.second import Second
-from finetune.run.weights import Weights
+from finetune.models.model import Model
+from finetune.models.rounding import precision_name
+from finetune.run.run import Run
 from finetune.support.console import counted, log
-from finetune.support.errors import RunError
-from finetune.support.files import cache_entry, digest, write_json
+from finetune.support.errors import RunError, UserError
+from finetune.support.files import atomic_file, digest, write_json, write_text
 from finetune.support.secrets import redact
+from finetune.support.store import KeyedStore
 
-FORMAT, FOLDER = "long-finetune/teacher-losses", "teacher-losses"
+SCORES_FORMAT = "long-finetune/teacher-losses"
+SCORES_FOLDER = "teacher-losses"
+SCORES_VERSION = 2  # Version 1 has no checksums, and serves only the runs that began with it.
+ROWS_PER_FILE = 64
 _STATES_AT_ONCE = 2**26  # values
 
+Wanted = list[tuple[Dataset, list[int]]]  # Some rows of each of some datasets.
 
-def _pieces(files: ScoreFiles, rows: list[int]) -> Iterator[list[int]]:
-    piece: list[int] = []
-    for row in rows:
-        values = files.width and files.width * sum(map(files.targets, [*piece, row]))
-        if piece and (len(piece) == score_files.ROWS_PER_FILE or values > _STATES_AT_ONCE):
-            yield piece
-            piece = []
-        piece.append(row)
-    if piece:
-        yield piece
+
+@dataclass(frozen=True)
+class ScoreFiles:
+    """One model's scores of one dataset."""
+
+    dataset: Dataset
+    store: KeyedStore
+    name: str  # It names the model, and what the model gives.
+    version: int
+    width: int = 0  # The size of a hidden state, if the files hold those.
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The rows in the order of the files. Rows that share a prefix lie side by side, to be scored together."""
+        return np.argsort(self.dataset.index.row_groups(), kind="stable")
+
+    @cached_property
+    def key(self) -> list[object]:
+        data = self.dataset.index.fingerprint, self.dataset.use_mask, self.order.tolist(), self._rows_per_file
+        return [self.version, self.name, *data]
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.store.path(self.key)
+
+    def targets(self, row: int) -> int:
+        _, span = self._locate(row)
+        return int(span.stop - span.start)
+
+    def unscored(self, rows: list[int]) -> list[int]:
+        """Return those of the rows that have no scores yet. `rows` must be in the order of the files."""
+        load = functools.lru_cache(1)(self._load)
+        places = map(self._locate, rows)
+        return [row for row, (number, span) in zip(rows, places, strict=True) if self._part(load(number), span) is None]
+
+    def read(self, row: int) -> np.ndarray:
+        number, span = self._locate(row)
+        scores = self._part(self._load(number), span)
+        if scores is None:
+            raise RunError(f"{self._path(number)} was removed or damaged. Run the same command again to restore it.")
+        return scores
+
+    def write(self, rows: list[int], scores: np.ndarray) -> None:
+        """`scores` has those of each row in turn."""
+        files: dict[int, np.ndarray] = {}
+        ends = np.cumsum([self.targets(row) for row in rows])
+        for row, of_row in zip(rows, np.split(scores, ends[:-1]), strict=True):
+            number, span = self._locate(row)
+            if self.width:
+                files[number] = of_row
+                continue
+            if number not in files:
+                stored = self._load(number)
+                files[number] = np.full(self._count(number), np.nan, np.float32) if stored is None else np.array(stored)
+            files[number][span] = of_row
+        for number, values in files.items():
+            write_text(self._path(number).with_suffix(".xxh3"), xxhash.xxh3_64_hexdigest(values.tobytes()))
+            with atomic_file(self._path(number)) as file:
+                np.save(file, values)
+
+    @property
+    def _rows_per_file(self) -> int:
+        return 1 if self.width else ROWS_PER_FILE
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        return np.argsort(self.order)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        """How many targets come before each place in the order."""
+        counts = np.bincount(self.dataset.index.row, self.dataset.targets, len(self.order)).astype(np.int64)
+        return np.r_[0, np.cumsum(counts[self.order])]
+
+    def _path(self, number: int) -> Path:
+        return self.folder / f"{number:06}.npy"
+
+    def _count(self, number: int) -> int:
+        first = number * self._rows_per_file
+        stop = min(first + self._rows_per_file, len(self.order))
+        return int(self._starts[stop] - self._starts[first])
+
+    def _locate(self, row: int) -> tuple[int, slice]:
+        """Return the number of a row's file, and where its scores lie in that file."""
+        place = int(self._places[row])
+        number, within = divmod(place, self._rows_per_file)
+        return number, slice(*self._starts[place : place + 2] - self._starts[place - within])
+
+    def _load(self, number: int) -> np.ndarray | None:
+        """Map a file, so that a rank holds only the states that it uses. Returns None if it is missing or damaged."""
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            stored = np.load(self._path(number), "r")
+            if self.version > 1:
+                is_whole = self._path(number).with_suffix(".xxh3").read_text() == xxhash.xxh3_64_hexdigest(stored.data)
+            else:
+                is_whole = stored.any()
+            if is_whole and stored.shape == (self._count(number), *([self.width] if self.width else [])):
+                return stored
+        return None
+
+    def _part(self, stored: np.ndarray | None, span: slice) -> np.ndarray | None:
+        if stored is None or (not self.width and np.isnan(stored[span]).any()):
+            return None
+        return stored[span]
 
 
 class Scores:
-    """All ranks use it together."""
+    """A run's second model and its scores. All ranks use it together. `student` is the Learner that trains."""
 
-    def __init__(self, weights: Weights, second: Second) -> None:
-        self.run, self.weights, self.second, self.model = weights.run, weights, second, second.model
-        self.root = self.run.folder.path.absolute().parent / FOLDER
-        self.written = 0  # pieces, by this process
+    def __init__(self, run: Run, student: Learner) -> None:
+        assert run.scoring and run.objective.second_model
+        self.run = run
+        self.student = student
+        self.written = 0  # How many pieces this process has scored.
+        self._scoring = run.scoring
+        self._wanted = run.objective.second_model
+        self._role = self._wanted.role
+        root = Path(run.recipe.output_dir).expanduser().absolute().parent / SCORES_FOLDER
+        self._store = KeyedStore(root, "Put output_dir in a folder of your own")
         self._files: dict[tuple[str, bool], ScoreFiles] = {}
 
-    def _files_of(self, dataset: Dataset) -> ScoreFiles:
-        job, width = self.run.job, self.run.job.second_head[1]
-        kind = [] if self.model.role == "teacher" and not width else [self.model.role, width]
-        name = digest([self.second.fingerprint, job.recipe.bf16, *kind])
-        new = ScoreFiles(dataset, self.root, name, self.second.version, width)
-        return self._files.setdefault((dataset.shards.state, dataset.use_mask), new)
+    def rows_of_training(self) -> Wanted:
+        """Return the rows that the run's steps reach."""
+        run = self.run
+        reached: set[tuple[int, int]] = set()
+        for step in range(run.schedule.steps):
+            reached |= set(run.order.rows(step))
+            if len(reached) == sum(len(dataset.shards) for dataset in run.train):
+                break
+        return [(dataset, [row for owner, row in reached if owner == n]) for n, dataset in enumerate(run.train)]
 
-    def _is_needed(self, dataset: Dataset) -> bool:
-        return self.model.role not in dataset.index.complete_columns
+    def prepare(self, wanted: Wanted) -> None:
+        """Score those of these rows that are not on disk yet, and give the objective the head that it needs."""
+        if wanted:
+            self._compute(wanted)
+        if self._wanted.gives_states and not self.run.objective.second_head:
+            self.run.objective.second_head = self._head()
 
     def attach(self, step: Step, datasets: Sequence[Dataset]) -> None:
         """Give each of the step's documents its scores as a column, unless it has brought its own."""
         documents = iter(step.documents)
-        for dataset, row in ((datasets[number], row) for number, row in step.rows):
+        for number, row in step.rows:
+            dataset = datasets[number]
             counts = dataset.targets[slice(*dataset.index.row.searchsorted([row, row + 1]))]
-            own = [next(documents) for count in counts if count]
-            if own and self._is_needed(dataset):
+            of_row = [next(documents) for count in counts if count]
+            if of_row and self._is_needed(dataset):
                 parts = np.split(self._files_of(dataset).read(row), np.cumsum(counts[counts > 0])[:-1])
-                for document, part in zip(own, parts, strict=True):
-                    document.columns.setdefault(self.model.role, part if self.model.gives_states else -np.array(part))
+                for document, part in zip(of_row, parts, strict=True):
+                    document.columns.setdefault(self._role, part if self._wanted.gives_states else -np.array(part))
 
-    def of_training(self) -> list[tuple[Dataset, list[int]]]:
-        """The rows that the run's steps reach."""
-        job, needed = self.run.job, set()
-        for step in range(job.schedule.steps):
-            needed |= set(job.order.rows(step))
-            if len(needed) == sum(len(dataset.shards) for dataset in job.train):
-                break
-        return [(dataset, [row for owner, row in needed if owner == n]) for n, dataset in enumerate(job.train)]
+    def _is_needed(self, dataset: Dataset) -> bool:
+        return self._role not in dataset.index.complete_columns
 
-    def _missing(self, wanted: list[tuple[Dataset, list[int]]]) -> list[tuple[int, list[int]]]:
+    def _files_of(self, dataset: Dataset) -> ScoreFiles:
+        which = dataset.shards.state, dataset.use_mask
+        if which not in self._files:
+            run = self.run
+            width = run.second_head[1]
+            kind = [] if self._role == "teacher" and not width else [self._role, width]
+            precision = precision_name(torch.bfloat16) if run.recipe.bf16 else False
+            version = 1 if run.start.kept.knows_weights_by_sample and not run.recipe.bf16 else SCORES_VERSION
+            name = digest([run.second_model_key, precision, *kind])
+            self._files[which] = ScoreFiles(dataset, self._store, name, version, width)
+        return self._files[which]
+
+    def _missing(self, wanted: Wanted) -> list[tuple[int, list[int]]]:
+        """Return the pieces that are still to be scored, each as a place in `wanted` and some rows."""
         missing = []
         for number, (dataset, rows) in enumerate(wanted):
             if self._is_needed(dataset):
@@ -90,81 +217,94 @@ class Scores:
                 missing += [(number, piece) for piece in _pieces(files, files.unscored(in_order))]
         return missing
 
-    def _load(self) -> Learner:
-        job, saved = self.run.job.second, self.second.saved
-        assert job
-        recipe = job.recipe.model_copy(update={"torch_compile": False})
-        stored = saved.stored if saved else self.run.start.stored
-        learner = Learner(Blueprint(recipe, job.spec, self.run.engine.mesh, stored, trains=False, planner=job.planner))
-        learner.between = self.run.learner.between
-        if saved:
-            learner.load(saved.read)
-        else:
-            self.weights.copy_start_into(learner)
-        return learner
-
-    def _score_rows(self, learner: Learner, files: ScoreFiles, rows: list[int]) -> None:
-        assert self.run.job.second
-        every = plan_rows([files.dataset], [(0, row) for row in rows], self.run.job.second.planner, None).documents
-        is_wanted = [self.model.role not in each.columns and self.model.is_wanted(each.columns) for each in every]
-        found = learner.score(
-            learner.arrange([x for x, its in zip(every, is_wanted, strict=True) if its]), files.width > 0
-        )
-        if not np.isfinite(found).all():
-            raise RunError(
-                f"The {self.model.role}'s scores are not finite on {files.dataset.shards.where(rows[0])} or after."
-            )
-        scores = np.zeros((sum(len(document.targets) for document in every), *found.shape[1:]), np.float32)
-        scores[np.repeat(is_wanted, [len(document.targets) for document in every])] = found if files.width else -found
-        if files.width and self.run.job.recipe.bf16:  # numpy lacks the type, so its bits are kept
-            scores = torch.from_numpy(scores).bfloat16().view(torch.int16).numpy()
-
-        def write() -> None:
-            names = {self.model.role: self.model.name or self.run.job.recipe.model_name_or_path}
-            names |= {"data": files.dataset.shards.location}
-            write_json(
-                files.folder / "about.json", {"format": FORMAT, "format_version": files.version, **redact(names)}
-            )
-            files.write(rows, scores)
-
-        self.run.world.first(write)
-        self.written += 1
-
-    def _claim(self, stack: contextlib.ExitStack, files: ScoreFiles, rows: list[int]) -> list[int]:
-        """Wait for any other run that is scoring this dataset. Returns the rows that are still to be scored."""
-        stack.enter_context(cache_entry(files.folder / "scoring", "Put output_dir in a folder of your own"))
-        return files.unscored(rows)
-
-    def _compute(self, wanted: list[tuple[Dataset, list[int]]]) -> None:
-        """Score those of these rows that are not on disk yet."""
-        world, role, learner = self.run.world, self.model.role, None
+    def _compute(self, wanted: Wanted) -> None:
+        world = self.student.world
         missing = world.first(lambda: self._missing(wanted))
-        log.info(f"The {role}'s scores are in {self.root}; {counted(len(missing), 'file')} still to compute.")
+        log.info(
+            f"The {self._role}'s scores are in {self._store.folder}; {counted(len(missing), 'file')} still to compute."
+        )
+        learner = None
         for done, (number, rows) in enumerate(missing, 1):
-            with contextlib.ExitStack() as stack:
-                files = self._files_of(wanted[number][0])
-                if rows := world.first(functools.partial(self._claim, stack, files, rows)):
+            files = self._files_of(wanted[number][0])
+            with contextlib.ExitStack() as held:
+                if rows := world.first(partial(_claim, held, files, rows)):
                     learner = learner or self._load()
                     self._score_rows(learner, files, rows)
-                    log.info(f"{role.title()}: {done} of {len(missing)}")
+                    log.info(f"{self._role.title()}: {done} of {len(missing)}")
         if learner:
-            learner.engine.release()
+            learner.release()
             del learner
             gc.collect()
 
-    def prepare(self, wanted: list[tuple[Dataset, list[int]]]) -> None:
-        if wanted:
-            self._compute(wanted)
-        if self.model.gives_states and not self.run.job.objective.second_head:
-            self.run.job.objective.second_head = self._head()
+    def _load(self) -> Learner:
+        scoring = self._scoring
+        model = starting_model(self.run, f"as its {self._role}") if scoring.model is self.run.model else scoring.model
+        recipe = scoring.recipe.model_copy(update={"torch_compile": False})
+        learner = Learner.build(model, recipe, self.student.world, scoring.layout, trains=False)
+        learner.expect(Workload(scoring.planner))
+        learner.before_pass = self.student.before_pass
+        learner.load_weights()
+        return learner
+
+    def _score_rows(self, learner: Learner, files: ScoreFiles, rows: list[int]) -> None:
+        documents = plan_rows([files.dataset], [(0, row) for row in rows], self._scoring.planner, None).documents
+        is_wanted = [self._role not in each.columns and self._wanted.is_wanted(each.columns) for each in documents]
+        step = learner.arrange(list(itertools.compress(documents, is_wanted)))
+        found = learner.score(step, states=files.width > 0)
+        if not np.isfinite(found).all():
+            place = files.dataset.shards.where(rows[0])
+            raise RunError(f"The {self._role}'s scores are not finite on {place} or after.")
+        counts = [len(document.targets) for document in documents]
+        scores = np.zeros((sum(counts), *found.shape[1:]), np.float32)
+        scores[np.repeat(is_wanted, counts)] = found if files.width else -found
+        if files.width and self.run.recipe.bf16:  # numpy lacks the type, so its bits are kept.
+            scores = torch.from_numpy(scores).bfloat16().view(torch.int16).numpy()
+
+        def write() -> None:
+            about = {self._role: self._scoring.model.name, "data": files.dataset.shards.location}
+            write_json(
+                files.folder / "about.json", {"format": SCORES_FORMAT, "format_version": files.version, **redact(about)}
+            )
+            files.write(rows, scores)
+
+        learner.world.first(write)
+        self.written += 1
 
     def _head(self) -> Head:
-        """The second model's, whole, on this rank's device."""
-        job, saved = self.run.job, self.second.saved
-        assert saved
-        model = empty_model(saved.spec)
-        empty = Head.of(model, self.run.engine.decoder.memory.loss_chunk)
-        name = next(name for name, parameter in model.named_parameters() if parameter is empty.weight)
-        return replace(
-            empty, weight=saved.read(name, empty.weight).to(self.run.world.device, compute_dtype(job.recipe))
+        """Return the second model's head, whole, on this rank's device."""
+        model = self._scoring.model
+        stock = empty_model(model.spec)
+        empty = Head.of(stock, self.student.memory.loss_chunk)
+        name = next(name for name, parameter in stock.named_parameters() if parameter is empty.weight)
+        weight = model.read(name, empty.weight.to(compute_dtype(self.run.recipe)))
+        return replace(empty, weight=weight.to(self.student.world.device))
+
+
+def starting_model(run: Run, purpose: str) -> Model:
+    """Return the run's model of step 0, and refuse if its weights are gone."""
+    if run.start.has_lost_its_parent:
+        parent = run.recipe.parent_checkpoint or run.recipe.model_name_or_path
+        raise UserError(
+            f"The run needs the weights that it started from, {purpose}, and that checkpoint of {parent} has since "
+            "been deleted. Restore it, or start a new stage from this run's checkpoint with init_from_checkpoint."
         )
+    return run.model
+
+
+def _pieces(files: ScoreFiles, rows: list[int]) -> Iterator[list[int]]:
+    """Divide rows into the pieces that are scored at once."""
+    piece: list[int] = []
+    for row in rows:
+        values = files.width and files.width * sum(map(files.targets, [*piece, row]))
+        if piece and (len(piece) == ROWS_PER_FILE or values > _STATES_AT_ONCE):
+            yield piece
+            piece = []
+        piece.append(row)
+    if piece:
+        yield piece
+
+
+def _claim(held: contextlib.ExitStack, files: ScoreFiles, rows: list[int]) -> list[int]:
+    """Wait for any other run that is scoring this dataset, and return the rows that are still to be scored."""
+    held.enter_context(files.store.locked(files.key))
+    return files.unscored(rows)

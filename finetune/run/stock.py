@@ -1,14 +1,18 @@
-"""The stock Trainer's public surface, method by method: what works here, and what to do in place of the rest."""
+"""All that depends on the stock Trainer: which of its methods work here, and `trainer.args` as callbacks expect it."""
 
 import contextlib
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import torch
 import transformers
 
-from finetune.support.errors import UserError
+from finetune.engine.recompute import MemoryPlan
+from finetune.run.run import Run
+from finetune.support.errors import UserError, first_line
 
 with contextlib.redirect_stdout(io.StringIO()):  # with WANDB_MODE=offline, every rank would announce that on import
     from transformers import Trainer
@@ -128,3 +132,112 @@ def quiet_transformers() -> Iterator[None]:
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+# They decide the steps, which follow the recipe, so changing them on `trainer.args` would do nothing.
+FIXED = (
+    "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "lr_scheduler_type",
+    "max_steps", "num_train_epochs", "warmup_steps", "seed", "per_device_train_batch_size",
+    "gradient_accumulation_steps", "output_dir", "bf16", "load_best_model_at_end",
+)  # fmt: skip
+
+
+_COPIED = (
+    "output_dir", "run_name", "seed", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
+    "max_grad_norm", "lr_scheduler_type", "logging_steps", "save_total_limit", "dataloader_num_workers",
+    "do_train", "resume_from_checkpoint",
+)  # fmt: skip
+
+
+def _of_schedule(run: Run) -> dict[str, float]:
+    periodic = run.recipe.eval_steps if run.recipe.do_eval is not False else None
+    return {
+        "max_steps": run.schedule.steps,
+        "num_train_epochs": run.schedule.steps / run.order.steps_per_epoch,
+        "warmup_steps": run.schedule.warmup,
+        "eval_steps": periodic or run.schedule.steps,
+    }
+
+
+def training_arguments(run: Run, on_cpu: bool) -> Any:
+    """The arguments that the stock constructor may see. `complete_arguments` adds those that it would act on."""
+    recipe = run.recipe
+    best = {"metric_for_best_model": "loss"} if recipe.load_best_model_at_end else {}
+    try:
+        return transformers.TrainingArguments(
+            **{key: getattr(recipe, key) for key in _COPIED},
+            **{**best, **recipe.trainer_args, "use_cpu": on_cpu},
+            **_of_schedule(run),
+            save_strategy="steps" if recipe.save_steps else "no",
+            save_steps=recipe.save_steps,
+            eval_strategy="steps" if run.validation else "no",
+            optim="adamw_torch_fused",
+            report_to=[],
+            disable_tqdm=True,
+            log_on_each_node=False,
+        )
+    except ValueError as error:
+        raise UserError(f"The Trainer refuses these settings: {first_line(error)}") from error
+
+
+def complete_arguments(args: Any, run: Run, memory: MemoryPlan) -> dict[str, Any]:
+    """Set what is true of the run, but would have made accelerate wrap the model, or the stock Trainer refuse it.
+
+    Returns the arguments that must not be changed afterwards, with their values.
+    """
+    recipe = run.recipe
+    per_device = recipe.per_device_train_batch_size or 1
+    recomputes = set(memory.levels) != {"none"}
+    values = {
+        **_of_schedule(run),
+        "resume_from_checkpoint": recipe.resume_from_checkpoint,
+        "bf16": recipe.bf16,
+        "fsdp": recipe.fsdp.split(),
+        "torch_compile": recipe.torch_compile,
+        "gradient_checkpointing": recomputes,
+        "activation_checkpointing": recomputes,  # its name in newer versions
+        "per_device_train_batch_size": per_device,
+        "per_device_eval_batch_size": per_device,
+        "gradient_accumulation_steps": math.ceil(run.layout.batch / run.layout.data / per_device),
+        "lr_scheduler_kwargs": {"min_lr_rate": recipe.min_lr_ratio},
+        "warmup_ratio": recipe.warmup_ratio,
+        "load_best_model_at_end": recipe.load_best_model_at_end,
+        "report_to": list(recipe.report_to),
+        "disable_tqdm": recipe.disable_tqdm,
+        "log_level": recipe.log_level,
+        "ddp_timeout": int(recipe.ddp_timeout),
+    }
+    vars(args).update({key: value for key, value in values.items() if key in args.__dataclass_fields__})
+    return {name: getattr(args, name) for name in FIXED}
+
+
+def reporter_callbacks(names: list[str]) -> list[Any]:
+    """The stock integrations' callback classes. wandb is left out, since `callbacks/tracking.py` serves it."""
+    from transformers.integrations import get_reporting_integration_callbacks
+
+    return list(get_reporting_integration_callbacks([name for name in names if name != "wandb"]))
+
+
+def check_reporters(names: list[str]) -> None:
+    """Refuse an integration that is unknown or not installed."""
+    for name in names:
+        try:
+            if name == "all":
+                raise ValueError("name each integration")
+            for callback in reporter_callbacks([name]):
+                callback()
+        except (ValueError, RuntimeError, ImportError) as error:
+            raise UserError(f"report_to cannot use '{name}': {first_line(error)}") from error
+
+
+def advance_scheduler(scheduler: Any, steps: int) -> None:
+    """Bring a new scheduler to a resumed step. Replaying it restores any scheduler, with no state to store."""
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) or not hasattr(scheduler, "step"):
+        raise UserError(
+            f"create_scheduler gave {type(scheduler).__name__}, and it must set self.lr_scheduler to a scheduler that "
+            "depends on the step alone. To react to the validation loss, use a callback's on_evaluate."
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")  # that the optimizer has not stepped yet
+        for _ in range(steps):
+            scheduler.step()

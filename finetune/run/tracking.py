@@ -15,7 +15,7 @@ from finetune.support.console import log
 from finetune.support.errors import first_line
 from finetune.support.secrets import redact
 
-LOGIN_SECONDS = 10
+START_SECONDS = 20
 
 
 def _user_settings() -> Any:
@@ -37,17 +37,7 @@ def offline_reason(settings: Any = None) -> str | None:
 
     if (mode := (settings or _user_settings()).mode) in ("offline", "dryrun", "disabled"):
         return f"your wandb settings say {mode}"
-    reasons: list[str | None] = ["its server cannot be reached"]
-
-    def log_in() -> None:
-        try:
-            reasons.append(None if wandb.login(prompt=False) else "there is no login (`wandb login`)")
-        except Exception as error:  # its errors share no base class
-            reasons.append(f"it could not log in ({redact(first_line(error))})")
-
-    (thread := threading.Thread(target=log_in, daemon=True)).start()  # it would try again and again
-    thread.join(LOGIN_SECONDS)
-    return reasons[-1]
+    return None if wandb.login(prompt=False, verify=False) else "there is no login (`wandb login`)"
 
 
 class Tracker:
@@ -88,10 +78,12 @@ class Tracker:
             project=project,
             entity=recipe.wandb_entity,
             group=recipe.wandb_group,
-            config=redact(recipe.model_dump()),
+            config=recipe.without_secrets(),
             allow_val_change=True,
             # wandb's own snapshot would hold the command line and git remote as they are. Ours is attached instead.
-            settings=wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True, init_timeout=20),
+            settings=wandb.Settings(
+                silent=True, console="off", x_disable_meta=True, disable_git=True, init_timeout=START_SECONDS
+            ),
         )
         # wandb's own counter cannot go back, and a resumed run takes some steps again.
         self.run.define_metric("*", step_metric="step")

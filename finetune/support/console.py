@@ -35,6 +35,7 @@ log.propagate = False
 
 def set_console(level: str, rank: int = 0) -> None:
     """Set how much is printed. Other ranks than 0 print only errors, and log files get everything."""
+    level = "info" if level == "passive" else level
     _console.setLevel(level.upper() if rank == 0 else logging.ERROR)
 
 

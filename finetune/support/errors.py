@@ -32,3 +32,7 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+class NotFinite(RunError):
+    """A loss, a gradient or a weight is NaN or infinite. All ranks raise this together."""

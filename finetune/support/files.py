@@ -1,18 +1,15 @@
-"""Files that appear whole or not at all, and the place of our caches."""
+"""Files that appear whole or not at all, and our own JSON files."""
 
 import contextlib
-import glob
 import hashlib
 import itertools
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
-
-from filelock import FileLock
 
 from finetune.support.console import log
 from finetune.support.errors import UserError
@@ -42,15 +39,23 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+def atomic_file(path: Path, replace: bool = True) -> Iterator[IO[bytes]]:
+    """Yield a file that gets its name once the block has ended well. A file that it replaces passes its mode on.
+
+    Unless `replace` is set, a file that has that name by then is left alone, and the write is refused.
+    """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
+                with contextlib.suppress(OSError):
+                    shutil.copymode(path, partial)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            if not replace and os.path.lexists(path):
+                raise UserError(f"{path} was written by something else meanwhile. Move it away, or add --overwrite.")
             partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
@@ -120,31 +125,6 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def cache_root(cache_dir: str | None) -> Path:
-    from huggingface_hub.constants import HF_HOME
-
-    return Path(cache_dir).expanduser() if cache_dir else Path(HF_HOME) / "long-finetune"
-
-
-@contextlib.contextmanager
-def cache_entry(path: Path, advice: str = "Set cache_dir to a writable folder") -> Iterator[bool]:
-    """Yield whether this process must make the entry. Other ranks and jobs that want it wait meanwhile."""
-
-    if path.exists():
-        yield False
-        return
-    lock = FileLock(f"{path}.lock")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except (OSError, NotImplementedError) as error:
-        raise UserError(f"Cannot use the cache at {path.parent}: {error}. {advice} that supports locks.") from error
-    try:
-        yield not path.exists()
-    finally:
-        lock.release()
-
-
 def hash_file(path: Path, hasher: Any) -> str:
     with path.open("rb") as file:
         while piece := file.read(2**22):
@@ -153,68 +133,8 @@ def hash_file(path: Path, hasher: Any) -> str:
 
 
 def leftovers(folder: Path, name: str = "*") -> list[Path]:
-    """What `atomic_file` and `staged_folder` leave in a folder when they are killed."""
-    return list(folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial"))
-
-
-def _lock(folder: Path) -> FileLock:
-    """It does not wait. The kernel frees the lock of a process that dies."""
-    return FileLock(folder / ".staging.lock", timeout=0)
-
-
-def contents(folder: Path) -> set[Path]:
-    """All that lies in a folder, but for our own work in progress and a mount point's `lost+found`."""
-    if not folder.is_dir():
-        return {folder} if folder.exists() else set()
-    with writing(folder):
-        entries = set(folder.iterdir()) - {*leftovers(folder), folder / "lost+found"}
-    return entries | {path for entry in entries if not entry.is_symlink() for path in entry.rglob("*")}
-
-
-def _move_in(partial: Path, path: Path, ours: set[Path], mark: str) -> None:
-    """Folders that are there stay, with their modes. The mark goes first and comes last."""
-    for old in sorted(ours, key=lambda old: not old.name.endswith(mark)):
-        if not old.is_dir() or old.is_symlink():
-            old.unlink()
-    for new in sorted(partial.rglob("*"), key=lambda new: (not new.is_dir(), new.name.endswith(mark), -len(new.parts))):
-        if new.is_dir():
-            (path / new.relative_to(partial)).mkdir(parents=True, exist_ok=True)
-        else:
-            new.rename(path / new.relative_to(partial))
-    for old in sorted(ours, reverse=True):
-        if old.is_dir() and not any(old.iterdir()):
-            old.rmdir()
-    sync_folder(path)
-
-
-@contextlib.contextmanager
-def staged_folder(path: Path, replaceable: Callable[[], set[Path]], mark: str) -> Iterator[Path]:
-    """Yield an empty folder, whose content moves to `path` once the block ends well.
-
-    `replaceable` is asked just before that. It returns what may be deleted there, and refuses if there is more. A
-    folder that exists is kept, since it may be private or a mount point. A name that ends in `mark` says it is whole.
-    """
-    real = path.expanduser().resolve()
-    partial = (real if real.is_dir() else real.parent) / f".{real.name}.{uuid.uuid4().hex[:8]}.partial"
-    for stale in (stale for place in (real, real.parent) for stale in leftovers(place, glob.escape(real.name))):
-        with contextlib.suppress(OSError, NotImplementedError), _lock(stale):  # unless its writer is still at work
-            shutil.rmtree(stale)
-            log.warning(f"Removed {stale}, which an earlier attempt left when it was killed.")
-    try:
-        with writing(real), contextlib.ExitStack() as held:
-            partial.mkdir(parents=True)
-            with contextlib.suppress(OSError, NotImplementedError):  # some file systems have no locks
-                held.enter_context(_lock(partial))
-            yield partial
-            sync_folder(partial)
-            ours = replaceable()
-            Path(_lock(partial).lock_file).unlink(missing_ok=True)
-            if real.exists():
-                _move_in(partial, real, ours, mark)
-            else:
-                sync_folder(partial.rename(real).parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    """What `atomic_file` and `StagedFolder` leave in a folder when they are killed."""
+    return list(folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial")) if os.access(folder, os.R_OK) else []
 
 
 def set_aside(path: Path, why: str) -> Path:

@@ -6,13 +6,22 @@ import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 from finetune.support import host
 from finetune.support.console import log
 from finetune.support.errors import UserError
-from finetune.support.files import cache_entry, cache_root, digest, hash_file, write_text
+from finetune.support.files import digest, hash_file
+from finetune.support.store import KeyedStore, cache_root
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def _read_hash(path: Path) -> str:
+    text = path.read_text()
+    if not _SHA256.fullmatch(text):
+        raise ValueError("the entry is damaged")
+    return text
 
 
 def _content_hash(path: Path, cache: Path) -> str:
@@ -21,12 +30,13 @@ def _content_hash(path: Path, cache: Path) -> str:
     if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):
         return path.name
     seen = path.stat()
-    entry = cache / "hashes" / digest([os.fspath(path), seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns, seen.st_ino])
+    key = [os.fspath(path), seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns, seen.st_ino]
+
+    def write(file: IO[bytes]) -> None:
+        file.write(hash_file(path, hashlib.sha256()).encode())
+
     try:
-        with cache_entry(entry) as missing:
-            if missing or not _SHA256.fullmatch(entry.read_text(errors="replace")):
-                write_text(entry, hash_file(path, hashlib.sha256()))
-        return entry.read_text()
+        return KeyedStore(cache / "hashes").get(key, "", write, _read_hash)
     except UserError as error:
         log.warning(f"{path} will be hashed at every start. {error}")
         return hash_file(path, hashlib.sha256())

@@ -7,7 +7,7 @@ from typing import Any
 RECORD_CHARACTERS = 2**25  # about 8 million tokens, or 60 long books
 DEPTH = 64  # of lists and objects within each other
 DIGITS = 1000
-RECIPE_CHARACTERS, RECIPE_VALUES = 2**17, 10_000  # the second counts an alias each time that it is used
+RECIPE_CHARACTERS = 2**17
 TEXT_CHARACTERS = 2**22  # of a chat template, or a list of book lengths
 JSON_BYTES = 2**27  # of an index, a manifest or a config
 SWEEP_POINTS = 10_000

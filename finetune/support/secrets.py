@@ -19,12 +19,6 @@ _OF_TOKENIZERS = "".join(
     f"(?<!{word}[-_])" for word in ("pad", "eos", "bos", "unk", "sep", "cls", "mask", "stop", "per")
 )
 _ASSIGNMENT = re.compile(rf"(?i)((?:{_OF_TOKENIZERS}(?:{_WORDS})\"?\s*[=:]|wandb login )\s*[\"']?)(?![$-])[^\s,&\"']+")
-# Settings that hold paths. A local path is never guessed to be a secret, since the recipe could not be used again.
-_PATHS = (
-    "model_name_or_path", "config_name", "tokenizer_name", "tokenized_mds_train", "tokenized_mds_validation",
-    "cache_dir", "output_dir", "resume_from_checkpoint", "init_from_checkpoint", "init_from_adapter",
-    "branch_from_checkpoint", "teacher_name_or_path", "reference_name_or_path", "chat_template",
-)  # fmt: skip
 
 
 def _is_secret(name: str) -> bool:
@@ -32,9 +26,12 @@ def _is_secret(name: str) -> bool:
 
 
 def redact(value: Any, is_path: bool = False) -> Any:
-    """A copy of text, or of any JSON value, with no credentials in it."""
+    """Return a copy of text, or of any JSON value, with no credentials in it.
+
+    With `is_path`, a local path is never guessed to hold a secret, since the path could then not be used again.
+    """
     if isinstance(value, dict):
-        return {key: redact(item, key in _PATHS) for key, item in value.items()}
+        return {key: redact(item) for key, item in value.items()}
     if isinstance(value, list):
         return [redact(item, is_path) for item in value]
     if not isinstance(value, str):

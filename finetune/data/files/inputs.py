@@ -164,6 +164,7 @@ class Inputs:
     """Every name is looked up before any is read, so that a typo in the last does not wait for the first."""
 
     def __init__(self, names: Sequence[str], split: str | None, fields: Fields) -> None:
+        self.fields = fields
         any_split = "split" in fields.ignored and not split
         self.sources = [source for name in names for source in _look_up(name, split, any_split)]
         declared = any(_declares_splits(Path(name).expanduser()) for name in names)  # whatever its files are called

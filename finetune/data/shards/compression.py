@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from finetune.support.errors import UserError, first_line
-from finetune.support.files import atomic_file
 
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}  # MDS's name -> Arrow's
 
@@ -28,8 +28,7 @@ def _pieces(path: Path, codec: str, size: int) -> Iterator[bytes]:
         raise UserError(f"The shard {path} is corrupt: {first_line(error)}. Copy or write it again.") from error
 
 
-def unpack(source: Path, target: Path, compression: str, size: int) -> None:
+def unpack(source: Path, compression: str, size: int, target: IO[bytes]) -> None:
     if not (codec := _CODECS.get(compression.partition(":")[0])):
         raise UserError(f"{source} has the unknown compression '{compression}'. Use one of {', '.join(_CODECS)}.")
-    with atomic_file(target) as file:
-        file.writelines(_pieces(source, codec, size))
+    target.writelines(_pieces(source, codec, size))

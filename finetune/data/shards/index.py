@@ -3,10 +3,11 @@
 import array
 import dataclasses
 import functools
-import zipfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 import xxhash
@@ -14,11 +15,10 @@ from tqdm import tqdm
 
 from finetune.batching.order import members
 from finetune.batching.trees import common_length, sort_documents
-from finetune.config.rules import FIRST_RULES
-from finetune.data.groups import find_groups, first_rule_groups, is_named
+from finetune.data.groups import find_groups, groups_by_tokens, is_named
 from finetune.data.shards.reader import Shards
 from finetune.support.errors import UserError
-from finetune.support.files import atomic_file, cache_entry
+from finetune.support.store import KeyedStore
 
 _CACHE_VERSION = 4
 Read = Callable[[int], np.ndarray]
@@ -88,8 +88,8 @@ def _unit_tokens(read: Read, units: np.ndarray) -> np.ndarray:
     return np.array(sizes, np.int64)
 
 
-def scan(shards: Shards, progress: bool = True) -> Index:
-    """Read and check every row."""
+def scan(shards: Shards, progress: bool = True, groups_by_tokens_alone: bool = False) -> Index:
+    """Read and check every row. Some stored runs have their rows in `groups_by_tokens_alone`."""
     fingerprint, rows, documents = xxhash.xxh3_64(), array.array("q"), array.array("q")
     names = Counter[str]()
     for number in tqdm(range(len(shards)), "Indexing", unit="row", delay=2, disable=None if progress else True):
@@ -107,8 +107,8 @@ def scan(shards: Shards, progress: bool = True) -> Index:
     row_length, row_max_id = np.array(rows).reshape(-1, 2).T
     row_of, length, count, first_target, units = np.array(documents).reshape(-1, 5).T
     read = _document_reader(shards, row_of)
-    if shards.rules == FIRST_RULES:
-        groups, units = first_rule_groups(map(read, range(len(units)))), np.zeros_like(units)
+    if groups_by_tokens_alone:
+        groups, units = groups_by_tokens(map(read, range(len(units)))), np.zeros_like(units)
     else:
         groups, _ = find_groups(read, first_target, units)
     of_documents = row_of, length, count, units, groups, _shared_lengths(read, groups)
@@ -116,18 +116,17 @@ def scan(shards: Shards, progress: bool = True) -> Index:
     return Index(fingerprint.hexdigest(), row_length, row_max_id, _unit_tokens(read, units), *of_documents, *kept)
 
 
-def cached_index(shards: Shards) -> Index:
-    path = shards.cache / "index" / f"{shards.state}-{_CACHE_VERSION}-{shards.rules}.npz"
-    with cache_entry(path) as missing:
-        if missing:
-            shards.check_hashes()
-            index = scan(shards)
-            with atomic_file(path) as file:
-                np.savez(file, **dataclasses.asdict(index))
-            return index
-    try:
-        with np.load(path, allow_pickle=False) as stored:
-            names = {key: tuple(stored[key].tolist()) for key in ("columns", "complete_columns")}
-            return Index(**{**stored, **names, "fingerprint": str(stored["fingerprint"])})
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(f"The cached index {path} is damaged ({error}). Delete it, and it is built again.") from None
+def _read_index(path: Path) -> Index:
+    with np.load(path, allow_pickle=False) as stored:
+        names = {key: tuple(stored[key].tolist()) for key in ("columns", "complete_columns")}
+        return Index(**{**stored, **names, "fingerprint": str(stored["fingerprint"])})
+
+
+def cached_index(shards: Shards, groups_by_tokens_alone: bool = False) -> Index:
+    def write(file: IO[bytes]) -> None:
+        shards.check_hashes()
+        np.savez(file, **dataclasses.asdict(scan(shards, groups_by_tokens_alone=groups_by_tokens_alone)))
+
+    columns = sorted({column.name for shard in shards.shards for column in shard.columns})
+    key = [_CACHE_VERSION, shards.state, columns, groups_by_tokens_alone]
+    return KeyedStore(shards.cache / "index").get(key, ".npz", write, _read_index)

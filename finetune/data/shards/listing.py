@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from finetune.data.columns import TARGETS
-from finetune.data.shards.mds import FIRST_NEEDED, NEEDED, Column, Damaged, check_encoding
+from finetune.data.shards.mds import BASIC_COLUMNS, NEEDED, Column, Damaged, check_encoding
 from finetune.support.console import command, log
 from finetune.support.errors import UserError
 from finetune.support.files import read_json
+from finetune.support.folders import settle
 
 MANIFEST = "manifest.json"
 VALIDATION, HELD_OUT = "validation", "validation.jsonl"  # as shards, and as records
@@ -76,7 +77,7 @@ def _shard(folder: Path, entry: dict[str, Any], needed: tuple[str, ...]) -> Shar
         c
         for c in columns
         if c.name in NEEDED
-        and c.name not in FIRST_NEEDED
+        and c.name not in BASIC_COLUMNS
         and (c.name not in needed or re.fullmatch(r"u?int\d*|float\d*|str", c.encoding))
     ]
     columns = tuple(replace(column, name="") if column in unread else column for column in columns)
@@ -134,6 +135,7 @@ def _find(folder: Path, seen: frozenset[Path], needed: tuple[str, ...]) -> list[
 
 
 def check_present(folder: Path) -> None:
+    settle(folder)
     if folder.is_file():
         raise UserError(
             f"{folder} is a file, and shards are a folder. Give that folder, or if this is a chat file, pack it:\n"
@@ -148,7 +150,7 @@ def check_present(folder: Path) -> None:
     if not next(folder.glob("**/index.json"), None) and not any(path.is_symlink() for path in folder.iterdir()):
         raise UserError(f"{folder} holds no index.json that lists any rows. Make shards with `finetune pack`.")
     if (folder / "index.json").exists():
-        read_index(folder / "index.json", FIRST_NEEDED)
+        read_index(folder / "index.json", BASIC_COLUMNS)
 
 
 def list_shards(folder: Path, needed: tuple[str, ...] = NEEDED) -> list[Shard]:

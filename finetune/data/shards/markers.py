@@ -1,40 +1,38 @@
 """The check, before step 1, that an activated adapter's marker comes before the targets of every document."""
 
-import contextlib
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from tqdm import tqdm
 
 from finetune.batching.markers import marker_start
 from finetune.data.shards.mixture import Dataset
-from finetune.data.tokenizer import has_tokenizer, load_tokenizer
+from finetune.data.tokenizer import load_tokenizer
 from finetune.support.console import command
 from finetune.support.errors import UserError
-from finetune.support.files import atomic_file, cache_entry, digest
+from finetune.support.store import KeyedStore
 
 _SHOWN = 24  # tokens
 
 
 def _scan(dataset: Dataset, marker: tuple[int, ...]) -> np.ndarray:
-    """For each document, where the adapter starts and where the first target is."""
-    path = dataset.shards.cache / "markers" / f"{digest([dataset.index.fingerprint, dataset.use_mask, marker])}.npy"
-    was_there = path.exists()
-    with contextlib.suppress(OSError, ValueError, EOFError):  # one that is damaged is made again
-        if (found := np.load(path, allow_pickle=False)).shape == (2, len(dataset.index.row)):
-            return found
-    with cache_entry(path) as missing:
-        if not missing and not was_there:  # another rank has just made it
-            return np.load(path, allow_pickle=False)
+    """Return (2, documents): where the adapter starts in each document, and where its first target is."""
+
+    def write(file: IO[bytes]) -> None:
         rows = tqdm(range(len(dataset.shards)), "Finding markers", unit="row", delay=2, disable=None)
         pairs = [(marker_start(ids, marker), mask.argmax()) for row in rows for ids, mask in dataset.documents(row)]
-        with atomic_file(path) as file:
-            np.save(file, found := np.array(pairs, np.int64).T)
-    return found
+        np.save(file, np.array(pairs, np.int64).T)
+
+    def read(path: Path) -> np.ndarray:
+        return np.load(path, allow_pickle=False).reshape(2, len(dataset.index.row))
+
+    key = [dataset.index.fingerprint, dataset.use_mask, marker]
+    return KeyedStore(dataset.shards.cache / "markers").get(key, ".npy", write, read)
 
 
-def with_marker(dataset: Dataset, marker: tuple[int, ...], tokenizer_folder: Path) -> Dataset:
+def with_marker(dataset: Dataset, marker: tuple[int, ...], tokenizer_folder: Path | None) -> Dataset:
     """The dataset with each document's count of adapted tokens. PEFT would run a bad one as the base model."""
     (start, first_target), index, trains = _scan(dataset, marker), dataset.index, dataset.targets > 0
     lacks = trains & (start == index.length)
@@ -43,7 +41,7 @@ def with_marker(dataset: Dataset, marker: tuple[int, ...], tokenizer_folder: Pat
         return replace(dataset, adapted=index.length - start)
 
     def show(ids: np.ndarray) -> str:
-        if not has_tokenizer(tokenizer_folder):
+        if not tokenizer_folder:
             return str(ids.tolist())
         tokenizer = load_tokenizer(tokenizer_folder)
         return str([tokenizer.decode([token]) for token in ids.tolist()])

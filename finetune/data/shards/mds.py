@@ -21,8 +21,8 @@ from finetune.data.columns import COLUMNS
 from finetune.support.files import atomic_file, write_json
 
 UNITS, KEPT = "prefix_units", "record_columns"
-FIRST_NEEDED = ("input_ids", "indices", "mask", UNITS)  # all that is read under earlier rules
-NEEDED = (*FIRST_NEEDED, "units", KEPT, *COLUMNS)
+BASIC_COLUMNS = ("input_ids", "indices", "mask", UNITS)
+NEEDED = (*BASIC_COLUMNS, "units", KEPT, *COLUMNS)
 SHARD_BYTES = 64 * 2**20
 _DTYPES = {
     8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32",

@@ -3,13 +3,13 @@
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from finetune.config.rules import RULES
 from finetune.data.shards.index import Index, cached_index
+from finetune.data.shards.mds import BASIC_COLUMNS
 from finetune.data.shards.reader import Shards
 from finetune.support.errors import UserError
 from finetune.support.limits import ROWS_PER_EPOCH
@@ -67,15 +67,22 @@ def split_weight(entry: str) -> tuple[str, str, float]:
     return match[1], match[2], weight
 
 
-def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None, rules: int = RULES) -> Dataset:
+def open_dataset(entry: str, cache: Path, apply_masks: bool | None = None) -> Dataset:
     location, sign, weight = split_weight(entry)
-    shards = Shards(location, cache, rules)
+    shards = Shards(location, cache)
     if apply_masks and not shards.has_mask:
         raise UserError(
             f"apply_instruct_masks is on, but {location} has no 'mask' column. "
             "Pack the data with `finetune pack`, or set apply_instruct_masks false to train on every token."
         )
     return Dataset(shards, cached_index(shards), shards.has_mask and apply_masks is not False, sign, weight)
+
+
+def with_basic_columns(dataset: Dataset, apply_masks: bool | None, groups_by_tokens_alone: bool) -> Dataset:
+    """Read a dataset as if it had no columns but the basic four. Some stored runs got their order of rows so."""
+    shards = Shards(dataset.shards.location, dataset.shards.cache, BASIC_COLUMNS)
+    index = cached_index(shards, groups_by_tokens_alone)
+    return replace(dataset, shards=shards, index=index, use_mask=shards.has_mask and apply_masks is not False)
 
 
 def rows_per_epoch(datasets: list[Dataset], unit: str = "rows") -> list[int]:

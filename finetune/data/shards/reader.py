@@ -5,20 +5,21 @@ import hashlib
 import itertools
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import xxhash
 
-from finetune.config.rules import RULES
 from finetune.data.columns import COLUMNS, documents_and_targets
 from finetune.data.shards.compression import unpack
 from finetune.data.shards.listing import MANIFEST, Shard, ShardFile, list_shards
-from finetune.data.shards.mds import FIRST_NEEDED, KEPT, NEEDED, UNITS, Damaged, read_columns
+from finetune.data.shards.mds import KEPT, NEEDED, UNITS, Damaged, read_columns
 from finetune.data.shards.remote import fetch_remote, is_remote
 from finetune.support.errors import UserError
-from finetune.support.files import cache_entry, check_version, digest, hash_file, read_json
+from finetune.support.files import check_version, digest, hash_file, read_json
+from finetune.support.store import KeyedStore, existing
 
 FORMAT = "long-finetune/shards"
 FORMAT_VERSION = 3  # 2 adds the units, and 3 the records' columns. Shards that have none of those are still version 2
@@ -125,10 +126,11 @@ def _hash_matches(file: ShardFile) -> bool | None:
 class Shards:
     """Holds no open file and writes nothing to the data folder, so any number of ranks and jobs can share one."""
 
-    def __init__(self, location: str, cache: Path, rules: int = RULES) -> None:
-        self.location, self.cache, self.rules = location, cache, rules
+    def __init__(self, location: str, cache: Path, columns: tuple[str, ...] = NEEDED) -> None:
+        self.location = location
+        self.cache = cache
         self.folder = fetch_remote(location, cache) if is_remote(location) else Path(location).expanduser()
-        self.shards = list_shards(self.folder, FIRST_NEEDED if rules < RULES else NEEDED)
+        self.shards = list_shards(self.folder, columns)
         self.starts = [0, *itertools.accumulate(shard.rows for shard in self.shards)]
         self.has_mask = self.shards[0].has_mask
         self._states = [digest(_state(shard)) for shard in self.shards]
@@ -161,11 +163,8 @@ class Shards:
         shard = self.shards[number]
         if shard.on_disk is shard.raw:
             return shard.raw.path
-        path = self.cache / "unpacked" / f"{self._states[number]}.mds"
-        with cache_entry(path) as missing:
-            if missing:
-                unpack(shard.on_disk.path, path, shard.compression, shard.raw.size)
-        return path
+        write = partial(unpack, shard.on_disk.path, shard.compression, shard.raw.size)
+        return KeyedStore(self.cache / "unpacked").get(self._states[number], ".mds", write, existing)
 
     def _check_unchanged(self, number: int, opened: IO[bytes]) -> None:
         """Refuse a shard that was written again since it was listed, unless its hash shows the same bytes."""

@@ -8,7 +8,7 @@ from typing import Any
 from finetune.data.shards.listing import MANIFEST, read_index
 from finetune.support.console import log
 from finetune.support.errors import UserError, first_line
-from finetune.support.files import cache_entry, digest, write_text
+from finetune.support.store import KeyedStore, existing
 
 TRIES = 4
 
@@ -47,6 +47,28 @@ def _download(downloader: Any, url: str, path: Path, size: int | None = None, op
             time.sleep(2**attempt)
 
 
+def _download_all(url: str, folder: Path) -> None:
+    try:
+        from streaming.base.storage.download import CloudDownloader
+    except ImportError as error:
+        raise UserError(
+            f"Reading {url} needs mosaicml-streaming ({first_line(error)}). "
+            "In the checkout, run: pip install '.[streaming]'"
+        ) from None
+    try:
+        downloader = CloudDownloader.get(url)
+    except ValueError as error:
+        raise UserError(f"{error}. Use a folder, or an address such as s3://, gs:// or hf://.") from None
+    log.warning(f"Downloading {url} to {folder}")
+    _download(downloader, f"{url}/index.json", folder / "index.json")
+    _download(downloader, f"{url}/{MANIFEST}", folder / MANIFEST, optional=True)
+    for shard in read_index(folder / "index.json"):
+        file = shard.packed or shard.raw
+        if not file.path.exists():
+            _download(downloader, f"{url}/{file.path.relative_to(folder)}", file.path, file.size)
+    downloader.clean_up()
+
+
 def fetch_remote(url: str, cache: Path) -> Path:
     """The local copy of a remote dataset. Once it is whole, the network is not asked again."""
     parts = urllib.parse.urlsplit(url)
@@ -56,27 +78,7 @@ def fetch_remote(url: str, cache: Path) -> Path:
             "Remove it, and give it to the storage client through its environment or its own settings."
         )
     url = url.rstrip("/")
-    folder = cache / "remote" / digest(url)
-    with cache_entry(folder / ".complete") as missing:
-        if missing:
-            try:
-                from streaming.base.storage.download import CloudDownloader
-            except ImportError as error:
-                raise UserError(
-                    f"Reading {url} needs mosaicml-streaming ({first_line(error)}). "
-                    "In the checkout, run: pip install '.[streaming]'"
-                ) from None
-            try:
-                downloader = CloudDownloader.get(url)
-            except ValueError as error:
-                raise UserError(f"{error}. Use a folder, or an address such as s3://, gs:// or hf://.") from None
-            log.warning(f"Downloading {url} to {folder}")
-            _download(downloader, f"{url}/index.json", folder / "index.json")
-            _download(downloader, f"{url}/{MANIFEST}", folder / MANIFEST, optional=True)
-            for shard in read_index(folder / "index.json"):
-                file = shard.packed or shard.raw
-                if not file.path.exists():
-                    _download(downloader, f"{url}/{file.path.relative_to(folder)}", file.path, file.size)
-            downloader.clean_up()
-            write_text(folder / ".complete", url)
+    store = KeyedStore(cache / "remote")
+    folder = store.path(url)
+    store.get(url, "/.complete", lambda _: _download_all(url, folder), existing)
     return folder

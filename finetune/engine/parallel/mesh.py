@@ -62,8 +62,3 @@ class Mesh:
     @cached_property
     def experts(self) -> DeviceMesh:
         return self._for_weights(expert=self.layout.experts)
-
-    @cached_property
-    def holders_on_host(self) -> Any:
-        """The ranks that hold one copy of the weights between them, for tensors in host memory."""
-        return self.world.on_host(self.world.save_timeout, "export", self.layout.holders)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from finetune.evaluation.report.measures import MOST_LISTED
+from finetune.evaluation.report.evaluations import MOST_LISTED
 from finetune.evaluation.report.plots import CURVES, colour, curves, length_by_depth, rate_by_batch
 from finetune.evaluation.report.ranking import LAST, Ranking
 from finetune.evaluation.report.summary import differing
@@ -34,7 +34,8 @@ def render_page(ranking: Ranking) -> str:
     return templates.from_string(Path(__file__).with_name("page.html.jinja").read_text()).render(
         runs=runs,
         cells=ranking.cells(),
-        measure="validation loss" if ranking.by == LAST else ranking.by,
+        measure="validation loss" if ranking.by == LAST else ranking.by.name,
+        note=ranking.note,
         most_listed=MOST_LISTED,
         verdicts=ranking.verdicts(),
         contests=ranking.contests,

@@ -1,54 +1,111 @@
-"""Runs in the order of one measure, as a table for people and as one for spreadsheets."""
+"""Runs in the order of one measure, as a table for people and as one for spreadsheets.
+
+Only like is ranked with like. A validation loss means one thing for a plain run and another for DPO, and another again
+at another beta. So a run gets a rank only if it belongs to the largest set of runs whose figures mean the same.
+"""
 
 import csv
 import io
 import re
-import statistics
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, cast
 
-from finetune.evaluation.outcomes import shown
+from finetune.evaluation.measures import Result
 from finetune.evaluation.report.summary import RunSummary, differing
 from finetune.evaluation.report.verdicts import Contest, contests
 from finetune.support.console import duration
 from finetune.support.errors import UserError
+from finetune.support.measure import Better, Measure
 
-LAST, BEST = "eval loss", "best eval loss"
-_CUT_OFF = "cut off"
+LAST = Measure("eval loss", "lower", depends_on_settings=True)
+BEST = Measure("best eval loss", "lower", depends_on_settings=True)
 _FIRST_COLUMNS = (
     "rank", "run", "state", "step", "steps", "seconds_left", "eval_loss", "accuracy", "loss", "tokens_per_second",
     "best_eval_loss", "best_eval_step", "accuracy_of", "evaluated_step",
 )  # fmt: skip
 
 
+@dataclass(frozen=True)
+class Column:
+    """One measure, and each run's or base model's value of it."""
+
+    measure: Measure
+    values: dict[str, float]
+    results: dict[str, Result] | None = None  # Set for a measure of `finetune eval`, whose name includes its data.
+
+
+def _evaluated_columns(every: list[Contest]) -> list[Column]:
+    """Return the measures of `finetune eval`, with the accuracies first."""
+    by_measure: dict[Measure, dict[str, Result]] = defaultdict(dict)
+    for contest in every:
+        for entrant in contest.entrants:
+            for result in entrant.evaluation.results:
+                measure = result.measure
+                on_data = Measure(f"{measure.name} on {contest.label}", measure.better, measure.is_share)
+                by_measure[on_data][entrant.name] = result
+    in_order = sorted(by_measure, key=lambda x: (not x.is_share, " per " not in x.name, "example" in x.name, x.name))
+    return [
+        Column(measure, {name: result.value for name, result in by_measure[measure].items()}, by_measure[measure])
+        for measure in in_order
+    ]
+
+
+def _validation_columns(runs: list[RunSummary]) -> list[Column]:
+    def column(measure: Measure, value_of: Callable[[RunSummary], float | None]) -> Column:
+        return Column(measure, {run.name: value for run in runs if (value := value_of(run)) is not None})
+
+    columns = [
+        column(LAST, lambda run: run.eval_loss),
+        column(BEST, lambda run: min(run.curve("eval_loss")[1], default=None)),
+    ]
+    for name in dict.fromkeys(name for run in runs for name in run.own_metrics if name.startswith("eval_")):
+        measures = [run.measure(name) for run in runs if name in run.own_metrics]
+        declared = next((measure for measure in measures if measure.better), measures[0])
+        columns.append(column(declared, partial(RunSummary.at_its_model, key=name)))
+    return columns
+
+
 def _words(name: str) -> list[str]:
     return re.findall(r"[^\s_]+", name.lower())
 
 
-def _measure(wanted: str, names: list[str]) -> str:
-    """The one name that is, or begins with, these words."""
-    words = _words(wanted)
-    matches = [n for n in names if _words(n) == words] or [n for n in names if _words(n)[: len(words)] == words]
+def _chosen_column(wanted: str, columns: list[Column]) -> Column:
+    """Return the one column whose name is, or begins with, these words. They may end in `:lower` or `:higher`."""
+    name, _, better = wanted.rpartition(":")
+    if better not in ("lower", "higher"):
+        name, better = wanted, ""
+    words = _words(name)
+    matches = [column for column in columns if _words(column.measure.name) == words]
+    matches = matches or [column for column in columns if _words(column.measure.name)[: len(words)] == words]
     if len(matches) != 1:
-        choices = ", ".join("_".join(name.split()) for name in matches or names)
+        choices = ", ".join("_".join(column.measure.name.split()) for column in matches or columns)
         raise UserError(
             f"--rank_by {wanted} names {'several measures' if matches else 'no measure'}. Choose from: {choices}"
         )
-    return matches[0]
+    (column,) = matches
+    if better:
+        return replace(column, measure=replace(column.measure, better=cast(Better, better)))
+    if not column.measure.better:
+        raise UserError(
+            f"The objective does not say which way {column.measure.name} is better. "
+            f"Write --rank_by {name}:lower or --rank_by {name}:higher"
+        )
+    return column
 
 
-def _evaluated(every: list[Contest]) -> dict[str, dict[str, Any]]:
-    """By run or base model, and then by column: a figure with its count and interval."""
-    found: dict[str, dict[str, Any]] = defaultdict(dict)
-    for contest in every:
-        for entrant in contest.entrants:
-            own = entrant.evaluation
-            found[entrant.name] |= {f"{name} on {contest.label}": figure for name, figure in own.figures.items()}
-            if own.found.get("accuracy") is not None:
-                found[entrant.name][f"{_CUT_OFF} on {contest.label}"] = {"value": own.found.get("cut_off")}
-    return found
+def _alike(runs: list[RunSummary], column: Column) -> list[RunSummary]:
+    """Return the largest set of runs whose values mean the same. If no two of several do, return none."""
+    measured = [run for run in runs if run.name in column.values]
+    if column.results is not None or len(measured) < 2:
+        return measured
+    by_meaning = defaultdict(list)
+    for run in measured:
+        by_meaning[run.meaning_of(column.measure)].append(run)
+    largest = max(by_meaning.values(), key=len)
+    return largest if len(largest) > 1 else []
 
 
 def _plain(value: Any, form: str = "") -> str:
@@ -57,113 +114,127 @@ def _plain(value: Any, form: str = "") -> str:
 
 @dataclass(frozen=True)
 class Ranking:
-    runs: list[RunSummary]  # finished ones first, each kind from the best down
-    figures: list[dict[str, Any]]  # each run's, by measure
-    ranks: list[int | None]  # equal figures share one. None unless it has finished, with that measure on the same data
-    by: str
+    runs: list[RunSummary]  # The ranked ones come first, from the best down.
+    ranks: dict[str, int]  # Only for runs that have finished. Equal figures share a rank.
+    by: Measure
+    unlike: list[str]  # The runs whose figure means something else than the others'.
     contests: list[Contest]
+    evaluated: list[Column]  # The columns that come from `finetune eval`.
 
     @staticmethod
-    def of(runs: list[RunSummary], wanted: str = LAST) -> "Ranking":
-        runs = sorted(runs, key=lambda run: run.name)  # so that the order of the arguments decides nothing
-        found = _evaluated(every := contests(runs))
-        evaluated = {name for each in found.values() for name in each if not name.startswith(_CUT_OFF)}
-        of_objectives = list(dict.fromkeys(name for run in runs for name in run.own_metrics))
-        figures = [
-            {
-                LAST: run.eval_loss,
-                BEST: min(run.curve("eval_loss")[1], default=None),
-                **{name: run.at_its_model(name) for name in of_objectives},
-                **{name: found[run.name].get(name, {}).get("value") for name in evaluated},
-            }
-            for run in runs
-        ]
-        by = _measure(wanted, [LAST, BEST, *sorted(evaluated), *(x for x in of_objectives if x.startswith("eval_"))])
-        sign = 1 if re.search("^(best eval )?(eval )?loss|loss$|distance$", by) else -1
-        measured = {n: sign * each[by] for n, each in enumerate(figures) if each[by] is not None}
-        usual = statistics.mode([runs[n].validation for n in measured] or [""])
-        comparable = {n: value for n, value in measured.items() if by in evaluated or runs[n].validation == usual}
-        ranked = {n: value for n, value in comparable.items() if runs[n].state == "finished"}
-        ranks = {n: 1 + sum(other < value for other in ranked.values()) for n, value in ranked.items()}
-        order = sorted(range(len(runs)), key=lambda n: (n not in comparable, n not in ranked, measured.get(n, 0)))
-        return Ranking([runs[n] for n in order], [figures[n] for n in order], list(map(ranks.get, order)), by, every)
+    def of(runs: list[RunSummary], wanted: str = LAST.name) -> "Ranking":
+        runs = sorted(runs, key=lambda run: run.name)  # The order of the arguments must decide nothing.
+        every = contests(runs)
+        evaluated = _evaluated_columns(every)
+        column = _chosen_column(wanted, _validation_columns(runs) + evaluated)
+        alike = _alike(runs, column)
+        keys = {run.name: column.measure.sort_key(column.values[run.name]) for run in alike}
+        finished = [run.name for run in alike if run.state == "finished"]
+        ranks = {name: 1 + sum(keys[other] < keys[name] for other in finished) for name in finished}
+        unlike = [run.name for run in runs if run.name in column.values and run.name not in keys]
+        runs.sort(key=lambda run: (run.name not in keys, run.name not in ranks, keys.get(run.name, 0)))
+        evaluated.sort(key=lambda each: each.measure.name != column.measure.name)
+        return Ranking(runs, ranks, column.measure, unlike, every, evaluated)
+
+    @property
+    def note(self) -> str:
+        """Say which runs are left out of the ranking, if any are."""
+        if not self.unlike:
+            return ""
+        return (
+            f"Not ranked by {self.by.name}: {', '.join(self.unlike)}. They were validated on different data, or by "
+            "another objective or with other settings of it, so that figure measures something else. "
+            "To compare them, run `finetune eval` on each."
+        )
 
     @property
     def own_metrics(self) -> list[str]:
         return list(dict.fromkeys(name for run in self.runs for name in run.own_metrics))
 
-    @cached_property
-    def _found(self) -> dict[str, dict[str, Any]]:
-        return _evaluated(self.contests)
-
-    @cached_property
-    def evaluated(self) -> list[str]:
-        """The columns that come from `finetune eval`."""
-        names = {name for each in self._found.values() for name in each}
-        ordered = sorted(
-            names, key=lambda x: (x[0] != "a", x.startswith(_CUT_OFF), " per " not in x, "example" in x, x)
-        )
-        return sorted(ordered, key=lambda name: name != self.by)
-
     def verdicts(self) -> dict[str, list[str]]:
-        found = {f"{name} on {each.label}": each.verdicts(name) for each in self.contests for name in each.measures}
-        return {name: found[name] for name in sorted(found, key=lambda name: name != self.by) if found[name]}
+        found = {
+            f"{measure.name} on {contest.label}": contest.verdicts(measure)
+            for contest in self.contests
+            for measure in contest.measures
+        }
+        return {name: found[name] for name in sorted(found, key=lambda name: name != self.by.name) if found[name]}
 
-    def _of_run(self, run: RunSummary, figures: dict[str, Any]) -> dict[str, Any]:
-        seconds, tokens = run.curve("step_seconds")[1][-50:], run.curve("tokens")[1][-50:]
-        steps, (validated, losses) = run.metadata.get("steps"), run.curve("eval_loss")
+    @cached_property
+    def _cut_off(self) -> dict[str, dict[str, int | None]]:
+        """How many replies reached their limit, by column and then by run or base model."""
+        found: dict[str, dict[str, int | None]] = defaultdict(dict)
+        for contest in self.contests:
+            for entrant in contest.entrants:
+                if entrant.evaluation.found.get("accuracy") is not None:
+                    found[f"cut off on {contest.label}"][entrant.name] = entrant.evaluation.found.get("cut_off")
+        return dict(sorted(found.items()))
+
+    def _of_run(self, run: RunSummary) -> dict[str, Any]:
+        seconds = run.curve("step_seconds")[1][-50:]
+        tokens = run.curve("tokens")[1][-50:]
+        steps = run.metadata.get("steps")
+        validated_steps, losses = run.curve("eval_loss")
         is_timed = steps and seconds and run.state == "running"
         return {
+            "rank": self.ranks.get(run.name),
             "state": run.state,
             "step": run.step,
             "steps": steps,
             "seconds_left": (run.metadata["steps"] - run.step) * sum(seconds) / len(seconds) if is_timed else None,
-            "eval_loss": figures[LAST],
+            "eval_loss": run.eval_loss,
             "eval_target_tokens": run.at_its_model("eval_target_tokens"),
             "loss": run.last("loss"),
             "tokens_per_second": sum(tokens) / sum(seconds) if seconds else None,
-            "best_eval_loss": figures[BEST],
-            "best_eval_step": validated[losses.index(figures[BEST])] if losses else None,
+            "best_eval_loss": min(losses, default=None),
+            "best_eval_step": validated_steps[losses.index(min(losses))] if losses else None,
             "evaluated_step": run.evaluations[0].step if run.evaluations else None,
-            **{name: figures[name] for name in self.own_metrics},
+            **{name: run.at_its_model(name) for name in self.own_metrics},
         }
 
     def entries(self) -> list[dict[str, Any]]:
-        """The runs, and then the base models."""
-        each = zip(self.runs, self.figures, self.ranks, strict=True)
-        rows = {run.name: {"rank": rank, **self._of_run(run, figures)} for run, figures, rank in each}
-        rows |= {name: {"state": "base"} for name in self._found if name not in rows}
-        first = next((name for name in (self.by, *self.evaluated) if name.startswith("accuracy")), None)
+        """Return a row of the spreadsheet for each run, and then for each base model."""
+        rows = {run.name: self._of_run(run) for run in self.runs}
+        for contest in self.contests:
+            rows |= {entrant.name: {"state": "base"} for entrant in contest.entrants if entrant.name not in rows}
+        accuracy = next((column for column in self.evaluated if column.measure.is_share), None)
         entries = []
         for name, row in rows.items():
-            found = {column: self._found[name].get(column, {}) for column in self.evaluated}
-            entry = dict.fromkeys(_FIRST_COLUMNS) | {"run": name, "accuracy_of": first}
-            entry |= {"accuracy": found[first].get("value") if first else None}
-            entry |= {column: figure.get("value") for column, figure in found.items()}
+            entry = dict.fromkeys(_FIRST_COLUMNS) | {"run": name}
+            if accuracy:
+                entry |= {"accuracy": accuracy.values.get(name), "accuracy_of": accuracy.measure.name}
+            entry |= {column.measure.name: column.values.get(name) for column in self.evaluated}
+            entry |= {title: counts.get(name) for title, counts in self._cut_off.items()}
             entry |= dict.fromkeys((*self.own_metrics, "eval_target_tokens")) | row
-            for column, figure in found.items():
-                if not column.startswith(_CUT_OFF):
-                    low, high = figure.get("interval") or (None, None)
-                    entry |= {f"{column}: count": figure.get("count"), f"{column}: low": low, f"{column}: high": high}
+            for column in self.evaluated:
+                result = (column.results or {}).get(name)
+                low, high = result.interval if result and result.interval else (None, None)
+                title = column.measure.name
+                entry |= {f"{title}: count": result and result.count, f"{title}: low": low, f"{title}: high": high}
             entries.append(entry)
         return entries
 
     def cells(self) -> list[list[str]]:
-        """Header first."""
-        evaluated = [*self.evaluated, "evaluated step"] if self.evaluated else []
-        cells = [
-            ["rank", "run", "state", "progress", LAST, "best (step)", *evaluated, *self.own_metrics, "loss", "tokens/s"]
-        ]
+        """Return the table for people, with its header first."""
+        header = ["rank", "run", "state", "progress", LAST.name, "best (step)"]
+        if self.evaluated:
+            header += [*(column.measure.name for column in self.evaluated), *self._cut_off, "evaluated step"]
+        cells = [[*header, *self.own_metrics, "loss", "tokens/s"]]
         for entry in self.entries():
+            is_tied = list(self.ranks.values()).count(entry["rank"]) > 1
             left = f", {duration(entry['seconds_left'])} left" if entry["seconds_left"] else ""
-            best, found, targets = entry["best_eval_loss"], self._found[entry["run"]], entry["eval_target_tokens"]
-            row = [_plain(entry["rank"]) + "=" * bool(entry["rank"] and self.ranks.count(entry["rank"]) > 1)]
-            row += [entry["run"], entry["state"]]
-            row += ["-" if entry["step"] is None else f"{entry['step']}/{_plain(entry['steps'])}{left}"]
-            row += [_plain(entry["eval_loss"], ".4f") + (f" of {targets:,} tokens" if targets else "")]
-            row += ["-" if best is None else f"{best:.4f} ({entry['best_eval_step']})"]
-            row += [_plain(entry[x]) if x.startswith(_CUT_OFF) else shown(found.get(x), x) for x in self.evaluated]
-            row += [_plain(entry["evaluated_step"])] if evaluated else []
+            targets = entry["eval_target_tokens"]
+            best = entry["best_eval_loss"]
+            row = [
+                _plain(entry["rank"]) + ("=" if is_tied else ""),
+                entry["run"],
+                entry["state"],
+                "-" if entry["step"] is None else f"{entry['step']}/{_plain(entry['steps'])}{left}",
+                _plain(entry["eval_loss"], ".4f") + (f" of {targets:,} tokens" if targets else ""),
+                "-" if best is None else f"{best:.4f} ({entry['best_eval_step']})",
+            ]
+            if self.evaluated:
+                row += [str((column.results or {}).get(entry["run"], "-")) for column in self.evaluated]
+                row += [_plain(entry[title]) for title in (*self._cut_off, "evaluated_step")]
             row += [_plain(entry[name], ".4g") for name in self.own_metrics]
             cells.append([*row, _plain(entry["loss"], ".4f"), _plain(entry["tokens_per_second"], ",.0f")])
         return cells
@@ -173,8 +244,9 @@ class Ranking:
             """A spreadsheet would run text that begins like a formula."""
             return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
-        keys, text = differing(self.runs), io.StringIO()
+        keys = differing(self.runs)
         settings = {run.name: run.settings for run in self.runs}
-        rows = [x | {key: settings.get(x["run"], {}).get(key) for key in keys} for x in self.entries()]
+        rows = [entry | {key: settings.get(entry["run"], {}).get(key) for key in keys} for entry in self.entries()]
+        text = io.StringIO()
         csv.writer(text).writerows([map(inert, rows[0]), *(map(inert, row.values()) for row in rows)])
         return text.getvalue()

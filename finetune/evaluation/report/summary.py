@@ -5,17 +5,29 @@ import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from finetune.config.files import read_yaml
-from finetune.evaluation.report.measures import Evaluation, read_evaluations
+from finetune.evaluation.report.evaluations import Evaluation, read_evaluations
 from finetune.run.diagnosis import Diagnosis, diagnose
 from finetune.run.folder import STEP_METRICS, RunFolder
+from finetune.run.identity import Identity
 from finetune.support.console import log
 from finetune.support.errors import UserError
+from finetune.support.files import digest
+from finetune.support.measure import Measure
 
 IsQueued = Callable[[RunFolder], object]  # asks the scheduler
+# A run's metadata lists its objective's measures. These are for the runs whose metadata has no such list.
+_UNLISTED_MEASURES = {
+    "dpo": [Measure("eval_accuracy", "higher"), Measure("eval_margin", "higher", depends_on_settings=True)],
+    "policy_gradient": [
+        Measure("eval_clipped_share", "lower", depends_on_settings=True),
+        Measure("eval_sampler_distance", "lower"),
+    ],
+}
 _NAMES_ONLY = ("output_dir", "run_name", "wandb_group")
 
 
@@ -38,6 +50,35 @@ class RunSummary:
     @property
     def validation(self) -> str:
         return str(self.metadata.get("validation_fingerprint"))
+
+    @cached_property
+    def _identity(self) -> Identity:
+        return Identity.from_stored(self.metadata.get("identity", {}))
+
+    def measure(self, name: str) -> Measure:
+        """Return one of its objective's metrics. Of one that the objective has not declared, nothing is assumed."""
+        declared = [Measure(**each) for each in self.metadata.get("measures", ())]
+        declared = declared or _UNLISTED_MEASURES.get(self._identity.objective.name, [])
+        return next((each for each in declared if each.name == name), Measure(name, None, depends_on_settings=True))
+
+    def meaning_of(self, measure: Measure) -> str:
+        """Name what one of its validation figures measures. Two figures can be compared only if these are equal."""
+        identity = self._identity
+        data = [self.validation, self.settings.get("apply_instruct_masks") is False]
+        of_script = identity.script.objective if identity.script else None
+        is_cross_entropy = self.metadata.get(
+            "validates_by_cross_entropy", identity.objective.is_plain and not of_script
+        )
+        if is_cross_entropy or not identity.weights:
+            return digest(data)
+        second_model: object = identity.weights.second_models
+        is_named = self.settings.get("reference_name_or_path") or self.settings.get("teacher_name_or_path")
+        if (
+            second_model and identity.model.adapter and not is_named
+        ):  # A new adapter's settings change nothing at first.
+            second_model = [identity.weights.start, identity.model.config, identity.model.in_4bit]
+        settings = [identity.objective.settings, of_script] if measure.depends_on_settings else None
+        return digest([data, identity.objective.name, second_model, settings])
 
     @property
     def _validated_since(self) -> int:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from finetune.evaluation.measures import LineMeasure
 from finetune.evaluation.outcomes import Difference, compare, outcomes
-from finetune.evaluation.report.measures import Evaluation, data_labels
+from finetune.evaluation.report.evaluations import Evaluation, data_labels
 from finetune.evaluation.report.summary import RunSummary
 
 
@@ -18,10 +19,10 @@ class Entrant:
         return self.evaluation.role != "model"
 
 
-def _said(difference: Difference, measure: str, other: str) -> str:
-    scale, unit = (100, " points") if measure.startswith("accuracy") else (1, "")
+def _said(difference: Difference, measure: LineMeasure, other: str) -> str:
+    scale, unit = (100, " points") if measure.is_share else (1, "")
     gap, low, high = (f"{scale * x:+.3g}" for x in (difference.value, *difference.interval))
-    is_better = (difference.value < 0) == (measure == "loss")
+    is_better = measure.is_improvement(difference.value)
     verdict = f"is {'better' if is_better else 'worse'} than" if difference.is_real else "cannot be told from"
     count, books = difference.resampled, difference.books
     drawn = f"{count} books or unrelated records" if count == books else f"{count} questions on only {books} book(s)"
@@ -36,15 +37,14 @@ class Contest:
     entrants: list[Entrant]
 
     @property
-    def measures(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self.entrants for name in each.evaluation.figures))
+    def measures(self) -> list[LineMeasure]:
+        return list(dict.fromkeys(result.measure for each in self.entrants for result in each.evaluation.results))
 
-    def verdicts(self, measure: str) -> list[str]:
-        """The best run, against the next and against each base model."""
-        able, sign = [x for x in self.entrants if measure in x.evaluation.figures], 1 if measure == "loss" else -1
-        runs = sorted(
-            (x for x in able if not x.is_base), key=lambda x: (sign * x.evaluation.figures[measure]["value"], x.name)
-        )
+    def verdicts(self, measure: LineMeasure) -> list[str]:
+        """Compare the best run with the next one, and with each base model."""
+        values = {x.name: value for x in self.entrants if (value := x.evaluation.value_of(measure)) is not None}
+        able = [entrant for entrant in self.entrants if entrant.name in values]
+        runs = sorted((x for x in able if not x.is_base), key=lambda x: (measure.sort_key(values[x.name]), x.name))
         found = []
         for other in [*runs[1:2], *(x for x in able if x.is_base and runs)]:
             if difference := compare(*(outcomes(x.evaluation.lines, measure) for x in (runs[0], other))):
@@ -67,7 +67,7 @@ def contests(runs: list[RunSummary]) -> list[Contest]:
         entrants |= {(each.data, run.name): Entrant(run.name, each) for each in run.evaluations}
     for base in (base for run in runs for each in run.evaluations if (base := each.base)):
         key, name = (base.data, base.found.get("fingerprint", base.found["name"]), "base"), base.found["name"]
-        if key not in entrants or len(base.figures) > len(entrants[key].evaluation.figures):
+        if key not in entrants or len(base.results) > len(entrants[key].evaluation.results):
             entrants[key] = Entrant(f"{base.found.get('weights', name)} (base)", base)
     labels = data_labels([entrant.evaluation for entrant in entrants.values()])
     return [

@@ -1,16 +1,19 @@
 """Supervised fine-tuning, which is also the base class of every other objective."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from finetune.batching.microbatch import Document
 from finetune.batching.step import Step, Work
+from finetune.config.recipe import Recipe
 from finetune.engine.decoder import Predictions
 from finetune.engine.head import Head
+from finetune.support.errors import UserError
+from finetune.support.measure import Better, Measure
 
 StepLoss = Tensor | tuple[Tensor, dict[str, Any]]  # a scalar, perhaps with metrics
 
@@ -42,14 +45,31 @@ class SecondModel:
     is_wanted: Callable[[dict[str, Any]], bool] = lambda _columns: True  # for a document with these columns
 
 
+@dataclass(frozen=True)
+class ColumnAdvice:
+    """What to tell a user whose data lacks one of an objective's columns, or has it under another objective."""
+
+    holds: str  # What such data is, as in "pairs of a chosen and a rejected answer".
+    to_get_it: str
+    to_use_it: str
+
+
 class Objective:
     """The weighted cross-entropy of the targets. For another loss, override either `step_loss` or `loss`."""
 
     columns: tuple[str, ...] = ()  # that every document must have
+    column_advice: ClassVar[dict[str, ColumnAdvice]] = {}
+    # The names of its metrics, by which way is better. `finetune report` ranks runs only by those that are named here.
+    higher_is_better: tuple[str, ...] = ()
+    lower_is_better: tuple[str, ...] = ()
+    independent_of_settings: tuple[str, ...] = ()  # The metrics that mean the same under any of its settings.
     terms = "step"  # which documents `step_loss` couples, as `Step.waiting` explains. The fewer, the less is repeated
     second_model: SecondModel | None = None
     second_head: Head | None = None  # that of a second model which gives states, from `begin` on
     scores_first = False  # whether `prepare` runs the whole step forward, which `finetune plan` then counts
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """Raise a `UserError` if the objective's settings, or the recipe's others, cannot work with it."""
 
     def begin(self) -> None:
         """Called on every rank at the start of each attempt, before the model's weights load."""
@@ -82,9 +102,30 @@ class Objective:
         return documents
 
     @property
+    def measures(self) -> list[Measure]:
+        """Its metrics, as validation logs them."""
+        directions: dict[str, Better] = dict.fromkeys(self.higher_is_better, "higher")
+        directions |= dict.fromkeys(self.lower_is_better, "lower")
+        return [
+            Measure(f"eval_{name}", better, depends_on_settings=name not in self.independent_of_settings)
+            for name, better in directions.items()
+        ]
+
+    @property
     def has_step_loss(self) -> bool:
         return type(self).step_loss is not Objective.step_loss
 
     @property
     def is_plain(self) -> bool:
         return type(self) is Objective
+
+
+def check_loss_types(objective: str, given: Sequence[str], known: Sequence[str]) -> None:
+    for word in given:
+        if word not in known:
+            raise UserError(f"loss_type {word} is not one of {objective}'s. Choose from: {', '.join(known)}.")
+
+
+def refuse_row_scaling(objective: str, recipe: Recipe) -> None:
+    if not recipe.token_scaled_loss:
+        raise UserError(f"The objective {objective} takes a mean of its own, so set token_scaled_loss true.")

@@ -1,5 +1,6 @@
-"""A recipe's `objective` -> the object."""
+"""From a recipe's `objective` and its settings to the object, and the checks that compare the built-in objectives."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,15 +11,17 @@ from torch import Tensor
 
 from finetune.batching.microbatch import Document
 from finetune.config.recipe import Recipe
-from finetune.learner.objectives.base import Objective, StepLoss
+from finetune.data.records.accounting import rates_the_answer
+from finetune.data.shards.mixture import Dataset
+from finetune.learner.objectives.base import ColumnAdvice, Objective, StepLoss
 from finetune.learner.objectives.distill import Distill
 from finetune.learner.objectives.dpo import Dpo
 from finetune.learner.objectives.policy_gradient import PolicyGradient
 from finetune.learner.objectives.selective import Selective
-from finetune.support.errors import UserError
+from finetune.support.errors import UserError, nearest
 from finetune.support.imports import imported
 
-_BUILT_IN = {
+BUILT_IN: dict[str, type[Objective]] = {
     "sft": Objective,
     "selective": Selective,
     "dpo": Dpo,
@@ -29,7 +32,7 @@ _BUILT_IN = {
 
 @dataclass
 class Function(Objective):
-    """`function(log_probs)`. It also gets the `documents`, if it has a parameter of that name."""
+    """A user's `function(log_probs)`. It also gets the `documents`, if it has a parameter of that name."""
 
     function: Callable[..., StepLoss]
 
@@ -38,13 +41,49 @@ class Function(Objective):
         return self.function(log_probs, documents=documents) if wants_them else self.function(log_probs)
 
 
-def is_built_in(objective: Objective) -> bool:
-    return type(objective) in _BUILT_IN.values()
+def _keys_of(name: str) -> list[str]:
+    """Return the recipe keys that an objective takes. A built-in one declares them as the fields of its class."""
+    if name not in BUILT_IN:
+        return ["objective_args"]
+    kind = BUILT_IN[name]
+    return [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+
+
+def objective_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return the arguments of the recipe's objective, where they are set."""
+    if recipe.objective_name not in BUILT_IN:
+        return recipe.objective_args
+    values = {key: getattr(recipe, key) for key in _keys_of(recipe.objective_name)}
+    return {key: value for key, value in values.items() if value not in (None, [])}
+
+
+def _refuse_idle_keys(recipe: Recipe) -> None:
+    own = _keys_of(recipe.objective_name)
+    for key in ("objective_args", *(key for name in BUILT_IN for key in _keys_of(name))):
+        if key not in own and getattr(recipe, key) != Recipe.model_fields[key].default:
+            users = " or ".join(name for name in BUILT_IN if key in _keys_of(name)) or "module:name"
+            needed = "teacher_name_or_path" if users == "selective" else f"objective {users}"
+            raise UserError(f"{key} does nothing without {needed}. Set that, or remove {key}.")
 
 
 def make_objective(recipe: Recipe) -> Objective:
-    name, arguments = recipe.objective_name, recipe.objective_settings
-    found = _BUILT_IN.get(name) or imported(name, "objective")
+    name = recipe.objective_name
+    if name not in BUILT_IN and ":" not in name:
+        raise UserError(
+            f"There is no objective '{name}'.{nearest(name, BUILT_IN)} Choose one of {', '.join(BUILT_IN)}, "
+            "or name your own as my_module:MyObjective."
+        )
+    _refuse_idle_keys(recipe)
+    arguments = objective_settings(recipe)
+    if "teacher_name_or_path" in _keys_of(name) and not recipe.teacher_name_or_path:
+        raise UserError(f"The objective {name} needs teacher_name_or_path. Set it to the teacher's name or folder.")
+    objective = BUILT_IN[name](**arguments) if name in BUILT_IN else _users_objective(name, arguments)
+    objective.check_recipe(recipe)
+    return objective
+
+
+def _users_objective(name: str, arguments: dict[str, Any]) -> Objective:
+    found = imported(name, "objective")
     is_class = isinstance(found, type) and issubclass(found, Objective)
     if not is_class and (isinstance(found, type) or not callable(found)):
         raise UserError(f"The objective {name} must be a subclass of finetune.Objective, or a function of log_probs.")
@@ -55,3 +94,34 @@ def make_objective(recipe: Recipe) -> Objective:
     except TypeError as error:
         raise UserError(f"objective_args do not suit {name}: {error}. Correct them.") from None
     return found(**arguments) if is_class else Function(partial(found, **arguments))
+
+
+def check_columns(objective: Objective, datasets: list[Dataset], in_validation: bool = False) -> None:
+    """Refuse data that lacks a column which the objective needs, or that has one which it must not pass over."""
+    kinds = [*BUILT_IN.values(), type(objective)]
+    advice = {name: each for kind in kinds for name, each in kind.column_advice.items()}
+    needed = (objective.for_validation() if in_validation else objective).columns
+    for dataset in datasets:
+        place = dataset.shards.location
+        if dataset.index.columns and not dataset.use_mask:
+            raise UserError(f"The columns of {place} belong to its targets. Leave apply_instruct_masks unset.")
+        for name in needed:
+            if name not in dataset.index.complete_columns:
+                known = advice.get(name, ColumnAdvice(f"the column '{name}'", f"Pack with --keep {name}", ""))
+                raise UserError(
+                    f"The objective needs {known.holds} throughout, which {place} does not have. {known.to_get_it}."
+                )
+        if type(objective) not in BUILT_IN.values():
+            continue
+        unused = set(dataset.index.columns) - set(needed)
+        for name in sorted(unused & advice.keys()):
+            raise UserError(
+                f"{place} holds {advice[name].holds}, and this objective would train on the bad ones too. "
+                f"{advice[name].to_use_it}."
+            )
+        for name in sorted(unused):
+            if rates_the_answer(name) and not needed:
+                raise UserError(
+                    f"{place} has the column '{name}', which this objective would pass over. Name one that reads it, "
+                    f"as --objective my_module:my_loss, or pack without --keep {name}."
+                )

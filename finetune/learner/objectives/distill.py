@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from finetune.config.recipe import Recipe
 from finetune.engine.decoder import Predictions
 from finetune.engine.head import Head
 from finetune.learner.objectives.base import Objective, SecondModel
+from finetune.support.errors import UserError
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
@@ -28,6 +30,10 @@ class Distill(Objective):
 
     def __post_init__(self) -> None:
         self.second_model = SecondModel("teacher", self.teacher_name_or_path, gives_states=True)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        if self.beta > 1:
+            raise UserError(f"distill needs a beta from 0 to 1, and it is {self.beta:g}. Lower it.")
 
     def for_validation(self) -> Objective:
         return self

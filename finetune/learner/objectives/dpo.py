@@ -7,6 +7,7 @@ the step's pairs of some function of the two scores. Both sides share their prom
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,8 +16,18 @@ from torch.nn.functional import logsigmoid
 
 from finetune.batching.microbatch import Document
 from finetune.batching.step import Step
-from finetune.learner.objectives.base import Objective, SecondModel, StepLoss
+from finetune.config.recipe import Recipe
+from finetune.learner.objectives.base import (
+    ColumnAdvice,
+    Objective,
+    SecondModel,
+    StepLoss,
+    check_loss_types,
+    refuse_row_scaling,
+)
 from finetune.support.errors import UserError
+
+DPO_LOSSES = ("sigmoid", "sigmoid_norm", "ipo", "hinge", "apo_zero", "robust", "sft")
 
 
 def _sides(documents: list[Document]) -> np.ndarray:
@@ -39,10 +50,31 @@ class Dpo(Objective):
     loss_weights: Sequence[float] = ()
     label_smoothing: float = 0.0
     columns = ("pair", "chosen")
+    column_advice: ClassVar = {
+        "pair": ColumnAdvice(
+            "pairs of a chosen and a rejected answer",
+            "Pack records that have 'chosen' and 'rejected'",
+            "Add --objective dpo. To train on the chosen answers alone, pack with --completion_field chosen",
+        )
+    }
+    higher_is_better = ("accuracy", "margin")
+    independent_of_settings = ("accuracy",)
     terms = "pair"
 
     def __post_init__(self) -> None:
         self.second_model = SecondModel("reference", self.reference_name_or_path)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        check_loss_types("dpo", self.loss_type, DPO_LOSSES)
+        refuse_row_scaling("dpo", recipe)
+        if not self.beta:
+            raise UserError("dpo needs a beta above 0. Remove beta, for the default of 0.1.")
+        if self.loss_weights and len(self.loss_weights) != len(self.loss_type):
+            raise UserError("loss_weights needs one number for each loss_type. Give as many of each.")
+        if self.label_smoothing and "robust" not in self.loss_type:
+            raise UserError("label_smoothing does nothing without loss_type robust. Set that, or remove it.")
+        if recipe.mixture_unit == "targets":
+            raise UserError("The loss of dpo is the mean over pairs, so set mixture_unit to rows or tokens.")
 
     def count(self, step: Step) -> float:
         return len(set(_sides(step.documents))) / 2

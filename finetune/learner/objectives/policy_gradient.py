@@ -6,7 +6,7 @@ model which sampled it. The rollouts of a task share their prompt, so it is comp
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +14,19 @@ from torch import Tensor
 
 from finetune.batching.microbatch import Document
 from finetune.batching.step import Step
-from finetune.learner.objectives.base import Objective, Prepared, SecondModel, StepLoss, Student
+from finetune.config.recipe import Recipe
+from finetune.learner.objectives.base import (
+    ColumnAdvice,
+    Objective,
+    Prepared,
+    SecondModel,
+    StepLoss,
+    Student,
+    check_loss_types,
+)
+from finetune.support.errors import UserError
+
+POLICY_LOSSES = ("dapo", "cispo", "importance_sampling")
 
 
 def _has_a_gradient(columns: dict[str, Any]) -> bool:
@@ -27,8 +39,22 @@ class PolicyGradient(Objective):
     epsilon: float = 0.2
     epsilon_high: float | None = None
     columns = ("advantage",)
+    column_advice: ClassVar = {
+        "advantage": ColumnAdvice(
+            "rollouts with rewards",
+            "Pack with --reward_field and --group_by, or with --advantage_field",
+            "Add --objective policy_gradient. To train on the good ones alone, pack with --min_reward",
+        )
+    }
+    lower_is_better = ("clipped_share", "sampler_distance")
+    independent_of_settings = ("sampler_distance",)
     terms = "document"
     second_model = SecondModel("sampler", is_wanted=_has_a_gradient)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        check_loss_types("policy_gradient", self.loss_type, POLICY_LOSSES)
+        if len(self.loss_type) > 1:
+            raise UserError("policy_gradient takes one loss_type. Remove the others.")
 
     def likely_kept(self, documents: list[Document]) -> list[Document]:
         return [document for document in documents if _has_a_gradient(document.columns)]

@@ -11,7 +11,8 @@ import numpy as np
 
 from finetune.batching.microbatch import Document
 from finetune.batching.step import Step
-from finetune.learner.objectives.base import Objective, Prepared, SecondModel, Student
+from finetune.config.recipe import Recipe
+from finetune.learner.objectives.base import Objective, Prepared, SecondModel, Student, refuse_row_scaling
 
 TIE = 2e-5  # excess losses this close differ only by fp32 rounding, which depends on the layout
 
@@ -38,6 +39,9 @@ class Selective(Objective):
 
     def __post_init__(self) -> None:
         self.second_model = SecondModel("teacher", self.teacher_name_or_path)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        refuse_row_scaling("selective", recipe)
 
     def likely_kept(self, documents: list[Document]) -> list[Document]:
         if self.selection_scheme == "token":

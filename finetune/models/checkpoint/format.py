@@ -1,25 +1,33 @@
-"""Checkpoint folders: their manifest, and how they are committed, checked, pruned and set aside.
+"""Checkpoint folders: their manifest, and how they are found, opened and checked.
 
 A folder named `checkpoint-N` appears, and disappears, only by a rename. So one that fails its check was damaged later.
 """
 
 import contextlib
-import functools
+import json
+import os
 import re
-import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from finetune.models.identity import ModelIdentity
 from finetune.support.errors import UserError
-from finetune.support.files import check_version, digest, hash_file, read_json, sync_folder, write_json, writing
+from finetune.support.files import check_version, digest, hash_file, read_json, write_json
+from finetune.support.folders import settle
+from finetune.support.hub import fetch
+from finetune.support.run_metadata import read_metadata
 
 FORMAT = "long-finetune/checkpoint"
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
-ASSETS = "model"  # the sub-folder with the config and tokenizer, from which an export needs nothing else
+ASSETS = "model"  # The subfolder with the config and the tokenizer, from which an export needs nothing else.
+FORM = "stored_as.json"  # Among the assets: the stored tensors of each parameter that has another form in files.
+FORM_VERSION = 2
+_MODEL_MARKS = ("config.json", "adapter_config.json", "adapter/adapter_config.json")
 
 
 class BadCheckpoint(UserError):
@@ -30,18 +38,41 @@ class BadCheckpoint(UserError):
 class Checkpoint:
     path: Path
     manifest: dict[str, Any]
+    _found_whole: set[tuple[int, int]] = field(default_factory=set, compare=False)  # The parts that `damage` has read.
+
+    @property
+    def assets(self) -> Path:
+        return self.path / ASSETS
+
+    @property
+    def checksum(self) -> str:
+        return str(self.manifest["checksum"])
+
+    @property
+    def model(self) -> ModelIdentity:
+        return ModelIdentity.from_stored(self.manifest["identity"])
 
     @property
     def step(self) -> int:
         return int(self.manifest["step"])
 
-    @property
+    @cached_property
     def weight_shapes(self) -> dict[str, list[int]]:
         entries = self.manifest["tensors"].items()
         return {name.removeprefix("weight/"): entry["shape"] for name, entry in entries if name.startswith("weight/")}
 
+    def read_assets(self) -> dict[str, bytes]:
+        names = [name for name in self.manifest["files"] if name.startswith(f"{ASSETS}/")]
+        return {name.removeprefix(f"{ASSETS}/"): (self.path / name).read_bytes() for name in names}
+
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        if problem := self.damage(part, parts):
+            raise UserError(f"{self.path} is damaged: {problem}. Use another checkpoint.")
+
     def damage(self, part: int = 0, parts: int = 1) -> str | None:
         """What is wrong with every `parts`-th file, if anything. Ranks split the reading."""
+        if (part, parts) in self._found_whole:
+            return None
         for name, listed in sorted(self.manifest["files"].items())[part::parts]:
             path = self.path / name
             try:
@@ -55,10 +86,12 @@ class Checkpoint:
                 raise UserError(
                     f"Cannot read {path}: {error.strerror}. Check the file system and try again."
                 ) from error
+        self._found_whole.add((part, parts))
         return None
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    settle(path)
     if not (path / MANIFEST).is_file():
         raise BadCheckpoint(f"{path} has no {MANIFEST}, so it is not a whole long-finetune checkpoint")
     try:
@@ -143,46 +176,37 @@ def named_checkpoint(name: str | Path) -> Checkpoint:
         raise UserError(f"{error}. Give another `checkpoint-N` folder.") from None
 
 
-def staging(run: Path, step: int) -> Path:
-    return run / f".checkpoint-{step}.partial"
+def checkpoint_in(name: str | Path) -> Checkpoint | None:
+    """Return the checkpoint that a model's name stands for: the one that it names, or an unfinished run's newest."""
+    path = Path(name).expanduser()
+    if not os.path.isdir(path):
+        return None
+    settle(path)
+    holds_model = any((path / file).exists() for file in _MODEL_MARKS)
+    state = read_metadata(path).get("state")
+    if state == "finished" or (state is None and holds_model):
+        return None
+    if state and not list_checkpoints(path):
+        raise UserError(f"The run in {path} is {state}, and has no model or checkpoint yet. Wait for its first save.")
+    return named_checkpoint(path) if list_checkpoints(path) or (path / MANIFEST).exists() else None
 
 
-def clear_staging(run: Path) -> list[Path]:
-    unfinished = list(run.glob(".checkpoint-*.partial"))
-    for path in unfinished:
-        shutil.rmtree(path, ignore_errors=True)
-    return unfinished
-
-
-def commit(run: Path, manifest: dict[str, Any]) -> None:
-    """Write the manifest and give the folder its name. Call it on one rank, once every rank's files are synced."""
-    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **manifest}
-    folder = staging(run, manifest["step"])
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **content}
     write_json(folder / MANIFEST, {**manifest, "checksum": _checksum(manifest)})
-    with writing(folder):
-        sync_folder(folder / ASSETS)
-        sync_folder(folder)
-        folder.rename(checkpoint_path(run, manifest["step"]))
-        sync_folder(run)
 
 
-@functools.cache
-def _identity_in(path: Path, *_stamp: int) -> str | None:
-    """Each manifest is read once, and not at every save."""
-    return next((digest(found.manifest["identity"]) for found in readable([path])), None)
+def read_form(assets: dict[str, bytes]) -> dict[str, Any]:
+    """Return the stored `pieces` of each parameter that has another form in files, and those that stay `float32`."""
+    form = {"pieces": {}, "float32": [], **json.loads(assets.get(FORM, "{}"))}
+    check_version(Path(FORM), form, FORM_VERSION)
+    return form
 
 
-def saved_by(run: Path, identity: dict[str, Any]) -> list[Path]:
-    """A run's own checkpoints, newest first. Others that the user has put in its folder are never ours to delete."""
-    stamps = {path: (path / MANIFEST).stat() for path in list_checkpoints(run) if (path / MANIFEST).exists()}
-    return [path for path, x in stamps.items() if _identity_in(path, x.st_ino, x.st_ctime_ns) == digest(identity)]
-
-
-def prune(run: Path, identity: dict[str, Any], limit: int, best_step: int | None) -> None:
-    """Delete the oldest checkpoints beyond the limit. The newest and the best always stay."""
-    older = saved_by(run, identity)[1:]
-    others = [path for path in older if step_of(path) != best_step]
-    room = limit - 1 - (len(older) - len(others))
-    for path in others[max(0, room) :]:
-        with writing(path):
-            shutil.rmtree(path.rename(staging(run, step_of(path))))
+def text_files_of(name: str) -> Path:
+    """Return the folder with a model's tokenizer and generation settings. This needs no torch."""
+    checkpoint = checkpoint_in(name)
+    if checkpoint:
+        return checkpoint.assets
+    folder = fetch(name)
+    return folder / "adapter" if (folder / "adapter/adapter_config.json").exists() else folder

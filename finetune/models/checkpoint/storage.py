@@ -155,7 +155,7 @@ def load_tensors(checkpoint: Checkpoint, state: dict[str, torch.Tensor]) -> None
         if stored != list(tensor.shape):
             raise UserError(
                 f"The model needs {name} of shape {list(tensor.shape)}, but {checkpoint.path} has {stored or 'none'}. "
-                "Set model_name_or_path to the model that the checkpoint was trained from."
+                "Its optimizer's state fits only the model that it was trained as."
             )
     with _quietly():
         dcp.load(state, storage_reader=_Reader(checkpoint), no_dist=True)
@@ -174,3 +174,10 @@ def read_weight(checkpoint: Checkpoint, parameter: str, span: slice = slice(None
             with safe_open(checkpoint.path / piece["file"], "pt") as file:
                 place.crop(result[low - start : high - start]).copy_(file.get_slice(name)[low - first : high - first])
     return result
+
+
+def write_listed(path: Path, data: bytes) -> dict[str, Any]:
+    """Write a small file, and return its size and checksum."""
+    with atomic_file(path) as file:
+        file.write(data)
+    return {"size": len(data), "xxh3_64": xxhash.xxh3_64_hexdigest(data)}

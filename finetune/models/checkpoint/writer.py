@@ -1,113 +1,92 @@
-"""Saving a checkpoint: every rank writes its share into a staging folder, then one rank commits and prunes."""
+"""Writing a checkpoint: every rank writes its share into one staged folder, and then rank 0 commits that folder."""
 
-import json
-import shutil
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
-from finetune.config.recipe import Recipe
-from finetune.learner.state import random_state
-from finetune.models.checkpoint import format as checkpoints
-from finetune.models.checkpoint.format import Checkpoint
-from finetune.models.checkpoint.storage import Share, plan_save
-from finetune.support.console import log
+from finetune.models.checkpoint.format import MANIFEST, Checkpoint, write_manifest
+from finetune.models.checkpoint.storage import Share, plan_save, write_listed
 from finetune.support.errors import UserError
-from finetune.support.files import atomic_file
+from finetune.support.folders import Replaceable, StagedFolder
 from finetune.support.world import World
 
 
-@dataclass(frozen=True)
-class _Pending:
-    manifest: dict[str, Any]
-    shapes: dict[str, list[int]]
-    share: Share
-    files: "Future[dict[str, Any]]"
+def find_damage(checkpoint: Checkpoint, world: World) -> str | None:
+    """Return what is wrong with a checkpoint's files, if anything. The ranks split the reading."""
+    problems = world.each(lambda: checkpoint.damage(world.rank, world.size))
+    return next(filter(None, problems), None)
 
 
-def damage(checkpoint: Checkpoint, world: World) -> str | None:
-    """The ranks split the reading."""
-    return next(filter(None, world.each(lambda: checkpoint.damage(world.rank, world.size))), None)
+class PendingCheckpoint:
+    """A checkpoint whose files are being written on a thread. All ranks build it together, and `commit` it together.
 
+    Args:
+        tensors: The sharded tensors to store, by name.
+        small_files: This rank's other files, by name.
+        manifest: What the manifest says beside the list of files and tensors.
+        replaceable: Says which files of an existing folder may be replaced.
+        copy: If True, the tensors are first copied to the host, so that training may go on before the commit.
+    """
 
-def verified(checkpoint: Checkpoint, world: World) -> Checkpoint:
-    if problem := damage(checkpoint, world):
-        raise UserError(f"{checkpoint.path} is damaged: {problem}. Use another checkpoint.")
-    return checkpoint
+    def __init__(
+        self,
+        world: World,
+        folder: Path,
+        tensors: dict[str, torch.Tensor],
+        small_files: dict[str, bytes],
+        manifest: dict[str, Any],
+        replaceable: Replaceable,
+        copy: bool,
+    ) -> None:
+        self.world = world
+        self.folder = folder
+        self.seconds: float | None = None  # How long this rank took to write.
+        self._manifest = manifest
+        self._shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+        self._share: Share = plan_save(tensors, world.rank, world.on_host(world.save_timeout), copy)
+        self._staged: StagedFolder | None = None  # Only rank 0 has it.
 
+        def stage() -> Path:
+            self._staged = StagedFolder(folder, replaceable, [MANIFEST])
+            return self._staged.path
 
-class Saver:
-    def __init__(self, world: World, recipe: Recipe, run: Path, assets: dict[str, bytes], step: int) -> None:
-        self.world, self.recipe, self.run, self.assets = world, recipe, run, assets
-        self.step, self.at = step, time.time()  # of the newest save
-        self.seconds: float | None = None  # that the newest took to write
-        self.pending: _Pending | None = None
+        thread = ThreadPoolExecutor(1)
+        self._files = thread.submit(self._write, world.first(stage), small_files)
+        thread.shutdown(wait=False)
 
     @property
-    def due(self) -> bool:
-        return bool(self.recipe.save_minutes and time.time() - self.at >= 60 * self.recipe.save_minutes)
+    def is_written(self) -> bool:
+        """Whether this rank's files are on the disk."""
+        return self._files.done()
 
-    @property
-    def writing(self) -> bool:
-        return bool(self.pending and not self.pending.files.done())
+    def commit(self) -> None:
+        try:
+            shares = self.world.each(lambda: (self._files.result(), self._share.pieces))
+            self.world.first(lambda: self._commit(shares))
+        finally:
+            if self._staged:  # On a full disk, the record of the failure needs this room.
+                self._staged.discard()
 
-    def _write(self, folder: Path, share: Share, small: dict[str, bytes]) -> dict[str, Any]:
+    def _write(self, folder: Path, small_files: dict[str, bytes]) -> dict[str, Any]:
         started = time.time()
-        files = share.write(folder)
-        for name, data in small.items():
-            with atomic_file(folder / name) as file:
-                file.write(data)
-            files[name] = {"size": len(data), "xxh3_64": xxhash.xxh3_64_hexdigest(data)}
+        files = self._share.write(folder)
+        for name, data in small_files.items():
+            files[name] = write_listed(folder / name, data)
         self.seconds = time.time() - started
         return files
 
-    def save(self, state: dict[str, torch.Tensor], manifest: dict[str, Any], wait: bool) -> None:
-        """Write a checkpoint. Without `wait`, the state is copied to the host, and `finish` commits it later."""
-        self.finish()
-        if manifest["step"] == self.step:
-            return
-        world, self.step, self.at = self.world, manifest["step"], time.time()
-        share = plan_save(state, world.rank, world.on_host(world.save_timeout), copy=not wait)
-        small = {f"random-{world.rank:05}.json": json.dumps(random_state(world.device)).encode()}
-        if world.rank == 0:
-            small |= {f"{checkpoints.ASSETS}/{name}": data for name, data in self.assets.items()}
-        writer = ThreadPoolExecutor(1)
-        files = writer.submit(self._write, checkpoints.staging(self.run, self.step), share, small)
-        writer.shutdown(wait=False)
-        self.pending = _Pending(manifest, {name: list(x.shape) for name, x in state.items()}, share, files)
-        if wait:
-            self.finish()
-
-    def finish(self) -> None:
-        """Commit the save in flight, if there is one. All ranks call this together."""
-        pending, self.pending = self.pending, None
-        if not pending:
-            return
-        try:
-            shares = self.world.each(lambda: (pending.files.result(), pending.share.pieces))
-            self.world.first(lambda: self._commit(pending, shares))
-        except UserError:
-            # Freed before the failure is recorded, which on a full disk needs the room.
-            self.world.first(lambda: shutil.rmtree(checkpoints.staging(self.run, self.step), ignore_errors=True))
-            raise
-        self.at = time.time()
-        log.info(f"Saved {checkpoints.checkpoint_path(self.run, self.step)}")
-
-    def _commit(self, pending: _Pending, shares: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    def _commit(self, shares: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+        assert self._staged
         files = {name: entry for written, _ in shares for name, entry in written.items()}
         for name in files:
-            if not (checkpoints.staging(self.run, self.step) / name).exists():
+            if not (self._staged.path / name).exists():
                 raise UserError(f"Rank 0 cannot see {name}, which another rank wrote. Put output_dir on a shared disk.")
         tensors = {
             name: {"shape": shape, "pieces": [pieces[name] for _, pieces in shares if name in pieces]}
-            for name, shape in pending.shapes.items()
+            for name, shape in self._shapes.items()
         }
-        checkpoints.commit(self.run, {**pending.manifest, "ranks": len(shares), "files": files, "tensors": tensors})
-        if self.recipe.save_total_limit:
-            identity, best = pending.manifest["identity"], pending.manifest["trainer"]["best_step"]
-            checkpoints.prune(self.run, identity, self.recipe.save_total_limit, best)
+        write_manifest(self._staged.path, self._manifest | {"ranks": len(shares), "files": files, "tensors": tensors})
+        self._staged.commit()

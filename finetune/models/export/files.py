@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +15,18 @@ from safetensors import SafetensorError, deserialize, safe_open
 
 from finetune import __version__
 from finetune.models import adapter as adapters
-from finetune.models.checkpoint.storage import write_safetensors
-from finetune.models.export.assets import FORM, as_json
-from finetune.models.weight_files import INDEX, SINGLE_FILE, UNTOUCHED, SourceWeights
-from finetune.support.console import log
+from finetune.models.checkpoint.format import FORM, Checkpoint
+from finetune.models.checkpoint.storage import write_listed, write_safetensors
+from finetune.models.export.assets import as_json
+from finetune.models.weight_files import INDEX, SINGLE_FILE, UNTOUCHED, WeightFiles
 from finetune.support.errors import UserError
 from finetune.support.files import (
-    atomic_file,
     check_version,
     hash_file,
     read_json,
-    set_aside,
-    sync_folder,
     write_json,
-    writing,
 )
+from finetune.support.folders import StagedFolder, settle
 
 FILE_BYTES = 5 * 10**9
 RECORD, RECORD_VERSION = ".export.json", 2  # lists the files that we wrote, which are the only ones that we replace
@@ -37,9 +34,36 @@ CARD, SECOND_CARD = "README.md", "README.long-finetune.md"
 # For a config that names no version, or one from 4.57.3 to 4.57.6, transformers 4.57 advises `fix_mistral_regex`, which
 # would change the tokens that the model was trained on.
 _CONFIG_VERSION = "5.0.0"
-_MARKS = ("config.json", adapters.CONFIG)  # written last, so that either marks a whole export
+_MARKS = ("config.json", adapters.CONFIG)  # They move in last, so either one marks a whole export.
+LINKED_BASE = "base"  # The subfolder that an adapter names as its base model, where the real one would be wrong.
+_PLACES = ("", LINKED_BASE, adapters.SUBFOLDER, f"{adapters.SUBFOLDER}/{LINKED_BASE}")  # Each may have a record.
 
 Shapes = dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where some weights come from. A checkpoint's manifest and an export both record it."""
+
+    owner: str | None = None  # Names the run or the Learner that made them. Only that one may replace them.
+    step: int | None = None
+    summary: dict[str, Any] = field(default_factory=dict)  # Facts for the model card.
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "Provenance":
+        return Provenance(checkpoint.manifest.get("run"), checkpoint.step, checkpoint.manifest["summary"])
+
+    def to_manifest(self) -> dict[str, Any]:
+        return {"step": self.step, "run": self.owner, "summary": self.summary}
+
+
+@dataclass(frozen=True)
+class ExportPlace:
+    staging: Path  # Where the files are written.
+    final: Path  # Where they will lie once the export is whole.
+
+    def inside(self, name: str) -> "ExportPlace":
+        return ExportPlace(self.staging / name, self.final / name)
 
 
 @dataclass(frozen=True)
@@ -77,19 +101,6 @@ def _index(tensors: Tensors, untouched: bytes | None) -> bytes:
     return as_json({"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _model_card(about: dict[str, Any], dtype: str, is_adapter: bool) -> bytes:
-    library, title = ("peft", "Adapter") if is_adapter else ("transformers", "Fine-tuned model")
-    if about.get("step") == 0 and not about["summary"].get("parent checkpoint"):
-        title = "The starting weights, before any training"
-    facts = {**about["summary"], "steps done": about.get("step"), "weights stored as": dtype}
-    # As an indented block, users' names and paths stay text.
-    lines = "".join(f"    {key}: {json.dumps(value)}\n" for key, value in facts.items() if value is not None)
-    return (
-        f"---\nlibrary_name: {library}\ntags: [long-finetune]\n---\n\n# {title}\n\n"
-        f"Trained with long-finetune {__version__}. The base model's licence applies.\n\n{lines}"
-    ).encode()
-
-
 def _record(folder: Path) -> dict[str, Any]:
     record = read_json(folder / RECORD) if _parses(folder / RECORD) else {}
     check_version(folder / RECORD, record, RECORD_VERSION)
@@ -97,7 +108,7 @@ def _record(folder: Path) -> dict[str, Any]:
 
 
 def _recorded(folder: Path) -> dict[str, Any]:
-    """File -> its size and checksum, or the target of a link, or None for weights that were still being written."""
+    """Return each file's size and checksum, or a link's target. An export that was killed may list a file with None."""
     files = _record(folder).get("files", {})
     return {name: entry for name, entry in files.items() if ".." not in Path(name).parts and name[0] != "/"}
 
@@ -108,64 +119,88 @@ def _is_unchanged(path: Path, entry: dict[str, Any] | None) -> bool:
     return path.is_file() and (entry is None or hash_file(path, xxhash.xxh3_64()) == entry["xxh3_64"])
 
 
-def remove_export(folder: Path) -> None:
-    """Delete an earlier export, but for any file that the user has edited since."""
-    for name, entry in sorted(_recorded(folder).items(), key=lambda item: item[0] not in _MARKS):
-        if _is_unchanged(folder / name, entry):
-            with writing(folder):
-                (folder / name).unlink()
+def _model_card(provenance: Provenance, dtype: str, is_adapter: bool) -> bytes:
+    library, title = ("peft", "Adapter") if is_adapter else ("transformers", "Fine-tuned model")
+    if provenance.step == 0 and not provenance.summary.get("parent checkpoint"):
+        title = "The starting weights, before any training"
+    facts = {**provenance.summary, "steps done": provenance.step, "weights stored as": dtype}
+    # As an indented block, users' names and paths stay text.
+    lines = "".join(f"    {key}: {json.dumps(value)}\n" for key, value in facts.items() if value is not None)
+    return (
+        f"---\nlibrary_name: {library}\ntags: [long-finetune]\n---\n\n# {title}\n\n"
+        f"Trained with long-finetune {__version__}. The base model's licence applies.\n\n{lines}"
+    ).encode()
 
 
-def exporting_runs(folder: Path) -> set[str | None]:
-    """Which runs' exports the folder holds. None stands for one that did not say."""
+def _earlier_export(folder: Path) -> set[Path]:
+    """Return the files of an earlier export, apart from any that the user has edited since."""
+    found = set()
+    for place in (folder / name for name in _PLACES):
+        if (place == folder or not place.is_symlink()) and (recorded := _recorded(place)):
+            found.add(place / RECORD)
+            found |= {place / name for name, entry in recorded.items() if _is_unchanged(place / name, entry)}
+    return found
+
+
+def staged_export(folder: Path, check_folder: Callable[[], object]) -> StagedFolder:
+    def replaceable() -> set[Path]:
+        check_folder()
+        return _earlier_export(folder)
+
+    return StagedFolder(folder, replaceable, _MARKS, reserved=(SINGLE_FILE, INDEX, *_MARKS))
+
+
+def export_owners(folder: Path) -> set[str | None]:
+    """Return the owners of the exports in a folder. None stands for an export that does not say."""
+    settle(folder)
     return {_record(place).get("run") for place in (folder, folder / adapters.SUBFOLDER) if _recorded(place)}
+
+
+def write_model(
+    place: ExportPlace,
+    tensors: Tensors,
+    assets: dict[str, bytes],
+    provenance: Provenance,
+    links: dict[str, Path] | None = None,
+) -> None:
+    """Write the files of one model or adapter, and the record that lists them."""
+
+    def checked(name: str) -> torch.Tensor:
+        values = tensors.read(name)
+        if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+            if values.dtype == torch.float16:
+                raise UserError(f"{name} has values too large for float16. Export as bfloat16 or float32.")
+            raise UserError(f"{name} has values that are not finite. Export an earlier checkpoint.")
+        return values
+
+    dtype = str(tensors.dtype).removeprefix("torch.")
+    is_adapter = adapters.CONFIG in assets
+    small = {name: data for name, data in sorted(assets.items()) if name != FORM}
+    small[SECOND_CARD if _has_the_users_card(place.final) else CARD] = _model_card(provenance, dtype, is_adapter)
+    if len(tensors.files) > 1 or UNTOUCHED in assets:
+        small[INDEX] = _index(tensors, assets.get(UNTOUCHED))
+    if not is_adapter:
+        small["config.json"] = served_config(assets["config.json"], dtype)
+
+    listed: dict[str, Any] = {}
+    for name, shapes in tensors.files.items():
+        listed[name] = write_safetensors(place.staging / name, shapes, tensors.dtype_of, checked)
+    for name, target in (links or {}).items():
+        (place.staging / name).parent.mkdir(exist_ok=True)
+        (place.staging / name).symlink_to(target)
+        listed[name] = {"link": str(target)}
+    for name, data in small.items():
+        listed[name] = write_listed(place.staging / name, data)
+    write_json(place.staging / RECORD, {"format_version": RECORD_VERSION, "run": provenance.owner, "files": listed})
+
+
+def _has_the_users_card(folder: Path) -> bool:
+    recorded = _recorded(folder)
+    return (folder / CARD).exists() and not (CARD in recorded and _is_unchanged(folder / CARD, recorded[CARD]))
 
 
 def holds_model(folder: Path) -> bool:
     return (folder / "config.json").exists() or bool(adapters.adapter_folder(folder))
-
-
-def write_model(
-    folder: Path, tensors: Tensors, assets: dict[str, bytes], about: dict[str, Any], links: dict[str, Path]
-) -> None:
-    def checked(name: str) -> torch.Tensor:
-        result = tensors.read(name)
-        if result.numel() and not torch.stack(result.aminmax()).isfinite().all():
-            cause = "too large for float16. Export as bfloat16 or float32"
-            cause = cause if result.dtype == torch.float16 else "that are not finite. Export an earlier checkpoint"
-            raise UserError(f"{name} has values {cause}.")
-        return result
-
-    files, spelt = tensors.files, str(tensors.dtype).removeprefix("torch.")
-    remove_export(folder)
-    small = {name: data for name, data in sorted(assets.items()) if name not in (*_MARKS, FORM)}
-    small[SECOND_CARD if (folder / CARD).exists() else CARD] = _model_card(about, spelt, adapters.CONFIG in assets)
-    if len(files) > 1 or UNTOUCHED in assets:
-        small[INDEX] = _index(tensors, assets.get(UNTOUCHED))
-    if adapters.CONFIG in assets:
-        small[adapters.CONFIG] = assets[adapters.CONFIG]
-    else:
-        small["config.json"] = served_config(assets["config.json"], spelt)
-    for name in sorted({*files, *small, *links, SINGLE_FILE, INDEX, *_MARKS}):  # the last would be loaded in our place
-        if os.path.lexists(folder / name):
-            moved = set_aside(folder / name, "kept")
-            log.warning(f"The export needs the name {folder / name}. The file that was there is now {moved.name}.")
-
-    listed: dict[str, Any] = dict.fromkeys(files) | {name: {"link": str(target)} for name, target in links.items()}
-    listed |= {name: {"size": len(data), "xxh3_64": xxhash.xxh3_64_hexdigest(data)} for name, data in small.items()}
-    record = {"format_version": RECORD_VERSION, "run": about.get("run"), "files": listed}
-    write_json(folder / RECORD, record)
-    for file, held in files.items():
-        listed[file] = write_safetensors(folder / file, held, tensors.dtype_of, checked)
-        write_json(folder / RECORD, record)
-    for name, target in links.items():
-        with writing(folder / name):
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).symlink_to(target)
-    for name, data in small.items():
-        with atomic_file(folder / name) as file_to_write:
-            file_to_write.write(data)
-    sync_folder(folder)
 
 
 def served_config(config: bytes, dtype: str) -> bytes:
@@ -174,6 +209,7 @@ def served_config(config: bytes, dtype: str) -> bytes:
 
 def model_damage(folder: Path, thorough: bool = False) -> str | None:
     """What an exported model lacks, if anything. The user may edit the small files. Only `thorough` reads weights."""
+    settle(folder)
     if (inner := folder / adapters.SUBFOLDER / RECORD).exists():
         problem = model_damage(inner.parent, thorough)
         activated = not problem and read_json(inner.parent / adapters.CONFIG).get("alora_invocation_tokens")
@@ -191,10 +227,10 @@ def model_damage(folder: Path, thorough: bool = False) -> str | None:
     try:
         if adapters.CONFIG in names:
             safe_open(folder / adapters.WEIGHTS, "pt")
-            if (folder / "base" / RECORD).exists():
-                return model_damage(folder / "base", thorough)
+            if (folder / LINKED_BASE / RECORD).exists():
+                return model_damage(folder / LINKED_BASE, thorough)
         else:
-            SourceWeights(folder)
+            WeightFiles(folder)
     except (UserError, SafetensorError, OSError):
         return "its weights are missing or cut short"
     return None

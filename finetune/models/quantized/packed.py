@@ -6,7 +6,6 @@ emptied and filled again, and so whatever autograd has saved of it stays valid a
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,10 +17,10 @@ from finetune.models.config import ModelSpec
 from finetune.models.lora import is_router
 from finetune.models.quantized.formats import NF4, Format, published_format
 from finetune.models.shards import gather_weights, local
-from finetune.models.weight_files import SourceWeights
+from finetune.models.weight_files import WeightFiles
 from finetune.support.errors import UserError
 
-SUFFIX = "_packed"  # of the parameter's name
+PACKED_SUFFIX = "_packed"  # of the parameter's name
 _BLOCKS_AT_ONCE = {"cpu": 2**13, "gpu": 2**18}
 
 
@@ -49,8 +48,9 @@ def likely_formats(model: Any, spec: ModelSpec) -> dict[str, Format]:
     return {name: form for name, is_fused in matrices if form.bits == 8 or is_fused == (form.name == "mxfp4")}
 
 
-def formats_of(model: Any, spec: ModelSpec, stored: SourceWeights | Path | None) -> dict[str, Format]:
-    if not (spec.adapter and isinstance(stored, SourceWeights) and stored.quantized):
+def formats_of(model: Any, spec: ModelSpec, stored: WeightFiles) -> dict[str, Format]:
+    """Return the parameters that are held quantized, by what the base model's files really hold."""
+    if not (spec.adapter and stored.quantized):
         return likely_formats(model, spec)
     return {name: form for name in _frozen_matrices(model) if (form := stored.format_of(Adapter.base_name(name)))}
 
@@ -64,7 +64,7 @@ class _Weight:
     values: Tensor | None = None  # (blocks, values)
 
     def fill(self) -> None:
-        packed = local(getattr(self.owner, self.name + SUFFIX))
+        packed = local(getattr(self.owner, self.name + PACKED_SUFFIX))
         shape = self.idle.shape
         if self.values is None:
             self.values = torch.empty(len(packed), self.form.block, dtype=self.idle.dtype, device=packed.device)
@@ -97,7 +97,7 @@ class PackedLayer:
                     # Bytes must not pass for floating-point numbers: CUDA rewrites those that spell NaN as it copies.
                     blocks = parameter.new_empty(form.blocks(parameter.numel()), form.block_bytes, dtype=torch.uint8)
                     delattr(owner, name)
-                    owner.register_parameter(name + SUFFIX, nn.Parameter(blocks, requires_grad=False))
+                    owner.register_parameter(name + PACKED_SUFFIX, nn.Parameter(blocks, requires_grad=False))
                     weight.empty()
         if self.weights:  # for whoever calls the stock model
             layer.register_forward_pre_hook(lambda _, inputs: self.before(inputs[0]))

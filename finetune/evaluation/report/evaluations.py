@@ -6,9 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from finetune.evaluation.outcomes import Line, estimate
+from finetune.evaluation.measures import CALLS, LOSS, PREFERENCES, SCORE, Line, LineMeasure, Result, accuracy_per
+from finetune.evaluation.outcomes import estimate
 from finetune.run.folder import RunFolder
 from finetune.support.files import check_version, read_json, read_lines
+from finetune.support.folders import settle
 
 FORMAT_VERSION = 2  # the first judged only a chat's last turn
 FILES = {"model": "predictions.jsonl", "base_model": "base_predictions.jsonl"}
@@ -39,35 +41,45 @@ class Evaluation:
         """The file's name, and what tells it from another of that name or from another reading of it."""
         own, found = self.summary, self.found
         cut = own.get("max_length") if found.get("loss_by_position") else None
-        tokens = found.get("vocabulary") if "loss" in self._values else None  # a loss is for each token
+        tokens = found.get("vocabulary") if LOSS in self._values else None  # a loss is for each token
         name = Path(own.get("data") or self.folder.name).name + (f" ({own['split']})" if own.get("split") else "")
         reading = own.get("reading"), bool(found.get("turns")), bool(found.get("calls"))
         return name, str([own.get("data_fingerprint"), own.get("answer_pattern"), cut, reading, tokens])
 
     @cached_property
-    def _values(self) -> dict[str, float]:
-        """By measure, from the summary."""
-        found, own = self.found, self.summary
-        per = {"example": found.get("example_accuracy"), own.get("group_by") or "example": found.get("accuracy")}
-        for unit, value in own.get("accuracy_per", {}).items():  # earlier groupings too
-            if unit not in per:
-                again = self.role != "model" and estimate(self.lines, f"accuracy per {unit}")
-                per[unit] = value if self.role == "model" else again["value"] if again else None
-        values = {f"accuracy per {unit}": per[unit] for unit in sorted(per, key=lambda unit: unit == "example")}
-        values["accuracy of preferences"] = (found.get("pairs") or {}).get("accuracy")
-        for name, estimated in (
-            ("accuracy per turn", (found.get("turns") or {}).get("per turn")),
-            ("accuracy of calls", (found.get("calls") or {}).get("arguments")),
-            (f"score by {own.get('scorer')}", own.get("scorer") and found.get("score")),
+    def _values(self) -> dict[LineMeasure, float]:
+        """The values that the summary has. The loss counts only where there is nothing else."""
+        found = self.found
+        group_by = self.summary.get("group_by") or "example"
+        by_unit = {"example": found.get("example_accuracy"), group_by: found.get("accuracy")}
+        for unit, value in self.summary.get("accuracy_per", {}).items():  # These include earlier groupings.
+            if unit not in by_unit and self.role == "model":
+                by_unit[unit] = value
+            elif unit not in by_unit and (again := estimate(self.lines, accuracy_per(unit))):
+                by_unit[unit] = again.value
+        values = {accuracy_per(unit): by_unit[unit] for unit in sorted(by_unit, key=lambda unit: unit == "example")}
+        values[PREFERENCES] = (found.get("pairs") or {}).get("accuracy")
+        scorer = self.summary.get("scorer")
+        for measure, estimated in (
+            (accuracy_per("turn"), (found.get("turns") or {}).get("per turn")),
+            (CALLS, (found.get("calls") or {}).get("arguments")),
+            (replace(SCORE, name=f"score by {scorer}"), scorer and found.get("score")),
         ):
-            values[name] = estimated["value"] if estimated else None
-        known = {name: value for name, value in values.items() if value is not None}
-        return known or {"loss": found["loss"]} if "loss" in found else known
+            if estimated:
+                values[measure] = estimated["value"]
+        known = {measure: value for measure, value in values.items() if value is not None}
+        return {LOSS: found["loss"]} if "loss" in found and not known else known
 
     @cached_property
-    def figures(self) -> dict[str, dict[str, Any]]:
-        """Each with its count and interval, unless the predictions are gone."""
-        return {name: (estimate(self.lines, name) or {}) | {"value": value} for name, value in self._values.items()}
+    def results(self) -> list[Result]:
+        """Each has its count and its interval, unless the predictions are gone."""
+        return [
+            replace(estimate(self.lines, measure) or Result(measure, value), value=value)
+            for measure, value in self._values.items()
+        ]
+
+    def value_of(self, measure: LineMeasure) -> float | None:
+        return self._values.get(measure)
 
     def wrong(self) -> list[Line]:
         return [line for line in self.lines if line.get("correct") is False]
@@ -75,6 +87,8 @@ class Evaluation:
 
 def read_evaluations(folder: RunFolder) -> list[Evaluation]:
     """Those with no --limit, oldest first: of the final model, or until then of the last checkpoint evaluated."""
+    for place in folder.path.glob("eval/*/"):
+        settle(place)
     paths, stored, whole = folder.path.glob("eval/*/summary.json"), folder.metadata(), []
     exported = stored.get("exported_step", stored.get("step")) if folder.state() == "finished" else None
     for path in sorted(paths, key=lambda path: path.stat().st_mtime):

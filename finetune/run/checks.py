@@ -1,0 +1,147 @@
+"""Whether a resolved run may start. All of these checks come before the run needs its devices."""
+
+import shutil
+from pathlib import Path
+
+from finetune.data.shards.mixture import Dataset
+from finetune.data.tokenizer import family_tokenizer, rules_fingerprint, vocabulary_fingerprint
+from finetune.learner.setup import check_model
+from finetune.models.adapter import adapter_folder
+from finetune.models.checkpoint.format import ASSETS, Checkpoint, list_checkpoints, readable
+from finetune.models.export.files import holds_model
+from finetune.models.model import Model, check_base_of
+from finetune.models.opening import refuse_other_adapter
+from finetune.run.checkpoints import StoredWork
+from finetune.run.folder import RunFolder
+from finetune.run.identity import Identity, refuse_changes
+from finetune.run.inputs import own_folder
+from finetune.run.run import Run
+from finetune.run.validation import sample_records
+from finetune.support.console import log, size
+from finetune.support.errors import UserError
+from finetune.support.files import digest
+
+
+def check_settings(run: Run) -> None:
+    """Check a run against its folder, its parent and its tokenizer. This needs no weights."""
+    folder = own_folder(run.recipe)
+    start = run.start
+    identity = run.settings_identity
+    if start.earlier:
+        _refuse_another_run(folder, start.earlier)
+        refuse_changes(start.earlier.path, start.earlier.identity, identity)
+    elif not folder.metadata() and not list_checkpoints(folder.path) and holds_model(folder.path):
+        raise UserError(
+            f"{folder.path} holds a trained model, with no checkpoint or metadata.json to say how it was made. "
+            "Choose a new output_dir, so that it is not overwritten."
+        )
+    elif start.parent and start.kind == "branch":
+        _check_branch(StoredWork.of(start.parent), identity)
+    elif start.parent:
+        _check_stage(start.parent, run)
+    check_tokenizer_of(run.model, [*run.train, *run.validation])
+    sample_records(run.recipe)
+
+
+def check_weights(run: Run) -> None:
+    """Fetch and check the weights of the model and of any second model, and the integrations that are reported to."""
+    from finetune.run.stock import check_reporters  # This imports the stock Trainer, which takes seconds.
+
+    check_reporters(run.recipe.report_to)
+    check_model(run.model)
+    if run.second_model and run.second_model is not run.model:
+        check_model(run.second_model, training=False)
+    continued = run.start.continued
+    base = run.model.weights.base
+    if continued and base and run.spec.adapter:
+        home = adapter_folder(continued.path) or continued.path / ASSETS
+        check_base_of(home, base)
+    if run.start.kind == "branch":
+        _check_second_model_of_branch(run)
+    if run.start.earlier:
+        refuse_changes(run.start.earlier.path, run.start.earlier.identity, run.identity)
+
+
+def check_disk(run: Run, first_step: int) -> str:
+    """Refuse a run whose checkpoints and export would not fit. Returns a line that gives the figures."""
+    path = Path(run.recipe.output_dir).expanduser()
+    existing = next(place for place in (path, *path.absolute().parents) if place.exists())
+    needed = run.disk_bytes(first_step, len(list_checkpoints(path)))
+    free = shutil.disk_usage(existing).free
+    figures = f"The run needs {size(needed)} in {path}, which has {size(free)} free."
+    if needed > free:
+        raise UserError(
+            f"{figures} A checkpoint takes {size(run.checkpoint_bytes())}. "
+            "Lower save_total_limit, free some space, or choose another output_dir."
+        )
+    return figures
+
+
+def check_tokenizer_of(model: Model, datasets: list[Dataset]) -> None:
+    """Refuse shards that another tokenizer has packed."""
+    for dataset in datasets:
+        for manifest in dataset.shards.manifests():
+            if not _is_same_tokenizer(model, manifest["tokenizer"]):
+                raise UserError(
+                    f"{dataset.shards.location} was packed with the tokenizer of '{manifest['tokenizer']['name']}', "
+                    f"and the one in '{model.tokenizer_folder}' is different. "
+                    "Pack the data again with this model's tokenizer."
+                )
+
+
+def _is_same_tokenizer(model: Model, used: dict[str, str]) -> bool:
+    tokenizer = model.needed_tokenizer()
+    if "rules" in used:
+        return used["rules"] == rules_fingerprint(tokenizer)
+    # Older shards name only a vocabulary, which the family's class may have added to.
+    if used["fingerprint"] == vocabulary_fingerprint(tokenizer):
+        return True
+    assert model.tokenizer_folder
+    return used["fingerprint"] == vocabulary_fingerprint(family_tokenizer(model.tokenizer_folder))
+
+
+def _refuse_another_run(folder: RunFolder, continued: StoredWork) -> None:
+    """Refuse to continue one run in the folder of another, whose metrics and model it would replace."""
+    for own in readable(list_checkpoints(folder.path))[:1]:
+        if changes := StoredWork.of(own).identity.changes_to(continued.identity):
+            raise UserError(
+                f"{folder.path} holds another run than the one that saved {continued.path}:\n{changes}"
+                "Choose a new output_dir, so that nothing is overwritten."
+            )
+
+
+def _check_branch(parent: StoredWork, branch: Identity) -> None:
+    if changes := parent.identity.as_branch(branch).changes_to(branch):
+        raise UserError(
+            f"A branch goes on with the model and the data of {parent.path}, but these differ:\n{changes}"
+            "Restore them, or start a new stage from its weights with init_from_checkpoint."
+        )
+    if branch.updates.steps <= parent.step:
+        raise UserError(
+            f"{parent.path} is at step {parent.step}, and the branch would end at step {branch.updates.steps}. "
+            "max_steps and num_train_epochs count from the start of the first run, so raise them."
+        )
+    if parent.identity.updates.warmup_steps <= parent.step < branch.updates.warmup_steps:
+        log.warning(
+            f"{parent.path} is past its warm-up, but the branch's lasts until step {branch.updates.warmup_steps}, so "
+            "the rate will dip. Set warmup_steps to the parent's to avoid that."
+        )
+
+
+def _check_stage(parent: Checkpoint, run: Run) -> None:
+    recipe = run.recipe
+    if parent.model.adapter and recipe.init_from_checkpoint and not (recipe.lora_r or recipe.init_from_adapter):
+        raise UserError(f"{parent.path} holds only an adapter. Give the same lora settings.")
+    refuse_other_adapter(parent, run.model.identity)
+
+
+def _check_second_model_of_branch(run: Run) -> None:
+    wanted = run.objective.second_model
+    continued = run.start.continued
+    if not (run.second_model and wanted and continued and continued.identity.weights) or wanted.name:
+        return
+    if continued.identity.weights.second_models.get(wanted.role) != digest(run.second_model_key):
+        fix = "Name that model as reference_name_or_path" if wanted.role == "reference" else "Start a new stage"
+        raise UserError(
+            f"The {wanted.role} of a branch is that of its parent, which is not {run.recipe.model_name_or_path}. {fix}."
+        )
