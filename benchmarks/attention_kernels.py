@@ -18,7 +18,7 @@ from common import ON_GPU, Results
 from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import lay_out
 from finetune.engine.attention.choice import KERNELS, kernel_need
-from finetune.engine.attention.kernels.base import Kernel, Need
+from finetune.engine.attention.kernels.base import Kernel, KernelNeed
 from finetune.engine.attention.kernels.flash import INDEX_LIMIT
 from finetune.engine.attention.kernels.portable import Portable
 from finetune.engine.attention.selfcheck import TOLERANCE, kernel_error, relative_error
@@ -27,7 +27,7 @@ from finetune.engine.attention.softmax import BlockAttention
 Forest = tuple[list[int], list[int]]  # documents' lengths, and what each shares with the one before
 
 
-def _inputs(need: Need, tokens: int) -> list[torch.Tensor]:
+def _inputs(need: KernelNeed, tokens: int) -> list[torch.Tensor]:
     """Queries, keys, values and the output's gradient."""
     counts = need.heads, need.kv_heads, need.kv_heads, need.heads
     return [torch.randn(tokens, heads, need.head_dim, device=need.device, dtype=need.dtype) for heads in counts]
@@ -53,7 +53,7 @@ def _exact(forest: Forest, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [x.cpu() for x in _attend(Portable(), forest, [x.float() for x in inputs])[0]]
 
 
-def measure(kind: type[Kernel], need: Need, book: int) -> dict[str, Any]:
+def measure(kind: type[Kernel], need: KernelNeed, book: int) -> dict[str, Any]:
     figures: dict[str, Any] = {"self-check": {"error": kernel_error(kind.for_self_check(), need)}}
     forests = {
         "one book": ([book], [0]),

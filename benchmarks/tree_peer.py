@@ -13,7 +13,7 @@ import torch
 from common import ON_GPU, Document
 from trl.trainer import async_grpo_trainer as trl_tree
 
-from finetune.batching.blocks import Pass, Ranges
+from finetune.batching.blocks import AttentionPass, Ranges
 from finetune.engine.attention.blocks import Blocks
 from finetune.engine.attention.kernels.cpu import CpuFlash
 from finetune.engine.attention.kernels.flash import Flash2
@@ -23,9 +23,9 @@ from finetune.engine.attention.softmax import BlockAttention
 def _segment(queries: int, keys: int, device: torch.device) -> BlockAttention:
     """The CPU's kernel cannot align its mask bottom right, so a segment's ancestors are a block of their own."""
     every = Ranges(slice(0, queries), (0, queries))
-    passes = [Pass(every, Ranges(slice(keys - queries, keys), (0, queries)), True)]
+    passes = [AttentionPass(every, Ranges(slice(keys - queries, keys), (0, queries)), True)]
     if keys > queries:
-        passes.append(Pass(every, Ranges(slice(0, keys - queries), (0, keys - queries)), False))
+        passes.append(AttentionPass(every, Ranges(slice(0, keys - queries), (0, keys - queries)), False))
     return BlockAttention(CpuFlash(), device, passes)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tiny import awkward_rows, book_rows, trace_rows, tree_rows
 
-from finetune.batching.blocks import Pass, Ranges, attention_passes
+from finetune.batching.blocks import AttentionPass, Ranges, attention_passes
 from finetune.batching.order import Order, WholeOrder
 from finetune.batching.step import Planner
 from finetune.batching.trees import lay_out, sort_documents
@@ -136,7 +136,7 @@ def test_blocks_are_square_and_never_empty():
     with pytest.raises(AssertionError, match="empty"):
         Ranges.of(np.array([0, 4]), np.array([4, 4]))
     with pytest.raises(AssertionError, match="square"):
-        Pass(Ranges.of(np.array([0]), np.array([2])), Ranges.of(np.array([0]), np.array([5])), causal=True)
+        AttentionPass(Ranges.of(np.array([0]), np.array([2])), Ranges.of(np.array([0]), np.array([5])), causal=True)
 
 
 @pytest.mark.parametrize(("batch", "group"), [(7, 1), (8, 4), (6, 4), (3, 8), (16, 16)])

@@ -18,10 +18,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import lay_out
-from finetune.engine.attention import choice, vetting
+from finetune.engine.attention import choice, isolated_check
 from finetune.engine.attention.blocks import Blocks
 from finetune.engine.attention.choice import KERNELS, alone, choose_kernel, kernel_need
-from finetune.engine.attention.kernels.base import DETERMINISTIC, Need
+from finetune.engine.attention.isolated_check import Verdict
+from finetune.engine.attention.kernels.base import DETERMINISTIC, KernelNeed
 from finetune.engine.attention.kernels.cpu import CpuFlash
 from finetune.engine.attention.kernels.cudnn import Cudnn, key_pieces, padded_length
 from finetune.engine.attention.kernels.delta import TorchDelta
@@ -30,17 +31,16 @@ from finetune.engine.attention.kernels.flash import Flash2, Flash3, Flash4, safe
 from finetune.engine.attention.kernels.portable import Portable
 from finetune.engine.attention.selfcheck import delta_error, dense_attention, kernel_error, relative_error
 from finetune.engine.attention.softmax import BlockAttention
-from finetune.engine.attention.vetting import Verdict
 from finetune.engine.head import Head
 from finetune.engine.parallel.ring import check_ring
-from finetune.engine.recompute import Stage, last_linear
+from finetune.engine.recompute import TokenWise, last_linear
 from finetune.support import host
 from finetune.support.devices import pick_device
 from finetune.support.errors import RunError, UserError
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
-SMALL = Need(CPU, torch.bfloat16, 4, 2, 16)
+SMALL = KernelNeed(CPU, torch.bfloat16, 4, 2, 16)
 
 
 @pytest.mark.parity
@@ -91,9 +91,9 @@ def test_a_bad_kernel_is_passed_over_loudly_or_refused_when_named(kind, monkeypa
 
 
 @pytest.mark.slow
-def test_vetting_in_a_child_process_survives_a_crash():
-    assert "died with status -6" in vetting.vet_in_child(Crashes, SMALL).problem
-    assert vetting.vet_in_child(CpuFlash, SMALL) == vetting.vet(CpuFlash, SMALL) != Verdict()
+def test_a_check_in_a_child_process_survives_a_crash():
+    assert "died with status -6" in isolated_check.check_in_child(Crashes, SMALL).problem
+    assert isolated_check.check_in_child(CpuFlash, SMALL) == isolated_check.check_kernel(CpuFlash, SMALL) != Verdict()
 
 
 def test_a_kernel_that_fails_on_one_rank_is_used_on_none():
@@ -126,7 +126,7 @@ def test_a_kernel_that_fails_on_one_rank_is_used_on_none():
     ],
 )
 def test_the_rule_of_auto(monkeypatch, generation, installed, changes, wanted):
-    monkeypatch.setattr(choice, "vet", lambda kind, need: Verdict())
+    monkeypatch.setattr(choice, "check_kernel", lambda kind, need: Verdict())
     for kind in (Flash2, Cudnn):
         monkeypatch.setattr(kind, "missing", classmethod(lambda cls: None))
     monkeypatch.setattr(Flash4, "missing", classmethod(lambda cls: None if installed else "absent"))
@@ -134,7 +134,9 @@ def test_the_rule_of_auto(monkeypatch, generation, installed, changes, wanted):
     module = types.ModuleType("flash_attn_interface")
     module.__spec__ = pytest.__spec__
     monkeypatch.setitem(sys.modules, "flash_attn_interface", module if installed else None)
-    need = dataclasses.replace(Need(torch.device("cuda"), torch.bfloat16, 4, 1, 128, generation=generation), **changes)
+    need = dataclasses.replace(
+        KernelNeed(torch.device("cuda"), torch.bfloat16, 4, 1, 128, generation=generation), **changes
+    )
     assert choose_kernel("auto", need, alone).kernel.name == wanted
 
 
@@ -249,19 +251,19 @@ def test_a_cudnn_that_is_old_or_does_not_load_is_passed_over(monkeypatch, versio
             raise RuntimeError("cuDNN version incompatibility")
         return version
 
-    monkeypatch.setattr(choice, "vet", lambda kind, need: Verdict())
+    monkeypatch.setattr(choice, "check_kernel", lambda kind, need: Verdict())
     monkeypatch.setattr(Flash2, "missing", classmethod(lambda cls: None))
     for kind in (Flash3, Flash4):
         monkeypatch.setattr(kind, "missing", classmethod(lambda cls: "absent"))
     monkeypatch.setattr(torch.version, "cuda", "12.6")
     monkeypatch.setattr(torch.backends.cudnn, "version", loaded)
-    need = Need(torch.device("cuda"), torch.bfloat16, 4, 1, 128, generation=9)
+    need = KernelNeed(torch.device("cuda"), torch.bfloat16, 4, 1, 128, generation=9)
     assert choose_kernel("auto", need, alone).kernel.name == wanted
 
 
 @pytest.mark.parametrize("heads", [(6, 2, 16), (2, 2, 64)])
 def test_the_delta_rule_in_chunks_equals_its_definition(heads):
-    assert delta_error(TorchDelta(), Need(CPU, torch.float32, *heads)) < 1e-5
+    assert delta_error(TorchDelta(), KernelNeed(CPU, torch.float32, *heads)) < 1e-5
 
 
 @pytest.mark.parametrize("kernel", [Flash2(), Cudnn(large=0)], ids=type)
@@ -366,6 +368,6 @@ def test_loss_chunks_and_tiles_sum_in_fp32():
     assert loss.dtype == torch.float32 and loss.item() == pytest.approx(wanted.item(), rel=1e-3)
     assert _bf16_error(linear.weight.grad, exact.grad) < 4e-3
 
-    stage = Stage(lambda needed, x: (last_linear(linear, x, needed),), [linear.weight], tile=8)
+    stage = TokenWise(lambda needed, x: (last_linear(linear, x, needed),), [linear.weight], tile=8)
     _, tiled = stage.gradients([hidden], [torch.ones(4096, 50).bfloat16()])
     assert _bf16_error(tiled, hidden.float().sum(0).expand(50, -1)) < 4e-3

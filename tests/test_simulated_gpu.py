@@ -22,7 +22,7 @@ from tiny import book_rows, flags, metadata_of, metrics_of
 
 from finetune import Learner, Trainer
 from finetune.engine import dither
-from finetune.engine.attention import blocks, vetting
+from finetune.engine.attention import blocks, isolated_check
 from finetune.engine.decoding.sampler import Request, Sampling
 from finetune.engine.layers.experts import BUCKETS
 from finetune.run.steps import Steps
@@ -247,7 +247,7 @@ def _hybrid(layers):
 
 
 def _count_in_training(folder):
-    vetting.vet_in_child = vetting._vet_here
+    isolated_check.check_in_child = isolated_check._check_here
     found = {}
     for name, settings in {"dense": {}, "dense, in chunks on the host": PARKED | {"chunk_tokens": 300}}.items():
         found[name] = _per_layer(folder, "llama", lambda _: {}, _examples(1024), **settings)
@@ -308,7 +308,7 @@ def _per_decoded_token(learner):
 
 
 def _count_in_decoding(folder):
-    vetting.vet_in_child = vetting._vet_here
+    isolated_check.check_in_child = isolated_check._check_here
     lora = _per_decoded_token(_learner(folder, "llama", {}, **LORA))
     in_4bit = _per_decoded_token(_learner(folder, "llama", {}, **QLORA))
     assert lora["wait"] == 1 and lora["launch"] == in_4bit["launch"], "no weight is dequantized again"

@@ -52,7 +52,7 @@ class Ranges:
 
 
 @dataclass(frozen=True)
-class Pass:
+class AttentionPass:
     queries: Ranges
     keys: Ranges
     causal: bool
@@ -112,7 +112,9 @@ def node_runs(nodes: list[Node], wanted: np.ndarray | None = None) -> tuple[np.n
     return low, np.where(first < stop, wanted[stop - 1] + 1, start)
 
 
-def attention_passes(nodes: list[Node], wanted: np.ndarray | None = None) -> tuple[np.ndarray, tuple[Pass, ...]]:
+def attention_passes(
+    nodes: list[Node], wanted: np.ndarray | None = None
+) -> tuple[np.ndarray, tuple[AttentionPass, ...]]:
     """The tokens that act as queries, and the passes for them. The first pass covers every query once.
 
     With `wanted` (sorted places in the stream), a node's queries run only from its first wanted token to its last. One
@@ -126,11 +128,13 @@ def attention_passes(nodes: list[Node], wanted: np.ndarray | None = None) -> tup
     passes = []
     for keys, used, causal in (((low, high), low < high, True), ((start, low), start < low, False)):
         if used.any():
-            passes.append(Pass(Ranges.of(begins[used], ends[used]), Ranges.of(keys[0][used], keys[1][used]), causal))
+            passes.append(
+                AttentionPass(Ranges.of(begins[used], ends[used]), Ranges.of(keys[0][used], keys[1][used]), causal)
+            )
     has_queries = (low < high).tolist()
     for blocks in ancestor_blocks(nodes):
         asking = [([node for node in below if has_queries[node]], path) for below, path in blocks]
         if needed := [block for block in asking if block[0]]:
             queries, paths = ([block[side] for block in needed] for side in (0, 1))
-            passes.append(Pass(_ranges(queries, begins, ends), _ranges(paths, start, end), False))
+            passes.append(AttentionPass(_ranges(queries, begins, ends), _ranges(paths, start, end), False))
     return attending, tuple(passes)

@@ -26,7 +26,7 @@ IDLE = -1  # in place of a chunk, while other ranks have one
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChunkPass:
     """One pass through the model, which all ranks make together."""
 
     chunk: int
@@ -35,16 +35,16 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Cut:
+class ChunkPlan:
     places: list[np.ndarray]  # of each chunk's tokens, in the stream. The frozen chunks come first
     stored: list[np.ndarray]  # those of them that a later chunk descends from
     frozen: int  # how many chunks are
-    training: list[Turn]
-    scoring: list[Turn]  # with no backward, each chunk runs once
+    training: list[ChunkPass]
+    scoring: list[ChunkPass]  # with no backward, each chunk runs once
 
     @staticmethod
-    def whole(tokens: int) -> "Cut":
-        return Cut([np.arange(tokens)], [np.arange(0)], 0, [Turn(0, True)], [Turn(0, True)])
+    def whole(tokens: int) -> "ChunkPlan":
+        return ChunkPlan([np.arange(tokens)], [np.arange(0)], 0, [ChunkPass(0, True)], [ChunkPass(0, True)])
 
 
 def frozen_chunk_size(tokens: int, ranks: int, limit: int | None) -> int:
@@ -76,15 +76,15 @@ def _bounds(nodes: list[Node], places: np.ndarray, size: int) -> list[int]:
     return [0, *reversed(bounds)]
 
 
-def _with_frees(turns: list[Turn], places: list[np.ndarray], reaches: list[int]) -> list[Turn]:
+def _with_frees(turns: list[ChunkPass], places: list[np.ndarray], reaches: list[int]) -> list[ChunkPass]:
     firsts, finals = np.array([places[turn.chunk][[0, -1]] for turn in turns]).T
     frees: list[list[int]] = [[] for _ in turns]
     for chunk in sorted({turn.chunk for turn in turns if reaches[turn.chunk]}):
         frees[np.flatnonzero((finals >= places[chunk][0]) & (firsts < reaches[chunk]))[-1]].append(chunk)
-    return [Turn(turn.chunk, turn.has_loss, tuple(freed)) for turn, freed in zip(turns, frees, strict=True)]
+    return [ChunkPass(turn.chunk, turn.has_loss, tuple(freed)) for turn, freed in zip(turns, frees, strict=True)]
 
 
-def cut_stream(nodes: list[Node], is_frozen: np.ndarray, size: int, frozen_size: int) -> Cut:
+def plan_chunks(nodes: list[Node], is_frozen: np.ndarray, size: int, frozen_size: int) -> ChunkPlan:
     frozen, others = np.flatnonzero(is_frozen), np.flatnonzero(~is_frozen)
     places = [frozen[start : start + frozen_size] for start in range(0, len(frozen), frozen_size)]
     count = len(places)
@@ -93,26 +93,28 @@ def cut_stream(nodes: list[Node], is_frozen: np.ndarray, size: int, frozen_size:
     stored = [*places[:count], *(own[lasts[own] > own[-1] + 1] for own in places[count:])]
     reaches = [int(lasts[own].max(initial=0)) for own in stored]  # where the descendants of each end
 
-    training: list[Turn] = []
-    scoring: list[Turn] = []
+    training: list[ChunkPass] = []
+    scoring: list[ChunkPass] = []
     waiting: list[int] = []
     next_frozen = 0
     for chunk in range(count, len(places)):
         end = places[chunk][-1] + 1
         while next_frozen < count and places[next_frozen][0] < end:
-            training.append(Turn(next_frozen, False))
-            scoring.append(Turn(next_frozen, False))
+            training.append(ChunkPass(next_frozen, False))
+            scoring.append(ChunkPass(next_frozen, False))
             next_frozen += 1
-        scoring.append(Turn(chunk, True))
+        scoring.append(ChunkPass(chunk, True))
         waiting.append(chunk)
         if len(stored[chunk]):
-            training.append(Turn(chunk, False))
+            training.append(ChunkPass(chunk, False))
         while waiting and reaches[waiting[-1]] <= end:
-            training.append(Turn(waiting.pop(), True))
-    return Cut(places, stored, count, _with_frees(training, places, reaches), _with_frees(scoring, places, reaches))
+            training.append(ChunkPass(waiting.pop(), True))
+    return ChunkPlan(
+        places, stored, count, _with_frees(training, places, reaches), _with_frees(scoring, places, reaches)
+    )
 
 
-def in_lock_step(walks: Sequence[list[Turn]]) -> list[list[Turn]]:
+def in_lock_step(walks: Sequence[list[ChunkPass]]) -> list[list[ChunkPass]]:
     """Add idle turns until all have a loss at the same turns, since FSDP and the loss communicate in each.
 
     They go first in each run of turns, so that the first chunks of all walks, which are the fullest, end together.
@@ -121,9 +123,9 @@ def in_lock_step(walks: Sequence[list[Turn]]) -> list[list[Turn]]:
     for walk in walks:
         own = [list(run) for _, run in itertools.groupby(walk, lambda turn: turn.has_loss)]
         runs.append([[], *own] if walk[0].has_loss else own)
-    aligned: list[list[Turn]] = [[] for _ in walks]
+    aligned: list[list[ChunkPass]] = [[] for _ in walks]
     for number, together in enumerate(itertools.zip_longest(*runs, fillvalue=())):
         longest = max(map(len, together))
         for turns, run in zip(aligned, together, strict=True):
-            turns += [*[Turn(IDLE, number % 2 == 1)] * (longest - len(run)), *run]
+            turns += [*[ChunkPass(IDLE, number % 2 == 1)] * (longest - len(run)), *run]
     return aligned

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from finetune.batching.blocks import Pass, Ranges, spread
+from finetune.batching.blocks import AttentionPass, Ranges, spread
 
 
 class Shelved:
@@ -21,8 +21,8 @@ class Shelved:
 @dataclass(frozen=True)
 class Lookback:
     halo: dict[int, np.ndarray]  # chunk -> the rows of it that a window reaches. They are put before the own keys
-    near: list[Pass]  # over those and the own keys
-    far: dict[int, list[Pass]]  # chunk -> the passes over its rows
+    near: list[AttentionPass]  # over those and the own keys
+    far: dict[int, list[AttentionPass]]  # chunk -> the passes over its rows
 
 
 def _groups(labels: np.ndarray) -> dict[int, np.ndarray]:
@@ -32,29 +32,29 @@ def _groups(labels: np.ndarray) -> dict[int, np.ndarray]:
     return dict(zip(found.tolist(), np.split(order, firsts[1:]), strict=False))
 
 
-def _over(plan: Pass, kept: np.ndarray, rows: np.ndarray) -> Pass:
+def _over(plan: AttentionPass, kept: np.ndarray, rows: np.ndarray) -> AttentionPass:
     """A pass without a mask, over only the `kept` of its keys, which are now found at `rows`."""
     blocks, counts = np.unique(np.searchsorted(plan.keys.offsets, kept, "right") - 1, return_counts=True)
     offsets = np.array(plan.queries.offsets)
     starts, ends = offsets[blocks], offsets[blocks + 1]
     queries = Ranges.taking(plan.queries.indices[spread(starts, ends)], ends - starts)
-    return Pass(queries, Ranges.taking(rows, counts), False)
+    return AttentionPass(queries, Ranges.taking(rows, counts), False)
 
 
-def halo_of(passes: Sequence[Pass], places: np.ndarray) -> np.ndarray:
+def halo_of(passes: Sequence[AttentionPass], places: np.ndarray) -> np.ndarray:
     """The keys outside of a chunk that its causal passes take."""
     return np.setdiff1d(np.concatenate([plan.keys.indices for plan in passes if plan.causal]), places)
 
 
-def look_back(passes: Sequence[Pass], places: np.ndarray, shelved: Shelved) -> Lookback:
+def look_back(passes: Sequence[AttentionPass], places: np.ndarray, shelved: Shelved) -> Lookback:
     """`passes` name their keys by places in the stream, and `places` are the chunk's own."""
     outside = halo_of(passes, places)
     halo = {chunk: outside[at] for chunk, at in _groups(shelved.chunk[outside]).items()}
     at_hand = np.concatenate([*halo.values(), places])
     row = np.full(len(shelved.row), -1, np.int32)
     row[at_hand] = np.arange(len(at_hand))
-    near: list[Pass] = []
-    far: dict[int, list[Pass]] = {}
+    near: list[AttentionPass] = []
+    far: dict[int, list[AttentionPass]] = {}
     for plan in passes:
         keys = plan.keys.indices
         if plan.causal:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from finetune.batching.blocks import Pass, attention_passes, spread
-from finetune.batching.chunks import IDLE, Cut, Turn, cut_stream, frozen_chunk_size
+from finetune.batching.blocks import AttentionPass, attention_passes, spread
+from finetune.batching.chunks import IDLE, ChunkPass, ChunkPlan, frozen_chunk_size, plan_chunks
 from finetune.batching.trees import Node, lay_out
 from finetune.config.layout import Layout
 
@@ -43,12 +43,12 @@ class Chunk:
     places: np.ndarray  # of all of its tokens, in the stream
     ids: np.ndarray  # of this rank's
     positions: np.ndarray
-    passes: tuple[Pass, ...]
+    passes: tuple[AttentionPass, ...]
     # The last layer works only where the loss needs it. Any of these may be empty on a rank.
     queries: np.ndarray  # the tokens of `ids` that attend there
     query_counts: tuple[int, ...]  # how many each rank of the Ulysses group has
     last_places: np.ndarray  # all ranks' queries, in the stream
-    last_passes: tuple[Pass, ...]
+    last_passes: tuple[AttentionPass, ...]
     predicting: np.ndarray  # the queries whose output predicts a target
     # A prediction is (source, label), since the end of a prefix predicts another token in each branch.
     sources: np.ndarray  # indexes `predicting`
@@ -71,12 +71,12 @@ class MicroBatch:
     chunks: list[Chunk]
     ahead: dict[int, Chunk]  # by number: a chunk's stored tokens alone, with no targets
     idle: Chunk | None  # what runs while other ranks have a turn. It adds no loss
-    stored: list[np.ndarray]  # these four are as in a `Cut`
+    stored: list[np.ndarray]  # these four are as in a `ChunkPlan`
     frozen: int
-    training: list[Turn]
-    scoring: list[Turn]
+    training: list[ChunkPass]
+    scoring: list[ChunkPass]
 
-    def turns(self, backward: bool) -> Iterator[tuple[Turn, Chunk]]:
+    def turns(self, backward: bool) -> Iterator[tuple[ChunkPass, Chunk]]:
         for turn in self.training if backward else self.scoring:
             if turn.chunk == IDLE:
                 assert self.idle
@@ -106,18 +106,20 @@ def zigzag(nodes: list[Node], ring: int, place: int) -> np.ndarray:
     return spread(starts.ravel(), (starts + chunk).ravel())
 
 
-def cut_forest(documents: Sequence[Document], shared: Sequence[int], size: int, limit: int | None, ranks: int) -> Cut:
+def cut_forest(
+    documents: Sequence[Document], shared: Sequence[int], size: int, limit: int | None, ranks: int
+) -> ChunkPlan:
     """Into chunks of at most `size` tokens. `limit` is the user's bound, which holds for frozen tokens too."""
     lengths, starts = (np.array(x, np.int64) for x in ([len(document.ids) for document in documents], shared))
     frozen = np.array([document.frozen for document in documents], np.int64)
     if (tokens := int((lengths - starts).sum())) <= size and not frozen.any():
-        return Cut.whole(tokens)
+        return ChunkPlan.whole(tokens)
     is_frozen = spread(starts, lengths) < np.repeat(frozen, lengths - starts)
     frozen_size = frozen_chunk_size(min(int(is_frozen.sum()), max(size, *frozen)), ranks, limit)
-    return cut_stream(lay_out(lengths.tolist(), shared), is_frozen, size, frozen_size)
+    return plan_chunks(lay_out(lengths.tolist(), shared), is_frozen, size, frozen_size)
 
 
-def holders(documents: Sequence[Document], shared: Sequence[int], cut: Cut) -> list[tuple[int, int]]:
+def holders(documents: Sequence[Document], shared: Sequence[int], cut: ChunkPlan) -> list[tuple[int, int]]:
     """Each (document, chunk) where that chunk predicts a target of that document."""
     if len(cut.places) == 1:
         return [(number, 0) for number in range(len(documents))]
@@ -206,7 +208,7 @@ def _whole(documents: Sequence[Document], shared: Sequence[int], layout: Layout,
 
 
 def build_micro_batch(
-    documents: Sequence[Document], shared: Sequence[int], cut: Cut, layout: Layout, rank: int
+    documents: Sequence[Document], shared: Sequence[int], cut: ChunkPlan, layout: Layout, rank: int
 ) -> MicroBatch:
     """Lay documents out as one stream, and take this rank's part of each of its chunks."""
     is_ever_idle = any(turn.chunk == IDLE for turn in (*cut.training, *cut.scoring))

@@ -10,7 +10,7 @@ import numpy as np
 
 from finetune.batching.balance import LargeTrees, Rounds, balance
 from finetune.batching.blocks import spread
-from finetune.batching.chunks import Cut, in_lock_step
+from finetune.batching.chunks import ChunkPlan, in_lock_step
 from finetune.batching.markers import flagged, marker_start
 from finetune.batching.microbatch import Document, MicroBatch, build_micro_batch, cut_forest, holders
 from finetune.batching.trees import find_shared
@@ -105,7 +105,7 @@ class Planner:
             taken[run.start] = 0
         return rounds, taken
 
-    def _cuts(self, forests: list[tuple[list[Document], list[int]]]) -> list[Cut]:
+    def _cuts(self, forests: list[tuple[list[Document], list[int]]]) -> list[ChunkPlan]:
         """Of one round's micro-batches, one for each data group."""
         cuts = []
         for documents, shared in forests:
@@ -178,7 +178,7 @@ class Planner:
         return Step(mine, work, given, shares, planned=() if rank is None else tuple(given), rounds=held)
 
 
-def _count_chunks(documents: list[Document], shared: list[int], cut: Cut, window: int | None) -> Work:
+def _count_chunks(documents: list[Document], shared: list[int], cut: ChunkPlan, window: int | None) -> Work:
     chunks = sum(turn.has_loss for turn in cut.training)
     work = Work(chunks=chunks, chunks_ahead=len(cut.training) - chunks)
     if not len(stored := np.concatenate(cut.stored[cut.frozen :])):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from finetune.batching.blocks import Pass, Ranges, node_runs
+from finetune.batching.blocks import AttentionPass, Ranges, node_runs
 from finetune.batching.trees import Node
 
 
@@ -48,7 +48,7 @@ def _runs(nodes: list[Node], queries: np.ndarray, window: int) -> list[_Run]:
     return runs
 
 
-def window_passes(nodes: list[Node], queries: np.ndarray, window: int, limit: int) -> tuple[Pass, ...]:
+def window_passes(nodes: list[Node], queries: np.ndarray, window: int, limit: int) -> tuple[AttentionPass, ...]:
     """Passes that take the queries in turn. However many halos there are, none has more keys than `limit`."""
     groups: list[list[_Run]] = []
     room = 0
@@ -64,5 +64,5 @@ def window_passes(nodes: list[Node], queries: np.ndarray, window: int, limit: in
         asking = np.searchsorted(queries, [(run.low, run.high) for run in group]).T
         keys = np.array([stretch for run in group for stretch in run.keys]).T
         seen = Ranges.of(keys[0], keys[1], [len(run.keys) for run in group])
-        passes.append(Pass(Ranges.of(asking[0], asking[1]), seen, True, window))
+        passes.append(AttentionPass(Ranges.of(asking[0], asking[1]), seen, True, window))
     return tuple(passes)

@@ -11,7 +11,7 @@ from torch import Tensor
 from finetune.batching.microbatch import Chunk, Document
 from finetune.engine.attention.mixer import Mixer, Softmax
 from finetune.engine.head import Head
-from finetune.engine.layers.driver import Context, Layer
+from finetune.engine.layers.driver import ChunkContext, Layer
 from finetune.engine.layers.experts import route_stock_experts
 from finetune.engine.layers.llama import LlamaStack
 from finetune.engine.layers.split import Constants, LayerSplit, Stack
@@ -101,7 +101,7 @@ class Decoder:
         for number, (layer, own) in enumerate(zip(self.layers, constants, strict=True)):
             is_last = layer is self.layers[-1]
             mixer = inputs.mixer_of(number, layer.split, is_last)
-            context = Context(
+            context = ChunkContext(
                 mixer, (*own, *lent[self._sources[number]]), number in self._sources, inputs.most_tokens[is_last]
             )
             context.only, context.rebuild_input = (inputs.queries, inputs.predicting) if is_last else None, rebuild

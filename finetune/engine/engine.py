@@ -12,7 +12,7 @@ import torch
 from finetune.batching.microbatch import Document, MicroBatch
 from finetune.engine.decoder import Decoder, DeviceChunk, Loss, Predictions
 from finetune.engine.head import Head
-from finetune.engine.parallel.backend import Backend, MixerFactory, Store
+from finetune.engine.parallel.backend import Backend, ChunkStore, MixerFactory
 from finetune.engine.parallel.fsdp import reshard, settle_types
 from finetune.engine.parallel.mesh import Mesh
 from finetune.models.build import allocate
@@ -82,7 +82,7 @@ class Engine:
             )
         trains = torch.is_grad_enabled()
         on_host = self.decoder.memory.stores_on_host
-        store = Store(batch, self.decoder.host(self.device) if on_host else None, on_host)
+        store = ChunkStore(batch, self.decoder.host(self.device) if on_host else None, on_host)
         losses = []
         for turn, chunk in batch.turns(trains):
             before_pass()

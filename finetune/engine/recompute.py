@@ -61,7 +61,7 @@ def last_linear(module: Any, x: Tensor, values_needed: bool) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Stage:
+class TokenWise:
     """`function(values_needed, *inputs, *constants)` treats each token by itself. Tokens are each tensor's first axis.
 
     `values_needed` is false when the stage is run again for its gradients, so that it can skip work with `last_linear`.
@@ -134,7 +134,7 @@ class Stage:
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stage: Stage, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, stage: TokenWise, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.stage = stage
         ctx.save_for_backward(*tensors[:count])
         return stage.tiled(*tensors[:count])

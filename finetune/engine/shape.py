@@ -8,7 +8,7 @@ from typing import Any
 
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.attention.recurrence import Recurrence
-from finetune.engine.layers.cut import read_mixes
+from finetune.engine.layers.intercept import read_mixes
 from finetune.models.adapter import Adapter
 from finetune.models.build import empty_model, layers_of
 from finetune.models.config import ModelSpec

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from finetune.batching.blocks import Pass
+from finetune.batching.blocks import AttentionPass
 from finetune.batching.chunks import IDLE
 from finetune.batching.lookback import look_back
 from finetune.batching.microbatch import MicroBatch
@@ -19,7 +19,7 @@ from finetune.engine.attention.kernels.cudnn import Cudnn, key_pieces
 from finetune.engine.attention.kernels.flash import Flash2
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.parallel.apply import planned_requests
-from finetune.engine.parallel.backend import Store, passes_of
+from finetune.engine.parallel.backend import ChunkStore, passes_of
 from finetune.engine.parallel.splitting import gathered_shape
 from finetune.run.run import Run
 
@@ -63,9 +63,9 @@ class KernelUse:
     slowdown: Slowdown
 
 
-def _kernel_calls(batch: MicroBatch, window: int | None, is_last: bool) -> Iterator[tuple[Pass, bool]]:
+def _kernel_calls(batch: MicroBatch, window: int | None, is_last: bool) -> Iterator[tuple[AttentionPass, bool]]:
     """Yield each pass that one layer gives its kernel in training, and whether that pass has a backward."""
-    store = Store(batch)
+    store = ChunkStore(batch)
     for turn, chunk in batch.turns(backward=True):
         if turn.chunk == IDLE:
             continue
@@ -78,7 +78,7 @@ def _kernel_calls(batch: MicroBatch, window: int | None, is_last: bool) -> Itera
             yield each, turn.has_loss
 
 
-def _pairs_by_kernel(plan: Pass, kernel: str, width: int) -> Counter[str]:
+def _pairs_by_kernel(plan: AttentionPass, kernel: str, width: int) -> Counter[str]:
     """Count a pass's query-key pairs. `width` is the heads of one rank times their size."""
     pairs = Counter[str]()
     sizes = zip(np.diff(plan.queries.offsets).tolist(), np.diff(plan.keys.offsets).tolist(), strict=True)

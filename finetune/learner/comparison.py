@@ -18,7 +18,7 @@ from finetune.engine.attention.kernels.cpu import CpuFlash
 from finetune.engine.attention.kernels.delta import TorchDelta
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.decoder import Decoder, DeviceChunk
-from finetune.engine.parallel.backend import Backend, MixerFactory, Tools
+from finetune.engine.parallel.backend import Backend, LayerKernel, MixerFactory
 from finetune.engine.recompute import MemoryPlan
 from finetune.learner.objectives.base import Objective
 from finetune.models.build import stored_buffers
@@ -132,7 +132,9 @@ def check_training(spec: ModelSpec, training: bool = True) -> None:
         (batch,) = Planner(Layout(1, 1, 1, 1, 1), 1024, True, 0).plan([both.documents], True, 0).micro_batches
         decoder = Decoder(ours, MemoryPlan(("lean",) * ours.config.num_hidden_layers, 50, 50), False, {})
         kinds = [layer.split.mixes for layer in decoder.layers]
-        tools: dict[Any, Tools] = {x.kind: Tools(CpuFlash() if isinstance(x, Softmax) else TorchDelta()) for x in kinds}
+        tools: dict[Any, LayerKernel] = {
+            x.kind: LayerKernel(CpuFlash() if isinstance(x, Softmax) else TorchDelta()) for x in kinds
+        }
         mixers = MixerFactory(Backend(cpu, tools), batch.chunks[0]).for_layer
         (found := decoder.forward(DeviceChunk(batch.chunks[0], (), mixers, cpu), Objective())).backward()
     distance, worst = both.gradient_error(ours)

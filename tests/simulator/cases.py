@@ -25,7 +25,7 @@ from transformers import TrainerCallback
 
 from finetune import Learner, Trainer, cli, load_recipe
 from finetune.cluster import diagnostics
-from finetune.engine.attention import vetting
+from finetune.engine.attention import isolated_check
 from finetune.support import devices, pages
 from finetune.support.errors import Echo
 from simulator import device
@@ -193,7 +193,7 @@ def prepare_rank():
     with contextlib.suppress(ImportError):
         use_flash_attn()
     # The notes that a child process makes would be lost, and a self-check that fails only makes the run slower.
-    vetting.vet_in_child = vetting._vet_here
+    isolated_check.check_in_child = isolated_check._check_here
 
 
 @contextlib.contextmanager

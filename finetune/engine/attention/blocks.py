@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from finetune.batching.blocks import Pass, Ranges
+from finetune.batching.blocks import AttentionPass, Ranges
 from finetune.support.devices import to_device
 
 
@@ -75,7 +75,7 @@ class Blocks:
 class DevicePass:
     """Which tokens of the stream a pass takes as queries and as keys, and the blocks that they form, on a device."""
 
-    def __init__(self, plan: Pass, device: torch.device) -> None:
+    def __init__(self, plan: AttentionPass, device: torch.device) -> None:
         self.queries, self.keys = taken(plan.queries, device), taken(plan.keys, device)
         self.blocks = Blocks(plan.queries.offsets, plan.keys.offsets, plan.causal, device, plan.window)
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from finetune.engine.attention.kernels.base import Declared, Kernel, Need
+from finetune.engine.attention.isolated_check import Verdict, check_kernel
+from finetune.engine.attention.kernels.base import Declared, Kernel, KernelNeed
 from finetune.engine.attention.kernels.cpu import CpuFlash
 from finetune.engine.attention.kernels.cudnn import Cudnn
 from finetune.engine.attention.kernels.delta import FlaDelta, TorchDelta
 from finetune.engine.attention.kernels.efficient import Efficient
 from finetune.engine.attention.kernels.flash import Flash2, Flash3, Flash4
 from finetune.engine.attention.kernels.portable import Portable
-from finetune.engine.attention.vetting import Verdict, vet
 from finetune.support import devices
 from finetune.support.console import log
 from finetune.support.errors import RunError, UserError
@@ -31,8 +31,10 @@ class Choice:
     error: float  # in its self-check
 
 
-def kernel_need(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, *features: str) -> Need:
-    return Need(device, dtype, heads, kv_heads, dim, frozenset(features), devices.generation(device))
+def kernel_need(
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, *features: str
+) -> KernelNeed:
+    return KernelNeed(device, dtype, heads, kv_heads, dim, frozenset(features), devices.generation(device))
 
 
 def alone(verdict: Verdict) -> list[Verdict]:
@@ -40,20 +42,23 @@ def alone(verdict: Verdict) -> list[Verdict]:
     return [verdict]
 
 
-def _objection(kind: type[Declared], need: Need, named: bool) -> str | None:
+def _objection(kind: type[Declared], need: KernelNeed, named: bool) -> str | None:
     if kind.name == Cudnn.name and not named and need.generation not in _CUDNN_IS_FASTER:
         return "FlashAttention-2 is faster on this GPU"
     return kind.objection(need)
 
 
-def likely_kernel(name: str, need: Need, kinds: Mapping[str, type[Declared]] = KERNELS) -> str:
+def likely_kernel(name: str, need: KernelNeed, kinds: Mapping[str, type[Declared]] = KERNELS) -> str:
     """What `choose_kernel` will take if no self-check fails. For planning, where the device is not at hand."""
     suited = (kind.name for kind in kinds.values() if not _objection(kind, need, named=False))
     return next(suited, "") if name == "auto" else name
 
 
 def choose_kernel(
-    name: str, need: Need, gather: Callable[[Verdict], list[Verdict]], kinds: Mapping[str, type[Declared]] = KERNELS
+    name: str,
+    need: KernelNeed,
+    gather: Callable[[Verdict], list[Verdict]],
+    kinds: Mapping[str, type[Declared]] = KERNELS,
 ) -> Choice:
     """Return the named kernel, or the first that suits and passes its self-check on every rank.
 
@@ -67,7 +72,7 @@ def choose_kernel(
         if objections:
             log.debug(f"Not using {kind.name}: {objections[0]}")
             continue
-        verdicts = gather(vet(kind, need))  # type: ignore[arg-type]
+        verdicts = gather(check_kernel(kind, need))  # type: ignore[arg-type]
         problems = [f"on rank {rank}, {verdict.problem}" for rank, verdict in enumerate(verdicts) if verdict.problem]
         if not problems:
             return Choice(kind(), max(verdict.error for verdict in verdicts))

@@ -9,7 +9,7 @@ from finetune.batching.blocks import attention_passes
 from finetune.batching.trees import Node, lay_out
 from finetune.batching.windows import window_passes
 from finetune.engine.attention.blocks import Bounds
-from finetune.engine.attention.kernels.base import WINDOWS, Kernel, Need
+from finetune.engine.attention.kernels.base import WINDOWS, Kernel, KernelNeed
 from finetune.engine.attention.kernels.delta import DeltaKernel
 from finetune.engine.attention.softmax import BlockAttention
 
@@ -45,7 +45,7 @@ def dense_attention(
     return [out.detach(), *torch.autograd.grad(out, leaves, grad.float())]
 
 
-def kernel_error(kernel: Kernel, need: Need) -> float:
+def kernel_error(kernel: Kernel, need: KernelNeed) -> float:
     """The largest relative error of the kernel's output and gradients."""
     random, worst = torch.Generator().manual_seed(0), 0.0
     for wanted, window in itertools.product(_WANTED, (None, 40) if WINDOWS in need.features else (None,)):
@@ -81,7 +81,7 @@ def delta_by_token(
     return torch.stack(outputs), torch.stack(finals)
 
 
-def delta_error(kernel: DeltaKernel, need: Need) -> float:
+def delta_error(kernel: DeltaKernel, need: KernelNeed) -> float:
     """The largest relative error of the output, the final states and every gradient."""
     random, cuts, shared, dim = torch.Generator().manual_seed(0), [0, 70, 71, 90], min(need.kv_heads, 2), need.head_dim
     heads = shared * need.heads // need.kv_heads

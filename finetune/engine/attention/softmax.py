@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from finetune.batching.blocks import Pass
+from finetune.batching.blocks import AttentionPass
 from finetune.engine.attention.blocks import DevicePass
 from finetune.engine.attention.kernels.base import Grads, Kernel, join_outputs, merge
 
@@ -31,7 +31,7 @@ def _add(total: Tensor, take: slice | Tensor, part: Tensor) -> None:
 class BlockAttention:
     """The causal passes take each query once, in order. The others add more keys to some of them."""
 
-    def __init__(self, kernel: Kernel, device: torch.device, passes: Sequence[Pass]) -> None:
+    def __init__(self, kernel: Kernel, device: torch.device, passes: Sequence[AttentionPass]) -> None:
         self.kernel, self.passes = kernel, [DevicePass(plan, device) for plan in passes]
 
     def _run(self, each: DevicePass, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -21,14 +21,14 @@ from torch import Tensor
 
 from finetune.engine.attention.mixer import Mixer, Softmax
 from finetune.engine.layers.split import Constants, LayerSplit
-from finetune.engine.recompute import Stage
+from finetune.engine.recompute import TokenWise
 from finetune.models.quantized.packed import PackedLayer
 from finetune.models.shards import gather_weights
 
 Rebuild = Callable[[], Tensor]
 
 
-class Context:
+class ChunkContext:
     """What a layer needs to know of its chunk. Not a dataclass, since FSDP would search one for tensors."""
 
     def __init__(self, mixer: Mixer, constants: Constants, lends: bool, most_tokens: int) -> None:
@@ -54,7 +54,7 @@ class _Mix(torch.autograd.Function):
 
 class _ProjectAndMix(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mixer: Mixer, projection: Stage, hidden: Tensor, *others: Tensor) -> Tensor:
+    def forward(ctx: Any, mixer: Mixer, projection: TokenWise, hidden: Tensor, *others: Tensor) -> Tensor:
         """`others` has the projection's sources, and then the mixer's weights."""
         mixed, saved = mixer.forward(*projection.tiled(hidden), *others[len(projection.sources) :])
         ctx.mixer, ctx.projection = mixer, projection
@@ -99,7 +99,7 @@ class Layer:
         self._project = _Compiled(split.project) if compiled else split.project
         self._finish = _Compiled(split.finish) if compiled else split.finish
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, context: ChunkContext) -> Tensor:
         """(tokens, hidden) -> the same, or (predicting tokens, hidden) for the last layer."""
         self.packed.before(hidden)
         rebuild, constants = context.rebuild_input if self.level == "sparse" else None, context.constants
@@ -119,28 +119,28 @@ class Layer:
         self.packed.after(output)
         return output
 
-    def _stage(self, function: Callable[..., tuple[Tensor, ...]], constants: Constants) -> Stage:
+    def _stage(self, function: Callable[..., tuple[Tensor, ...]], constants: Constants) -> TokenWise:
         trained = [  # as their modules see them, which of a weight that is split among ranks is a part
             getattr(owner, name)
             for owner in self.split.module.modules()
             for name, parameter in owner._parameters.items()
             if parameter is not None and parameter.requires_grad
         ]
-        return Stage(function, trained, self.tile, constants)
+        return TokenWise(function, trained, self.tile, constants)
 
-    def _run(self, stage: Stage, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def _run(self, stage: TokenWise, *inputs: Tensor) -> tuple[Tensor, ...]:
         return stage.whole(*inputs) if self.level == "none" and torch.is_grad_enabled() else stage.recomputed(*inputs)
 
-    def _projection(self, names: str, constants: Constants) -> Stage:
+    def _projection(self, names: str, constants: Constants) -> TokenWise:
         return self._stage(self._project if names == "qkv" else partial(self.split.project, names=names), constants)
 
-    def _mix(self, hidden: Tensor, context: Context) -> Tensor:
+    def _mix(self, hidden: Tensor, context: ChunkContext) -> Tensor:
         projection, weights = self._projection("qkv", context.constants), self.split.mixer_weights()
         if self.level in ("none", "light"):
             return _Mix.apply(context.mixer, *self._run(projection, hidden), *weights)
         return _ProjectAndMix.apply(context.mixer, projection, hidden, *projection.sources, *weights)
 
-    def _mix_at_targets(self, hidden: Tensor, context: Context, queries: Tensor, predicting: Tensor) -> Tensor:
+    def _mix_at_targets(self, hidden: Tensor, context: ChunkContext, queries: Tensor, predicting: Tensor) -> Tensor:
         """The mixer's output for the predicting tokens."""
         if not isinstance(self.split.mixes, Softmax):  # a recurrence passes through every token anyway
             return self._mix(hidden, context).index_select(0, queries[predicting])
@@ -150,7 +150,7 @@ class Layer:
         (q,) = self._run(self._projection("q", tuple(constants)), hidden)
         return _Mix.apply(context.mixer, q, k, v, *self.split.mixer_weights()).index_select(0, predicting)
 
-    def _rebuild_output(self, finish: Stage, hidden: Tensor, mixed: Tensor) -> Tensor:
+    def _rebuild_output(self, finish: TokenWise, hidden: Tensor, mixed: Tensor) -> Tensor:
         gather_weights(self.split.module)  # FSDP has already begun to: their own backward comes next
         self.packed.fill()
         with torch.no_grad():

@@ -39,7 +39,7 @@ def needs_padding(x: Tensor) -> bool:
     return pads_experts(devices.generation(x.device), x.dtype)
 
 
-class Layout(ABC):
+class ExpertRows(ABC):
     """Where the tokens' copies lie. Copy number n is choice n % chosen of token n // chosen."""
 
     copies: Tensor  # (rows,): the copy in each row. A row of padding repeats the first copy
@@ -67,7 +67,7 @@ class Layout(ABC):
         """(rows, m) and (rows, n) -> (experts, m, n): the sum of the outer products of each expert's rows."""
 
 
-class Grouped(Layout):
+class Grouped(ExpertRows):
     def __init__(self, order: Tensor, ends: Tensor, shape: torch.Size) -> None:
         super().__init__(order, order.argsort().view(shape))
         self.ends = ends.int()
@@ -113,7 +113,7 @@ class _Bucket:
         return x[self.rows].unflatten(0, (len(self.experts), -1))
 
 
-class Padded(Layout):
+class Padded(ExpertRows):
     """An expert with no copy is in no bucket, so its matrices are never read."""
 
     def __init__(self, order: Tensor, sorted_experts: Tensor, counts: np.ndarray, shape: torch.Size) -> None:
@@ -154,7 +154,7 @@ def _some_experts(weight: Tensor, experts: Tensor) -> Tensor:
     return weight.index_select(0, experts) if weight.stride(2) == 1 else weight.mT.index_select(0, experts).mT
 
 
-def lay_out(x: Tensor, chosen: Tensor, experts: int, counts: Sequence[int] | None = None) -> Layout:
+def lay_out(x: Tensor, chosen: Tensor, experts: int, counts: Sequence[int] | None = None) -> ExpertRows:
     """`chosen` is (tokens, chosen). A caller that knows how many copies each expert gets saves the host its wait."""
     sorted_experts, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(sorted_experts, torch.arange(experts, device=x.device), right=True)
@@ -164,7 +164,7 @@ def lay_out(x: Tensor, chosen: Tensor, experts: int, counts: Sequence[int] | Non
     return Padded(order, sorted_experts, on_host, chosen.shape)
 
 
-def _weight_gradient(layout: Layout, x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+def _weight_gradient(layout: ExpertRows, x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
     """It is laid out as the weight is, so that nothing has to transpose it later."""
     return layout.outer_sums(x, grad) if weight.stride(2) == 1 else layout.outer_sums(grad, x).mT
 
@@ -173,7 +173,7 @@ class _ToExperts(torch.autograd.Function):
     """Copies the tokens, and applies the first matrices. Backward gathers, where torch's own would add atomically."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, layout: Layout) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, layout: ExpertRows) -> Tensor:
         copies = x.index_select(0, layout.tokens)
         ctx.layout = layout
         ctx.save_for_backward(copies if ctx.needs_input_grad[1] else None, weight)
@@ -191,7 +191,7 @@ class _FromExperts(torch.autograd.Function):
     """Applies the last matrices, and adds up each token's copies. Both steps are linear, so both can be skipped."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, layout: Layout, values_needed: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, layout: ExpertRows, values_needed: bool) -> Tensor:
         ctx.layout = layout
         ctx.save_for_backward(x, weight)
         if not values_needed:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.engine.layers.cut import read_mixes
+from finetune.engine.layers.intercept import read_mixes
 from finetune.engine.layers.pointwise import feed_forward, rms_norm, rotate, rotation
 from finetune.engine.layers.split import Constants
 from finetune.engine.recompute import last_linear

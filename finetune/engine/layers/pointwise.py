@@ -1,6 +1,6 @@
 """The token-wise pieces of a written-out layer: its norms, its rotation, and its MLP or experts.
 
-Each gives what the stock module gives, in fewer passes over memory. `values_needed` is that of a `Stage`.
+Each gives what the stock module gives, in fewer passes over memory. `values_needed` is that of a `TokenWise`.
 """
 
 from typing import Any

@@ -11,7 +11,7 @@ Constants = tuple[Tensor, ...]  # what a layer knows of each token beside its hi
 class LayerSplit(Protocol):
     """A layer as `finish(hidden, mixer(project(hidden)))`. Both halves treat each token by itself.
 
-    `values_needed` is that of a `Stage`.
+    `values_needed` is that of a `TokenWise`.
     """
 
     module: Any  # the stock layer, which owns the weights

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from finetune.engine.attention.mixer import Softmax
-from finetune.engine.layers.cut import Opening, Proxy, Stop, cut_attention, read_mixes, with_child
 from finetune.engine.layers.delta import DeltaSplit
+from finetune.engine.layers.intercept import ModelPrelude, Proxy, Stop, cut_attention, read_mixes, with_child
 from finetune.engine.layers.split import Constants
 from finetune.engine.layers.wrapping import idle_gradients, with_a_token
 from finetune.models.families import family_of
@@ -92,7 +92,7 @@ class StockSplit:
 
 class StockStack:
     def __init__(self, model: Any) -> None:
-        config, self.opening = model.config, Opening(model)
+        config, self.opening = model.config, ModelPrelude(model)
         cut_attention(config)
         plain_output = family_of(config.model_type).plain_output
         self.splits = [

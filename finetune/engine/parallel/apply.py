@@ -10,11 +10,11 @@ import torch
 from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
 from finetune.engine.attention.choice import DELTA_KERNELS, KERNELS, Choice, choose_kernel, kernel_need, likely_kernel
-from finetune.engine.attention.kernels.base import DETERMINISTIC, WINDOWS, Declared, Need
+from finetune.engine.attention.kernels.base import DETERMINISTIC, WINDOWS, Declared, KernelNeed
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.decoder import Decoder
 from finetune.engine.parallel import fsdp, ring
-from finetune.engine.parallel.backend import Backend, Tools
+from finetune.engine.parallel.backend import Backend, LayerKernel
 from finetune.engine.parallel.experts import spread_experts
 from finetune.engine.parallel.mesh import Mesh
 from finetune.engine.parallel.split_weights import SplitWeights
@@ -31,10 +31,10 @@ def compute_dtype(recipe: Recipe) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Request:
+class KernelRequest:
     """What one kind of layer asks of a kernel, and which it may have."""
 
-    need: Need
+    need: KernelNeed
     name: str
     among: Mapping[str, type[Declared]]
     heads: tuple[int, int]  # that Ulysses deals out: of queries, and of keys
@@ -47,22 +47,22 @@ class Request:
         return likely_kernel(self.name, self.need, self.among)
 
 
-def requests(device: torch.device, shape: Shape, recipe: Recipe, layout: Layout) -> dict[Hashable, Request]:
+def requests(device: torch.device, shape: Shape, recipe: Recipe, layout: Layout) -> dict[Hashable, KernelRequest]:
     """By the kind of layer, with attention first."""
     dtype, exact = compute_dtype(recipe), [DETERMINISTIC] if recipe.deterministic else []
-    found: dict[Hashable, Request] = {}
+    found: dict[Hashable, KernelRequest] = {}
     attending = [layer.mixes for layer in gathered_shape(shape, layout).layers if isinstance(layer.mixes, Softmax)]
     for heads, kv_heads, dim in dict.fromkeys(how.kind for how in attending):
         windows = {WINDOWS for how in attending if how.window and how.kind == (heads, kv_heads, dim)}
         need = kernel_need(device, dtype, *local_heads(heads, kv_heads, layout.ulysses), dim, *exact, *windows)
-        found[heads, kv_heads, dim] = Request(need, recipe.attention_kernel, KERNELS, (heads, kv_heads))
+        found[heads, kv_heads, dim] = KernelRequest(need, recipe.attention_kernel, KERNELS, (heads, kv_heads))
     if sizes := shape.recurrence:
         need = kernel_need(device, dtype, sizes.heads * sizes.group, sizes.heads, sizes.key_dim, *exact)
-        found[sizes.kind] = Request(need, "auto", DELTA_KERNELS, (sizes.heads, sizes.heads))
+        found[sizes.kind] = KernelRequest(need, "auto", DELTA_KERNELS, (sizes.heads, sizes.heads))
     return found
 
 
-def planned_requests(shape: Shape, recipe: Recipe, layout: Layout, generation: int) -> dict[Hashable, Request]:
+def planned_requests(shape: Shape, recipe: Recipe, layout: Layout, generation: int) -> dict[Hashable, KernelRequest]:
     """Return the `requests` that a GPU of this generation would make. The GPU need not be at hand."""
     return {
         kind: replace(request, need=replace(request.need, device=torch.device("cuda"), generation=generation))
@@ -86,7 +86,7 @@ def checked_backend(mesh: Mesh, shape: Shape, recipe: Recipe) -> Backend:
             choice = request.choose(world.gather)
         titles.append(f"{choice.kernel.name}: {choice.kernel.title}" if choice.kernel else ring.TITLE)
         heads = Heads(mesh.ulysses, *request.heads, device) if layout.ulysses > 1 else None
-        tools[kind], error = Tools(choice.kernel, heads), max(error, choice.error)
+        tools[kind], error = LayerKernel(choice.kernel, heads), max(error, choice.error)
     title, dtype = ", with ".join(dict.fromkeys(titles)), str(compute_dtype(recipe)).removeprefix("torch.")
     return Backend(device, tools, group, f"{title} in {dtype}; self-check passed (error {error:.0e})")
 

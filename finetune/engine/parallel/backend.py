@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune.batching.blocks import Pass
+from finetune.batching.blocks import AttentionPass
 from finetune.batching.lookback import Shelved, halo_of, look_back
 from finetune.batching.microbatch import Chunk, MicroBatch
 from finetune.batching.segments import inherited_states, recurrence_waves
@@ -26,7 +26,7 @@ from finetune.support.pages import HostPages, HostShelf, Shelf
 
 
 @dataclass(frozen=True)
-class Tools:
+class LayerKernel:
     """For one kind of layer."""
 
     kernel: Any  # None under a ring, whose library calls its own
@@ -42,7 +42,7 @@ class Backend:
     """How this rank's tokens meet the others', for a whole run."""
 
     device: torch.device
-    tools: dict[Hashable, Tools]  # by the kind of layer
+    tools: dict[Hashable, LayerKernel]  # by the kind of layer
     ring: Any = None  # its process group
     description: str = ""
 
@@ -51,7 +51,7 @@ class Backend:
         return tuple(each.kernel.name for each in self.tools.values() if each.kernel)
 
 
-def passes_of(chunk: Chunk, window: int | None, at_targets: bool) -> tuple[Pass, ...]:
+def passes_of(chunk: Chunk, window: int | None, at_targets: bool) -> tuple[AttentionPass, ...]:
     """Return a chunk's attention passes in a layer. In the last layer, only the tokens `at_targets` attend."""
     queries, passes = (chunk.last_places, chunk.last_passes) if at_targets else (chunk.places, chunk.passes)
     if not window:
@@ -59,7 +59,7 @@ def passes_of(chunk: Chunk, window: int | None, at_targets: bool) -> tuple[Pass,
     return window_passes(chunk.nodes, queries, window, min(chunk.nodes[-1].last, len(chunk.places) + window))
 
 
-class Store:
+class ChunkStore:
     """All that outlives a chunk of a micro-batch. That of the first `on_host` layers waits in `host`."""
 
     def __init__(self, batch: MicroBatch, host: HostPages | None = None, on_host: int = 0) -> None:
@@ -104,7 +104,7 @@ class MixerFactory:
     It has no `store` if it is all of its micro-batch. Run without a graph, it `writes` there what later chunks need.
     """
 
-    def __init__(self, backend: Backend, chunk: Chunk, store: Store | None = None, writes: bool = False) -> None:
+    def __init__(self, backend: Backend, chunk: Chunk, store: ChunkStore | None = None, writes: bool = False) -> None:
         self.backend, self.chunk, self.store, self.writes = backend, chunk, store, writes
         self.longest = chunk.longest_document
         self._plans: dict[Hashable, Attention | DeviceLookback] = {}

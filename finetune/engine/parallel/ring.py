@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.batching.blocks import Pass, attention_passes, spread
+from finetune.batching.blocks import AttentionPass, attention_passes, spread
 from finetune.batching.microbatch import zigzag
 from finetune.batching.trees import lay_out
 from finetune.engine.attention.blocks import Blocks
-from finetune.engine.attention.kernels.base import Grads, Need, join_gradients
+from finetune.engine.attention.kernels.base import Grads, KernelNeed, join_gradients
 from finetune.engine.attention.kernels.flash import INDEX_LIMIT, safe_cuts
 from finetune.engine.attention.selfcheck import TOLERANCE, dense_attention, relative_error, visible
 from finetune.support.devices import to_device
@@ -50,7 +50,7 @@ class RingAttention:
     """The rank holds two chunks of each document. `passes` describes the whole stream, which has no shared prefix."""
 
     def __init__(
-        self, group: Any, device: torch.device, passes: Sequence[Pass], index_limit: int = INDEX_LIMIT
+        self, group: Any, device: torch.device, passes: Sequence[AttentionPass], index_limit: int = INDEX_LIMIT
     ) -> None:
         (documents,) = passes
         bounds = [offset // group.size() for offset in documents.queries.offsets]
@@ -83,7 +83,7 @@ class RingAttention:
         return join_gradients(parts)
 
 
-def check_ring(group: Any, need: Need, index_limit: int = INDEX_LIMIT) -> float:
+def check_ring(group: Any, need: KernelNeed, index_limit: int = INDEX_LIMIT) -> float:
     """Compare the real ring with dense attention. Returns the relative error, or stops the run."""
     device, dtype, heads, kv_heads, dim = need.device, need.dtype, need.heads, need.kv_heads, need.head_dim
     nodes = lay_out([2 * group.size() * chunk for chunk in (9, 1, 4)], [0, 0, 0])

@@ -18,7 +18,7 @@ DETERMINISTIC, WINDOWS = "a deterministic backward pass", "sliding windows"
 
 
 @dataclass(frozen=True)
-class Need:
+class KernelNeed:
     """What a run asks of a kernel, on one rank."""
 
     device: torch.device
@@ -47,7 +47,7 @@ class Declared:
         return None
 
     @classmethod
-    def objection(cls, need: Need) -> str | None:
+    def objection(cls, need: KernelNeed) -> str | None:
         """Why the kernel cannot serve, going by what it declares."""
         if cls.devices and need.device.type not in cls.devices:
             return f"it runs on {' or '.join(cls.devices)}, not on {need.device.type}"

@@ -26,7 +26,7 @@ from finetune.engine.attention.kernels.base import (
     WINDOWS,
     Grads,
     Kernel,
-    Need,
+    KernelNeed,
     join,
     join_gradients,
     join_outputs,
@@ -154,7 +154,7 @@ class Cudnn(Kernel):
         return Flash2.missing() if version >= _OLDEST_VERSION else "it needs a torch with cuDNN 9.15.1 or later"
 
     @classmethod
-    def objection(cls, need: Need) -> str | None:
+    def objection(cls, need: KernelNeed) -> str | None:
         too_wide = need.head_dim > 128 and need.generation != 9
         return super().objection(need) or ("it takes heads beyond 128 only on Hopper" if too_wide else None)
 

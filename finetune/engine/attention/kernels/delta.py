@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from finetune.engine.attention.blocks import Bounds
-from finetune.engine.attention.kernels.base import DETERMINISTIC, Declared, Need, join
+from finetune.engine.attention.kernels.base import DETERMINISTIC, Declared, KernelNeed, join
 
 _FADED = -30.0  # a smaller log of a decay counts as this, which is 1e-13. Subnormal numbers would slow a CPU many times
 _WRONG_ON_HOPPER = Version("3.4"), Version("3.7.1")  # Triton from the first up to the second; fla then refuses backward
@@ -109,7 +109,7 @@ class FlaDelta(DeltaKernel):
         return None if importlib.util.find_spec("fla") else "it is not installed; the `linear` extra has it"
 
     @classmethod
-    def objection(cls, need: Need) -> str | None:
+    def objection(cls, need: KernelNeed) -> str | None:
         if (objection := super().objection(need)) or need.generation != 9 or importlib.util.find_spec("tilelang"):
             return objection
         triton = next((found.version for found in importlib.metadata.distributions(name="triton")), "0")

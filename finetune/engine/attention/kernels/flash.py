@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from finetune.engine.attention.blocks import Blocks
-from finetune.engine.attention.kernels.base import Grads, Kernel, Need, for_each_head, join_gradients
+from finetune.engine.attention.kernels.base import Grads, Kernel, KernelNeed, for_each_head, join_gradients
 
 INDEX_LIMIT = 2**31
 _BLOCK_PADDING = 128  # tokens that the backward pass adds to each block in its work space
@@ -160,7 +160,7 @@ class Flash4(Flash2):
         return None if is_installed else "it is not installed; the `flash4` extra has it"
 
     @classmethod
-    def objection(cls, need: Need) -> str | None:
+    def objection(cls, need: KernelNeed) -> str | None:
         if need.generation == 10 and need.head_dim not in cls._BLACKWELL_HEAD_DIMS:
             return f"on Blackwell it takes head sizes that are multiples of 8 up to 128, or 256, not {need.head_dim}"
         return super().objection(need)

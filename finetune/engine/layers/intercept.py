@@ -78,7 +78,7 @@ class _StandIn(Proxy):
         return first
 
 
-class Opening:
+class ModelPrelude:
     """A model's forward up to its layers."""
 
     def __init__(self, model: Any) -> None:
@@ -146,7 +146,7 @@ def read_mixes(model: Any) -> list[Softmax | Recurrence]:
     cut_attention(config)
     try:
         with _Weightless():
-            calls = Opening(model).calls(torch.zeros(3, dtype=torch.long), torch.arange(3))
+            calls = ModelPrelude(model).calls(torch.zeros(3, dtype=torch.long), torch.arange(3))
             for layer, call in zip(layers_of(model), calls, strict=True):
                 sizes = recurrence_of(layer, config)
                 how, own_keys = (sizes, None) if sizes else _read_layer(layer, call, keys)

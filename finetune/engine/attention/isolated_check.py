@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from finetune.engine.attention.kernels.base import DETERMINISTIC, Declared, Kernel, Need
+from finetune.engine.attention.kernels.base import DETERMINISTIC, Declared, Kernel, KernelNeed
 from finetune.engine.attention.selfcheck import TOLERANCE, delta_error, kernel_error
 from finetune.support.console import log
 from finetune.support.errors import first_line
@@ -26,7 +26,7 @@ class Verdict:
     problem: str | None = None
 
 
-def _vet_here(kind: type[Declared], need: Need) -> Verdict:
+def _check_here(kind: type[Declared], need: KernelNeed) -> Verdict:
     try:
         error = (kernel_error if issubclass(kind, Kernel) else delta_error)(kind.for_self_check(), need)
     except Exception as failure:  # an import or an operator may raise anything
@@ -36,7 +36,7 @@ def _vet_here(kind: type[Declared], need: Need) -> Verdict:
     return Verdict(error)
 
 
-def vet_in_child(kind: type[Declared], need: Need) -> Verdict:
+def check_in_child(kind: type[Declared], need: KernelNeed) -> Verdict:
     spelt = {"device": str(need.device), "dtype": str(need.dtype).removeprefix("torch."), "features": [*need.features]}
     command = [sys.executable, "-m", __name__, f"{kind.__module__}:{kind.__qualname__}", json.dumps(vars(need) | spelt)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -46,7 +46,7 @@ def vet_in_child(kind: type[Declared], need: Need) -> Verdict:
         return Verdict(problem=f"it did not finish within {TIMEOUT_SECONDS} s")
     if child.returncode == _DEVICE_BUSY:
         log.warning(f"{need.device} admits no second process, so {kind.name} is checked in the one that trains.")
-        return _vet_here(kind, need)
+        return _check_here(kind, need)
     if child.returncode:
         last_words = child.stderr.strip().rpartition("\n")[2][:300]
         return Verdict(problem=f"its process died with status {child.returncode} ({last_words or 'no message'})")
@@ -54,15 +54,15 @@ def vet_in_child(kind: type[Declared], need: Need) -> Verdict:
 
 
 @functools.cache
-def vet(kind: type[Declared], need: Need) -> Verdict:
+def check_kernel(kind: type[Declared], need: KernelNeed) -> Verdict:
     """Run the self-check. A kernel in plain torch, which lists no generations of GPU, cannot poison a device."""
-    return vet_in_child(kind, need) if kind.generations and need.device.type != "cpu" else _vet_here(kind, need)
+    return check_in_child(kind, need) if kind.generations and need.device.type != "cpu" else _check_here(kind, need)
 
 
 def _main(path: str, given: str) -> None:
     values = json.loads(given)
     device, dtype = torch.device(values["device"]), getattr(torch, values["dtype"])
-    need = Need(**values | {"device": device, "dtype": dtype, "features": frozenset(values["features"])})
+    need = KernelNeed(**values | {"device": device, "dtype": dtype, "features": frozenset(values["features"])})
     try:
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)
@@ -70,7 +70,7 @@ def _main(path: str, given: str) -> None:
     except RuntimeError:  # as in the exclusive compute mode that some clusters set
         sys.exit(_DEVICE_BUSY)
     torch.use_deterministic_algorithms(DETERMINISTIC in need.features)
-    print("\n" + json.dumps(dataclasses.asdict(_vet_here(pkgutil.resolve_name(path), need))))
+    print("\n" + json.dumps(dataclasses.asdict(_check_here(pkgutil.resolve_name(path), need))))
 
 
 if __name__ == "__main__":
