@@ -44,6 +44,11 @@ def load_library() -> Any:
             return importlib.import_module("_finetune_ring.zigzag_ring_flash_attn_varlen")
     except ImportError as error:
         raise UserError(f"ring_size above 1 needs flash-attn and CUDA ({first_line(error)}). {advice}") from None
+    except AttributeError as error:
+        raise UserError(
+            f"ring-flash-attn does not load on torch {torch.__version__} ({first_line(error)}). "
+            "Install torch<2.15, or set ring_size 1."
+        ) from None
 
 
 class RingAttention:
