@@ -17,8 +17,11 @@ VERSION_BOUND := $(patsubst %,tests/test_%.py,streaming release export models tr
 MIDDLE_BOUND := tests/test_models.py tests/test_experts.py tests/test_families.py::test_eval_equals_the_stock_model \
 	tests/test_families.py::test_every_family tests/test_quantized.py::test_published_checkpoints_load_as_they_are
 
+QUICK := tests/batching/test_batching.py tests/config tests/data/test_tokens.py \
+	tests/engine/test_parity.py::test_one_rank
+
 .PHONY: install install-streaming demo lint benchmark docs
-.PHONY: test test-sim test-middle test-streaming test-launchers test-gpu test-gpu-tiny test-wheel
+.PHONY: quick test test-sim test-middle test-streaming test-launchers test-gpu test-gpu-tiny test-wheel
 
 install: $(VENV)/.installed
 
@@ -52,6 +55,10 @@ $(MIDDLE_VENV)/.installed: $(VENV)/.installed constraints/middle.txt
 
 demo: install
 	$(BIN)/finetune demo $(ARGS)
+
+# The inner loop: all that needs no model, and one rank's gradients against the plain loop.
+quick: install
+	$(BIN)/pytest -q $(QUICK) $(ARGS)
 
 test: install
 	$(BIN)/pytest -n 2 -m '$(MARKS)' $(ARGS)
@@ -96,3 +103,4 @@ benchmark: $(VENV)/.benchmark
 
 docs: install
 	$(BIN)/python scripts/settings_page.py >docs/settings.md
+	$(BIN)/python scripts/api_page.py >docs/api.md

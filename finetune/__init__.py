@@ -1,6 +1,7 @@
 """Fine-tune open language models on very long examples.
 
-The names in `__all__` are the whole public Python surface. They load on first use, so importing is instant.
+The names in `__all__` are public, and so are the objects that an objective is handed; `docs/api.md` describes them all.
+They load on first use, so importing the package is instant.
 """
 
 import importlib
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from finetune.run.trainer import Trainer
     from finetune.support.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = ["Learner", "Objective", "Recipe", "Trainer", "UserError", "__version__", "load_recipe"]
 
 _HOMES = {

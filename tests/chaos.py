@@ -26,7 +26,7 @@ def _phase(run, steps, since):
     if any(run.glob(".checkpoint-*.partial")):
         return "save"
     if (run / f"checkpoint-{steps}").exists():
-        return "export" if any(run.glob(".*model*.partial")) else "end"
+        return "export" if any(run.glob(f".{run.name}.*.partial")) else "end"
     return "step"
 
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 import itertools
-import os
 from pathlib import Path
 
 import plain
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks
+from ranks import Ranks, check_each
 from tiny import make_tokenizer, write_rows
 from transformers import TrainerCallback
 
@@ -98,12 +97,12 @@ def _exported(recipe):
     return plain.stock_model(recipe.output_dir)
 
 
-def check(rows, settings):
+def check(rows, settings, in_step=False):
     recipe, seen = load_recipe(**settings), Gradients()
     trainer = Trainer(recipe, [seen])
     trainer.train()
     if trainer.is_world_process_zero():
-        compare(trainer, rows, seen)
+        compare(trainer, rows, seen, in_step)
 
 
 def compare(trainer, rows, seen, in_step=False):
@@ -146,12 +145,10 @@ def small_tiles():
     chunks.SMALLEST_FROZEN_CHUNK = 45
 
 
-def _check_all(cases, prepare):
+def _check_all(cases, prepare, in_step=False):
     if prepare:
         prepare()
-    for rows, settings in cases:
-        print(f"rank {os.environ['RANK']}: {settings}", flush=True)
-        check(rows, settings)
+    check_each(cases, lambda each: check(*each, in_step), describe=lambda each: each[1])
 
 
 def case(folder, model, rows, **changes):
@@ -165,6 +162,6 @@ def case(folder, model, rows, **changes):
     return rows, settings | changes
 
 
-def assert_parity(ranks, cases, prepare=None, **options):
+def assert_parity(ranks, cases, prepare=None, in_step=False, **options):
     """`prepare` runs first on each rank."""
-    Ranks(ranks, _check_all, cases, prepare, **options).wait()
+    Ranks(ranks, _check_all, cases, prepare, in_step, **options).wait()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -95,6 +96,22 @@ class Ranks:
         self.codes = codes
         assert not ok or codes == [0] * len(codes), self.output()
         return self
+
+
+def check_each(cases, check, describe=str):
+    """Within a launch, check every case, and then fail with the name and the traceback of each one that failed.
+
+    The other ranks go on to the next case, so `check` must make its assertions after its last collective.
+    """
+    failures = []
+    for number, case in enumerate(cases):
+        name = f"case {number}: {describe(case)}"
+        print(name, flush=True)  # If the launch dies or hangs, this is its last line.
+        try:
+            check(case)
+        except AssertionError:
+            failures.append(f"FAILED {name}\n{traceback.format_exc()}")
+    assert not failures, f"{len(failures)} of {len(cases)} cases failed:\n\n" + "\n".join(failures)
 
 
 def _command(argv):

@@ -1,6 +1,13 @@
+import re
 import sys
 
-from ranks import run
+from ranks import ROOT, run
+
+
+def test_no_test_module_imports_another():
+    modules = list((ROOT / "tests").rglob("*.py"))
+    importing = [path.name for path in modules if re.search(r"^\s*(from|import) test_", path.read_text(), re.MULTILINE)]
+    assert modules and not importing, "move what they share to tests/helpers/"
 
 
 def test_help_and_run_folders_need_no_heavy_library():

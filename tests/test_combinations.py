@@ -190,7 +190,7 @@ def test_random_combinations(tmp_path, models, launch):
     outcomes = Counter(path.read_text() for path in tmp_path.glob("*/outcome"))
     print("outcomes:", json.dumps(outcomes))
     assert not [outcome for outcome in outcomes if " differs: " in outcome] and outcomes.total() == len(seeds)
-    assert outcomes["equal"] or DRAWS > 8
+    assert outcomes["equal"], "every draw of this launch was refused, so nothing was compared"
 
 
 def test_the_docs_list_each_refusal():

@@ -16,6 +16,7 @@ from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
 from finetune.evaluation.answers import AnswerKey
 from finetune.evaluation.calls import CallReader
+from finetune.evaluation.measures import LOSS, accuracy_per
 from finetune.evaluation.outcomes import compare, estimate, outcomes, wilson
 from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import read_questions
@@ -109,7 +110,7 @@ def _lines(correct, books):
 
 
 def test_intervals_and_comparisons_go_by_whole_books():
-    measure, books, rng = "accuracy per example", np.arange(200) // 20, np.random.default_rng(0)
+    measure, books, rng = accuracy_per("example"), np.arange(200) // 20, np.random.default_rng(0)
     assert estimate(_lines(books < 5, range(200)), measure)["interval"] == wilson(100, 200)
     assert estimate(_lines(books < 5, books), measure)["interval"] == pytest.approx(wilson(4.5, 9))
 
@@ -174,5 +175,5 @@ def test_a_lower_loss_is_the_better_one(tmp_path):
         )
         return Entrant(name, Evaluation(tmp_path / name, {role: {"loss": loss}}, 1, role))
 
-    first, second = Contest("a", [entrant("a", 3), entrant("b", 2), entrant("base", 1, "base_model")]).verdicts("loss")
+    first, second = Contest("a", [entrant("a", 3), entrant("b", 2), entrant("base", 1, "base_model")]).verdicts(LOSS)
     assert first.startswith("b is better than a: -1 ") and second.startswith("b is worse than base: +1 ")

@@ -61,15 +61,19 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     assert "batch-16_lr-1e-06" in cli("sweep", "sweep.yaml", "--dry_run")
 
 
-def test_the_settings_page_is_current():
-    assert run(sys.executable, ROOT / "scripts/settings_page.py") == (ROOT / "docs/settings.md").read_text(), (
-        "run `make docs`"
-    )
+@pytest.mark.parametrize("page", ["settings", "api"])
+def test_a_generated_page_is_current(page):
+    generated = run(sys.executable, ROOT / f"scripts/{page}_page.py")
+    assert generated == (ROOT / f"docs/{page}.md").read_text(), "run `make docs`"
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
-)
+def test_the_paths_that_the_docs_name_exist():
+    for page in ("CONTRIBUTING.md", "docs/architecture.md", "docs/performance.md"):
+        for path in re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / page).read_text()):
+            assert (ROOT / path).exists() or (ROOT / "finetune" / path).exists(), (page, path)
+
+
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda path: path.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (name or page.name)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from families import make_family
 from parity import FP32, LEVELS, distance, small_tiles, whole
-from ranks import ROOT, Ranks
+from ranks import ROOT, Ranks, check_each
 from tiny import awkward_rows, book_chats, flags, make_model, tree_rows, weights_of, write_jsonl
 
 from finetune import Learner, UserError
@@ -34,7 +34,9 @@ def mean(log_probs):
 
 def _equals_the_plain_loop(cases):
     small_tiles()
-    for model, rows, settings in cases:
+
+    def check(each):
+        model, rows, settings = each
         learner, stock = Learner(model, adam_epsilon=1e-4, weight_decay=0.1, **settings), plain.stock_model(model)
         examples, parameters = examples_of(rows), plain.trained(stock)
         groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in parameters.values()]
@@ -52,6 +54,8 @@ def _equals_the_plain_loop(cases):
             assert learner.optim_step(3e-3) == pytest.approx(norm.item(), rel=1e-4)
             optimizer.step()
             optimizer.zero_grad()
+
+    check_each(cases, check, describe=lambda each: each[2])  # Every rank has the same figures, so all fail together.
 
 
 @pytest.mark.parity

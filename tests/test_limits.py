@@ -18,10 +18,10 @@ DEEP = "[" * 600 + "]" * 600
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (BOMB, "more than 10,000 values"),
+        (BOMB, "aliases are not read"),
         ("config_overrides: " + "{a: " * 1000 + "1" + "}" * 1000, "nested more than 64"),
-        ("a0: &a0 []\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99)), "nested more than 64"),
-        ("config_overrides: &a {b: *a}", "inside itself"),
+        ("a0: &a0 []\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99)), "aliases are not read"),
+        ("config_overrides: &a {b: *a}", "aliases are not read"),
         ("seed: " + "9" * 5000, "more than 1,000 digits"),
         ("#" * 200_000, "longer than the limit"),
     ],
@@ -73,7 +73,7 @@ def test_records_indexes_manifests_and_configs(cli, model_dir, settings, tmp_pat
 
 
 def test_refusals_do_not_wait_for_torch(tmp_path):
-    (tmp_path / "a.yaml").write_text(BOMB)
+    (tmp_path / "a.yaml").write_text(f"config_overrides: {DEEP}")
     (tmp_path / "a.jsonl").write_text(f'{{"text": "a", "unused": {DEEP}}}')
     (tmp_path / "a.json").write_text(DEEP)
     commands = [f"{name} --recipe a.yaml" for name in ("plan", "train", "submit")]

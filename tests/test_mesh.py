@@ -216,6 +216,6 @@ def test_the_plan_recommends_them_only_where_they_win(cli, tmp_path):
 
 
 def test_any_block_of_a_matrix_is_rounded_as_in_the_whole():
-    whole, rounding = torch.randn(6, 10, generator=torch.Generator().manual_seed(0)), Rounding(torch.bfloat16, True, 0)
+    whole, rounding = torch.randn(6, 10, generator=torch.Generator().manual_seed(0)), Rounding(torch.bfloat16, True)
     block = Shard((6, 10), (3, 5), (3, 5))
     assert torch.equal(rounding.apply("w", whole[block.spans], block), rounding.apply("w", whole)[block.spans])

@@ -12,7 +12,7 @@ from tiny import book_chats, book_rows, flags, metadata_of, metrics_of, write_js
 
 from finetune import Trainer, load_recipe
 from finetune.cli import sweep
-from finetune.models.export import writing as serving
+from finetune.models.export import writing
 from finetune.run.folder import RunFolder
 
 
@@ -23,8 +23,14 @@ def run(cli, settings, tmp_path):
 
 
 def test_export_leaves_what_arrives_in_its_folder(cli, run, tmp_path, monkeypatch):
-    write, out = serving.write_export, tmp_path / "out"
-    monkeypatch.setattr(serving, "write_export", lambda *given: (write(*given), shutil.copytree(run, out)))
+    write = writing.write_model
+    out = tmp_path / "out"
+
+    def write_while_files_arrive(*given):
+        write(*given)
+        shutil.copytree(run, out)
+
+    monkeypatch.setattr(writing, "write_model", write_while_files_arrive)
     assert "not an empty folder" in cli("export", run, "--output_dir", out, status=2)
     assert metadata_of(out)["state"] == "finished"
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from families import INSTALLED, make_family
 from parity import FP32, LEVELS, Gradients, _starting_model, distance, small_tiles
-from ranks import Ranks, train, train_with
+from ranks import Ranks, check_each, train, train_with
 from test_families import KillAt
 from tiny import MARKER, assert_same_run, flags, metrics_of, weights_of
 from torch.nn.functional import kl_div, logsigmoid
@@ -193,12 +193,15 @@ def _compare(trainer, rows, seen):
 
 def _check_all(cases):
     small_tiles()
-    for rows, settings in cases:
-        print(settings, flush=True)
+
+    def check(each):
+        rows, settings = each
         trainer = Trainer(load_recipe(**settings), [seen := Gradients()])
         trainer.train()
         if trainer.is_world_process_zero():
             _compare(trainer, rows, seen)
+
+    check_each(cases, check, describe=lambda each: each[1])
 
 
 @pytest.fixture(scope="module")
@@ -270,7 +273,9 @@ def test_metrics_reach_the_terminal_the_best_model_and_the_report(cli, tmp_path,
     _, settings = settings_for(tmp_path, model_dir, other, OWN, 0, disable_tqdm=True, eval_steps=1, **best)
     said = train(settings).output()
     assert "  spread " in said and "  eval_spread " in said
-    assert "eval_spread" in cli("report", tmp_path / "run", "--rank_by", "eval_spread", "--html", tmp_path / "a.html")
+    assert "eval_spread:lower" in cli("report", tmp_path / "run", "--rank_by", "eval_spread", status=2)
+    argv = "--rank_by", "eval_spread:lower", "--html", tmp_path / "a.html"
+    assert "eval_spread" in cli("report", tmp_path / "run", *argv)
     assert 'id="run-0-eval_spread"' in (tmp_path / "a.html").read_text()
 
 

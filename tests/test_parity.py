@@ -131,6 +131,11 @@ def large_blocks_everywhere():
     use_cuda_wrappers()
 
 
+def test_one_rank(tmp_path, model_dir):
+    """`make quick` runs this. It stays in the test's own process, which saves starting ranks."""
+    check(*case(tmp_path, model_dir, [*book_rows(2, 2), *awkward_rows(0, 4)], per_device_max_tokens=400))
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_cuda_kernels(tmp_path, models, ranks):
     real = torch.cuda.device_count() >= ranks
@@ -146,7 +151,8 @@ def test_cuda_kernels(tmp_path, models, ranks):
         )
         for seed, (kernel, (name, level, fsdp, bf16)) in enumerate(itertools.product(kernels, variants))
     ]  # fmt: skip
-    assert_parity(ranks, cases, large_blocks_everywhere)
+    # At the same weights, a gradient shows the kernel's own error. In bf16, three free steps drift as much again.
+    assert_parity(ranks, cases, large_blocks_everywhere, in_step=True)
 
 
 def _compiled(cases):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from families import make_family
 from parity import LEVELS, Gradients, case, compare, small_tiles
-from ranks import Ranks
+from ranks import Ranks, check_each
 from safetensors.torch import load_file, save_file
 from tiny import book_rows, flags, make_model, tree_rows, weights_of, with_markers
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -38,14 +38,17 @@ def dequantized(source, folder):
 
 def _equal_peft(cases):
     small_tiles()
-    for (rows, settings), plain_base in cases:
-        print(settings, flush=True)
+
+    def check(each):
+        (rows, settings), plain_base = each
         trainer = Trainer(load_recipe(**settings), [seen := Gradients()])
         trainer.train()
         assert any(name.endswith("_packed") for name, _ in trainer.model.named_parameters())
         if trainer.is_world_process_zero():
             trainer.recipe = trainer.recipe.model_copy(update={"model_name_or_path": str(plain_base)})
             compare(trainer, rows, seen, in_step=True)
+
+    check_each(cases, check, describe=lambda each: each[0][1])
 
 
 @pytest.mark.parity

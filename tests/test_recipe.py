@@ -45,8 +45,10 @@ def test_flags_outrank_the_recipe(tmp_path):
     assert recipe.offloads and recipe.model_name_or_path == "m"
 
 
-def test_values_that_look_like_flags_and_lists_after_an_equals_sign():
-    recipe = recipe_from_flags(["--run_name", "-x", "--tokenized_mds_train=a", "b", "--wandb_group=--y", "--bf16"])
+def test_values_that_look_like_flags():
+    with pytest.raises(UserError, match="Unexpected argument 'b'"):
+        recipe_from_flags(["--tokenized_mds_train=a", "b"])
+    recipe = recipe_from_flags(["--run_name", "-x", "--tokenized_mds_train", "a", "b", "--wandb_group=--y", "--bf16"])
     assert (recipe.run_name, recipe.tokenized_mds_train, recipe.wandb_group, recipe.bf16) == (
         "-x",
         ["a", "b"],

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 from parity import Gradients, case, distance
-from ranks import ROOT, Ranks, train, train_with
+from ranks import ROOT, Ranks, check_each, train, train_with
 from tiny import assert_same_run, awkward_rows, book_rows, metadata_of, metrics_of, weights_of, write_rows
 from transformers import TrainerCallback
 
@@ -265,7 +265,8 @@ def focal(log_probabilities):
 
 
 def _first_gradient(cases):
-    for (rows, settings), pattern, objective in cases:
+    def check(each):
+        (rows, settings), pattern, objective = each
         seen = Gradients()
         trainer = Trainer(load_recipe(**settings), [seen], objective=objective)
         freeze(trainer.model, pattern)
@@ -274,7 +275,9 @@ def _first_gradient(cases):
         scores = torch.cat([plain.log_probabilities(model, *document) for row in rows for document in row])
         (focal(scores) if objective else -scores).mean().backward()
         wanted = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
-        assert distance(seen.steps[0], wanted)[0] < 1e-5, (pattern, settings)
+        assert distance(seen.steps[0], wanted)[0] < 1e-5
+
+    check_each(cases, check, describe=lambda each: (each[1], each[0][1]))
 
 
 @pytest.mark.parity
