@@ -12,10 +12,12 @@ HIDE := import sys; sys.modules.update(dict.fromkeys(["bitsandbytes", "datasets"
 TIER := $(if $(SLOW),, and not slow)
 MARKS := not streaming and not sim and not launchers$(TIER)$(if $(SYSTEM),, and not system)$(if $(OFFLINE), and not network)
 # The tests that depend most on the version of transformers.
-VERSION_BOUND := $(patsubst %,tests/test_%.py,streaming release export models trainer tokens) \
-	tests/test_families.py::test_eval_equals_the_stock_model 'tests/test_families.py::test_every_family[2-2-1]'
-MIDDLE_BOUND := tests/test_models.py tests/test_experts.py tests/test_families.py::test_eval_equals_the_stock_model \
-	tests/test_families.py::test_every_family tests/test_quantized.py::test_published_checkpoints_load_as_they_are
+VERSION_BOUND := tests/data/test_streaming.py tests/data/test_tokens.py tests/project/test_release.py \
+	tests/models/test_export.py tests/models/test_model_configs.py tests/run/test_trainer.py \
+	tests/engine/test_families.py::test_eval_equals_the_stock_model 'tests/engine/test_families.py::test_every_family[2-2-1]'
+MIDDLE_BOUND := tests/models/test_model_configs.py tests/engine/test_experts.py \
+	tests/engine/test_families.py::test_eval_equals_the_stock_model tests/engine/test_families.py::test_every_family \
+	tests/models/test_quantized.py::test_published_checkpoints_load_as_they_are
 
 QUICK := tests/batching/test_batching.py tests/config tests/data/test_tokens.py \
 	tests/engine/test_parity.py::test_one_rank
@@ -42,7 +44,7 @@ $(STREAMING_VENV)/.installed: $(VENV)/.installed constraints/streaming.txt const
 	$(PYTHON) -m venv --clear $(STREAMING_VENV)
 	$(call INSTALL,$(STREAMING_VENV)) -r constraints/streaming.txt
 	$(call INSTALL,$(STREAMING_VENV)) --no-deps -r constraints/streaming-alone.txt
-	printf '%s\n' "$$($(BIN)/python -c '$(SITE)')" '$(CURDIR)' '$(CURDIR)/tests/no_vision' '$(HIDE)' \
+	printf '%s\n' "$$($(BIN)/python -c '$(SITE)')" '$(CURDIR)' '$(CURDIR)/tests/helpers/no_vision' '$(HIDE)' \
 		>"$$($(STREAMING_VENV)/bin/python -c '$(SITE)')/borrowed.pth"
 	touch $@
 
@@ -65,7 +67,7 @@ test: install
 
 # The product on a simulated GPU, which g++ compiles. SLOW=1 runs the wide set of jobs.
 test-sim: install
-	$(BIN)/pytest -n 2 -m 'sim$(TIER)' tests/test_simulated_gpu.py $(ARGS)
+	$(BIN)/pytest -n 2 -m 'sim$(TIER)' tests/engine/test_simulated_gpu.py $(ARGS)
 
 # The tests that depend most on the version of transformers, under 5.17.
 test-middle: $(MIDDLE_VENV)/.installed

@@ -31,7 +31,7 @@ def main() -> int:
     if ON_GPU:
         os.environ["SKIP_CPU_RANKS"] = "1"  # `make test` runs those that need more GPUs than there are
     tests = Path(__file__).parent.parent / "tests"
-    files = [str(path) for path in sorted(tests.glob("test_*.py")) if "mark.parity" in path.read_text()]
+    files = [str(path) for path in sorted(tests.rglob("test_*.py")) if "mark.parity" in path.read_text()]
     options = ["-q", "-m", "parity", "-o", "addopts=", "-p", "no:cacheprovider"]  # so that no plug-in is needed
     return int(pytest.main([*files, *options, *rest], plugins=[Recorder(Results(arguments.json))]))
 

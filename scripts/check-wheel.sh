@@ -16,7 +16,7 @@ site='import sysconfig; print(sysconfig.get_path("purelib"))'
 env/bin/python -c 'import finetune, sys; assert finetune.__file__.startswith(sys.prefix), finetune.__file__'
 
 export HF_HOME=$scratch/cache WANDB_MODE=disabled
-PYTHONPATH=$root/tests env/bin/python -c 'import tiny; tiny.make_model("model"); tiny.write_jsonl("chats.jsonl", tiny.book_chats())'
+PYTHONPATH=$root/tests/helpers env/bin/python -c 'import tiny; tiny.make_model("model"); tiny.write_jsonl("chats.jsonl", tiny.book_chats())'
 env/bin/finetune pack chats.jsonl --tokenizer model --max_length 512 --output_dir data/bookclaim --validation_fraction 0.25
 env/bin/finetune submit --recipe bookclaim.yaml --model_name_or_path model --scheduler slurm --dry_run 2>/dev/null | grep '#SBATCH --gres'
 env/bin/finetune sweep bookclaim.yaml --model_name_or_path model --dry_run

@@ -28,7 +28,7 @@ for settings in json.loads(sys.argv[1]):
 
 
 def make_cases(folder: Path) -> dict[str, dict[str, Any]]:
-    sys.path.insert(0, str(ROOT / "tests"))
+    sys.path.insert(0, str(ROOT / "tests/helpers"))
     from families import make_family
     from tiny import awkward_rows, tree_rows, with_markers, write_rows
 
