@@ -1,4 +1,8 @@
-"""Records -> a folder of packed shards."""
+"""This module turns encoded records into a folder of packed shards. It is the work of `finetune pack`.
+
+The records' examples first go into a spool on the disk. They are then put into prefix groups, some groups are held out
+for validation, and each side is packed into rows and written as shards. The manifest is written last.
+"""
 
 import contextlib
 import gzip
@@ -27,11 +31,17 @@ from finetune.support.files import atomic_file, hash_file, read_json, write_json
 from finetune.support.folders import contents
 
 REJECTS = "rejects.jsonl"
-_BOOK = 1024  # tokens
+_BOOK = 1024  # A common opening of this many tokens may be a book.
+_PAST_SYSTEM_TEXT = 64  # So may a shorter opening that goes on for this many tokens after the system text.
+_LOOK_AHEAD = 20  # After a bad first record, this many more are searched for a good one.
+_MOST_UNUSED_FIELDS = 100  # The manifest lists at most this many.
+_VERSION_WITHOUT_COLUMNS = 2
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The flags of `finetune pack` that matter once the records are encoded."""
+
     max_length: int
     too_long: str
     skip_bad: bool
@@ -44,178 +54,270 @@ def _json_line(value: Any) -> bytes:
 
 
 def bad_record(record: Record, problem: str, others_are_good: bool) -> UserError:
-    ends_in_a_flag = problem.endswith("'") or "--" in " ".join(problem.split()[-2:])
-    stop = "" if ends_in_a_flag else "."  # so that it can be copied
+    """Return the error for a bad record. The error suggests --skip_bad only if some other record is good."""
+    last_words = " ".join(problem.split()[-2:])
+    ends_in_a_flag = problem.endswith("'") or "--" in last_words
+    stop = "" if ends_in_a_flag else "."  # A full stop would be copied along with the flag.
     advice = "\nMend it, or add --skip_bad to set such records aside." if others_are_good else ""
     return UserError(f"{record.place}: {problem}{stop}{advice}")
 
 
 def _has_a_good_one(outcomes: Iterable[tuple[Record, Outcome]]) -> bool:
     with contextlib.suppress(UserError):
-        return any(outcome.examples for _, outcome in itertools.islice(outcomes, 20))
+        return any(outcome.examples for _, outcome in itertools.islice(outcomes, _LOOK_AHEAD))
     return False
 
 
-def _collect(
-    outcomes: Iterable[tuple[Record, Outcome]], spool: Spool, originals: Any, rejects: Path, settings: Settings
-) -> dict[str, int]:
-    counts = Counter(
-        {"records": 0, "bad": 0, "too_long": 0, "cut": 0, "split": 0, "by_turn": 0, "below": 0, "pairs": 0}
+def _count_outcome(counts: Counter[str], outcome: Outcome) -> None:
+    is_pair = any("chosen" in example.columns for example in outcome.examples)
+    usual_examples = 2 if is_pair else 1
+    counts.update(
+        records=1,
+        bad=int(bool(outcome.problem)),
+        too_long=int(outcome.too_long > 0),
+        below=int(outcome.is_below),
+        pairs=int(is_pair),
+        cut=int(outcome.was_cut),
+        split=int(outcome.was_split),
+        by_turn=int(outcome.is_chat and len(outcome.examples) > usual_examples),
     )
-    longest, first_problem = (0, "", True), ""
+
+
+def _cause_of_rejection(outcome: Outcome) -> str:
+    if outcome.is_below:
+        return f"its reward is {outcome.reward:g}"
+    return outcome.problem or f"it has {outcome.too_long:,} tokens"
+
+
+def _collect(
+    outcomes: Iterable[tuple[Record, Outcome]],
+    spool: Spool,
+    originals: gzip.GzipFile,
+    rejects: Path,
+    settings: Settings,
+) -> dict[str, int]:
+    """Put every usable record into the spool, and return the counts that the manifest lists under "input".
+
+    Args:
+        originals: If there is a validation split, this file gets each spooled record as a JSON line.
+        rejects: Where the records that are set aside go. The file is made only if there are any.
+    """
+    counts = Counter(dict.fromkeys(("records", "bad", "too_long", "cut", "split", "by_turn", "below", "pairs"), 0))
+    longest = (0, "", True)  # These are the longest record's tokens, its place, and whether it is a chat.
+    first_problem = ""
+    rejects_file = None
+    outcomes = iter(outcomes)  # The look-ahead must go on from where the loop stands.
     with contextlib.ExitStack() as stack:
-        rejected, outcomes = None, iter(outcomes)
         for record, outcome in outcomes:
             if outcome.problem and not settings.skip_bad:
-                raise bad_record(record, outcome.problem, bool(spool.count) or _has_a_good_one(outcomes))
-            counts.update(records=1, bad=int(bool(outcome.problem)), too_long=int(outcome.too_long > 0))
-            is_pair = any("chosen" in example.columns for example in outcome.examples)
-            counts.update(
-                below=int(outcome.is_below),
-                pairs=int(is_pair),
-                cut=int(outcome.was_cut),
-                split=int(outcome.was_split),
-                by_turn=int(outcome.is_chat and len(outcome.examples) > 1 + is_pair),
-            )
+                others_are_good = bool(spool.count) or _has_a_good_one(outcomes)
+                raise bad_record(record, outcome.problem, others_are_good)
+            _count_outcome(counts, outcome)
             longest = max(longest, (outcome.too_long, record.place, outcome.is_chat))
             if outcome.examples:
                 spool.add(outcome)
                 if settings.validation_fraction:
                     originals.write(_json_line(record.value))
             elif outcome.problem or outcome.is_below or settings.too_long == "drop":
-                cause = outcome.problem or f"it has {outcome.too_long:,} tokens"
-                cause = f"its reward is {outcome.reward:g}" if outcome.is_below else cause
-                first_problem = first_problem or f" The first, {record.place}: {cause}."
-                rejected = rejected or stack.enter_context(atomic_file(rejects))
-                rejected.write(_json_line({"place": record.place, "cause": cause, "record": record.value}))
+                cause = _cause_of_rejection(outcome)
+                if rejects_file is None:
+                    first_problem = f" The first, {record.place}: {cause}."
+                    rejects_file = stack.enter_context(atomic_file(rejects))
+                rejects_file.write(_json_line({"place": record.place, "cause": cause, "record": record.value}))
+
     if counts["too_long"] and settings.too_long == "error":
+        tokens, place, is_chat = longest
+        remedy = "cut_middle to shorten their prompts" if is_chat else "split to keep every token"
         raise UserError(
             f"{counts['too_long']:,} of {counts['records']:,} examples are longer than "
             f"--max_length {settings.max_length:,}. "
-            f"The longest has {longest[0]:,} tokens ({longest[1]}).\nRaise --max_length, or choose --too_long drop, "
-            f"or --too_long {'cut_middle to shorten their prompts' if longest[2] else 'split to keep every token'}."
+            f"The longest has {tokens:,} tokens ({place}).\nRaise --max_length, or choose --too_long drop, "
+            f"or --too_long {remedy}."
         )
     if not spool.count:
         raise UserError(f"None of the {counts['records']:,} records can be packed.{first_problem}")
     if 0 < counts["pairs"] < spool.count:
         raise UserError(f"Only {counts['pairs']:,} of the {spool.count:,} records are pairs. Pack the others apart.")
-    return dict(counts, no_advantage=spool.compare_rewards() if spool.rewards else 0)
+    no_advantage = spool.compare_rewards() if spool.rewards else 0
+    return dict(counts, no_advantage=no_advantage)
 
 
 def _with_the_common_book(spool: Spool, groups: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """The groups for the validation split, where the opening that nearly all documents have may be a book.
+    """Return the groups for the validation split. If the common opening is a book, its documents become one group.
 
-    Groups pass over such an opening, since it is usually a system prompt. It is taken for a book if it is most of a
-    document, and is either very long or reaches well past the system text. An opening that all have must do both.
+    Prefix groups pass over an opening that nearly all documents have, since it is usually a system prompt. The opening
+    is taken for a book if it is most of a document, and is either very long or reaches well past the system text. An
+    opening that every document has must be very long even without the system text.
     """
     opening = common_opening(spool.ids, len(groups))
-    having = np.array([np.array_equal(spool.ids(n)[: len(opening)], opening) for n in range(len(groups))])
-    lengths = np.array(spool.lengths)[having]
-    past_the_system_text = len(opening) - np.median(np.array(spool.instructions)[having] * lengths)
-    is_book = past_the_system_text >= _BOOK if having.all() else past_the_system_text >= 64 or len(opening) >= _BOOK
-    if not is_book or 2 * len(opening) < np.median(lengths) or is_named(units).any():
+    has_opening = np.array(
+        [np.array_equal(spool.ids(document)[: len(opening)], opening) for document in range(len(groups))]
+    )
+    lengths = np.array(spool.lengths)[has_opening]
+    system_tokens = np.median(np.array(spool.instructions)[has_opening] * lengths)
+    past_the_system_text = len(opening) - system_tokens
+    if has_opening.all():
+        is_book = past_the_system_text >= _BOOK
+    else:
+        is_book = past_the_system_text >= _PAST_SYSTEM_TEXT or len(opening) >= _BOOK
+    is_most_of_a_document = 2 * len(opening) >= np.median(lengths)
+    if not is_book or not is_most_of_a_document or is_named(units).any():
         return groups
-    return np.where(np.isin(groups, groups[having]), groups[having].min(), groups)
+    book_groups = groups[has_opening]
+    return np.where(np.isin(groups, book_groups), book_groups.min(), groups)
 
 
 def _joined_by_book(spool: Spool, groups: np.ndarray) -> np.ndarray:
-    """Named groups may be narrower than a book, which must not lie on both sides of the split."""
-    by_text, _ = find_groups(spool.ids, np.array(spool.first_targets), np.zeros(len(groups), np.int64))
-    joined = join_marked(np.c_[groups, by_text + len(groups)].tolist())
+    """Join the named groups that share a book, since a book must not lie on both sides of the validation split."""
+    no_units = np.zeros(len(groups), np.int64)
+    by_text, _ = find_groups(spool.ids, np.array(spool.first_targets), no_units)
+    # Each document's two groups serve as its marks. The offset keeps the two kinds of number apart.
+    marks = np.c_[groups, by_text + len(groups)]
+    joined = join_marked(marks.tolist())
     if np.ptp(joined):
         return joined
     log.warning("All groups share one text or prompt, so the held-out ones do too. Only their own parts are new.")
     return groups
 
 
+def _choose_held_out(spool: Spool, groups: np.ndarray, opening_length: int, settings: Settings) -> np.ndarray:
+    """Return for each document whether it goes to validation."""
+    if not settings.validation_fraction:
+        return np.zeros(len(groups), bool)
+    units = np.array(spool.units)
+    split_groups = groups
+    if opening_length:
+        split_groups = _with_the_common_book(spool, groups, units)
+    if is_named(units).any():
+        split_groups = _joined_by_book(spool, groups)
+    return hold_out(split_groups, settings.validation_fraction, settings.seed)
+
+
+def _manifest_head(spool: Spool, about: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries that the manifests of the training and the validation shards have in common."""
+    stop_ids = (spool.stop_ids - spool.inner_ids) or spool.stop_ids
+    # Columns need the newer version, because an older release would pass them over.
+    version = FORMAT_VERSION if spool.has_columns else _VERSION_WITHOUT_COLUMNS
+    head = {"format": FORMAT, "format_version": version, **about, "stop_ids": sorted(stop_ids)}
+    if not spool.has_chats:
+        head["chat_template"] = None
+    return head
+
+
+def _write_documents(
+    folder: Path, spool: Spool, documents: np.ndarray, groups: np.ndarray, max_length: int
+) -> dict[str, int]:
+    """Pack the documents with the given numbers into rows, write those as shards, and return their counts."""
+    lengths = np.array(spool.lengths)
+    units = np.array(spool.units)
+    units[np.array(spool.is_part_of_text, bool)] = 0  # The parts of a split text need not share a step.
+    if spool.has_columns:
+        optional_columns = 2  # These are the units and the records' columns.
+    elif units.any():
+        optional_columns = 1
+    else:
+        optional_columns = 0
+    rows = pack_rows(documents, lengths, groups, units, max_length)
+    write_shards(folder, spool.rows(rows, units, optional_columns), optional=optional_columns)
+    return {
+        "rows": len(rows),
+        "documents": len(documents),
+        "tokens": int(lengths[documents].sum()),
+        "targets": int(np.array(spool.targets)[documents].sum()),
+        "prefix_groups": len(np.unique(groups[documents])),
+    }
+
+
+def _copy_records(originals: Path, target: Path, numbers: set[int]) -> None:
+    with gzip.open(originals, "rt", encoding="ascii") as lines, atomic_file(target) as file:
+        file.writelines(line.encode() for number, line in enumerate(lines) if number in numbers)
+
+
 def pack(
     outcomes: Iterable[tuple[Record, Outcome]], folder: Path, settings: Settings, about: dict[str, Any]
 ) -> dict[str, Any]:
-    """Fill `folder`, which the caller moves into place. Returns the manifest."""
-    tokens_path, originals_path = folder / ".tokens", folder / ".records"
+    """Fill `folder` with shards, and return their manifest. The caller moves the folder into place.
+
+    Args:
+        outcomes: Each record, with what encoding it gave.
+        about: Further entries for the manifest, such as the tokenizer and the chat template.
+    """
+    tokens_path = folder / ".tokens"
+    originals_path = folder / ".records"
     with tokens_path.open("w+b") as tokens:
         spool = Spool(tokens)
-        with gzip.open(originals_path, "wb", 1) as originals:
-            counts = _collect(outcomes, spool, originals, folder / REJECTS, settings)
-        lengths, targets, units = np.array(spool.lengths), np.array(spool.targets), np.array(spool.units)
-        groups, opening = find_groups(spool.ids, np.array(spool.first_targets), units)
-        held = np.zeros(len(lengths), bool)
-        if settings.validation_fraction:
-            apart = _with_the_common_book(spool, groups, units) if opening else groups
-            apart = _joined_by_book(spool, groups) if is_named(units).any() else apart
-            held = hold_out(apart, settings.validation_fraction, settings.seed)
-        units[np.array(spool.pieces, bool)] = 0
-        stop_ids = spool.stop_ids - spool.inner_ids or spool.stop_ids
-        version = FORMAT_VERSION if spool.has_columns else 2  # an older release would pass the columns over
-        optional = 2 if spool.has_columns else int(units.any())
-        head = {"format": FORMAT, "format_version": version, **about, "stop_ids": sorted(stop_ids)}
-        if not spool.has_chats:
-            head["chat_template"] = None
+        with gzip.open(originals_path, "wb", compresslevel=1) as originals:
+            input_counts = _collect(outcomes, spool, originals, folder / REJECTS, settings)
+        groups, opening_length = find_groups(spool.ids, np.array(spool.first_targets), np.array(spool.units))
+        held = _choose_held_out(spool, groups, opening_length, settings)
 
-        def write(place: Path, documents: np.ndarray) -> dict[str, int]:
-            rows = pack_rows(documents, lengths, groups, units, settings.max_length)
-            write_shards(place, spool.rows(rows, units, optional), optional=optional)
-            return {
-                "rows": len(rows),
-                "documents": len(documents),
-                "tokens": int(lengths[documents].sum()),
-                "targets": int(targets[documents].sum()),
-                "prefix_groups": len(np.unique(groups[documents])),
-            }
-
-        manifest = {**head, "input": counts, "counts": write(folder, np.flatnonzero(~held)), "validation": None}
-        manifest |= {"unused_fields": dict(sorted(spool.unused.most_common(100))), "common_opening": opening}
+        head = _manifest_head(spool, about)
+        train_counts = _write_documents(folder, spool, np.flatnonzero(~held), groups, settings.max_length)
+        manifest = {
+            **head,
+            "input": input_counts,
+            "counts": train_counts,
+            "validation": None,
+            "unused_fields": dict(sorted(spool.unused.most_common(_MOST_UNUSED_FIELDS))),
+            "common_opening": opening_length,
+        }
         if held.any():
-            manifest["validation"] = write(folder / VALIDATION, np.flatnonzero(held))
-            write_json(folder / VALIDATION / MANIFEST, {**head, "counts": manifest["validation"]})
-            wanted = set(np.array(spool.records)[held].tolist())
-            with (
-                gzip.open(originals_path, "rt", encoding="ascii") as lines,
-                atomic_file(folder / HELD_OUT) as file,
-            ):
-                file.writelines(line.encode() for number, line in enumerate(lines) if number in wanted)
+            held_counts = _write_documents(
+                folder / VALIDATION, spool, np.flatnonzero(held), groups, settings.max_length
+            )
+            manifest["validation"] = held_counts
+            write_json(folder / VALIDATION / MANIFEST, {**head, "counts": held_counts})
+            held_records = set(np.array(spool.records)[held].tolist())
+            _copy_records(originals_path, folder / HELD_OUT, held_records)
     tokens_path.unlink()
     originals_path.unlink()
-    records = [path for path in (folder / HELD_OUT, folder / REJECTS) if path.exists()]
-    manifest["files"] = {path.name: hash_file(path, xxhash.xxh3_64()) for path in records}
+    record_files = [path for path in (folder / HELD_OUT, folder / REJECTS) if path.exists()]
+    manifest["files"] = {path.name: hash_file(path, xxhash.xxh3_64()) for path in record_files}
     write_json(folder / MANIFEST, manifest)
     return manifest
 
 
+def _is_unchanged(path: Path, manifest: dict[str, Any]) -> bool:
+    """Return whether a file of records is still as `pack` wrote it."""
+    if "files" in manifest:
+        return manifest["files"].get(path.name) == hash_file(path, xxhash.xxh3_64())
+    # Version 1 recorded no hashes, but it wrote its manifest last.
+    return path.stat().st_mtime <= (path.parent / MANIFEST).stat().st_mtime
+
+
 def _written_by_pack(folder: Path) -> set[Path]:
-    """The files in a folder that its manifest shows to be ours, and to be as we left them."""
+    """Return the files in a folder that its manifest shows to be ours, and to be as we left them."""
     try:
         manifest = read_json(folder / MANIFEST)
         if manifest.get("format") != FORMAT:
             return set()
-        ours = {
-            folder / MANIFEST,
-            folder / "index.json",
-            *(shard.raw.path for shard in read_index(folder / "index.json")),
-        }
+        shards = read_index(folder / "index.json")
     except UserError:
         return set()
+    ours = {folder / MANIFEST, folder / "index.json", *(shard.raw.path for shard in shards)}
+
     counts = manifest.get("input") or {}
-    expected = {HELD_OUT: manifest.get("validation"), REJECTS: any(map(counts.get, ("bad", "too_long", "below")))}
-    for path in (folder / name for name, written in expected.items() if written and (folder / name).is_file()):
-        if "files" in manifest:
-            unchanged = manifest["files"].get(path.name) == hash_file(path, xxhash.xxh3_64())
-        else:  # version 1 recorded no hashes, but wrote its manifest last
-            unchanged = path.stat().st_mtime <= (folder / MANIFEST).stat().st_mtime
-        ours |= {path} if unchanged else set()
-    return ours | (
-        {folder / VALIDATION, *_written_by_pack(folder / VALIDATION)} if manifest.get("validation") else set()
-    )
+    has_validation = bool(manifest.get("validation"))
+    has_rejects = any(counts.get(cause) for cause in ("bad", "too_long", "below"))
+    for path, was_written in ((folder / HELD_OUT, has_validation), (folder / REJECTS, has_rejects)):
+        if was_written and path.is_file() and _is_unchanged(path, manifest):
+            ours.add(path)
+    if has_validation:
+        ours.add(folder / VALIDATION)
+        ours |= _written_by_pack(folder / VALIDATION)
+    return ours
 
 
 def check_output(folder: Path, inputs: list[Path], overwrite: bool) -> set[Path]:
-    """Refuse a folder that holds anything but our own shards. Returns those."""
-    if not (present := contents(folder)):
+    """Refuse a folder that holds anything but what `pack` wrote. Return the paths that may be replaced."""
+    present = contents(folder)
+    if not present:
         return set()
     for path in inputs:
         if folder.resolve() in path.resolve().parents:
             raise UserError(f"The input {path} lies in {folder}, which would be replaced. Choose another --output_dir.")
-    if foreign := present - _written_by_pack(folder):
+    foreign = present - _written_by_pack(folder)
+    if foreign:
         raise UserError(
             f"{folder} holds a file that `finetune pack` did not write, or that has been changed since: "
             f"{min(foreign).name}. Move it away, or choose a new or empty folder."

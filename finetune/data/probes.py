@@ -1,7 +1,7 @@
-"""Questions on sentences that are planted in a long text, after RULER (arXiv 2404.06654).
+"""This module makes questions on sentences that are planted in a long text, after RULER (arXiv 2404.06654).
 
-Every answer is a random number that stands only in the text, so no reply can be right without reading it. A haystack
-holds the sentences of many questions, which then share it as their prefix.
+Every answer is a random number that stands only in the text, so no reply can be right without reading the text. A
+*haystack* is a text with the sentences of many questions in it. Those questions then share the haystack as a prefix.
 """
 
 import itertools
@@ -30,29 +30,38 @@ _SUBJECTS = (
     "the batch number of the vaccine", "the attendance at the kite festival",
 )  # fmt: skip
 MOST_DEPTHS = len(_SUBJECTS)
-_STRETCH = 0.2  # of the text, over which a question's sentences are spread
-_PLANTED = 0.25  # of a haystack, at most, unless one question needs more
-_SLACK = 2  # tokens, since a question may merge a little differently with the text before it
+_STRETCH = 0.2  # A question's sentences are spread over this fraction of the text.
+_PLANTED = 0.25  # At most this fraction of a haystack is planted, unless one question needs more.
+_SLACK = 2  # This many tokens stay free, since a question may merge a little differently with the text before it.
+_FITTING_TRIES = 12
+_FURTHEST_MOVE = 300  # A sentence moves at most this many characters to reach a gap in the text.
 
 
 @dataclass(frozen=True)
 class Probe:
-    facts: list[str]  # in the order in which they stand, around the question's depth
+    """A question, with the sentences that are planted for it."""
+
+    facts: list[str]  # These stand in this order, around the question's depth.
     question: str
     answer: list[int]
-    decoys: list[list[str]] = field(default_factory=list)  # each in order, anywhere
+    decoys: list[list[str]] = field(default_factory=list)  # Each list stands in its order, anywhere in the text.
 
 
 class _Draws:
-    """Names and numbers that no other question of the haystack has."""
+    """This draws names and numbers that no other question of the haystack has."""
 
     def __init__(self, rng: random.Random, taken: set[str]) -> None:
         pairs = [f"{colour} {animal}" for colour in _COLOURS for animal in _ANIMALS]
-        self.rng, self._taken = rng, taken
-        self.subjects, self.names = rng.sample(_SUBJECTS, len(_SUBJECTS)), rng.sample(pairs, len(pairs))
+        self.rng = rng
+        self._taken = taken
+        self.subjects = rng.sample(_SUBJECTS, len(_SUBJECTS))
+        self.names = rng.sample(pairs, len(pairs))
 
     def _new(self, draw: Callable[[], str]) -> str:
-        self._taken.add(word := next(word for word in iter(draw, None) if word not in self._taken))
+        word = draw()
+        while word in self._taken:
+            word = draw()
+        self._taken.add(word)
         return word
 
     def number(self) -> int:
@@ -63,75 +72,114 @@ class _Draws:
 
 
 def _needle(draws: _Draws) -> Probe:
-    subject, number = draws.subjects.pop(), draws.number()
+    """Ask for one fact that nothing else in the haystack resembles."""
+    subject = draws.subjects.pop()
+    number = draws.number()
     return Probe([f"Note that {subject} is {number}."], f"What is {subject}?", [number])
 
 
 def _similar(draws: _Draws) -> Probe:
-    names, numbers = [draws.names.pop() for _ in range(4)], [draws.number() for _ in range(4)]
+    """Ask for one of four facts that look alike."""
+    names = [draws.names.pop() for _ in range(4)]
+    numbers = [draws.number() for _ in range(4)]
     fact, *others = (f"The password of the {name} is {number}." for name, number in zip(names, numbers, strict=True))
-    return Probe([fact], f"What is the password of the {names[0]}?", numbers[:1], [[other] for other in others])
+    decoys = [[other] for other in others]
+    return Probe([fact], f"What is the password of the {names[0]}?", numbers[:1], decoys)
 
 
 def _values(draws: _Draws) -> Probe:
-    name, numbers = draws.names.pop(), [draws.number() for _ in range(3)]
-    *facts, decoy = (
-        f"The {owner} rents locker {number}."
-        for owner, number in zip([name] * 3 + [draws.names.pop()], [*numbers, draws.number()], strict=True)
-    )
+    """Ask for all three numbers that belong to one name."""
+    name = draws.names.pop()
+    numbers = [draws.number() for _ in range(3)]
+    facts = [f"The {name} rents locker {number}." for number in numbers]
+    other_name = draws.names.pop()
+    other_number = draws.number()
+    decoy = f"The {other_name} rents locker {other_number}."
     return Probe(facts, f"Which lockers does the {name} rent? List them all.", numbers, [[decoy]])
 
 
-def _trace(draws: _Draws) -> Probe:
-    def chain() -> tuple[list[str], str, int]:
-        number, names = draws.number(), [draws.variable() for _ in range(3)]
-        return [f"Let {b} = {a}." for a, b in itertools.pairwise([str(number), *names])], names[-1], number
+def _assignments(draws: _Draws) -> tuple[list[str], str, int]:
+    """Return sentences that hand a number along three variables, the last of those variables, and the number."""
+    number = draws.number()
+    variables = [draws.variable() for _ in range(3)]
+    sentences = [f"Let {target} = {source}." for source, target in itertools.pairwise([str(number), *variables])]
+    return sentences, variables[-1], number
 
-    facts, last, number = chain()
-    return Probe(facts, f"Which number does the variable {last} hold?", [number], [chain()[0]])
+
+def _trace(draws: _Draws) -> Probe:
+    """Ask for the number at the end of a chain of assignments. A second chain is the decoy."""
+    facts, last_variable, number = _assignments(draws)
+    decoy, _, _ = _assignments(draws)
+    return Probe(facts, f"Which number does the variable {last_variable} hold?", [number], [decoy])
 
 
 TASKS = {"needle": _needle, "similar": _similar, "values": _values, "trace": _trace}
-Asked = tuple[str, int, Probe]  # its task, and its depth in per cent
+Asked = tuple[str, int, Probe]  # These are a question's task, its depth in per cent, and the question.
+_Placed = tuple[float, str]  # These are a sentence's place, as a fraction of the text, and the sentence.
 
 
-def _planted(text: str, sentences: list[tuple[float, str]]) -> str:
-    """Each goes after the next full stop from its place, or else the next space."""
-    parts, done = [], 0
-    for place, sentence in sorted(sentences, key=lambda each: each[0]):
-        at = max(done, round(place * len(text)))
-        near = text[at : at + min(300, len(text) // 50)] if at > done else ""
-        gap = re.search(r"[.!?]\W*\s|[。\n]", near) or re.search(r"\s", near)
-        parts += [text[done : (done := at + (gap.end() if gap else 0))], f" {sentence} "]
-    return "".join([*parts, text[done:]])
+def _planted(text: str, sentences: list[_Placed]) -> str:
+    """Insert each sentence after the next full stop from its place, or else after the next space."""
+    parts = []
+    copied = 0
+    reach = min(_FURTHEST_MOVE, len(text) // 50)
+    for place, sentence in sorted(sentences, key=lambda placed: placed[0]):
+        position = max(copied, round(place * len(text)))
+        nearby = text[position : position + reach] if position > copied else ""
+        gap = re.search(r"[.!?]\W*\s|[。\n]", nearby) or re.search(r"\s", nearby)
+        if gap:
+            position += gap.end()
+        parts += [text[copied:position], f" {sentence} "]
+        copied = position
+    return "".join([*parts, text[copied:]])
+
+
+def _place_sentences(asked: list[Asked], rng: random.Random) -> list[_Placed]:
+    """Place each question's facts around its depth, and its decoys at random."""
+    sentences: list[_Placed] = []
+    for _, depth, probe in asked:
+        stretch = _STRETCH if len(probe.facts) > 1 else 0.0
+        places = depth / 100 * (1 - stretch) + np.linspace(0, stretch, len(probe.facts))
+        sentences += zip(places.tolist(), probe.facts, strict=True)
+        for decoys in probe.decoys:
+            decoy_places = sorted(rng.random() for _ in decoys)
+            sentences += zip(decoy_places, decoys, strict=True)
+    return sentences
 
 
 def _turns(haystack: str, probe: Probe) -> list[dict[str, Any]]:
-    asked = f"{_OPENING}{haystack.strip()}\n\nQuestion: {probe.question} Answer in digits."
-    return [{"role": "user", "content": asked}, {"role": "assistant", "content": ", ".join(map(str, probe.answer))}]
+    question = f"{_OPENING}{haystack.strip()}\n\nQuestion: {probe.question} Answer in digits."
+    answer = ", ".join(map(str, probe.answer))
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
 @dataclass
 class Haystacks:
+    """This makes chats of a wanted length in tokens, from stretches of one long text."""
+
     text: str
     encoder: ChatEncoder
 
     @cached_property
     def _ends(self) -> np.ndarray:
-        """Where each token of the text ends."""
+        """This is the position in the text at which each token ends."""
         return tokenize(self.encoder.backend, self.text)[:, 2]
 
     @cached_property
     def _in_the_text(self) -> set[str]:
+        """These are the numbers and variable names that the text has already, which no question may draw."""
         return set(re.findall(r"(?=(\d{6}))", self.text) + re.findall(r"\b[A-Z]{4}\b", self.text))
 
-    def _tokens(self, haystack: str, probe: Probe) -> int:
-        return len(self.encoder.encode(Conversation(_turns(haystack, probe)))[0].ids)
+    def _chat_length(self, haystack: str, probe: Probe) -> int:
+        examples = self.encoder.encode(Conversation(_turns(haystack, probe)))
+        return len(examples[0].ids)
 
-    def _size(self, probe: Probe) -> int:
-        return len(tokenize(self.encoder.backend, " ".join(itertools.chain(probe.facts, *probe.decoys))))
+    def _planted_length(self, probe: Probe) -> int:
+        sentences = " ".join(itertools.chain(probe.facts, *probe.decoys))
+        return len(tokenize(self.encoder.backend, sentences))
 
     def check(self, length: int) -> None:
+        """Refuse a length that the text is too short for."""
         if len(self._ends) < length:
             raise UserError(
                 f"The haystack has {len(self._ends):,} tokens, which is too few for a length of {length:,}. It is "
@@ -139,41 +187,57 @@ class Haystacks:
             )
 
     def _haystack(self, asked: list[Asked], length: int, rng: random.Random) -> str:
-        sentences: list[tuple[float, str]] = []
-        for _, depth, probe in asked:
-            stretch = _STRETCH * (len(probe.facts) > 1)
-            places = depth / 100 * (1 - stretch) + np.linspace(0, stretch, len(probe.facts))
-            sentences += zip(places.tolist(), probe.facts, strict=True)
-            for decoys in probe.decoys:
-                sentences += zip(sorted(rng.random() for _ in decoys), decoys, strict=True)
-        longest = max((probe for *_, probe in asked), key=lambda probe: self._tokens("a", probe))
-        first, count, best = rng.randrange(len(self._ends) - length + 1), 0, None
-        for _ in range(12):  # planting changes how the text around it is split, so its amount is found by trial
-            haystack = _planted(
-                self.text[self._ends[first] : self._ends[min(first + count, len(self._ends) - 1)]], sentences
-            )
-            room = length - _SLACK - self._tokens(haystack, longest)
-            if room >= 0 and (best is None or room < best[0]):
-                best = room, haystack
-            if 0 <= room <= _SLACK or (count := count + room) < 0:
+        """Return a haystack with which the longest question's chat comes near to `length` tokens, but not past it."""
+        sentences = _place_sentences(asked, rng)
+        probes = [probe for _, _, probe in asked]
+        longest = max(probes, key=lambda probe: self._chat_length("a", probe))
+        first_token = rng.randrange(len(self._ends) - length + 1)
+
+        # Planting a sentence changes how the text around it is tokenized, so the amount of text is found by trial.
+        text_tokens = 0
+        best = None
+        best_room = 0
+        for _ in range(_FITTING_TRIES):
+            last_token = min(first_token + text_tokens, len(self._ends) - 1)
+            haystack = _planted(self.text[self._ends[first_token] : self._ends[last_token]], sentences)
+            room = length - _SLACK - self._chat_length(haystack, longest)
+            if room >= 0 and (best is None or room < best_room):
+                best = haystack
+                best_room = room
+            text_tokens += room
+            if 0 <= room <= _SLACK or text_tokens < 0:
                 break
         if best is None:
             raise UserError(f"A length of {length:,} tokens leaves no room for a text. Give --lengths longer ones.")
-        return best[1]
+        return best
 
     def records(self, length: int, sample: int, tasks: list[str], depths: list[int], seed: int) -> Iterator[Any]:
-        """One for each task and depth. They share as few haystacks as have room for their sentences."""
-        draws = _Draws(random.Random(f"{seed} {length} {sample}"), set(self._in_the_text))
-        groups, used = list[list[Asked]](), 0
+        """Yield a record for each task and depth. The records share as few haystacks as have room for their sentences.
+
+        Args:
+            sample: The number of this repetition. Each number draws other questions and another stretch of text.
+            depths: Where the facts stand, in per cent of the text.
+        """
+        rng = random.Random(f"{seed} {length} {sample}")
+        draws = _Draws(rng, set(self._in_the_text))
+        by_haystack: list[list[Asked]] = []
+        planted = 0
         for depth, task in itertools.product(depths, tasks):
-            size = self._size(probe := TASKS[task](draws))
-            if not groups or used + size > _PLANTED * length:
-                groups.append([])
-                used = 0
-            groups[-1].append((task, depth, probe))
-            used += size
-        for number, asked in enumerate(groups):
-            haystack = self._haystack(asked, length, draws.rng)
+            probe = TASKS[task](draws)
+            size = self._planted_length(probe)
+            if not by_haystack or planted + size > _PLANTED * length:
+                by_haystack.append([])
+                planted = 0
+            by_haystack[-1].append((task, depth, probe))
+            planted += size
+        for number, asked in enumerate(by_haystack):
+            haystack = self._haystack(asked, length, rng)
             for task, depth, probe in asked:
-                about = {"task": task, "length": length, "depth": depth, "haystack_id": f"{length}-{sample}-{number}"}
-                yield about | {"answer_kind": "numbers", "messages": _turns(haystack, probe)}
+                yield {
+                    "task": task,
+                    "length": length,
+                    "depth": depth,
+                    "haystack_id": f"{length}-{sample}-{number}",
+                    "answer_kind": "numbers",
+                    "messages": _turns(haystack, probe),
+                }

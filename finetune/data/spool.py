@@ -1,4 +1,7 @@
-"""Examples on their way into shards. Their tokens and columns wait in a file, so memory grows only per document."""
+"""The spool holds examples on their way into shards.
+
+Their tokens, masks and columns wait in a file, so memory grows by only a few numbers for each document.
+"""
 
 import array
 import json
@@ -15,33 +18,57 @@ from finetune.data.groups import unit_id
 from finetune.data.records.encoding import Outcome
 from finetune.support.errors import UserError
 
+_STD_EPSILON = 1e-4  # This is added to the standard deviation of a group's rewards before dividing by it.
+
 
 class Spool:
+    """The documents that have been encoded so far. A record gives one document for each of its examples.
+
+    In the file, a document is its int32 ids, then a byte of mask for each token, and then its columns as a JSON line.
+    """
+
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
-        # One entry per document:
-        self.starts, self.lengths, self.targets, self.first_targets, self.units, self.records = (
-            array.array("q") for _ in range(6)
-        )
-        self.pieces = array.array("b")  # of a split text. They are held out together, but need not share a step
+
+        # These arrays have one entry for each document.
+        self.starts = array.array("q")  # Each is an offset into the file.
+        self.lengths = array.array("q")
+        self.targets = array.array("q")
+        self.first_targets = array.array("q")
+        self.units = array.array("q")
+        self.records = array.array("q")  # Each is the number of the record that gave the document.
+        # The parts of a split text are held out together, but need not share a step.
+        self.is_part_of_text = array.array("b")
+        # Each is roughly the fraction of the document that is system text and tools.
+        self.instructions = array.array("d")
+
+        # These describe the records.
+        self.count = 0
+        self.has_chats = False
+        self.has_columns = False
         self.stop_ids: set[int] = set()
         self.inner_ids: set[int] = set()
         self.unused: Counter[str] = Counter()
-        self.instructions = array.array("d")  # about what share of it is its system text and tools
-        self.count, self.has_chats, self.has_columns = 0, False, False  # of records
-        self.rewards = array.array("d")  # of each record, if they have any
+        self.rewards = array.array("d")  # This has an entry for each record, if the records have rewards.
         self.advantages: np.ndarray | None = None
 
     def add(self, outcome: Outcome) -> None:
-        examples, own = outcome.examples, 0
-        if len(examples) > 1:  # with its content, since folders that were packed apart may be read as one dataset
-            own = unit_id(f"{self.count} {xxhash.xxh3_64_hexdigest(examples[-1].ids.tobytes())}", named=False)
-        unit = own if outcome.group is None else unit_id(outcome.group, named=True)
+        """Append the examples that one record gave."""
+        examples = outcome.examples
+        record_unit = 0
+        if len(examples) > 1:
+            # The name includes the content, since folders that were packed apart may be read as one dataset.
+            content = xxhash.xxh3_64_hexdigest(examples[-1].ids.tobytes())
+            record_unit = unit_id(f"{self.count} {content}", named=False)
+        unit = record_unit if outcome.group is None else unit_id(outcome.group, named=True)
         if outcome.reward is not None:
             self.rewards.append(outcome.reward)
         for example in examples:
-            columns = example.columns | ({"pair": own} if "chosen" in example.columns else {})
-            self.has_columns |= bool(columns) or outcome.reward is not None
+            columns = example.columns
+            if "chosen" in columns:
+                columns = columns | {"pair": record_unit}
+            if columns or outcome.reward is not None:
+                self.has_columns = True
             self.starts.append(self.file.tell())
             self.file.write(example.ids.tobytes() + example.mask.tobytes() + json.dumps(columns).encode() + b"\n")
             self.lengths.append(len(example.ids))
@@ -50,24 +77,30 @@ class Spool:
             self.units.append(unit)
             self.instructions.append(outcome.instructions)
             self.records.append(self.count)
-            self.pieces.append(outcome.was_split and outcome.group is None)
+            self.is_part_of_text.append(outcome.was_split and outcome.group is None)
             self.stop_ids |= example.stop_ids
             self.inner_ids |= example.inner_ids
-        self.unused.update(frozenset().union(*(example.unused for example in examples)))
+        unused_fields = frozenset().union(*(example.unused for example in examples))
+        self.unused.update(unused_fields)
         self.count += 1
         self.has_chats |= outcome.is_chat
 
     def ids(self, document: int) -> np.ndarray:
+        """Return a document's token ids, and leave the file at the start of that document's mask."""
         self.file.seek(self.starts[document])
         return np.frombuffer(self.file.read(4 * self.lengths[document]), np.int32)
 
     def compare_rewards(self) -> int:
-        """Give each record its advantage over the others of its group. Returns how many have none."""
-        rewards, self.advantages = np.array(self.rewards), np.zeros(self.count)
-        groups = np.array(self.units)[np.unique(self.records, return_index=True)[1]]
-        for own in members(groups):
-            if np.ptp(rewards[own]):
-                self.advantages[own] = (rewards[own] - rewards[own].mean()) / (rewards[own].std(ddof=1) + 1e-4)
+        """Give each record its advantage over the others of its group. Return how many records have no advantage."""
+        rewards = np.array(self.rewards)
+        self.advantages = np.zeros(self.count)
+        _, first_documents = np.unique(self.records, return_index=True)
+        groups = np.array(self.units)[first_documents]
+        for records in members(groups):
+            group_rewards = rewards[records]
+            if np.ptp(group_rewards):
+                spread = group_rewards.std(ddof=1) + _STD_EPSILON
+                self.advantages[records] = (group_rewards - group_rewards.mean()) / spread
         if not self.advantages.any():
             raise UserError(
                 "In no group do the rewards differ, so there is nothing to learn. Give --group_by the field that the "
@@ -76,15 +109,26 @@ class Spool:
         return int(np.count_nonzero(self.advantages == 0))
 
     def rows(self, packed: list[list[int]], units: np.ndarray, optional: int) -> Iterator[tuple[Any, ...]]:
-        """With so many of the optional columns."""
+        """Yield rows as `write_shards` takes them: ids, spans, mask, and then the optional columns.
+
+        Args:
+            packed: The numbers of each row's documents.
+            units: (documents,) Each document's unit id.
+            optional: How many optional columns to yield. The units come first, and the records' columns second.
+        """
         for row in tqdm(packed, "Writing", unit="row", delay=2, disable=None):
-            ids, masks, columns = [], [], []
+            ids = []
+            masks = []
+            columns = []
             for document in row:
+                # The three reads follow each other in the file.
                 ids.append(self.ids(document))
-                masks.append(np.frombuffer(self.file.read(self.lengths[document]), bool))  # these follow the ids
+                masks.append(np.frombuffer(self.file.read(self.lengths[document]), bool))
                 columns.append(json.loads(self.file.readline()))
                 if self.advantages is not None:
                     columns[-1]["advantage"] = self.advantages[self.records[document]]
             ends = np.cumsum([len(part) for part in ids])
-            spans = np.stack([np.r_[0, ends[:-1]], ends], axis=1)
-            yield np.concatenate(ids), spans, np.concatenate(masks), *(units[row], columns)[:optional]
+            starts = np.r_[0, ends[:-1]]
+            spans = np.stack([starts, ends], axis=1)
+            optional_columns = (units[row], columns)[:optional]
+            yield np.concatenate(ids), spans, np.concatenate(masks), *optional_columns

@@ -1,4 +1,7 @@
-"""A dataset known only by its lengths, for planning before any shards exist."""
+"""This module makes a dataset from lengths alone, so that a run can be planned before any shards exist.
+
+Each row is one example: a book, which all of the book's examples share, and then a short tail that no other row has.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +17,17 @@ from finetune.support.files import digest
 from finetune.support.limits import PLANNED_EXAMPLES, TEXT_CHARACTERS, parse_json
 from finetune.support.text import read_text
 
-TAIL, ANSWER = 150, 100  # tokens after the book, and how many of them are targets
+TAIL = 150  # This many tokens follow the book in each example.
+ANSWER = 100  # This many of the tail's tokens, at its end, are targets.
+_COUNT_LIMIT = 10**8  # A book's tokens, and its examples, must be fewer than this.
 
 
 @dataclass(frozen=True)
 class _Books:
-    """In place of shards. Each row is a book, spelt as one token over and over, and a tail of its own."""
+    """This stands in for `Shards`. A row spells its book as one token over and over, and its tail as another."""
 
     lengths: np.ndarray
-    books: np.ndarray
+    books: np.ndarray  # For each row, this is the token that spells its book.
     marker: tuple[int, ...]
     location: str = "the lengths given"
 
@@ -31,35 +36,61 @@ class _Books:
 
     def __getitem__(self, row: int) -> Row:
         length = int(self.lengths[row])
-        ids, mask = np.full(length, self.books[row], np.int32), np.zeros(length, bool)
-        ids[-TAIL:], mask[-ANSWER:] = len(self) + row, True
+        ids = np.full(length, self.books[row], np.int32)
+        ids[-TAIL:] = len(self) + row
         ids[length - TAIL :][: len(self.marker)] = self.marker[:TAIL]
+        mask = np.zeros(length, bool)
+        mask[-ANSWER:] = True
         return Row(ids, np.array([[0, length]]), mask, np.zeros(1, np.int64))
 
 
 def synthetic_books(books: list[tuple[int, int]], marker: tuple[int, ...] = ()) -> Dataset:
-    """A dataset from (book tokens, claims) pairs. Each claim is a row, and begins with the marker."""
-    tokens, claims = np.array(books).T
-    if (count := int(claims.sum())) > PLANNED_EXAMPLES:
+    """Make a dataset from (book tokens, examples) pairs. Each example is a row, whose tail begins with the marker."""
+    tokens, examples = np.array(books).T
+    count = int(examples.sum())
+    if count > PLANNED_EXAMPLES:
         raise UserError(
             f"That is {count:,} examples, and the limit is {PLANNED_EXAMPLES:,}. Plan a part, and multiply."
         )
-    book, group = np.repeat(tokens, claims), np.repeat(np.cumsum(claims) - claims, claims)
-    length, zeros = book + TAIL, np.zeros(count, np.int64)
-    shared = np.where(np.repeat(claims, claims) > 1, book, 0)
+    book_length = np.repeat(tokens, examples)
+    length = book_length + TAIL
+    first_rows = np.cumsum(examples) - examples
+    group = np.repeat(first_rows, examples)
+    is_shared = np.repeat(examples, examples) > 1
+    zeros = np.zeros(count, np.int64)
     index = Index(
-        digest(books), length, zeros, zeros[:0], np.arange(count), length, zeros + ANSWER, zeros, group, shared
+        fingerprint=digest(books),
+        row_length=length,
+        row_max_id=zeros,
+        unit_tokens=zeros[:0],
+        row=np.arange(count),
+        length=length,
+        targets=zeros + ANSWER,
+        unit=zeros,
+        group=group,
+        shared=np.where(is_shared, book_length, 0),
     )
-    return Dataset(cast(Shards, _Books(length, group, marker)), index, True, adapted=zeros + TAIL if marker else None)
+    shards = cast(Shards, _Books(length, group, marker))
+    adapted = zeros + TAIL if marker else None
+    return Dataset(shards, index, use_mask=True, adapted=adapted)
+
+
+def _is_pair_of_counts(value: object) -> bool:
+    if not isinstance(value, list) or len(value) != 2:
+        return False
+    return all(type(count) is int and 0 < count < _COUNT_LIMIT for count in value)
 
 
 def read_books(path: Path) -> list[tuple[int, int]]:
+    """Read a JSON file that has a [tokens, examples] pair for each book."""
     advice = "Write a JSON list with a [tokens, examples] pair per book, such as [[91000, 24], [45000, 18]]."
     try:
         books = parse_json(read_text(path, TEXT_CHARACTERS))
     except ValueError as error:
         raise UserError(f"{path} cannot be read: {error}. {advice}") from None
-    for pair in books if isinstance(books, list) and books else [books]:
-        if not (isinstance(pair, list) and len(pair) == 2 and all(type(n) is int and 0 < n < 10**8 for n in pair)):
+    # A file that holds no list, or an empty one, is shown whole in the error.
+    pairs = books if isinstance(books, list) and books else [books]
+    for pair in pairs:
+        if not _is_pair_of_counts(pair):
             raise UserError(f"{path} holds {str(pair)[:60]}. {advice}")
-    return [(tokens, claims) for tokens, claims in books]
+    return [(tokens, examples) for tokens, examples in books]

@@ -1,7 +1,7 @@
-"""Tokenizers: loading one, naming it by content, and saving it so that transformers 4 and 5 read it alike.
+"""This module loads a tokenizer, fingerprints it, and saves it so that transformers 4 and 5 read it alike.
 
-The tokens are those of `tokenizer.json`. transformers' classes for single families build splitting rules of their own
-in its place, so only the plain class is used, here and in an export.
+The tokens are those that `tokenizer.json` gives. transformers' classes for single families replace that file's
+splitting rules with rules that they build themselves, so only the plain class is used, here and in an export.
 """
 
 import contextlib
@@ -16,8 +16,10 @@ from finetune.support.files import digest, read_json
 from finetune.support.limits import TEXT_CHARACTERS
 from finetune.support.text import read_text
 
-_RULES, _CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-_FOR_OTHER_TOOLS = ("tokenizer.model", "added_tokens.json")  # llama.cpp's converter reads these
+TEMPLATE = "chat_template.jinja"
+_RULES = "tokenizer.json"
+_CONFIG = "tokenizer_config.json"
+_FOR_OTHER_TOOLS = ("tokenizer.model", "added_tokens.json")  # llama.cpp's converter reads these files.
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -25,39 +27,44 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def check_tokenizer(folder: Path) -> None:
-    """Refuse what is missing or past a limit, before transformers is loaded and reads it with no limits."""
+    """Refuse a tokenizer that is missing or past a limit, before transformers loads and reads it with no limits."""
     if not has_tokenizer(folder):
         raise UserError(f"{folder} holds no tokenizer. Name a folder or Hub model that has a tokenizer.json.")
     for path in (*folder.glob(TEMPLATE), *folder.glob("additional_chat_templates/*.jinja")):
         read_text(path, TEXT_CHARACTERS)
     for name in (_CONFIG, "config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json"):
-        if (folder / name).exists() and len(str(read_json(folder / name).get("chat_template"))) > TEXT_CHARACTERS:
-            raise UserError(
-                f"The chat template in {folder / name} is past the limit of {TEXT_CHARACTERS:,} characters."
-            )
+        path = folder / name
+        if not path.exists():
+            continue
+        template = read_json(path).get("chat_template")
+        if len(str(template)) > TEXT_CHARACTERS:
+            raise UserError(f"The chat template in {path} is past the limit of {TEXT_CHARACTERS:,} characters.")
 
 
 @contextlib.contextmanager
 def _loading(folder: Path) -> Iterator[Any]:
+    """Yield the transformers module, with its warnings off. Any error in the block becomes a UserError."""
     import transformers
 
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # it remarks on a class other than the one that the config names
+    # transformers warns when a tokenizer is loaded with another class than the one that its config names.
+    transformers.logging.set_verbosity_error()
     try:
         yield transformers
-    except Exception as error:  # the tokenizers library raises plain Exception
+    except Exception as error:  # The tokenizers library raises a plain Exception.
         raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}. Download it again.") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
 def family_tokenizer(folder: Path) -> Any:
-    """As the family's own class builds it. That knows the default special tokens, and converts older files."""
+    """Load the tokenizer with its family's class, which knows the default special tokens and converts older files."""
     with _loading(folder) as transformers:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def load_tokenizer(folder: Path) -> Any:
+    """Load the tokenizer with the plain class. The family's class supplies only what the folder's files lack."""
     check_tokenizer(folder)
     if not (folder / _RULES).exists():
         return family_tokenizer(folder)
@@ -71,37 +78,55 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def vocabulary_fingerprint(tokenizer: Any) -> str:
-    """Of what each id means."""
+    """Return a digest of what each token id means."""
     return digest(tokenizer.get_vocab())
 
 
-def _stated(value: Any) -> Any:
-    """Without the settings that are off, of which each version of the library writes another selection."""
-    if isinstance(value, dict):
-        return {key: item if key in ("vocab", "merges") else _stated(item) for key, item in value.items() if item}
-    return list(map(_stated, value)) if isinstance(value, list) else value
+def _without_unset(value: Any) -> Any:
+    """Drop the settings that are off, since each version of the library writes another selection of those."""
+    if isinstance(value, list):
+        return [_without_unset(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    stated = {}
+    for key, item in value.items():
+        if item:
+            stated[key] = item if key in ("vocab", "merges") else _without_unset(item)
+    return stated
 
 
 def rules_fingerprint(tokenizer: Any) -> str:
-    """Of all that turns text into ids."""
-    whole = json.loads(tokenizer.backend_tokenizer.to_str())
-    whole["added_tokens"] = [token | {"special": None} for token in whole["added_tokens"]]  # only decoding reads that
-    return digest(_stated({key: whole[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")}))
+    """Return a digest of all the rules that turn text into ids."""
+    settings = json.loads(tokenizer.backend_tokenizer.to_str())
+    # Only decoding reads whether a token is special.
+    settings["added_tokens"] = [token | {"special": None} for token in settings["added_tokens"]]
+    rules = {key: settings[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")}
+    return digest(_without_unset(rules))
 
 
 def tokens_up_to(tokenizer: Any, highest: int) -> dict[str, int]:
+    """Return the part of the vocabulary whose ids are at most `highest`."""
     return {token: number for token, number in tokenizer.get_vocab().items() if number <= highest}
 
 
 def tokenizer_files(tokenizer: Any, max_length: int | None = None) -> dict[str, bytes]:
-    """Return the tokenizer as an export holds it. `max_length` is the model's context, if that has been changed."""
+    """Return the tokenizer's files by name, as an export holds them.
+
+    Args:
+        max_length: The model's context length, if the run has changed it.
+    """
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        files = {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+        saved = [path for path in Path(folder).rglob("*") if path.is_file()]
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in saved}
     source = Path(tokenizer.name_or_path)
-    files |= {name: (source / name).read_bytes() for name in _FOR_OTHER_TOOLS if (source / name).is_file()}
-    given = read_json(source / _CONFIG) if (source / _CONFIG).is_file() else {}
-    config = given | json.loads(files[_CONFIG])  # version 5 drops keys that other tools read, such as add_bos_token
+    for name in _FOR_OTHER_TOOLS:
+        if (source / name).is_file():
+            files[name] = (source / name).read_bytes()
+
+    # Version 5 of transformers drops keys that other tools read, such as add_bos_token.
+    original_config = read_json(source / _CONFIG) if (source / _CONFIG).is_file() else {}
+    config = original_config | json.loads(files[_CONFIG])
     # Version 4 knows neither version 5's class names nor its list of extra tokens. This class reads tokenizer.json.
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     config["model_input_names"] = ["input_ids", "attention_mask"]

@@ -1,39 +1,56 @@
-"""Tokenizing a long text a window at a time, since the library holds about 165 bytes for each character."""
+"""This module tokenizes a long text one window at a time, since the library holds about 165 bytes for each character.
+
+The tokens near the two ends of a window may differ from those of the whole text, so they are never used. Each window
+starts at the last `_OVERLAP` tokens of the window before it. The middle half of those tokens is the *seam*. The two
+windows are joined only if both give exactly the same tokens there.
+"""
 
 from typing import Any
 
 import numpy as np
 
-WINDOW = 2**20  # characters
-_OVERLAP = 512  # tokens. Two windows must agree on the middle half of these
+WINDOW = 2**20  # This counts characters.
+_OVERLAP = 512  # This counts tokens.
+# The seam's bounds count back from the end of a window's tokens.
+_SEAM_START = -_OVERLAP * 3 // 4
+_SEAM_STOP = -_OVERLAP // 4
 
 
 def _tokens(backend: Any, text: str, start: int, stop: int) -> np.ndarray:
-    """(tokens, 3): each one's id, and where it starts and ends in the text."""
+    """Tokenize `text[start:stop]`. The result is laid out as that of `tokenize` is."""
     (encoding,) = backend.encode_batch([text[start:stop]], add_special_tokens=False)
-    return np.c_[
-        np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2) + np.int32(start)
-    ]
+    ids = np.array(encoding.ids, np.int32)
+    offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2) + np.int32(start)
+    return np.c_[ids, offsets]
+
+
+def _find_seam(tokens: np.ndarray, seam: np.ndarray) -> int | None:
+    """Return the index at which `tokens` holds the whole seam, or None if it does not hold the seam."""
+    for index in np.flatnonzero(tokens[:, 1] == seam[0, 1]):
+        if np.array_equal(tokens[index : index + len(seam)], seam):
+            return int(index)
+    return None
 
 
 def tokenize(backend: Any, text: str) -> np.ndarray:
-    """What `_tokens` gives for the whole text. A window's two ends may be split otherwise, so neither is used."""
+    """Return a (tokens, 3) array: each token's id, and where the token starts and ends in the text."""
     done: list[np.ndarray] = []
-    start, stop, skipped = 0, WINDOW, 0
+    start, stop = 0, WINDOW
     tokens = _tokens(backend, text, start, stop)
+    first_usable = 0  # The window's tokens before this index are already in `done`.
     while stop < len(text):
-        if len(tokens) - skipped > 2 * _OVERLAP:
-            following = _tokens(backend, text, restart := int(tokens[-_OVERLAP, 1]), stop + WINDOW)
-            seam = tokens[-_OVERLAP * 3 // 4 : -_OVERLAP // 4]
-            same = [
-                n
-                for n in np.flatnonzero(following[:, 1] == seam[0, 1])
-                if np.array_equal(following[n:][: len(seam)], seam)
-            ]
-            if same:
-                done.append(tokens[skipped : -_OVERLAP * 3 // 4])
-                tokens, skipped, start, stop = following, int(same[0]), restart, stop + WINDOW
+        if len(tokens) - first_usable > 2 * _OVERLAP:
+            next_start = int(tokens[-_OVERLAP, 1])
+            next_tokens = _tokens(backend, text, next_start, stop + WINDOW)
+            seam_index = _find_seam(next_tokens, tokens[_SEAM_START:_SEAM_STOP])
+            if seam_index is not None:
+                done.append(tokens[first_usable:_SEAM_START])
+                tokens = next_tokens
+                first_usable = seam_index
+                start = next_start
+                stop += WINDOW
                 continue
-        stop += stop - start  # no seam holds here, as within one enormous word
+        # No seam holds here, as happens within one enormous word, so the window doubles.
+        stop += stop - start
         tokens = _tokens(backend, text, start, stop)
-    return np.concatenate([*done, tokens[skipped:]])
+    return np.concatenate([*done, tokens[first_usable:]])
