@@ -1,1 +1,4 @@
-"""What users name as data -> records, each with its place: files, folders, tables, datasets and their splits."""
+"""This package reads what users name as data: files, folders, tables, datasets and their splits.
+
+It yields records, and each record has its place (such as a file and a line) for error messages.
+"""

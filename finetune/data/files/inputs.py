@@ -1,4 +1,7 @@
-"""What users name as data -> the files and datasets that they mean."""
+"""This module finds the files and datasets that a user's names for data mean, and reads them as one stream of records.
+
+A name may be a file, a folder, a glob, a dataset that the `datasets` library saved, or a dataset on the Hub.
+"""
 
 import glob
 import importlib.util
@@ -23,9 +26,13 @@ from finetune.support.text import kind_of, open_text
 
 _NOTES = re.compile(r"(readme|licen[cs]e)\.", re.IGNORECASE)
 _METADATA = ("dataset_info.json", "dataset_infos.json")
+_FEW_NOTES = 2**12  # Text files of up to this many bytes in all may be notes, even beside fewer bytes of records.
+_SMALL_RECORD = 2**16  # After a first record of fewer characters than this, `peek` reads on.
+_PEEKED_RECORDS = 8
 
 
-def _library(users: str) -> Any:
+def _import_datasets(users: str) -> Any:
+    """Return the `datasets` library. If it is missing, the error says that `users` need it."""
     try:
         import datasets
     except ImportError:
@@ -34,11 +41,12 @@ def _library(users: str) -> Any:
 
 
 def _load(name: str, split: str, saved: bool) -> Any:
+    """Load one split of a dataset from the Hub or, if `saved`, from a folder that `save_to_disk` wrote."""
     missing = "" if Path(name).exists() else f"There is no file '{name}'. "
-    datasets = _library(f"{missing}Hub datasets and saved ones")
+    datasets = _import_datasets(f"{missing}Hub datasets and saved ones")
     try:
         data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, split=split)
-    except Exception as error:  # its errors share no base class
+    except Exception as error:  # The library's errors share no base class.
         raise UserError(
             f"{missing}Cannot load the dataset '{name}': {first_line(error)}\nCheck the name, --split and your access."
         ) from None
@@ -51,7 +59,7 @@ def _load(name: str, split: str, saved: bool) -> Any:
 
 @dataclass
 class _Dataset:
-    """Loaded on first use, since that may be a long download."""
+    """A dataset of the `datasets` library. It is loaded on first use, since loading may be a long download."""
 
     name: str
     split: str
@@ -65,33 +73,55 @@ class _Dataset:
         yield from read_batches(self.rows.iter(16), self.name)
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _refuse_shards(folder: Path) -> None:
     if (folder / "index.json").exists() and any(folder.glob("*.mds*")):
         records = [path for path in (folder / HELD_OUT, folder.parent / HELD_OUT) if path.exists()]
         advice = f"Its held-out records are in {records[0]}" if records else "Give the chat file that they came from."
         raise UserError(f"{folder} holds packed shards, and this command reads records. {advice}")
-    visible = sorted(folder / name for name in glob.glob("**", root_dir=folder, recursive=True))  # follows links
-    every = [file for file in visible if file.is_file()]
-    # Text files beside records are notes on them. So are a README and a licence beside texts.
-    files = [
-        file for file in every if kind_of(file) in KINDS and kind_of(file) not in PROSE and file.name not in _METADATA
-    ]
-    texts = [file for file in every if kind_of(file) in PROSE and not _NOTES.match(file.name)]
-    sizes = [sum(file.stat().st_size for file in each) for each in (texts, files)]
-    if files and (len(texts) > len(files) + 1 or sizes[0] > max(sizes[1], 2**12)):
-        globs = [shlex.quote(f"{glob.escape(str(folder))}/**/*{each[0].suffix}") for each in (texts, files)]
+
+
+def _holds_records(file: Path) -> bool:
+    return kind_of(file) in KINDS and kind_of(file) not in PROSE and file.name not in _METADATA
+
+
+def _total_bytes(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
+def _glob_for(folder: Path, example: Path) -> str:
+    """Return a glob, quoted for the shell, for the files under `folder` that have the example's suffix."""
+    return shlex.quote(f"{glob.escape(str(folder))}/**/*{example.suffix}")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Return a folder's data: its files of records or, if it has none, its text files.
+
+    Text files beside records are taken for notes on the records, unless they are too many or too large for that. A
+    README and a licence beside texts are notes too.
+    """
+    _refuse_shards(folder)
+    # The glob module follows links, and passes over hidden files.
+    visible = sorted(folder / name for name in glob.glob("**", root_dir=folder, recursive=True))
+    every_file = [file for file in visible if file.is_file()]
+    records = [file for file in every_file if _holds_records(file)]
+    texts = [file for file in every_file if kind_of(file) in PROSE and not _NOTES.match(file.name)]
+    texts_are_many = len(texts) > len(records) + 1
+    texts_are_large = _total_bytes(texts) > max(_total_bytes(records), _FEW_NOTES)
+    if records and (texts_are_many or texts_are_large):
         raise UserError(
-            f"{folder} holds {len(texts):,} text file(s), and also records, such as {files[0].name}. "
-            f"Which is the data? Give {globs[0]} for the texts, or {globs[1]} for the records."
+            f"{folder} holds {len(texts):,} text file(s), and also records, such as {records[0].name}. "
+            f"Which is the data? Give {_glob_for(folder, texts[0])} for the texts, "
+            f"or {_glob_for(folder, records[0])} for the records."
         )
-    files = files or texts
-    if files and (others := sorted(set(every) - set(files))):
+    files = records or texts
+    others = sorted(set(every_file) - set(files))
+    if files and others:
         log.warning(f"Not reading {len(others)} file(s) of other types in {folder}, such as {others[0].name}.")
     return files
 
 
 def _declares_splits(folder: Path) -> bool:
-    """Whether a dataset card lists its own files. Only the `datasets` library follows all that it may say."""
+    """Return whether a dataset card lists the folder's files. Only `datasets` follows all that a card may say."""
     if not (folder / "README.md").is_file():
         return False
     with open_text(folder / "README.md") as file:
@@ -100,11 +130,14 @@ def _declares_splits(folder: Path) -> bool:
 
 
 def _declared_files(folder: Path, split: str) -> list[Path]:
-    """The card's files, for our own readers: `datasets` would guess types for cells, and reuse a stale cache."""
-    datasets = _library("Dataset cards that list their files")
+    """Return the files that the folder's dataset card lists for a split.
+
+    Our readers then read those files, since `datasets` would guess types for cells, and reuse a stale cache.
+    """
+    datasets = _import_datasets("Dataset cards that list their files")
     try:
         splits = datasets.load_dataset_builder(str(folder)).config.data_files
-    except Exception as error:  # its errors share no base class
+    except Exception as error:  # The library's errors share no base class.
         raise UserError(
             f"Cannot follow {folder / 'README.md'}: {first_line(error)}\nName the data files, or their own folder."
         ) from None
@@ -113,9 +146,16 @@ def _declared_files(folder: Path, split: str) -> list[Path]:
     return list(map(Path, splits[split]))
 
 
+def _is_saved_dataset(path: Path) -> bool:
+    if (path / "dataset_dict.json").exists():
+        return True
+    return (path / "state.json").exists() and any(path.glob("*.arrow"))
+
+
 def _look_up(name: str, split: str | None, any_split: bool) -> Sequence[Path | _Dataset]:
+    """Return the files or the dataset that one name means. With `any_split`, the files of all splits are taken."""
     path = Path(name).expanduser()
-    if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
+    if _is_saved_dataset(path):
         return [_Dataset(str(path), split or "train", saved=True)]
     if path.exists() and not path.is_dir():
         return [path]
@@ -124,7 +164,8 @@ def _look_up(name: str, split: str | None, any_split: bool) -> Sequence[Path | _
         if _declares_splits(path) and (split or importlib.util.find_spec("datasets")):
             return _declared_files(path, split or "train")
     else:
-        files = [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]
+        matches = sorted(glob.glob(str(path), recursive=True))
+        files = [Path(match) for match in matches if Path(match).is_file()]
         like_a_hub_name = kind_of(path) not in KINDS and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
         if not files and like_a_hub_name and not path.parent.is_dir():
             return [_Dataset(name, split or "train", saved=False)]
@@ -134,6 +175,7 @@ def _look_up(name: str, split: str | None, any_split: bool) -> Sequence[Path | _
 
 
 def _count(source: Path | _Dataset) -> int | None:
+    """Return about how many records a source has, or None if only parsing it would tell."""
     import pyarrow.parquet
 
     if isinstance(source, _Dataset):
@@ -144,14 +186,23 @@ def _count(source: Path | _Dataset) -> int | None:
         if source.suffix.lower() in (".jsonl", ".ndjson") and source.is_file():
             with source.open("rb") as file:
                 return sum(block.count(b"\n") for block in iter(lambda: file.read(2**22), b""))
-    except (OSError, pyarrow.ArrowException):  # reading it will say what is wrong
+    except (OSError, pyarrow.ArrowException):  # Reading the file will say what is wrong.
         pass
     return None
 
 
-def _refuse_twins(found: list[Path]) -> None:
-    """Among the files that a folder or a glob gave. A dataset is often saved in two forms, or also compressed."""
-    stems = Counter(file.with_name(file.name[: file.name.lower().rfind(kind_of(file))] or file.name) for file in found)
+def _without_kind(file: Path) -> Path:
+    """Drop the suffixes for a file's type and compression, so that `a.jsonl.gz` and `a.parquet` both give `a`."""
+    end = file.name.lower().rfind(kind_of(file))
+    return file.with_name(file.name[:end] or file.name)
+
+
+def _refuse_twins(files: list[Path]) -> None:
+    """Refuse files from a folder or a glob whose names differ only in type.
+
+    A dataset is often saved in two forms, or also compressed.
+    """
+    stems = Counter(map(_without_kind, files))
     for stem, count in stems.items():
         if count > 1:
             raise UserError(
@@ -161,18 +212,31 @@ def _refuse_twins(found: list[Path]) -> None:
 
 
 class Inputs:
-    """Every name is looked up before any is read, so that a typo in the last does not wait for the first."""
+    """The records of all the data that a command was given. They can be iterated once.
+
+    Every name is looked up before any is read, so that a typo in the last name does not wait for the first file.
+    """
 
     def __init__(self, names: Sequence[str], split: str | None, fields: Fields) -> None:
         self.fields = fields
         any_split = "split" in fields.ignored and not split
         self.sources = [source for name in names for source in _look_up(name, split, any_split)]
-        declared = any(_declares_splits(Path(name).expanduser()) for name in names)  # whatever its files are called
-        if not (declared or any_split) and self.files and set(find_splits(self.files)) - {"train"} and len(names) > 1:
-            chosen = choose_split(self.files, split, "The input")  # named one by one, or by the shell
-            self.sources = [*(source for source in self.sources if isinstance(source, _Dataset)), *chosen]
-        _refuse_twins([file for file in self.files if file not in {Path(name).expanduser() for name in names}])
-        self.readers = [read_file(s, fields) if isinstance(s, Path) else s.records() for s in self.sources]
+        paths = [Path(name).expanduser() for name in names]
+
+        # Files that were named one by one, or by the shell, may mix splits too. A dataset card has settled the splits
+        # already, whatever its files are called.
+        has_card = any(map(_declares_splits, paths))
+        may_mix_splits = len(names) > 1 and self.files and not has_card and not any_split
+        if may_mix_splits and set(find_splits(self.files)) - {"train"}:
+            chosen = choose_split(self.files, split, "The input")
+            datasets = [source for source in self.sources if isinstance(source, _Dataset)]
+            self.sources = [*datasets, *chosen]
+
+        named = set(paths)
+        _refuse_twins([file for file in self.files if file not in named])
+        self.readers = [
+            read_file(source, fields) if isinstance(source, Path) else source.records() for source in self.sources
+        ]
         if "split" not in fields.ignored:
             self.readers = [of_one_split(reader, split) for reader in self.readers]
 
@@ -181,10 +245,13 @@ class Inputs:
         return [source for source in self.sources if isinstance(source, Path)]
 
     def peek(self) -> list[Record]:
-        """The first few records, so that a file which cannot be read is refused before anything slow is loaded."""
+        """Return the first few records without using them up.
+
+        A file that cannot be read is then refused before anything slow is loaded.
+        """
         first = list(itertools.islice(self.readers[0], 1))
-        if first and first[0].size < 2**16:
-            first += itertools.islice(self.readers[0], 7)
+        if first and first[0].size < _SMALL_RECORD:
+            first += itertools.islice(self.readers[0], _PEEKED_RECORDS - 1)
         self.readers[0] = itertools.chain(first, self.readers[0])
         return first
 
@@ -192,6 +259,6 @@ class Inputs:
         return itertools.chain.from_iterable(self.readers)
 
     def count(self) -> int | None:
-        """About how many records there are, for a progress bar. None where only parsing them would tell."""
+        """Return about how many records there are, for a progress bar, or None if only parsing them would tell."""
         counts = [_count(source) for source in self.sources]
         return None if None in counts else sum(filter(None, counts))

@@ -1,4 +1,4 @@
-"""Compressed shards are unpacked once, into the cache, so that a shuffled read costs one seek per row."""
+"""This module unpacks a compressed shard once, into the cache, so that a shuffled read costs one seek for each row."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,29 +6,40 @@ from typing import IO
 
 from finetune.support.errors import UserError, first_line
 
-_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}  # MDS's name -> Arrow's
+# This maps MDS's name for a compression to Arrow's.
+_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
+_SNAPPY_EXPANSION = 32  # Snappy data expands at most 22-fold, so a larger size in an index is not believed.
+_BLOCK_BYTES = 2**22
 
 
-def _pieces(path: Path, codec: str, size: int) -> Iterator[bytes]:
+def _blocks(path: Path, codec: str, size: int) -> Iterator[bytes]:
+    """Yield a file's unpacked bytes, and refuse the file unless they come to `size`."""
     import pyarrow
 
     try:
-        if codec == "snappy":  # it is no stream, and expands at most 22-fold
+        if codec == "snappy":  # Snappy is not a stream format, so the file is unpacked whole.
             data = path.read_bytes()
-            stream = pyarrow.BufferReader(pyarrow.decompress(data, min(size, 32 * len(data)), codec))
+            believable_size = min(size, _SNAPPY_EXPANSION * len(data))
+            stream = pyarrow.BufferReader(pyarrow.decompress(data, believable_size, codec))
         else:
             stream = pyarrow.input_stream(path, compression=codec)
+        remaining = size
         with stream:
-            while size >= 0 and (piece := stream.read_buffer(2**22)):  # `read` leaks its buffer when it fails
-                size -= len(piece)
-                yield piece
-        if size:
+            while remaining >= 0:
+                block = stream.read_buffer(_BLOCK_BYTES)  # The stream's `read` leaks its buffer when it fails.
+                if not block:
+                    break
+                remaining -= len(block)
+                yield block
+        if remaining:
             raise ValueError("it does not have the size that the index lists")
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"The shard {path} is corrupt: {first_line(error)}. Copy or write it again.") from error
 
 
 def unpack(source: Path, compression: str, size: int, target: IO[bytes]) -> None:
-    if not (codec := _CODECS.get(compression.partition(":")[0])):
+    """Write a shard's `size` unpacked bytes to `target`. `compression` is as the index has it, such as "zstd:7"."""
+    codec = _CODECS.get(compression.partition(":")[0])
+    if not codec:
         raise UserError(f"{source} has the unknown compression '{compression}'. Use one of {', '.join(_CODECS)}.")
-    target.writelines(_pieces(source, codec, size))
+    target.writelines(_blocks(source, codec, size))

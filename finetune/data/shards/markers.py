@@ -1,4 +1,7 @@
-"""The check, before step 1, that an activated adapter's marker comes before the targets of every document."""
+"""This module checks, before step 1, that an activated adapter's marker comes before the targets of every document.
+
+The marker is the adapter's invocation tokens. The adapter acts only from the marker's last occurrence on.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +17,11 @@ from finetune.support.console import command
 from finetune.support.errors import UserError
 from finetune.support.store import KeyedStore
 
-_SHOWN = 24  # tokens
+_SHOWN = 24  # An error shows this many tokens before the first target.
 
 
 def _scan(dataset: Dataset, marker: tuple[int, ...]) -> np.ndarray:
-    """Return (2, documents): where the adapter starts in each document, and where its first target is."""
+    """Return a (2, documents) array: where the adapter starts in each document, and where the first target is."""
 
     def write(file: IO[bytes]) -> None:
         rows = tqdm(range(len(dataset.shards)), "Finding markers", unit="row", delay=2, disable=None)
@@ -33,11 +36,20 @@ def _scan(dataset: Dataset, marker: tuple[int, ...]) -> np.ndarray:
 
 
 def with_marker(dataset: Dataset, marker: tuple[int, ...], tokenizer_folder: Path | None) -> Dataset:
-    """The dataset with each document's count of adapted tokens. PEFT would run a bad one as the base model."""
-    (start, first_target), index, trains = _scan(dataset, marker), dataset.index, dataset.targets > 0
+    """Return the dataset with each document's count of adapted tokens.
+
+    A document whose targets do not all follow a marker is refused, since PEFT would run those as the base model.
+
+    Args:
+        tokenizer_folder: If this is given, an error shows tokens as text instead of as ids.
+    """
+    index = dataset.index
+    start, first_target = _scan(dataset, marker)
+    trains = dataset.targets > 0
     lacks = trains & (start == index.length)
     early = trains & ~lacks & (first_target <= start)
-    if not (lacks | early).any():
+    is_bad = lacks | early
+    if not is_bad.any():
         return replace(dataset, adapted=index.length - start)
 
     def show(ids: np.ndarray) -> str:
@@ -46,9 +58,11 @@ def with_marker(dataset: Dataset, marker: tuple[int, ...], tokenizer_folder: Pat
         tokenizer = load_tokenizer(tokenizer_folder)
         return str([tokenizer.decode([token]) for token in ids.tolist()])
 
-    document = int((lacks | early).argmax())
-    row, target = int(index.row[document]), int(first_target[document])
-    ids, _ = dataset.documents(row)[document - int(index.row.searchsorted(row))]
+    document = int(is_bad.argmax())
+    row = int(index.row[document])
+    target = int(first_target[document])
+    first_of_row = int(index.row.searchsorted(row))
+    ids, _ = dataset.documents(row)[document - first_of_row]
     raise UserError(
         f"Of the {np.count_nonzero(trains):,} documents in {dataset.shards.location}, {np.count_nonzero(lacks):,} lack "
         f"the adapter's marker, and {np.count_nonzero(early):,} have targets before its last occurrence. The adapter "

@@ -1,4 +1,4 @@
-"""Remote shards, fetched whole into the cache by mosaicml-streaming's downloaders."""
+"""This module fetches remote shards whole into the cache, with the downloaders of mosaicml-streaming."""
 
 import time
 import urllib.parse
@@ -18,15 +18,24 @@ def is_remote(location: str) -> bool:
 
 
 def _is_missing(error: Exception) -> bool:
-    """Google's client calls the HTTP status `code`, Azure's `status_code` and Oracle's `status`."""
-    holders: tuple[Any, Any] = error, getattr(error, "response", None)
-    if isinstance(holders[1], dict):  # S3's. To whoever may not list the bucket, it says 403
-        return holders[1].get("ResponseMetadata", {}).get("HTTPStatusCode") in (403, 404)
-    statuses = [getattr(holder, name, None) for holder in holders for name in ("code", "status_code", "status")]
+    """Return whether an error from any cloud's client says that the file does not exist."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        # This is S3's client. S3 answers 403 for a missing file to whoever may not list the bucket.
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (403, 404)
+    # Google's client calls the HTTP status `code`, Azure's `status_code` and Oracle's `status`.
+    names = ("code", "status_code", "status")
+    statuses = [getattr(holder, name, None) for holder in (error, response) for name in names]
     return isinstance(error, FileNotFoundError) or 404 in statuses
 
 
 def _download(downloader: Any, url: str, path: Path, size: int | None = None, optional: bool = False) -> None:
+    """Download one file, in up to `TRIES` tries. The file appears at `path` only once it is whole.
+
+    Args:
+        size: The bytes that the file must have, if they are known.
+        optional: If True, a file that does not exist is no error.
+    """
     partial = path.with_name(f".{path.name}.partial")
     for attempt in range(TRIES):
         try:
@@ -36,7 +45,7 @@ def _download(downloader: Any, url: str, path: Path, size: int | None = None, op
                 raise OSError(f"it has {partial.stat().st_size} bytes, but its index lists {size}")
             partial.replace(path)
             return
-        except Exception as error:  # each cloud has errors of its own
+        except Exception as error:  # Each cloud's client raises other classes.
             if optional and _is_missing(error):
                 return
             if _is_missing(error) or attempt == TRIES - 1:
@@ -70,7 +79,7 @@ def _download_all(url: str, folder: Path) -> None:
 
 
 def fetch_remote(url: str, cache: Path) -> Path:
-    """The local copy of a remote dataset. Once it is whole, the network is not asked again."""
+    """Return the folder with a remote dataset's local copy. Once the copy is whole, the network is not asked again."""
     parts = urllib.parse.urlsplit(url)
     if parts.password or parts.query:
         raise UserError(
