@@ -1,4 +1,8 @@
-"""Records -> examples, on all the cores that the job may use, in order and with a bounded amount in flight."""
+"""This module turns records into examples, on all the cores that the job may use.
+
+An `Encoder` takes one record through every step, and gives its `Outcome`. `encode_all` runs the encoder in worker
+processes. It keeps the records' order, and has a bounded amount of text in flight.
+"""
 
 import collections
 import multiprocessing
@@ -9,6 +13,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
 
+from finetune.data.records.conversations import Conversation
 from finetune.data.records.fields import Fields
 from finetune.data.records.forms import conversations_of, examples_of
 from finetune.data.records.keeping import Keeping, required
@@ -18,29 +23,54 @@ from finetune.support.errors import UserError
 from finetune.support.host import when_orphaned
 from finetune.support.limits import text_size
 
-_BATCH_CHARACTERS = 2**18
+_BATCH_CHARACTERS = 2**18  # A worker is sent about this much at a time.
+_RECORD_OVERHEAD = 200  # Each record counts as this many characters more, so that a batch of tiny ones stays small.
+_BATCHES_PER_WORKER = 2  # This bounds the batches in flight.
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of one record.
+
+    Attributes:
+        examples: The record's examples. A record that was refused or left out has none.
+        problem: Why the record was refused.
+        too_long: The record's length in tokens, if that is over the limit and it was not shortened. Otherwise 0.
+        was_cut: True if the middle of a prompt was removed to fit the limit.
+        was_split: True if a plain text was split into several examples to fit the limit.
+        is_chat: True if the record is a chat.
+        group: The record's value of the --group_by field.
+        instructions: The fraction of the record's text that is system text and tools.
+        reward: The record's reward, if it is a rollout or is below --min_reward.
+        is_below: True if the reward is below --min_reward.
+    """
+
     examples: list[Example] = field(default_factory=list)
     problem: str | None = None
-    too_long: int = 0  # its length, if it is over the limit and was not cut
+    too_long: int = 0
     was_cut: bool = False
     was_split: bool = False
     is_chat: bool = False
-    group: str | None = None  # its value of --group_by
-    instructions: float = 0.0  # the share of its text that is system text and tools
+    group: str | None = None
+    instructions: float = 0.0
     reward: float | None = None
-    is_below: bool = False  # its reward is, of --min_reward
+    is_below: bool = False
+
+
+def _instruction_fraction(chat: Conversation) -> float:
+    """Return the fraction of a chat's text that is system text and tools."""
+    system_turns = [message for message in chat.messages if message["role"] == "system"]
+    return text_size([chat.tools, system_turns]) / max(1, text_size([chat.tools, chat.messages]))
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Calling an encoder with a record returns the record's `Outcome`, also if the record is bad."""
+
     chat: ChatEncoder
     fields: Fields
     max_length: int
-    too_long: str
+    too_long: str  # The value of --too_long says what happens to a record of more than `max_length` tokens.
     group_by: str | None = None
     keeping: Keeping = field(default_factory=Keeping)
 
@@ -48,10 +78,14 @@ class Encoder:
         if not self.group_by:
             return None
         value = required(record.value, self.group_by, "--group_by")
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+        if isinstance(value, float) and value.is_integer():  # 7.0 and 7 name the same group.
+            value = int(value)
+        return str(value).strip()
 
     def _fitted(self, whole: Outcome) -> Outcome:
-        limit, longest = self.max_length, max(len(example.ids) for example in whole.examples)
+        """Apply the limit on length, in the way that --too_long asks for."""
+        limit = self.max_length
+        longest = max(len(example.ids) for example in whole.examples)
         is_plain = all(example.is_plain for example in whole.examples)
         if longest <= limit:
             return whole
@@ -64,46 +98,58 @@ class Encoder:
         if self.too_long == "split":
             if not is_plain:
                 return Outcome(problem=f"it has {longest:,} tokens, and only plain text can be split. Pack it apart")
-            return replace(whole, examples=[x for e in whole.examples for x in e.pieces(limit)], was_split=True)
-        shorter = [e if len(e.ids) <= limit else self.chat.cut_middle(e, limit) for e in whole.examples]
-        if not all(shorter):
-            why = (
-                "since it is plain text, with no prompt. Use --too_long split"
-                if is_plain
-                else "without cutting an answer"
-            )
-            return Outcome(problem=f"its {longest:,} tokens cannot be cut to {limit:,} {why}")
-        return replace(whole, examples=[example for example in shorter if example], was_cut=True)
+            documents = [document for example in whole.examples for document in example.pieces(limit)]
+            return replace(whole, examples=documents, was_split=True)
+
+        shortened = []
+        for example in whole.examples:
+            fitting = example if len(example.ids) <= limit else self.chat.cut_middle(example, limit)
+            if fitting is None:
+                why = "without cutting an answer"
+                if is_plain:
+                    why = "since it is plain text, with no prompt. Use --too_long split"
+                return Outcome(problem=f"its {longest:,} tokens cannot be cut to {limit:,} {why}")
+            shortened.append(fitting)
+        return replace(whole, examples=shortened, was_cut=True)
+
+    def _examples(self, record: Record, chats: list[Conversation]) -> list[Example]:
+        """Return the record's examples, with their columns."""
+        keeping = self.keeping
+        sides = examples_of(record.value, chats, self.fields, self.chat)
+        examples = sides[0]
+        if len(sides) > 1:
+            if keeping.reward or keeping.advantage:
+                raise BadRecord("it is a pair, and a reward is for one answer. Leave the flags for rewards out")
+            chosen, rejected = sides
+            examples = [replace(example, columns={"chosen": True}) for example in chosen]
+            examples += [replace(example, columns={"chosen": False}) for example in rejected]
+        if keeping.keep or keeping.is_for_rollouts:
+            examples = keeping.with_columns(record.value, examples, is_tokens=not chats)
+        return examples
 
     def _outcome(self, record: Record) -> Outcome:
-        value, reward, least = record.value, self.keeping.reward_of(record.value), self.keeping.min_reward
-        if reward is not None and least is not None and reward < least:
+        reward = self.keeping.reward_of(record.value)
+        min_reward = self.keeping.min_reward
+        if reward is not None and min_reward is not None and reward < min_reward:
             return Outcome(is_below=True, reward=reward)
-        chats = conversations_of(value, self.fields)
-        examples, *rejected = examples_of(value, chats, self.fields, self.chat)
-        if rejected and (self.keeping.reward or self.keeping.advantage):
-            raise BadRecord("it is a pair, and a reward is for one answer. Leave the flags for rewards out")
-        if rejected:
-            sides = ((True, examples), (False, rejected[0]))
-            examples = [replace(each, columns={"chosen": chosen}) for chosen, side in sides for each in side]
-        if self.keeping.keep or self.keeping.is_for_rollouts:
-            examples = self.keeping.with_columns(value, examples, is_tokens=not chats)
+        chats = conversations_of(record.value, self.fields)
+        examples = self._examples(record, chats)
         whole = Outcome(examples, group=self._group(record), reward=reward if self.keeping.is_for_rollouts else None)
-        if not chats:
-            return self._fitted(whole)
-        fixed = text_size([chats[0].tools, [m for m in chats[0].messages if m["role"] == "system"]])
-        share = fixed / max(1, text_size([chats[0].tools, chats[0].messages]))
-        return self._fitted(replace(whole, is_chat=chats[0].text is None, instructions=share))
+        if chats:
+            whole = replace(whole, is_chat=chats[0].text is None, instructions=_instruction_fraction(chats[0]))
+        return self._fitted(whole)
 
     def __call__(self, record: Record) -> Outcome:
+        if record.problem:
+            return Outcome(problem=record.problem)
         try:
-            return Outcome(problem=record.problem) if record.problem else self._outcome(record)
+            return self._outcome(record)
         except BadRecord as error:
             return Outcome(problem=str(error))
 
 
 def problem_of_form(record: Record, fields: Fields) -> str | None:
-    """What is wrong with a record under any tokenizer."""
+    """Return what is wrong with a record under any tokenizer, or None."""
     try:
         if not record.problem:
             conversations_of(record.value, fields)
@@ -112,13 +158,13 @@ def problem_of_form(record: Record, fields: Fields) -> str | None:
     return record.problem
 
 
-_encoder: Encoder
+_encoder: Encoder  # Each worker process sets this as it starts.
 
 
 def _start_worker(encoder: Encoder) -> None:
     global _encoder
     _encoder = encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     when_orphaned(lambda: os._exit(1))
 
 
@@ -131,10 +177,11 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        size += record.size + 200
+        size += record.size + _RECORD_OVERHEAD
         if size >= _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -142,17 +189,18 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 def encode_all(
     records: Iterable[Record], encoder: Encoder, workers: int
 ) -> Generator[tuple[Record, Outcome], None, None]:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers are the parallelism
+    """Yield each record with its outcome, in the order of `records`."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers already use the cores.
     # Forked workers share the parent's tokenizer and libraries, where fresh ones would each load their own.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
-    flying: collections.deque[tuple[list[Record], Future[list[Outcome]]]] = collections.deque()
+    in_flight: collections.deque[tuple[list[Record], Future[list[Outcome]]]] = collections.deque()
     try:
         for batch in _batches(records):
-            flying.append((batch, pool.submit(_encode, batch)))
-            if len(flying) > 2 * workers:
-                done, outcomes = flying.popleft()
+            in_flight.append((batch, pool.submit(_encode, batch)))
+            if len(in_flight) > _BATCHES_PER_WORKER * workers:
+                done, outcomes = in_flight.popleft()
                 yield from zip(done, outcomes.result(), strict=True)
-        for done, outcomes in flying:
+        for done, outcomes in in_flight:
             yield from zip(done, outcomes.result(), strict=True)
     except BrokenProcessPool:
         raise UserError("A tokenizer process was killed, most likely for lack of memory. Lower --workers.") from None

@@ -1,4 +1,7 @@
-"""The names that records use for their parts, and the forms that their values take."""
+"""This module has the names that records use for their parts, and reads the forms that their values take.
+
+A parameter named `what` says how an error message refers to the value, such as "turn 2".
+"""
 
 import re
 from collections.abc import Container
@@ -9,24 +12,26 @@ from finetune.data.records.record import BadRecord
 from finetune.support.limits import PastLimit, parse_json
 
 CHATS = ("messages", "conversations", "conversation", "contents")
-PROMPTS, COMPLETIONS = ("prompt", "instruction", "question"), ("completion", "output", "response", "answer")
+PROMPTS = ("prompt", "instruction", "question")
+COMPLETIONS = ("completion", "output", "response", "answer")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
-_OF_APIS = (
+_API_NAMES = (
     "function_call", "function_response", "function_declarations", "tool_use", "tool_use_id", "tool_result",
     "tool_spec", "reasoning_text", "input_schema", "finish_reason", "stop_reason",
 )  # fmt: skip
-ITEMS = ("reasoning", "function_call", "function_call_output")  # the types of the Responses API's turns with no role
-# Names that files also spell in camel case or with spaces, by their letters alone.
+# In the Responses API, turns of these types have no role.
+ITEMS = ("reasoning", "function_call", "function_call_output")
+# Files also spell these names in camel case or with spaces, so they are looked up by their letters alone.
 _COMPOUNDS = {
     name.replace("_", ""): name
-    for name in (*SYSTEMS, "tool_calls", "tool_call_id", "reasoning_content", "input_ids", *_OF_APIS)
+    for name in (*SYSTEMS, "tool_calls", "tool_call_id", "reasoning_content", "input_ids", *_API_NAMES)
 }
 _YES_OR_NO = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
 
 
 @dataclass(frozen=True)
 class Fields:
-    """How to read records, where the user has said."""
+    """What the user has said about how to read records. The first four attributes are names of fields."""
 
     messages: str | None = None
     prompt: str | None = None
@@ -35,54 +40,80 @@ class Fields:
     ignored: frozenset[str] = frozenset()
     delimiter: str | None = None
     quoting: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # variables for the template, unless a record has its own
-    kept: tuple[str, ...] = ()  # fields that become columns, or that choose records. `meta.task` lies inside another
+    # The template gets these variables, unless a record sets them itself.
+    options: dict[str, Any] = field(default_factory=dict)
+    # These fields become columns, or choose records. A path such as `meta.task` names a field inside another.
+    kept: tuple[str, ...] = ()
 
     def named(self) -> dict[str, str]:
+        """Return the names that the user has given, by the kind of field, such as {"prompt": "query"}."""
         given = {"messages": self.messages, "prompt": self.prompt, "completion": self.completion, "text": self.text}
         return {kind: normal_name(name) for kind, name in given.items() if name}
 
     def beside(self, stored: dict[str, Any]) -> "Fields":
-        """With the fields that a manifest names, wherever these name none of the kind."""
-        pair = ["prompt", "completion"] if self.prompt or self.completion else []
-        usable = pair if self.named() else ["messages", "prompt", "completion", "text"]
-        names = {kind: getattr(self, kind) or stored.get(kind) for kind in usable}
-        ignored, options = self.ignored | set(stored.get("ignored", ())), stored.get("options", {}) | self.options
+        """Return these settings, with their gaps filled from the settings that a manifest has stored."""
+        if not self.named():
+            kinds = ["messages", "prompt", "completion", "text"]
+        elif self.prompt or self.completion:
+            kinds = ["prompt", "completion"]
+        else:
+            kinds = []
+        names = {kind: getattr(self, kind) or stored.get(kind) for kind in kinds}
+        ignored = self.ignored | set(stored.get("ignored", ()))
+        options = stored.get("options", {}) | self.options
         return replace(self, **names, ignored=ignored, options=options, kept=tuple(stored.get("kept", ())))
 
     def heads(self) -> set[str]:
-        """Columns that mark a table's header line."""
+        """Return the column names by which a table's header line is recognised."""
         given = {name for kind, name in self.named().items() if kind != "completion"}
         return given or {*CHATS, *PROMPTS, "text", "input_ids", "chosen"}
 
 
 def normal_name(name: Any) -> str:
+    """Return a field's name in lower case, with a known compound such as `toolCalls` spelt as `tool_calls`."""
     lower = str(name).strip().lower()
-    return _COMPOUNDS.get(lower.replace(" ", "").replace("-", ""), lower)
+    letters = lower.replace(" ", "").replace("-", "")
+    return _COMPOUNDS.get(letters, lower)
 
 
 def is_turn(value: Any) -> bool:
-    names = set(map(normal_name, value)) if isinstance(value, dict) else set()
-    return bool(names and ({"role", "from"} & names or value.get("type") in ITEMS)) and not {*CHATS, *PROMPTS} & names
+    """Return whether a value looks like one turn of a chat, and not like a whole record."""
+    if not isinstance(value, dict):
+        return False
+    names = set(map(normal_name, value))
+    has_speaker = "role" in names or "from" in names or value.get("type") in ITEMS
+    return has_speaker and names.isdisjoint((*CHATS, *PROMPTS))
 
 
 def lowered(value: Any, what: str, without: Container[str] = ()) -> dict[str, Any]:
-    """An object's fields by their normal names. Parquet gives every row every field, so a null means absent."""
+    """Return a new dict of an object's fields by their normal names, leaving out the names in `without`.
+
+    Nulls are left out too. Parquet gives every record every field, so a null means that the field is absent.
+    """
     if not isinstance(value, dict):
         raise BadRecord(f"{what} should be an object, but is {type(value).__name__}")
     result: dict[str, Any] = {}
     for key, item in value.items():
-        is_null = item is None or item != item or normal_name(key) in without  # NaN is pandas' null
-        if not is_null and result.setdefault(normal_name(key), item) != item:
-            raise BadRecord(f"{what} has two fields named '{normal_name(key)}', but for their case. Rename one")
+        if item is None or item != item:  # pandas' null is NaN, which differs from itself.
+            continue
+        name = normal_name(key)
+        if name in without:
+            continue
+        earlier = result.setdefault(name, item)
+        if earlier != item:
+            raise BadRecord(f"{what} has two fields named '{name}', but for their case. Rename one")
     return result
 
 
 def take_path(record: Any, path: str) -> tuple[Any, Any]:
-    """The value of a field, which may lie inside another as `meta.task` does; and the record without it."""
+    """Return a field's value or None, and a copy of the record without the field.
+
+    The field may lie inside another, as `meta.task` does.
+    """
     if not isinstance(record, dict):
         return None, record
-    fields, (outer, _, inner) = lowered(record, "a record"), path.partition(".")
+    fields = lowered(record, "a record")
+    outer, _, inner = path.partition(".")
     if path in fields or not inner or outer not in fields:
         return fields.pop(path, None), fields
     value, fields[outer] = take_path(fields[outer], inner)
@@ -90,10 +121,11 @@ def take_path(record: Any, path: str) -> tuple[Any, Any]:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """Tables keep lists and objects as JSON text, and some writers encode that twice."""
+    """Parse a value if it is text. Tables keep lists and objects as JSON text, and some writers encode that twice."""
     try:
         for _ in range(2):
-            value = parse_json(value) if isinstance(value, str) else value
+            if isinstance(value, str):
+                value = parse_json(value)
     except PastLimit as error:
         raise BadRecord(f"{what} cannot be read: {error}") from None
     except ValueError as error:
@@ -106,25 +138,42 @@ def parsed(value: Any, what: str) -> Any:
     return value
 
 
+def first_filled(source: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    """Return the first of the names whose field is present and not empty."""
+    for name in names:
+        if not is_empty(source.get(name)):
+            return name
+    return None
+
+
 def take(source: dict[str, Any], names: tuple[str, ...]) -> Any:
-    """Remove and return the first of these fields that is filled, or else is present."""
-    present = [name for name in names if name in source]
-    return source.pop(next((name for name in present if not is_empty(source[name])), present[0])) if present else None
+    """Remove and return the first of the named fields that is filled, or else the first that is present, or None."""
+    present = tuple(name for name in names if name in source)
+    if not present:
+        return None
+    filled = first_filled(source, present)
+    return source.pop(present[0] if filled is None else filled)
 
 
 def listed(value: Any, what: str) -> list[Any]:
+    """Parse a value, and put it in a list unless it is one."""
     value = parsed(value, what)
     return value if isinstance(value, list) else [value]
 
 
 def as_number(value: Any) -> float | None:
-    """A number or a yes or no, however it is spelt."""
+    """Read a number, a percentage, or a yes or no, however it is spelt. Return None for anything else."""
     text = str(value).strip().lower().replace(",", ".")
+    if text in _YES_OR_NO:
+        return _YES_OR_NO[text]
     try:
-        return _YES_OR_NO[text] if text in _YES_OR_NO else float(text.rstrip("%")) / (100 if "%" in text else 1)
+        number = float(text.rstrip("%"))
     except ValueError:
         return None
+    return number / 100 if "%" in text else number
 
 
 def is_empty(value: Any) -> bool:
-    return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in (None, [], {})
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    return value in (None, [], {})

@@ -1,14 +1,20 @@
-"""What a record is, beside its kept fields: tokens, one conversation, or a chosen and a rejected one."""
+"""This module decides what a record is, apart from its kept fields.
 
+A record is already tokens, or one conversation, or a pair of a chosen and a rejected conversation. The two members of a
+pair are called its sides.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from finetune.data.records.conversations import Conversation, as_turns, is_chat, to_conversation
-from finetune.data.records.fields import CHATS, PROMPTS, Fields, is_empty, lowered, take_path
+from finetune.data.records.fields import CHATS, PROMPTS, Fields, first_filled, lowered, take_path
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokenized import is_sampled, is_tokenized, read_tokenized
 from finetune.data.records.tokens import ChatEncoder, Example
 
+# These are the usual names of a pair's chosen and rejected field.
 SIDES = (
     ("chosen", "rejected"),
     ("preferred_output", "non_preferred_output"),
@@ -17,29 +23,51 @@ SIDES = (
 )
 
 
+def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Return the number of items that two sequences both open with."""
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return position
+    return min(len(first), len(second))
+
+
 def _side(record: dict[str, Any], answer: Any, fields: Fields) -> Conversation:
-    if fields.prompt or any(not is_empty(record.get(name)) for name in (*PROMPTS, "input", *CHATS)):
-        return to_conversation(
-            record | {"completion": answer}, replace(fields, completion=fields.prompt and "completion")
-        )
-    return to_conversation(record | {"messages" if is_chat(answer) else "text": answer}, fields)
+    """Read one side of a pair. If the record has no field for the prompt, the answer is the whole conversation."""
+    if fields.prompt or first_filled(record, (*PROMPTS, "input", *CHATS)):
+        pair_fields = replace(fields, completion=fields.prompt and "completion")
+        return to_conversation(record | {"completion": answer}, pair_fields)
+    kind = "messages" if is_chat(answer) else "text"
+    return to_conversation(record | {kind: answer}, fields)
+
+
+def _names_of_sides(record: dict[str, Any], fields: Fields) -> tuple[str, str] | None:
+    for names in SIDES:
+        if all(name in record and name not in fields.ignored for name in names):
+            return names
+    return None
 
 
 def _pair(value: Any, fields: Fields) -> list[Conversation] | None:
-    """The turns that both sides open with are the prompt."""
-    record = lowered(value, "a record") if isinstance(value, dict) and not fields.named().keys() - {"prompt"} else {}
-    if not (names := next((x for x in SIDES if all(n in record and n not in fields.ignored for n in x)), None)):
+    """Return the chosen and the rejected conversation, or None if the record is not read as a pair."""
+    names_more_than_prompt = fields.named().keys() - {"prompt"}
+    if not isinstance(value, dict) or names_more_than_prompt:
+        return None
+    record = lowered(value, "a record")
+    names = _names_of_sides(record, fields)
+    if not names:
         return None
     answers = [as_turns(record.pop(name), name) for name in names]
+    # A chat field that only copies one of the sides is not the prompt.
     record = {name: item for name, item in record.items() if name not in CHATS or as_turns(item, name) not in answers}
     chosen, rejected = (_side(record, answer, fields) for answer in answers)
-    if (chosen.messages, chosen.text) == (rejected.messages, rejected.text):
+    if chosen.messages == rejected.messages and chosen.text == rejected.text:
         raise BadRecord(f"its '{names[0]}' and '{names[1]}' are the same")
     if (chosen.text is None) != (rejected.text is None):
         raise BadRecord(f"only one of its '{names[0]}' and '{names[1]}' is a chat. Give both in one form")
-    same = [a == b for a, b in zip(chosen.messages, rejected.messages, strict=False)]
-    prompt = frozenset(range([*same, False].index(False)))
-    sides = [replace(side, untrained=side.untrained | prompt) for side in (chosen, rejected)]
+
+    # The turns that both sides open with are the prompt.
+    prompt_turns = frozenset(range(_common_length(chosen.messages, rejected.messages)))
+    sides = [replace(side, untrained=side.untrained | prompt_turns) for side in (chosen, rejected)]
     for name, side in zip(names, sides, strict=True):
         if side.text is None and not side.trained_turns:
             raise BadRecord(f"its '{name}' has no answer that the other side lacks")
@@ -48,30 +76,35 @@ def _pair(value: Any, fields: Fields) -> list[Conversation] | None:
 
 def _without_kept(value: Any, fields: Fields) -> Any:
     for path in fields.kept:
-        value = take_path(value, path)[1]
+        _, value = take_path(value, path)
     return value
 
 
 def conversations_of(value: Any, fields: Fields) -> list[Conversation]:
-    """One, or the chosen and the rejected one; or none if the record is tokens."""
+    """Return a record's one conversation, or its chosen and its rejected one, or none if the record is tokens."""
     if is_sampled(value, fields):
         return []
     value = _without_kept(value, fields)
-    return _pair(value, fields) or ([] if is_tokenized(value, fields) else [to_conversation(value, fields)])
+    if sides := _pair(value, fields):
+        return sides
+    if is_tokenized(value, fields):
+        return []
+    return [to_conversation(value, fields)]
 
 
 def examples_of(value: Any, chats: list[Conversation], fields: Fields, encoder: ChatEncoder) -> list[list[Example]]:
-    """Those of each side, if the record is a pair."""
+    """Return one list of a record's examples, or a list for each side of a pair. `conversations_of` gives `chats`."""
     if not chats:
         return [read_tokenized(_without_kept(value, fields), fields, encoder, is_sampled(value, fields))]
     sides = list(map(encoder.encode, chats))
     if len(chats) == 1 or chats[0].text is None:
         return sides
-    # Two plain texts. The tokens that both open with are the prompt.
+
+    # The sides are two plain texts. The tokens that both open with are the prompt.
     (chosen,), (rejected,) = sides
-    same = [a == b for a, b in zip(chosen.ids.tolist(), rejected.ids.tolist(), strict=False)]
-    if (prompt := [*same, False].index(False)) < 2:
+    prompt_length = _common_length(chosen.ids.tolist(), rejected.ids.tolist())
+    if prompt_length < 2:  # One common token may be only the tokenizer's start token.
         raise BadRecord("its two answers have no prompt. Name the field that holds it with --prompt_field")
     for side in (chosen, rejected):
-        side.mask[:prompt] = False
+        side.mask[:prompt_length] = False
     return sides

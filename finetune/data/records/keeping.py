@@ -1,4 +1,8 @@
-"""Fields of a record that go into the shards as columns: rewards, advantages, a sampler's log-probabilities, or any."""
+"""This module takes the fields of a record that go into the shards as columns.
+
+Those are rewards, advantages, a sampler's log-probabilities, and any field that the user names with --keep. For each
+example, a column holds either one value, or a list with a number for each target.
+"""
 
 import math
 import re
@@ -13,25 +17,33 @@ from finetune.data.records.tokens import Example
 
 OUR_COLUMNS = ("pair", "chosen", "advantage", "sampler", "reference", "teacher")
 _LOGPROBS = "logprobs"
-_DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)  # and not an id such as 007
+_MAX_LOGPROB = 1e-3  # Rounding may leave a log-probability a little above 0.
+# This matches a number that is written as text, but not an id such as 007.
+_DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def required(record: Any, path: str, flag: str) -> Any:
-    if is_empty(value := take_path(record, path)[0]):
+    """Return the value of the field that a flag names, and refuse a record that lacks it."""
+    value, _ = take_path(record, path)
+    if is_empty(value):
         present = ", ".join(map(str, record)) if isinstance(record, dict) else "none"
         raise BadRecord(f"it has no '{path}' for {flag}. Its fields: {present}")
     return value
 
 
 def _number(value: Any, path: str) -> float:
-    number = as_number(value[0] if isinstance(value, list) and len(value) == 1 else value)
+    single = value[0] if isinstance(value, list) and len(value) == 1 else value
+    number = as_number(single)
     if number is None or not math.isfinite(number):
         raise BadRecord(f"its '{path}' should be a number, but is {str(value)[:40]!r}")
     return number
 
 
 def _by_target(values: list[Any], path: str, examples: list[Example], tokens: int | None) -> list[list[float]]:
-    """A list for each example. `tokens` counts those of a token record, which may give a value for each."""
+    """Split a record's list of numbers into a list for each example, with one number for each target.
+
+    `tokens` is the length of the record's `input_ids`, if it has them. Such a record may give a number for each token.
+    """
     counts = [int(example.mask.sum()) for example in examples]
     if len(values) == tokens:
         values = [values[at] for example in examples for at in example.start + np.flatnonzero(example.mask)]
@@ -41,60 +53,84 @@ def _by_target(values: list[Any], path: str, examples: list[Example], tokens: in
             f"its '{path}' has {len(values):,} entries. Give one for {each}each of its {sum(counts):,} targets"
         )
     numbers = np.array([_number(value, path) for value in values])
-    return [part.tolist() for part in np.split(numbers, np.cumsum(counts)[:-1])]
+    boundaries = np.cumsum(counts)[:-1]
+    return [part.tolist() for part in np.split(numbers, boundaries)]
+
+
+def _by_example(column: str, path: str, value: Any, examples: list[Example], tokens: int | None) -> list[Any]:
+    """Return each example's entry in a column, given the value of the record's field at `path`."""
+    if isinstance(value, str) and value.lstrip()[0] == "[":
+        value = parsed(value, f"'{path}'")
+    if isinstance(value, list):
+        return _by_target(value, path, examples, tokens)
+    if column == "sampler":
+        raise BadRecord(f"its '{path}' should be a list of numbers")
+    if isinstance(value, dict):
+        raise BadRecord(f"its '{path}' should be one value")
+    # A number that a table holds as text is still a number.
+    is_number_as_text = isinstance(value, str) and _DECIMAL.fullmatch(value.strip())
+    if column == "advantage" or isinstance(value, float) or is_number_as_text:
+        value = _number(value, path)
+    elif not isinstance(value, int):
+        value = str(value)
+    return [value] * len(examples)
 
 
 @dataclass(frozen=True)
 class Keeping:
+    """The fields that the user has named with --keep, --reward_field and --advantage_field."""
+
     keep: tuple[str, ...] = ()
     reward: str | None = None
     advantage: str | None = None
-    min_reward: float | None = None  # then the reward only chooses records
+    min_reward: float | None = None  # If this is set, the reward only chooses records.
 
     @property
     def is_for_rollouts(self) -> bool:
+        """True if the records are sampled answers whose reward or advantage is used in training."""
         return bool(self.advantage or (self.reward and self.min_reward is None))
 
     @property
     def fields(self) -> tuple[str, ...]:
-        named = [*self.keep, self.reward, self.advantage, _LOGPROBS if self.is_for_rollouts else None]
-        return tuple(filter(None, named))
+        """The paths of all the fields that are read here, and so are no part of the conversation."""
+        named = [*self.keep, self.reward, self.advantage]
+        if self.is_for_rollouts:
+            named.append(_LOGPROBS)
+        return tuple(path for path in named if path)
 
     def reward_of(self, record: Any) -> float | None:
-        return _number(required(record, self.reward, "--reward_field"), self.reward) if self.reward else None
+        if not self.reward:
+            return None
+        return _number(required(record, self.reward, "--reward_field"), self.reward)
+
+    def _sources(self, record: Any, is_tokens: bool) -> dict[str, tuple[str, Any]]:
+        """Return the path and the value of the record's field for each column."""
+        sources = {path: (path, required(record, path, "--keep")) for path in self.keep}
+        if self.advantage:
+            sources["advantage"] = (self.advantage, required(record, self.advantage, "--advantage_field"))
+        if self.is_for_rollouts:
+            logprobs, _ = take_path(record, _LOGPROBS)
+            if not is_empty(logprobs):
+                if not is_tokens:
+                    raise BadRecord(
+                        f"its '{_LOGPROBS}' need the tokens that were sampled. Give 'input_ids', or remove them"
+                    )
+                sources["sampler"] = (_LOGPROBS, parsed(logprobs, f"'{_LOGPROBS}'"))
+        return sources
 
     def with_columns(self, record: Any, examples: list[Example], is_tokens: bool) -> list[Example]:
-        """A number that a table holds as text is a number."""
-        tokens = len(np.ravel(parsed(take_path(record, "input_ids")[0], "'input_ids'"))) if is_tokens else None
-        found = {path: (path, required(record, path, "--keep")) for path in self.keep}
-        if self.advantage:
-            found["advantage"] = self.advantage, required(record, self.advantage, "--advantage_field")
-        if self.is_for_rollouts and not is_empty(sampled := take_path(record, _LOGPROBS)[0]):
-            if not is_tokens:
-                raise BadRecord(
-                    f"its '{_LOGPROBS}' need the tokens that were sampled. Give 'input_ids', or remove them"
-                )
-            found["sampler"] = _LOGPROBS, parsed(sampled, f"'{_LOGPROBS}'")
-        columns: list[dict[str, Any]] = [dict(example.columns) for example in examples]
-        for name, (path, value) in found.items():
-            value = parsed(value, f"'{path}'") if isinstance(value, str) and value.lstrip()[0] == "[" else value
-            each: list[Any]
-            if isinstance(value, list):
-                each = _by_target(value, path, examples, tokens)
-            elif isinstance(value, dict) or name == "sampler":
-                raise BadRecord(f"its '{path}' should be {'a list of numbers' if name == 'sampler' else 'one value'}")
-            elif (
-                name == "advantage"
-                or isinstance(value, float)
-                or (isinstance(value, str) and _DECIMAL.fullmatch(value.strip()))
-            ):
-                each = [_number(value, path)] * len(examples)
-            else:
-                each = [value if isinstance(value, int) else str(value)] * len(examples)
-            if name == "sampler" and max(max(part, default=0) for part in each) > 1e-3:
+        """Return a record's examples with the kept fields as columns. `is_tokens` says that it was read as tokens."""
+        tokens = None
+        if is_tokens:
+            ids, _ = take_path(record, "input_ids")
+            tokens = len(np.ravel(parsed(ids, "'input_ids'")))
+        all_columns = [dict(example.columns) for example in examples]
+        for column, (path, value) in self._sources(record, is_tokens).items():
+            entries = _by_example(column, path, value, examples, tokens)
+            if column == "sampler" and max(max(entry, default=0) for entry in entries) > _MAX_LOGPROB:
                 raise BadRecord(
                     f"its '{path}' has values above 0. Give log-probabilities, and not losses or probabilities"
                 )
-            for own, part in zip(columns, each, strict=True):
-                own[name] = part
-        return [replace(example, columns=own) for example, own in zip(examples, columns, strict=True)]
+            for columns, entry in zip(all_columns, entries, strict=True):
+                columns[column] = entry
+        return [replace(example, columns=columns) for example, columns in zip(examples, all_columns, strict=True)]

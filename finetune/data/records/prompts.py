@@ -1,4 +1,8 @@
-"""A record, with or without an answer -> what a model is asked, and the record with the model's reply."""
+"""This module reads records as prompts to sample from, and writes a model's reply back into its record.
+
+A record need not have an answer. A chat that ends in one is answered again from just before it, and the old answer
+becomes the reference. Plain text is continued.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -14,25 +18,42 @@ from finetune.data.records.record import BadRecord, NoAnswer, Record, refusal_of
 from finetune.data.records.tokenized import CHECKSUM, checksum, may_mark_targets
 from finetune.data.records.tokens import ChatEncoder
 
-_ANSWER = {"role": "assistant", "content": "(no answer)"}  # holds a missing one's place
+_PLACEHOLDER = {"role": "assistant", "content": "(no answer)"}  # This stands in for an answer that is still to come.
+# A new reply makes these fields of a record out of date.
 _STALE = (*CHATS, *(name for pair in SIDES for name in pair), *ENDINGS, "input_ids", "attention_mask", "position_ids")
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """What a model is asked for one record."""
+
     record: Record
-    ids: np.ndarray
-    stop_ids: frozenset[int] = frozenset()  # with which the template ends an answer
-    history: list[dict[str, Any]] | None = None  # its turns, if it is a chat
-    reference: Any = None  # the answer that the record had
+    ids: np.ndarray  # The shape is [tokens].
+    stop_ids: frozenset[int] = frozenset()  # The template ends an answer with these tokens.
+    history: list[dict[str, Any]] | None = None  # If the record is a chat, these are the turns before the answer.
+    reference: Any = None  # This is the answer that the record had, if any.
+
+    def _lasting_fields(self) -> dict[str, Any]:
+        """Return the record's fields. Those that describe its old answer are dropped, or get another name."""
+        if not isinstance(self.record.value, dict):
+            return {}
+        lasting = {}
+        for key, value in self.record.value.items():
+            name = normal_name(key)
+            if name in (*_STALE, "logprobs", CHECKSUM) or may_mark_targets(name, value):
+                continue
+            if self.reference and rates_the_answer(name):
+                lasting[f"reference_{name}"] = value
+            else:
+                lasting[key] = value
+        return lasting
 
     def with_reply(self, text: str, finish_reason: str, tokens: dict[str, Any], encoder: ChatEncoder) -> dict[str, Any]:
-        """What described the record's own answer does not describe this one, so it goes, or gets another name."""
-        line, own = {}, self.record.value if isinstance(self.record.value, dict) else {}
-        for key, value in own.items():
-            name = normal_name(key)
-            if not (name in (*_STALE, "logprobs", CHECKSUM) or may_mark_targets(name, value)):
-                line[f"reference_{name}" if self.reference and rates_the_answer(name) else key] = value
+        """Return the record with the model's reply in place of its old answer.
+
+        `tokens` is empty, or has the sample's `input_ids` and the fields that go with them.
+        """
+        line = self._lasting_fields()
         if self.reference:
             line.setdefault("reference", self.reference)
         if self.history is None:
@@ -44,6 +65,7 @@ class Prompt:
 
 
 def _conversations(value: Any, fields: Fields) -> list[Conversation]:
+    """Read a record as training does. A record without an answer is given a placeholder for one."""
     try:
         return conversations_of(value, fields)
     except NoAnswer as refusal:
@@ -51,40 +73,60 @@ def _conversations(value: Any, fields: Fields) -> list[Conversation]:
         unanswered = {key: item for key, item in record.items() if normal_name(key) != "completion"}
         as_pair = replace(fields, prompt=fields.messages or fields.prompt, messages=None)
         try:
-            return conversations_of(unanswered | {"completion": _ANSWER}, as_pair)
+            return conversations_of(unanswered | {"completion": _PLACEHOLDER}, as_pair)
         except NoAnswer:
             raise refusal from None
 
 
-def _of_chat(record: Record, chat: Conversation, encoder: ChatEncoder) -> Prompt:
+def _prompt_of_chat(record: Record, chat: Conversation, encoder: ChatEncoder) -> Prompt:
     if chat.messages[-1]["role"] != "assistant":
-        chat = replace(chat, messages=[*chat.messages, _ANSWER])
+        chat = replace(chat, messages=[*chat.messages, _PLACEHOLDER])
     *history, answer = chat.messages
-    asked = replace(chat, messages=[*history, _ANSWER], cut_off=frozenset()).up_to(len(history))
-    example = encoder.encode(asked)[-1]  # which also checks that the template shows all of the prompt
-    reference = answer if "tool_calls" in answer else None if answer == _ANSWER else answer["content"]
+    asked = replace(chat, messages=[*history, _PLACEHOLDER], cut_off=frozenset()).up_to(len(history))
+    # Encoding gives the stop ids, and also checks that the template shows all of the prompt.
+    example = encoder.encode(asked)[-1]
+    reference: Any
+    if "tool_calls" in answer:
+        reference = answer
+    elif answer == _PLACEHOLDER:
+        reference = None
+    else:
+        reference = answer["content"]
     turns = [chat.extras.get(number, {}) | turn for number, turn in enumerate(history)]
     return Prompt(record, encoder.prompt(asked, len(history)), example.stop_ids, turns, reference)
 
 
+def _fields_about_answer(value: Any) -> set[str]:
+    """Return the names of the fields that describe a record's old answer, and so do not matter to its prompt."""
+    if not isinstance(value, dict):
+        return set()
+    still_read = ("mask", "loss_mask", *_STALE)
+    return {name for name in map(normal_name, value) if is_about_the_answer(name) and name not in still_read}
+
+
 def _prompt(record: Record, fields: Fields, encoder: ChatEncoder) -> Prompt:
-    """A chat is answered again from before its last answer, if it ends in one. Plain text is continued."""
     if record.problem:
         raise BadRecord(record.problem)
-    names = map(normal_name, record.value) if isinstance(record.value, dict) else ()
-    moot = {name for name in names if is_about_the_answer(name) and name not in ("mask", "loss_mask", *_STALE)}
-    chats = _conversations(record.value, fields := replace(fields, ignored=fields.ignored | moot))
+    fields = replace(fields, ignored=fields.ignored | _fields_about_answer(record.value))
+    chats = _conversations(record.value, fields)
     if chats and chats[0].text is None:
-        return _of_chat(record, chats[0], encoder)
-    example = examples_of(record.value, chats, fields, encoder)[0][-1]
+        return _prompt_of_chat(record, chats[0], encoder)
+
+    first_side = examples_of(record.value, chats, fields, encoder)[0]
+    example = first_side[-1]
+    ids = example.ids
+    mask = example.mask
     if example.is_plain:
-        return Prompt(record, example.ids[:-1] if example.ids[-1] == encoder.tokenizer.eos_token_id else example.ids)
-    start = np.flatnonzero(example.mask[1:] & ~example.mask[:-1])[-1] + 1  # of its last answer
-    reference = encoder.backend.decode(example.ids[start:][example.mask[start:]].tolist())
-    return Prompt(record, example.ids[:start], example.stop_ids - example.inner_ids, None, reference)
+        has_ended = ids[-1] == encoder.tokenizer.eos_token_id
+        return Prompt(record, ids[:-1] if has_ended else ids)
+    answer_starts = np.flatnonzero(mask[1:] & ~mask[:-1]) + 1
+    start = answer_starts[-1]
+    reference = encoder.backend.decode(ids[start:][mask[start:]].tolist())
+    return Prompt(record, ids[:start], example.stop_ids - example.inner_ids, None, reference)
 
 
 def read_prompts(records: Iterable[Record], fields: Fields, encoder: ChatEncoder) -> list[Prompt]:
+    """Return each record's prompt. A bad record raises a `UserError` that names its place."""
     prompts = []
     for record in records:
         try:

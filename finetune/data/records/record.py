@@ -1,4 +1,4 @@
-"""One item of a user's file, with its place."""
+"""One item of a user's file, with its place in that file, and the errors that refuse such an item."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,24 +9,26 @@ from typing import IO, Any
 from finetune.support.errors import UserError
 from finetune.support.limits import RECORD_CHARACTERS
 
-PROSE = (".txt", ".md")  # each such file is one record of plain text
+PROSE = (".txt", ".md")  # A file with one of these suffixes is one record of plain text.
 TOO_LARGE = f"it is longer than the limit of {RECORD_CHARACTERS:,} characters"
 
 
 class BadRecord(Exception):
-    """One record cannot be used. The caller adds its file and line."""
+    """One record cannot be used. The caller adds the record's file and line to the message."""
 
 
 class NoAnswer(BadRecord):
-    """It is only a prompt."""
+    """The record is only a prompt, so it can be sampled from but not trained on."""
 
 
 @dataclass(frozen=True)
 class Record:
-    place: str
+    """One item of a file, parsed but not yet interpreted."""
+
+    place: str  # Messages name the record by this, such as its file and line.
     value: Any
-    size: int
-    problem: str | None = None  # why it could not be parsed
+    size: int  # This is about the number of characters in the record.
+    problem: str | None = None  # If the record could not be parsed, this says why.
 
 
 def refusal_of(record: Record, cause: str) -> UserError:
@@ -34,6 +36,7 @@ def refusal_of(record: Record, cause: str) -> UserError:
 
 
 def read_lines(file: IO[str], path: Path) -> Iterator[str]:
+    """Yield a file's lines, and refuse one that is over the limit without reading all of it."""
     for number in itertools.count(1):
         line = file.readline(RECORD_CHARACTERS + 1)
         if len(line) > RECORD_CHARACTERS:

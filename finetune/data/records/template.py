@@ -1,8 +1,14 @@
-"""A chat template, and what rendering a few small chats shows of it: the form that it wants, and how it ends a turn."""
+"""This module renders chat templates, and learns how each one behaves.
+
+A template is a Jinja program that declares nothing about itself. So `Template` renders a few tiny chats made of
+tell-tale words such as "ask1" and "say1". Where those words appear shows the form in which the template wants its
+messages, which is its `Dialect`, and the tokens with which it ends a turn.
+"""
 
 import itertools
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -12,12 +18,16 @@ from finetune.data.records.record import BadRecord
 from finetune.data.records.turns import REASONINGS
 from finetune.support.errors import UserError, first_line
 
-TEMPLATE_DATE = date(2024, 7, 26)  # what Llama 3.1's template says when it is given no date
-INSIDE_ANSWERS = re.compile(r"think|thought|reason|tool|function|call|arg|answer", re.IGNORECASE)  # in a tag's name
+TEMPLATE_DATE = date(2024, 7, 26)  # Llama 3.1's template says this date when it is given none.
+# A tag with one of these words in its name belongs inside an answer.
+INSIDE_ANSWERS = re.compile(r"think|thought|reason|tool|function|call|arg|answer", re.IGNORECASE)
 
-_GOOD_ID = re.compile(r"[A-Za-z0-9]{9}")
 Message = dict[str, Any]
-_ASK, _ANSWER = {"role": "user", "content": "ask1"}, {"role": "assistant", "content": "say1"}
+
+_GOOD_ID = re.compile(r"[A-Za-z0-9]{9}")  # Every template takes a call id of this form.
+_MATCHES_NOTHING = "(?!)"
+_ASK = {"role": "user", "content": "ask1"}
+_ANSWER = {"role": "assistant", "content": "say1"}
 _TOOL = {
     "type": "function",
     "function": {
@@ -34,7 +44,7 @@ _CALL = {"type": "function", "function": {"name": "tool1", "arguments": {"key1":
 
 
 def _stopped_clock(today: date) -> str:
-    """Jinja that shadows the template's `strftime_now`. transformers 5 lets no function be passed in its place."""
+    """Return Jinja that shadows `strftime_now`, since transformers 5 lets no function be passed in its place."""
     codes = [f"%{code}" for code in (*"aAbBdeFHIjmMpSuwyY", "-d", "-m")]
     values = json.dumps([[code, today.strftime(code)] for code in codes])
     return (
@@ -43,17 +53,44 @@ def _stopped_clock(today: date) -> str:
     )
 
 
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Compile a pattern that matches any of the tokens, and prefers the longest."""
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
+
+
+def _chat_with_call(call_fields: dict[str, str], result_fields: dict[str, str]) -> list[Message]:
+    """Return a tiny chat of a question, a call and its result."""
+    return [
+        _ASK,
+        {"role": "assistant", "content": "", "tool_calls": [_CALL | call_fields]},
+        {"role": "tool", "content": "result1"} | result_fields,
+    ]
+
+
 @dataclass(frozen=True)
 class Dialect:
-    """The form in which a template wants its messages. The defaults are the commonest."""
+    """The form in which a template wants its messages. The defaults are the commonest form.
 
-    text_as_parts: bool = False  # as the templates of models that also see pictures want it
+    Attributes:
+        text_as_parts: Content is a list of typed parts, as the templates of models that also see pictures want it.
+        reasoning: The name of the field that holds reasoning.
+        result_role: The role of a tool's result.
+        arguments_as_text: A call's arguments are JSON text.
+        flat_calls: A call has its name and arguments at the top, outside the `function` wrapper.
+        null_content: A turn with calls and no text has None as its content.
+        numbered_calls: Each call has an id of nine characters. Its result has that id, and the tool's name.
+        bare_tools: A tool's schema has no `function` wrapper.
+        tools_in_system_turn: The tools are JSON text in a field of the system turn.
+    """
+
+    text_as_parts: bool = False
     reasoning: str = REASONINGS[0]
     result_role: str = "tool"
     arguments_as_text: bool = False
-    flat_calls: bool = False  # without the `function` wrapper
-    null_content: bool = False  # beside calls
-    numbered_calls: bool = False  # each call has an id of nine characters; its result has that, and its name
+    flat_calls: bool = False
+    null_content: bool = False
+    numbered_calls: bool = False
     bare_tools: bool = False
     tools_in_system_turn: bool = False
 
@@ -67,12 +104,16 @@ class Dialect:
         message = {self.reasoning if key == "reasoning_content" else key: value for key, value in message.items()}
         if "tool_calls" in message:
             message["tool_calls"] = list(map(self._call, message["tool_calls"]))
-            message["content"] = None if self.null_content and not message["content"] else message["content"]
+            if self.null_content and not message["content"]:
+                message["content"] = None
         if self.text_as_parts:
             message["content"] = [{"type": "text", "text": message["content"] or ""}]
-        return message | {"role": self.result_role} if message["role"] == "tool" else message
+        if message["role"] == "tool":
+            message["role"] = self.result_role
+        return message
 
     def spell(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[Message], list[Any] | None]:
+        """Return the messages and the tools in this dialect. `number_calls` is not applied here."""
         messages = list(map(self._message, messages))
         if tools and self.bare_tools:
             tools = [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in tools]
@@ -84,31 +125,37 @@ class Dialect:
 
 def number_calls(messages: list[Message]) -> list[Message]:
     """Give each call an id that every template takes, and each result its call's id and name. Good ids are kept."""
-    numbers, result, waiting = itertools.count(1), [], list[dict[str, Any]]()
+    numbers = itertools.count(1)
+    numbered = []
+    unanswered: list[dict[str, Any]] = []
     for message in messages:
         if "tool_calls" in message:
-            spares = ((call, f"call{next(numbers):05}") for call in message["tool_calls"])
-            waiting = [
-                call if _GOOD_ID.fullmatch(call.get("id", "")) else call | {"id": spare} for call, spare in spares
-            ]
-            message = message | {"tool_calls": list(waiting)}
-        elif message["role"] == "tool" and waiting:  # results are in the order of their calls
-            call = waiting.pop(0)
+            unanswered = []
+            for call in message["tool_calls"]:
+                spare_id = f"call{next(numbers):05}"
+                has_good_id = _GOOD_ID.fullmatch(call.get("id", ""))
+                unanswered.append(call if has_good_id else call | {"id": spare_id})
+            message = message | {"tool_calls": list(unanswered)}
+        elif message["role"] == "tool" and unanswered:
+            call = unanswered.pop(0)  # Results are in the order of their calls.
             message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
-        result.append(message)
-    return result
+        numbered.append(message)
+    return numbered
 
 
 class Template:
+    """One chat template, with the tokenizer whose tokens it uses. It takes `today` for the current date."""
+
     def __init__(self, tokenizer: Any, text: str, today: date) -> None:
-        self.tokenizer, self.text = tokenizer, text
+        self.tokenizer = tokenizer
+        self.text = text
         self._program = _stopped_clock(today) + text if "strftime_now" in text else text
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         self._special = {content for content, token in added.items() if token.special}
-        self.control = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+        self.control = _any_of(added)  # This matches every added token that is not white space.
 
     def reads(self, name: str) -> bool:
-        """Whether the template might use a field or a variable."""
+        """Return whether the template might use a field or a variable."""
         return bool(re.search(rf"\b{re.escape(name)}\b", self.text))
 
     def render(
@@ -119,6 +166,7 @@ class Template:
         prompt: bool = False,
         dialect: Dialect | None = None,
     ) -> str:
+        """Render a chat. `options` are variables for the template, and `prompt` adds the generation prompt."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         messages, tools = (dialect or self.dialect).spell(messages, tools)
@@ -130,7 +178,7 @@ class Template:
         }
         try:
             return str(render_jinja_template([messages], tools, **variables)[0][0])
-        except Exception as error:  # a template is a program, and may raise anything
+        except Exception as error:  # A template is a program, and may raise anything.
             raise BadRecord(f"the chat template refuses it: {first_line(error)}") from None
 
     @cached_property
@@ -138,89 +186,103 @@ class Template:
         return dict(self.tokenizer.special_tokens_map)
 
     def _try(self, dialect: Dialect, messages: list[Message], tools: Any = None) -> str:
+        """Render a chat in a dialect, or return "" if the template refuses it."""
         try:
             return self.render(number_calls(messages) if dialect.numbered_calls else messages, tools, dialect=dialect)
         except BadRecord:
             return ""
 
+    def _first_dialect(
+        self, base: Dialect, choices: dict[str, list[Any]], chats: list[list[Message]], tools: Any, wanted: str
+    ) -> Dialect:
+        """Return the first variant of `base` in which every chat shows the word `wanted`, or else `base`.
+
+        `choices` has the values to try for some of the dialect's attributes.
+        """
+        for values in itertools.product(*choices.values()):
+            dialect = replace(base, **dict(zip(choices, values, strict=True)))
+            texts = [self._try(dialect, chat, tools) for chat in chats]
+            # A template that prints the arguments as they come would show Python's spelling of an object.
+            if all(wanted in text and "{'key1': 'value1'}" not in text for text in texts):
+                return dialect
+        return base
+
     @cached_property
     def dialect(self) -> Dialect:
-        """The plainest form in which the template shows everything. Failing that, the usual one."""
+        """The plainest form in which the template shows everything. Where no form works, the usual one is kept."""
+        either = [False, True]
+        exchange: list[Message] = [_ASK, _ANSWER]
+        dialect = self._first_dialect(Dialect(), {"text_as_parts": either}, [exchange], None, "ask1")
 
-        def first(
-            base: Dialect, choices: dict[str, list[Any]], chats: list[list[Message]], tools: Any, wanted: str
-        ) -> Dialect:
-            for values in itertools.product(*choices.values()):
-                dialect = replace(base, **dict(zip(choices, values, strict=True)))
-                texts = [self._try(dialect, chat, tools) for chat in chats]
-                # A template that prints the arguments as they come would show Python's spelling of an object.
-                if all(wanted in text and "{'key1': 'value1'}" not in text for text in texts):
-                    return dialect
-            return base
+        thinking = [_ASK, _ANSWER | {"reasoning_content": "think1"}]
+        dialect = self._first_dialect(dialect, {"reasoning": list(REASONINGS)}, [thinking], None, "think1")
 
-        either, thinking = [False, True], [_ASK, _ANSWER | {"reasoning_content": "think1"}]
-        found = first(Dialect(), {"text_as_parts": either}, [[_ASK, _ANSWER]], None, "ask1")
-        found = first(found, {"reasoning": list(REASONINGS)}, [thinking], None, "think1")
-        found = first(found, {"tools_in_system_turn": either, "bare_tools": either}, [[_ASK, _ANSWER]], [_TOOL], "use1")
-        calling: list[list[Message]] = [
-            [
-                _ASK,
-                {"role": "assistant", "content": "", "tool_calls": [_CALL | link]},
-                {"role": "tool", "content": "result1"} | back,
-            ]
-            for link, back in (({}, {}), ({"id": "call_1"}, {"tool_call_id": "call_1"}))
-        ]
-        forms = dict.fromkeys(("flat_calls", "null_content", "numbered_calls", "arguments_as_text"), either)
-        found = first(found, forms, [chat[:2] for chat in calling], [_TOOL], "value1")
-        roles: dict[str, list[Any]] = {
-            "numbered_calls": [found.numbered_calls, True],
+        tool_forms = {"tools_in_system_turn": either, "bare_tools": either}
+        dialect = self._first_dialect(dialect, tool_forms, [exchange], [_TOOL], "use1")
+
+        # Calls and results must be shown whether or not the user's data has ids.
+        with_results = [_chat_with_call({}, {}), _chat_with_call({"id": "call_1"}, {"tool_call_id": "call_1"})]
+        without_results = [chat[:2] for chat in with_results]
+        call_forms = dict.fromkeys(("flat_calls", "null_content", "numbered_calls", "arguments_as_text"), either)
+        dialect = self._first_dialect(dialect, call_forms, without_results, [_TOOL], "value1")
+
+        result_forms: dict[str, list[Any]] = {
+            "numbered_calls": [dialect.numbered_calls, True],
             "result_role": ["tool", "ipython", "observation", "function", "environment"],
         }
-        return first(found, roles, calling, [_TOOL], "result1")
+        return self._first_dialect(dialect, result_forms, with_results, [_TOOL], "result1")
 
     @cached_property
     def _plain_chats(self) -> tuple[str, str]:
-        """Rendered: an exchange, and the same followed by another question."""
-        return self._try(self.dialect, [_ASK, _ANSWER]), self._try(
-            self.dialect, [_ASK, _ANSWER, _ASK | {"content": "ask2"}]
-        )
+        """The text of a question with its answer, and the text of those two followed by another question."""
+        exchange = self._try(self.dialect, [_ASK, _ANSWER])
+        continued = self._try(self.dialect, [_ASK, _ANSWER, _ASK | {"content": "ask2"}])
+        return exchange, continued
 
     @cached_property
     def closes_turns(self) -> bool:
-        """Whether an answer has an end token of its own. In GLM's templates, the next role's token ends it."""
-        return bool(self.control.search(self._plain_chats[0].partition("say1")[2]))
+        """True if the template puts an end token after an answer. In GLM's, the next role's token ends an answer."""
+        exchange, _ = self._plain_chats
+        after_answer = exchange.partition("say1")[2]
+        return bool(self.control.search(after_answer))
 
     @cached_property
     def endings(self) -> list[str]:
-        """The tokens that end a plain answer: in the last turn, and before a question."""
-        last, early = (text.partition("say1")[2].partition("ask2")[0] for text in self._plain_chats)
+        """The tokens that end a plain answer. There are two if a last answer ends differently from an earlier one."""
+        after_last, after_earlier = (text.partition("say1")[2].partition("ask2")[0] for text in self._plain_chats)
         if not self.closes_turns:
-            found = self.control.match(early.lstrip())
-            return [found[0]] if found else []
-        tails = [self.control.findall(tail) for tail in (last, early)]
-        always = [pair[0] for pair in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*tails, strict=False))]
-        best = [token for token in always if token == self.tokenizer.eos_token] or [
-            t for t in always if t in self._special
-        ]
-        return (best or always)[:1] or [tail[0] for tail in tails if tail]
+            next_role = self.control.match(after_earlier.lstrip())
+            return [next_role[0]] if next_role else []
+
+        last_tokens = self.control.findall(after_last)
+        earlier_tokens = self.control.findall(after_earlier)
+        common = []
+        for token, other in zip(last_tokens, earlier_tokens, strict=False):
+            if token != other:
+                break
+            common.append(token)
+        if not common:
+            return last_tokens[:1] + earlier_tokens[:1]
+        eos = [token for token in common if token == self.tokenizer.eos_token]
+        special = [token for token in common if token in self._special]
+        return (eos or special or common)[:1]
 
     @cached_property
     def turn_tokens(self) -> re.Pattern[str]:
-        """Matches the tokens that open or end a turn. As a message's text, one would forge a turn or stop an answer."""
-        seen = {
-            *self.control.findall("".join(self._plain_chats)),
-            *(token for token in self._special if token in self.text),
-        }
-        tokens = {token for token in seen if not INSIDE_ANSWERS.search(token)}
+        """A pattern for the tokens that open or end a turn. In a message, one would forge a turn or stop an answer."""
+        rendered = self.control.findall("".join(self._plain_chats))
+        mentioned = [token for token in self._special if token in self.text]
+        tokens = {token for token in (*rendered, *mentioned) if not INSIDE_ANSWERS.search(token)}
         tokens |= {*self.endings, self.tokenizer.bos_token, self.tokenizer.eos_token} - {None}
-        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+        return _any_of(tokens)
 
 
 def template_text(tokenizer: Any, given: str | dict[str, str] | None, with_tools: bool) -> str:
-    """The template that the tokenizer would use. Some have a second one, for chats with tools."""
+    """Return the given template, or else the tokenizer's. Some tokenizers have a second one, for chats with tools."""
     templates = given or tokenizer.chat_template
     if isinstance(templates, dict):
-        templates = (templates.get("tool_use") if with_tools else None) or templates.get("default")
+        for_tools = templates.get("tool_use") if with_tools else None
+        templates = for_tools or templates.get("default")
     if not templates:
         raise UserError("The tokenizer has no chat template, as is usual for a base model. Give --chat_template FILE.")
     return str(templates)

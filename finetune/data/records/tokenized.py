@@ -1,4 +1,8 @@
-"""Records that are already tokens: `input_ids`, with `labels` or a mask, and perhaps padding or several documents."""
+"""This module reads records that are already tokens.
+
+Such a record has `input_ids`, and may have `labels` or a mask, padding, and several documents. A sampled record is one
+that also has the log-probabilities with which a model sampled its tokens, as `finetune generate` writes them.
+"""
 
 import re
 from dataclasses import replace
@@ -14,46 +18,62 @@ from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.support.files import digest
 
 _FROM_THE_TOKENIZER = ("token_type_ids", "special_tokens_mask", "word_ids")
-CHECKSUM = "sampled_as"  # a field of `finetune generate`'s lines
+CHECKSUM = "sampled_as"  # `finetune generate` writes this field into its lines.
+_CHECKSUM_TOKENS = 256  # The checksum covers this many of the last tokens.
 _PROMPT_LENGTH = re.compile(r"(prompt|source|context)_len(gth)?|(response|answer|completion)_start\w*")
 
 
-def _present(value: Any, fields: Fields) -> dict[str, Any]:
-    record = lowered(value, "a record") if isinstance(value, dict) and not fields.named() else {}
+def _filled_fields(value: Any, fields: Fields) -> dict[str, Any]:
+    """Return a record's fields, without those that are empty or ignored."""
+    record = lowered(value, "a record")
     return {name: item for name, item in record.items() if not is_empty(item) and name not in fields.ignored}
 
 
+def _may_be_tokens(value: Any, fields: Fields) -> bool:
+    """Return False if the user has named a field, which asks for the record to be read as text."""
+    return isinstance(value, dict) and not fields.named()
+
+
 def is_sampled(value: Any, fields: Fields) -> bool:
-    """Then its tokens are what counts. Its text, tokenized again, might give others."""
-    return _present(value, fields).keys() >= {"input_ids", "mask", "logprobs"}
+    """Return whether a record was sampled. Then its tokens count, since its text might tokenize to other ones."""
+    return _may_be_tokens(value, fields) and _filled_fields(value, fields).keys() >= {"input_ids", "mask", "logprobs"}
 
 
 def is_tokenized(value: Any, fields: Fields) -> bool:
-    """A record that also has its chat is read from that. So is one with plain text, unless it marks its targets."""
-    present = (record := _present(value, fields)).keys()
-    if "input_ids" not in present or present & {*CHATS} or (present & {*PROMPTS} and present & {*COMPLETIONS}):
+    """Return whether a record is read from its tokens.
+
+    A record that also has its chat is read from the chat. One that also has plain text is read from the text, unless
+    some field marks its targets.
+    """
+    if not _may_be_tokens(value, fields):
         return False
-    return "text" not in present or any(may_mark_targets(name, record[name]) for name in present)
+    record = _filled_fields(value, fields)
+    if "input_ids" not in record:
+        return False
+    names = record.keys()
+    if names & CHATS or (names & PROMPTS and names & COMPLETIONS):
+        return False
+    return "text" not in record or any(may_mark_targets(name, item) for name, item in record.items())
 
 
 def checksum(record: dict[str, Any], ids: list[int], encoder: ChatEncoder) -> str:
-    """Of a sampled record's text, and of what its last tokens spell. If either changes, they no longer agree."""
+    """Return a digest of a sampled record's text and of what its last tokens spell, to detect a change in either."""
     turns = parsed(record.get("messages") or [], "'messages'")
-    texts = [turn.get("content") or "" if isinstance(turn, dict) else "" for turn in turns]
-    return "v1-" + digest([texts, encoder.backend.decode(ids[-256:], False)])
+    texts = [(turn.get("content") or "") if isinstance(turn, dict) else "" for turn in turns]
+    spelt = encoder.backend.decode(ids[-_CHECKSUM_TOKENS:], skip_special_tokens=False)
+    return "v1-" + digest([texts, spelt])
 
 
-def _beside_sampled(record: dict[str, Any], ids: np.ndarray, encoder: ChatEncoder) -> dict[str, Any]:
-    """The fields that may still matter. The others were part of the prompt, and so are in the tokens."""
+def _check_unedited(record: dict[str, Any], ids: np.ndarray, encoder: ChatEncoder) -> None:
     if CHECKSUM in record and record[CHECKSUM] != checksum(record, ids.tolist(), encoder):
         raise BadRecord(
             "its 'input_ids' no longer spell its 'messages': those were edited, or it was sampled with another "
             "tokenizer. To train on the text, add --ignore input_ids,mask,logprobs"
         )
-    return {name: item for name, item in record.items() if rates_the_answer(name) and "reference" not in name}
 
 
 def may_mark_targets(name: str, value: Any) -> bool:
+    """Return whether a field looks as if it says which tokens are targets."""
     if name in ("input_ids", "attention_mask", "position_ids", *_FROM_THE_TOKENIZER):
         return False
     is_list = isinstance(value, list) or str(value).startswith("[")
@@ -64,41 +84,69 @@ def _is_int32(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 2**31 and value == int(value)
 
 
-def _numbers(record: dict[str, Any], name: str) -> np.ndarray:
+def _take_numbers(record: dict[str, Any], name: str) -> np.ndarray:
+    """Remove a field that has a whole number for each token, and return it as int32 [tokens]."""
     value = parsed(record.pop(name), f"'{name}'")
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):  # a batch of one
+    is_batch_of_one = isinstance(value, list) and len(value) == 1 and isinstance(value[0], list)
+    if is_batch_of_one:
         value = value[0]
     if not isinstance(value, list) or not all(map(_is_int32, value)):
         raise BadRecord(f"'{name}' should be a flat list of whole numbers")
     return np.array(value, np.int32)
 
 
-def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder, was_sampled: bool) -> list[Example]:
-    record = {k: x for k, x in lowered(value, "a record").items() if k not in fields.ignored and not is_empty(x)}
-    ids, size = _numbers(record, "input_ids"), encoder.backend.get_vocab_size()
-    try:
-        spans, mask = documents_and_targets(ids, {name: _numbers(record, name) for name in COLUMNS if name in record})
-    except ValueError as error:
-        raise BadRecord(str(error)) from None
-    real = ids[spans[0, 0] : spans[-1, 1]]
-    unknown = real[(real < 0) | (real >= size)]
+def _check_vocabulary(ids: np.ndarray, size: int) -> None:
+    unknown = ids[(ids < 0) | (ids >= size)]
     if len(unknown):
         raise BadRecord(f"it has the id {unknown[0]}, and the tokenizer has {size:,} tokens. Give the one that made it")
-    examples = []
-    for start, end in spans:
-        own, targets = ids[start:end], np.ones(end - start, bool) if mask is None else mask[start:end]
-        targets[0] = False
-        last = targets & ~np.r_[targets[1:], False]
-        stops, inner = (frozenset(encoder.control.intersection(own[x].tolist())) for x in (last, targets & ~last))
-        examples.append(Example(own, targets, stops, inner, start=int(start)))
-    if not any(example.mask.any() for example in examples):
-        raise BadRecord("it has no target token")
-    for name, item in (open_fields := _beside_sampled(record, ids, encoder) if was_sampled else record).items():
+
+
+def _document(ids: np.ndarray, targets: np.ndarray, start: int, encoder: ChatEncoder) -> Example:
+    """Make the example of one document. `ids` and `targets` are [tokens], and `targets` is changed in place."""
+    targets[0] = False  # Nothing predicts the first token.
+    next_is_target = np.r_[targets[1:], False]
+    ends_answer = targets & ~next_is_target
+    stop_ids = encoder.control.intersection(ids[ends_answer].tolist())
+    inner_ids = encoder.control.intersection(ids[targets & ~ends_answer].tolist())
+    return Example(ids, targets, frozenset(stop_ids), frozenset(inner_ids), start=start)
+
+
+def _check_unread(unread: dict[str, Any], fields: Fields) -> None:
+    """Refuse a record if a field beside its tokens would change what should be learnt."""
+    for name, item in unread.items():
         if may_mark_targets(name, item):
             raise BadRecord(
                 f"its field '{name}' may say which tokens are targets. Give them as 'labels' or 'loss_mask', or go "
                 f"ahead without it: {ignoring(name)}"
             )
-    account_for([("its", name, item) for name, item in open_fields.items()], [], None, fields.ignored)
-    unused = frozenset(record) - {CHECKSUM, *(("messages", "completion", "logprobs") if was_sampled else ())}
+    account_for([("its", name, item) for name, item in unread.items()], [], None, fields.ignored)
+
+
+def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder, was_sampled: bool) -> list[Example]:
+    """Return an example for each document in a record's `input_ids`."""
+    record = _filled_fields(value, fields)
+    ids = _take_numbers(record, "input_ids")
+    try:
+        columns = {name: _take_numbers(record, name) for name in COLUMNS if name in record}
+        spans, mask = documents_and_targets(ids, columns)
+    except ValueError as error:
+        raise BadRecord(str(error)) from None
+    without_padding = ids[spans[0, 0] : spans[-1, 1]]
+    _check_vocabulary(without_padding, encoder.backend.get_vocab_size())
+
+    examples = []
+    for start, end in spans:
+        targets = np.ones(end - start, bool) if mask is None else mask[start:end]
+        examples.append(_document(ids[start:end], targets, int(start), encoder))
+    if not any(example.mask.any() for example in examples):
+        raise BadRecord("it has no target token")
+
+    unused = frozenset(record) - {CHECKSUM}
+    unread = record
+    if was_sampled:
+        _check_unedited(record, ids, encoder)
+        unused -= {"messages", "completion", "logprobs"}
+        # Only the sample's ratings may still matter. Other fields were part of the prompt, so the tokens have them.
+        unread = {name: item for name, item in record.items() if rates_the_answer(name) and "reference" not in name}
+    _check_unread(unread, fields)
     return [replace(example, unused=unused) for example in examples]

@@ -1,4 +1,8 @@
-"""A conversation -> the chat template's exact tokens, and which of them are targets."""
+"""This module turns a conversation into the chat template's exact tokens, and says which of them are targets.
+
+An example's text is tokenized as a whole, as a server would do it. `replies` gives the range of characters of each
+reply, and every token that overlaps such a range is a target.
+"""
 
 import bisect
 import re
@@ -17,39 +21,80 @@ from finetune.data.records.template import TEMPLATE_DATE, Template, template_tex
 from finetune.data.windows import WINDOW, tokenize
 from finetune.support.limits import levels
 
-_BREAK = "\ufdd0"  # a non-character. Inside a special token, it keeps the tokenizer from seeing one
+# This is a Unicode non-character. Put inside a special token's text, it keeps the tokenizer from seeing that token.
+_BREAK = "\ufdd0"
+_LONG_PROMPT = 4096  # Offsets are not tracked through a prompt if that saves more than this many characters.
+_LEAD_IN = 256  # Tracking then starts this many characters before the first reply.
+_ROUNDING_STEPS = 128  # `cut_middle` removes a multiple of the limit divided by this.
 
 
 @dataclass(frozen=True)
 class Example:
+    """One sequence of tokens to train on.
+
+    Attributes:
+        ids: The tokens, as int32 [tokens].
+        mask: True for each token that is a target, as bool [tokens]. The first token never is one.
+        stop_ids: The tokens that end the trained turns.
+        inner_ids: The special tokens in the middle of answers, which must never be stop ids.
+        unused: The names of the record's fields that were left out.
+        columns: The kept fields. Each is one value, or a list with a value for each target.
+        start: The position of the first token in the record's `input_ids`, if the record was tokens.
+    """
+
     ids: np.ndarray
     mask: np.ndarray
-    stop_ids: frozenset[int] = frozenset()  # the tokens that end its trained turns
-    inner_ids: frozenset[int] = frozenset()  # special tokens in mid-answer, which must never be stop ids
-    unused: frozenset[str] = frozenset()  # fields of its record
-    columns: dict[str, Any] = field(default_factory=dict)  # each is one value, or a list with one for each target
-    start: int = 0  # in its record's `input_ids`
+    stop_ids: frozenset[int] = frozenset()
+    inner_ids: frozenset[int] = frozenset()
+    unused: frozenset[str] = frozenset()
+    columns: dict[str, Any] = field(default_factory=dict)
+    start: int = 0
 
     @property
     def is_plain(self) -> bool:
-        """Whether every token that can be a target is one."""
+        """True if every token that can be a target is one."""
         return bool(self.mask[1:].all())
 
     def pieces(self, length: int) -> list["Example"]:
-        """Consecutive documents that hold all of a plain example's tokens."""
+        """Split a plain example into consecutive documents of at most `length` tokens."""
         parts = (self.ids[start : start + length] for start in range(0, len(self.ids), length))
         return [replace(self, ids=ids, mask=np.arange(len(ids)) > 0) for ids in parts]
 
 
 def _broken(value: Any, tokens: re.Pattern[str]) -> Any:
+    """Return a JSON value with a `_BREAK` after the first character of each of the tokens in its texts."""
     if isinstance(value, dict):
         return {key: _broken(item, tokens) for key, item in value.items()}
     if isinstance(value, list):
         return [_broken(item, tokens) for item in value]
-    return tokens.sub(lambda token: token[0][0] + _BREAK + token[0][1:], value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return tokens.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value)
+    return value
+
+
+def _tokens_spelt_in(chat: Conversation, tokens: re.Pattern[str]) -> set[str]:
+    """Return the tokens that occur in any text of a chat."""
+    spelt: set[str] = set()
+    for level in levels([chat.messages, chat.tools, chat.options, [*chat.extras.values()]]):
+        for value in level:
+            if isinstance(value, str):
+                spelt.update(tokens.findall(value))
+    return spelt
 
 
 class ChatEncoder:
+    """A tokenizer and a chat template, which together turn conversations into examples.
+
+    Args:
+        tokenizer: A fast tokenizer of transformers. Its truncation and padding are turned off.
+        template: The text of a template, or several by name, in place of the tokenizer's.
+        today: The date that the template is told.
+        last_turn_only: Train only the last answer of each chat.
+        split_turns: Allow a separate example for an answer that the template shortens once a later turn follows.
+        special_tokens: What to do with text that spells a turn token: "refuse" it, keep it as "text", or let it become
+            the "token".
+    """
+
     def __init__(
         self,
         tokenizer: Any,
@@ -59,15 +104,21 @@ class ChatEncoder:
         split_turns: bool = False,
         special_tokens: str = "refuse",
     ) -> None:
-        self.tokenizer, self.given, self.today = tokenizer, template, today
-        self.last_turn_only, self.split_turns, self.special_tokens = last_turn_only, split_turns, special_tokens
+        self.tokenizer = tokenizer
+        self.given = template
+        self.today = today
+        self.last_turn_only = last_turn_only
+        self.split_turns = split_turns
+        self.special_tokens = special_tokens
         self.backend = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.control = {n for n, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        # These are the ids of the added tokens that are not white space.
+        self.control = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self._templates: dict[bool, Template] = {}
 
     def template(self, with_tools: bool) -> Template:
+        """Return the template for chats with tools, or the one for chats without."""
         if with_tools not in self._templates:
             text = template_text(self.tokenizer, self.given, with_tools)
             self._templates[with_tools] = Template(self.tokenizer, text, self.today)
@@ -79,106 +130,147 @@ class ChatEncoder:
         from tokenizers import Tokenizer, normalizers
 
         backend = Tokenizer.from_str(self.backend.to_str())
-        backend.normalizer = normalizers.Sequence(
-            [normalizers.Replace(_BREAK, ""), *filter(None, [backend.normalizer])]
-        )
+        steps = [normalizers.Replace(_BREAK, "")]
+        if backend.normalizer:
+            steps.append(backend.normalizer)
+        backend.normalizer = normalizers.Sequence(steps)
         return backend
 
     def _backend_for(self, text: str) -> Any:
         return self._mending_backend if self.special_tokens == "text" and _BREAK in text else self.backend
 
     def _guarded(self, chat: Conversation) -> Conversation:
-        """Deal with text that spells one of the template's turn tokens."""
+        """Apply the `special_tokens` setting to any text in a chat that spells one of the template's turn tokens."""
         if self.special_tokens == "token":
             return chat
-        tokens = self.template(bool(chat.tools)).turn_tokens
-        texts = (
-            x for level in levels([chat.messages, chat.tools, chat.options, [*chat.extras.values()]]) for x in level
-        )
-        found = {token for text in texts if isinstance(text, str) for token in tokens.findall(text)}
-        for token in sorted(found):
-            as_text = _broken(token, tokens)
+        turn_tokens = self.template(bool(chat.tools)).turn_tokens
+        spelt = _tokens_spelt_in(chat, turn_tokens)
+        if not spelt:
+            return chat
+        for token in sorted(spelt):
             if self.special_tokens != "text":
                 raise BadRecord(
                     f"its text holds {token}, which would become the real token, and so forge a turn or stop an "
                     "answer. "
                     "Remove it, or add --special_tokens text to keep it as plain text, or --special_tokens token"
                 )
-            if self.backend.token_to_id(token) in self._mending_backend.encode(as_text, add_special_tokens=False).ids:
+            as_text = self._mending_backend.encode(_broken(token, turn_tokens), add_special_tokens=False)
+            if self.backend.token_to_id(token) in as_text.ids:
                 raise BadRecord(f"this tokenizer cannot spell {token} as plain text. Remove it")
-        parts = ("messages", "tools", "options", "extras") if found else ()
-        return replace(chat, **{name: _broken(getattr(chat, name), tokens) for name in parts})
+        return replace(
+            chat,
+            messages=_broken(chat.messages, turn_tokens),
+            tools=_broken(chat.tools, turn_tokens),
+            options=_broken(chat.options, turn_tokens),
+            extras=_broken(chat.extras, turn_tokens),
+        )
 
     def _mark(self, text: str, spans: list[Span]) -> Example:
-        """Tracking offsets slows the tokenizer, so after a long prompt they come from the end of the text alone."""
-        origin = spans[0].start - 256
-        if origin > 4096 and len(text) < WINDOW:
-            end = self._mark_by_offsets(text[origin:], [Span(s.start - origin, s.end - origin, s.ends) for s in spans])
+        """Tokenize a text, and make the tokens that overlap the spans its targets.
+
+        Tracking offsets slows the tokenizer. So after a long prompt, the mask comes from the end of the text alone,
+        provided that the end gives the same tokens by itself as it does within the whole.
+        """
+        skipped = spans[0].start - _LEAD_IN
+        if skipped > _LONG_PROMPT and len(text) < WINDOW:
+            shifted = [Span(span.start - skipped, span.end - skipped, span.ends) for span in spans]
+            tail = self._mark_by_offsets(text[skipped:], shifted)
             ids = np.array(self._backend_for(text).encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
-            count = len(end.ids) - int(end.mask.argmax())
-            if np.array_equal(ids[-count:], end.ids[-count:]):
-                return replace(end, ids=ids, mask=np.r_[np.zeros(len(ids) - count, bool), end.mask[-count:]])
+            first_target = int(tail.mask.argmax())
+            count = len(tail.ids) - first_target
+            if np.array_equal(ids[-count:], tail.ids[-count:]):
+                prompt_mask = np.zeros(len(ids) - count, bool)
+                return replace(tail, ids=ids, mask=np.r_[prompt_mask, tail.mask[-count:]])
         return self._mark_by_offsets(text, spans)
 
     def _mark_by_offsets(self, text: str, spans: list[Span]) -> Example:
+        # Each array is [tokens]. `starts` and `ends` give each token's characters.
         ids, starts, ends = tokenize(self._backend_for(text), text).T.copy()
-        mask, endings = np.zeros(len(ids), bool), []
+        mask = np.zeros(len(ids), bool)
+        endings = []
         for span in spans:
+            first = bisect.bisect_right(ends, span.start)
             stop = bisect.bisect_left(starts, span.end)
-            mask[bisect.bisect_right(ends, span.start) : stop] = True
-            endings += [stop - 1] if span.ends else []
-        mask[0] = False
+            mask[first:stop] = True
+            if span.ends:
+                endings.append(stop - 1)
+        mask[0] = False  # Nothing predicts the first token.
         inner = mask.copy()
         inner[endings] = False
-        return Example(
-            ids, mask, frozenset(ids[endings].tolist()), frozenset(self.control.intersection(ids[inner].tolist()))
-        )
+        stop_ids = frozenset(ids[endings].tolist())
+        inner_ids = frozenset(self.control.intersection(ids[inner].tolist()))
+        return Example(ids, mask, stop_ids, inner_ids)
 
     def _plain(self, text: str) -> Example:
-        probe, end = self.backend.encode("a", add_special_tokens=True), self.tokenizer.eos_token_id
-        own = [n for n, part in enumerate(probe.sequence_ids) if part is not None]
-        ids = np.r_[probe.ids[: own[0]], tokenize(self.backend, text)[:, 0], probe.ids[own[-1] + 1 :]]
-        ids = (ids if end in (None, ids[-1]) else np.r_[ids, end]).astype(np.int32)
+        """Tokenize plain text, with the tokens that the tokenizer adds around any text, and with an end token."""
+        probe = self.backend.encode("a", add_special_tokens=True)
+        text_positions = [position for position, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        added_before = probe.ids[: text_positions[0]]
+        added_after = probe.ids[text_positions[-1] + 1 :]
+        ids = np.r_[added_before, tokenize(self.backend, text)[:, 0], added_after]
+        if self.tokenizer.eos_token_id not in (None, ids[-1]):
+            ids = np.r_[ids, self.tokenizer.eos_token_id]
+        ids = ids.astype(np.int32)
         return Example(ids, np.arange(len(ids)) > 0)
 
-    def encode(self, chat: Conversation) -> list[Example]:
-        """One example, and one more wherever the template later rewrites a turn or its prompt."""
-        if chat.text is not None:
-            return [replace(self._plain(chat.text), unused=chat.unused)]
-        rendering = Rendering(self.template(bool(chat.tools)), chat := self._guarded(chat))
-        unused = chat.unused | rendering.check_context()
-        turns = chat.trained_turns[-1:] if self.last_turn_only else chat.trained_turns
+    def _check_answers(self, rendering: Rendering, chat: Conversation, turns: list[int]) -> None:
+        """Refuse a chat whose template drops part of an answer, unless a separate example can and may train it."""
         for turn, refusal in sorted(rendering.missing_from_answers(set(turns)).items()):
             if turn == len(chat.messages) - 1 or turn not in turns:
                 raise refusal
-            if even_then := Rendering(rendering.template, chat.up_to(turn)).missing_from_answers({turn}).get(turn):
-                raise even_then
+            as_last_turn = Rendering(rendering.template, chat.up_to(turn))
+            if refusal_even_then := as_last_turn.missing_from_answers({turn}).get(turn):
+                raise refusal_even_then
             if not self.split_turns:
                 raise BadRecord(
                     f"the chat template leaves out part of turn {turn + 1}, such as its reasoning, once a later turn "
                     "follows. Add --split_turns to train such a turn as an example of its own, or --last_turn_only"
                 )
-        return [replace(self._mark(*each), unused=unused) for each in Replies(rendering).examples(turns)]
+
+    def encode(self, chat: Conversation) -> list[Example]:
+        """Return a conversation's example, and one more wherever the template later rewrites a turn or its prompt."""
+        if chat.text is not None:
+            return [replace(self._plain(chat.text), unused=chat.unused)]
+        template = self.template(bool(chat.tools))
+        chat = self._guarded(chat)
+        rendering = Rendering(template, chat)
+        unused = chat.unused | rendering.check_context()
+        turns = chat.trained_turns[-1:] if self.last_turn_only else chat.trained_turns
+        self._check_answers(rendering, chat, turns)
+        return [replace(self._mark(text, spans), unused=unused) for text, spans in Replies(rendering).examples(turns)]
 
     def prompt(self, chat: Conversation, turn: int) -> np.ndarray:
-        """What a model is given before it writes a turn."""
-        text = Replies(Rendering(self.template(bool(chat.tools)), self._guarded(chat).up_to(turn))).reply(turn).prompt
+        """Return the ids [tokens] that a model is given before it writes a turn."""
+        template = self.template(bool(chat.tools))
+        so_far = self._guarded(chat).up_to(turn)
+        text = Replies(Rendering(template, so_far)).reply(turn).prompt
         return tokenize(self._backend_for(text), text)[:, 0].copy()
 
     def cut_middle(self, example: Example, limit: int) -> Example | None:
-        """Shorten the longest stretch of prompt text. None if that is not enough.
+        """Fit an example into `limit` tokens by removing the middle of its longest stretch of prompt text.
 
-        The cut is rounded to a 128th of the limit, so that the claims about one book mostly get the same cut and still
-        share it.
+        Returns None if that stretch is too short. The number of removed tokens is rounded up to a 128th of the limit,
+        so that the claims about one book mostly lose the same tokens, and still share the book as a prefix.
         """
-        fixed = example.mask | np.isin(example.ids, list(self.control))
-        edges = np.flatnonzero(np.r_[True, fixed, True])
+        is_protected = example.mask | np.isin(example.ids, list(self.control))
+        # A protected token is imagined at each end, so each edge is the position just after a protected token.
+        edges = np.flatnonzero(np.r_[True, is_protected, True])
         longest = int(np.diff(edges).argmax())
-        start, room = int(edges[longest]), int(edges[longest + 1] - edges[longest] - 1)
-        unit, excess = max(1, limit // 128), len(example.ids) - limit
-        if excess > room - 2:
+        start = int(edges[longest])
+        length = int(edges[longest + 1]) - start - 1
+
+        removable = length - 2  # One token stays at each end of the stretch.
+        excess = len(example.ids) - limit
+        if excess > removable:
             return None
-        cut = min(room - 2, -(-excess // unit) * unit)
-        head = max(1, min(limit // 2 if room - cut > limit * 3 // 4 else (room - cut) // 2, room - cut - 1))
-        remaining = np.r_[: start + head, start + head + cut : len(example.ids)]
+        step = max(1, limit // _ROUNDING_STEPS)
+        rounded_up = (excess + step - 1) // step * step
+        removed = min(removable, rounded_up)
+
+        # Where the stretch fills most of the example, the head's length depends on the limit alone.
+        kept = length - removed
+        head = limit // 2 if kept > limit * 3 // 4 else kept // 2
+        head = max(1, min(head, kept - 1))
+        gap_start = start + head
+        remaining = np.r_[:gap_start, gap_start + removed : len(example.ids)]
         return replace(example, ids=example.ids[remaining], mask=example.mask[remaining])
