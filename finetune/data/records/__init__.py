@@ -1,6 +1,6 @@
 r"""This package turns one record of a user's file into tokens, and a mask that says which tokens are targets.
 
-Follow one chat through the modules, under a ChatML template.
+Follow one chat through the modules, under a ChatML template and a tokenizer that has a token for each of its words.
 
 1. `record` holds the parsed value, with its place in the file.
 

@@ -78,10 +78,10 @@ def order_of_results(calls: list[dict[str, Any]], results: list[dict[str, Any]],
     return sorted(call_of_result, key=lambda index: (call_of_result[index], index))
 
 
-def _function_schema(tool: dict[str, Any], input_schema_key: str | None) -> dict[str, Any]:
+def _function_schema(tool: dict[Any, Any], input_schema_key: str | None) -> dict[str, Any]:
     """Wrap a bare function's schema. Some APIs have its `parameters` under `input_schema_key`."""
     function = {key: item for key, item in tool.items() if key not in ("type", input_schema_key)}
-    input_schema = None if input_schema_key is None else tool[input_schema_key]
+    input_schema = tool.get(input_schema_key)
     if isinstance(input_schema, dict):
         function["parameters"] = input_schema.get("json", input_schema)
     elif input_schema is not None:
