@@ -4,7 +4,21 @@ Each node attends to itself causally, in the first pass. It must also attend to 
 that, a tree is split at its centroid: all that lies below the centroid attends to the whole path down to it, in one
 block, and the parts that remain are split in turn. No part has more than about half of the nodes, so n nodes need about
 log2(n) passes. The blocks of a pass have disjoint queries and disjoint keys, so one variable-length kernel call serves
-them all.
+them all. The passes' outputs are merged by their log-sum-exp.
+
+This tree has its centroid at the node `d e`. The table says which pass covers each query-key pair:
+
+                                     keys
+                                     a b c d e f g h i
+    a b c               queries  a   1                      pass 1   five causal blocks, one for each node
+    +-- d e                      b   1 1                    pass 2   f g      attend to  a b c d e
+    |   +-- f                    c   1 1 1                  pass 3   d e h i  attend to  a b c
+    |   +-- g                    d   3 3 3 1
+    +-- h i                      e   3 3 3 1 1
+                                 f   2 2 2 2 2 1
+                                 g   2 2 2 2 2 . 1
+                                 h   3 3 3 . . . . 1
+                                 i   3 3 3 . . . . 1 1
 """
 
 import itertools
@@ -14,34 +28,37 @@ import numpy as np
 
 from finetune.batching.trees import Node
 
-Block = tuple[list[int], list[int]]  # the nodes whose tokens are its queries, and its keys
+Block = tuple[list[int], list[int]]  # The nodes that give a block's queries, and the nodes that give its keys.
 
 
 def spread(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """The ranges [start, end), one after another."""
+    """Return the integers of the ranges [start, end), one range after another."""
     sizes = ends - starts
-    return np.arange(sizes.sum()) + np.repeat(starts - np.cumsum(sizes) + sizes, sizes)
+    shifts = starts - np.cumsum(sizes) + sizes
+    return np.arange(sizes.sum()) + np.repeat(shifts, sizes)
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """One side of a pass: which tokens of the stream to take, and where each block lies once they are adjacent."""
+    """The queries or the keys of a pass."""
 
-    take: slice | np.ndarray
-    offsets: tuple[int, ...]
+    take: slice | np.ndarray  # Which tokens to take. A slice needs no copy.
+    offsets: tuple[int, ...]  # Block i is [offsets[i], offsets[i + 1]) among the tokens that were taken.
 
     @staticmethod
     def of(starts: np.ndarray, ends: np.ndarray, counts: list[int] | None = None) -> "Ranges":
-        """Each range is a block, or with `counts`, each so many ranges are."""
+        """Take the ranges [start, end). Each is a block, or with `counts`, block i consists of counts[i] ranges."""
         assert (starts < ends).all(), "an empty block kills the CPU kernel"
         adjacent = (ends[:-1] == starts[1:]).all()
         take = slice(int(starts[0]), int(ends[-1])) if adjacent else spread(starts, ends)
-        offsets = np.cumsum(ends - starts)
-        return Ranges(take, (0, *(offsets[np.cumsum(counts) - 1] if counts else offsets).tolist()))
+        block_ends = np.cumsum(ends - starts)
+        if counts:
+            block_ends = block_ends[np.cumsum(counts) - 1]
+        return Ranges(take, (0, *block_ends.tolist()))
 
     @staticmethod
     def taking(tokens: np.ndarray, sizes: np.ndarray) -> "Ranges":
-        """These tokens, in blocks of these sizes."""
+        """Take the tokens at the indices `tokens`, in blocks of the given sizes."""
         adjacent = (np.diff(tokens) == 1).all()
         take = slice(int(tokens[0]), int(tokens[-1]) + 1) if adjacent else tokens.astype(np.int64)
         return Ranges(take, (0, *np.cumsum(sizes).tolist()))
@@ -53,10 +70,13 @@ class Ranges:
 
 @dataclass(frozen=True)
 class AttentionPass:
+    """One call of a variable-length kernel, in which block i of the queries attends to block i of the keys."""
+
     queries: Ranges
     keys: Ranges
     causal: bool
-    window: int | None = None  # a query sees this many keys, its own included. A block's last query has its last key
+    # A query sees this many keys, including itself. A block's last query is aligned with the block's last key.
+    window: int | None = None
 
     def __post_init__(self) -> None:
         # With fewer queries than keys, CPU kernels align the causal mask top left and CUDA kernels bottom right.
@@ -65,57 +85,71 @@ class AttentionPass:
 
 
 def _subtree_sizes(part: list[int], parents: list[int]) -> dict[int, int]:
+    """Return how many nodes of the part lie in each node's subtree."""
     sizes = dict.fromkeys(part, 1)
-    for node in part[:0:-1]:
+    for node in reversed(part[1:]):
         sizes[parents[node]] += sizes[node]
     return sizes
 
 
 def _split(part: list[int], parents: list[int]) -> tuple[Block, list[list[int]]]:
-    """The block at a part's centroid, and the parts that remain.
+    """Return the block at a part's centroid, and the parts that remain.
 
     A part is a connected set of nodes, in stream order.
     """
     sizes = _subtree_sizes(part, parents)
     path = [node for node in part if 2 * sizes[node] > len(part)]
-    first = part.index(path[-1]) + 1
-    stop = first + sizes[path[-1]] - 1
+    centroid = path[-1]
+    first = part.index(centroid) + 1
+    stop = first + sizes[centroid] - 1
     below = part[first:stop]
-    children = [below[at : at + sizes[node]] for at, node in enumerate(below) if parents[node] == path[-1]]
-    return (below, path), [part[:first] + part[stop:], *children]
+    rest = part[:first] + part[stop:]
+    subtrees = [below[at : at + sizes[node]] for at, node in enumerate(below) if parents[node] == centroid]
+    return (below, path), [rest, *subtrees]
 
 
 def ancestor_blocks(nodes: list[Node]) -> list[list[Block]]:
-    """For each pass, its blocks. Together they cover every (descendant, ancestor) pair exactly once."""
+    """Return the blocks of each pass. Together they cover every (descendant, ancestor) pair exactly once."""
     parents = [node.parent for node in nodes]
     roots = [number for number, parent in enumerate(parents) if parent < 0]
     parts = [list(range(root, stop)) for root, stop in itertools.pairwise([*roots, len(nodes)])]
-    passes = []
-    while splits := [_split(part, parents) for part in parts if len(part) > 1]:
+    passes: list[list[Block]] = []
+    while True:
+        splits = [_split(part, parents) for part in parts if len(part) > 1]
+        if not splits:
+            return passes
         passes.append([block for block, _ in splits])
         parts = [part for _, remaining in splits for part in remaining]
-    return passes
 
 
 def _ranges(groups: list[list[int]], starts: np.ndarray, ends: np.ndarray) -> Ranges:
-    every = np.concatenate(groups)
-    return Ranges.of(starts[every], ends[every], [len(group) for group in groups])
+    """Make one block of each group of nodes. `starts` and `ends` have an entry for every node."""
+    members = np.concatenate(groups)
+    return Ranges.of(starts[members], ends[members], [len(group) for group in groups])
 
 
 def node_runs(nodes: list[Node], wanted: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """For each node, the stretch from its first wanted token to just past its last. It is empty if there is none."""
+    """Return where each node's wanted tokens begin, and the place just past its last one. Both have shape (nodes,).
+
+    `wanted` holds sorted places in the stream, and None means all. A node without a wanted token gets an empty run.
+    """
     start, end = np.array([(node.start, node.end) for node in nodes], np.int64).T
     if wanted is None:
         return start, end
-    first, stop = np.searchsorted(wanted, start), np.searchsorted(wanted, end)
-    low = np.where(first < stop, wanted[np.minimum(first, len(wanted) - 1)], start)
-    return low, np.where(first < stop, wanted[stop - 1] + 1, start)
+    first = np.searchsorted(wanted, start)
+    stop = np.searchsorted(wanted, end)
+    has_wanted = first < stop
+    low = np.where(has_wanted, wanted[np.minimum(first, len(wanted) - 1)], start)
+    high = np.where(has_wanted, wanted[stop - 1] + 1, start)
+    return low, high
 
 
 def attention_passes(
     nodes: list[Node], wanted: np.ndarray | None = None
 ) -> tuple[np.ndarray, tuple[AttentionPass, ...]]:
-    """The tokens that act as queries, and the passes for them. The first pass covers every query once.
+    """Return the places of the tokens that act as queries, and their passes. The first pass covers every query once.
+
+    A pass names its queries by their index among those places, and its keys by their place in the stream.
 
     With `wanted` (sorted places in the stream), a node's queries run only from its first wanted token to its last. One
     run per node keeps the number of passes fixed, however many turns a document has.
@@ -123,18 +157,29 @@ def attention_passes(
     start, end = node_runs(nodes)
     low, high = node_runs(nodes, wanted)
     attending = spread(low, high)
-    begins, ends = np.searchsorted(attending, low), np.searchsorted(attending, high)  # each node's, among the queries
+    query_starts = np.searchsorted(attending, low)
+    query_ends = np.searchsorted(attending, high)
 
+    # A node's queries attend causally to themselves, and then to all of the node's tokens before them.
     passes = []
-    for keys, used, causal in (((low, high), low < high, True), ((start, low), start < low, False)):
+    for key_starts, key_ends, causal in ((low, high, True), (start, low, False)):
+        used = key_starts < key_ends
         if used.any():
-            passes.append(
-                AttentionPass(Ranges.of(begins[used], ends[used]), Ranges.of(keys[0][used], keys[1][used]), causal)
-            )
+            queries = Ranges.of(query_starts[used], query_ends[used])
+            keys = Ranges.of(key_starts[used], key_ends[used])
+            passes.append(AttentionPass(queries, keys, causal))
+
     has_queries = (low < high).tolist()
     for blocks in ancestor_blocks(nodes):
-        asking = [([node for node in below if has_queries[node]], path) for below, path in blocks]
-        if needed := [block for block in asking if block[0]]:
-            queries, paths = ([block[side] for block in needed] for side in (0, 1))
-            passes.append(AttentionPass(_ranges(queries, begins, ends), _ranges(paths, start, end), False))
+        query_nodes = []
+        key_nodes = []
+        for below, path in blocks:
+            asking = [node for node in below if has_queries[node]]
+            if asking:
+                query_nodes.append(asking)
+                key_nodes.append(path)
+        if query_nodes:
+            queries = _ranges(query_nodes, query_starts, query_ends)
+            keys = _ranges(key_nodes, start, end)
+            passes.append(AttentionPass(queries, keys, False))
     return attending, tuple(passes)

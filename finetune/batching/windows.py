@@ -1,7 +1,7 @@
 """Sliding-window attention over a forest.
 
 A window counts positions in a document, not places in the stream. So each run of queries gets a halo: the last keys
-before it on its path to the root, gathered in front of its own. The run is then one windowed causal block.
+before it on its path to the root, gathered in front of its keys. The run is then one windowed causal block.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,9 @@ from finetune.batching.trees import Node
 
 @dataclass
 class _Run:
-    halo: list[tuple[int, int]]  # stretches of the stream, in order
+    """The queries [low, high) of the stream, which are consecutive in their documents too."""
+
+    halo: list[tuple[int, int]]  # The stretches of the stream that hold the keys before the run, in order.
     low: int
     high: int
 
@@ -24,10 +26,12 @@ class _Run:
 
 
 def _halo(nodes: list[Node], node: Node, low: int, size: int) -> list[tuple[int, int]]:
+    """Return the stretches of the stream that hold the last `size` tokens before the place `low` of a node."""
     stretches = []
     while True:
         taken = min(size, low - node.start)
-        stretches += [(low - taken, low)] if taken else []
+        if taken:
+            stretches.append((low - taken, low))
         size -= taken
         if not size or node.parent < 0:
             return stretches[::-1]
@@ -37,19 +41,22 @@ def _halo(nodes: list[Node], node: Node, low: int, size: int) -> list[tuple[int,
 
 def _runs(nodes: list[Node], queries: np.ndarray, window: int) -> list[_Run]:
     runs: list[_Run] = []
-    lows, highs = (x.tolist() for x in node_runs(nodes, queries))
-    for number, (node, low, high) in enumerate(zip(nodes, lows, highs, strict=True)):
+    lows, highs = node_runs(nodes, queries)
+    for number, (node, low, high) in enumerate(zip(nodes, lows.tolist(), highs.tolist(), strict=True)):
         if low == high:
             continue
         if runs and node.parent == number - 1 and runs[-1].high == low == node.start:
-            runs[-1].high = high  # a first child carries straight on from its parent, and needs no halo
+            runs[-1].high = high  # A first child carries straight on from its parent, and needs no halo.
         else:
             runs.append(_Run(_halo(nodes, node, low, window - 1), low, high))
     return runs
 
 
 def window_passes(nodes: list[Node], queries: np.ndarray, window: int, limit: int) -> tuple[AttentionPass, ...]:
-    """Passes that take the queries in turn. However many halos there are, none has more keys than `limit`."""
+    """Return passes that cover the queries, which are sorted places in the stream, one after another.
+
+    However many halos there are, a pass has no more keys than `limit`, unless a single run has more.
+    """
     groups: list[list[_Run]] = []
     room = 0
     for run in _runs(nodes, queries, window):
@@ -61,8 +68,8 @@ def window_passes(nodes: list[Node], queries: np.ndarray, window: int, limit: in
         room -= size
     passes = []
     for group in groups:
-        asking = np.searchsorted(queries, [(run.low, run.high) for run in group]).T
-        keys = np.array([stretch for run in group for stretch in run.keys]).T
-        seen = Ranges.of(keys[0], keys[1], [len(run.keys) for run in group])
-        passes.append(AttentionPass(Ranges.of(asking[0], asking[1]), seen, True, window))
+        query_starts, query_ends = np.searchsorted(queries, [(run.low, run.high) for run in group]).T
+        key_starts, key_ends = np.array([stretch for run in group for stretch in run.keys]).T
+        keys = Ranges.of(key_starts, key_ends, [len(run.keys) for run in group])
+        passes.append(AttentionPass(Ranges.of(query_starts, query_ends), keys, causal=True, window=window))
     return tuple(passes)
