@@ -1,7 +1,8 @@
 """Divide a chunk's attention passes between the keys that are at hand and those that earlier chunks have stored.
 
 The keys at hand are the chunk's, with a halo in front: the stored keys that a causal pass takes, because a window
-reaches them. Passes without a mask are divided by the chunk that holds their keys, so one stored chunk is read at a time.
+reaches them. Passes without a mask are divided by the chunk that holds their keys, so that one stored chunk is
+read at a time.
 """
 
 from collections.abc import Sequence

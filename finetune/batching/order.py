@@ -2,8 +2,8 @@
 
 Rows that share a long prefix form a prefix group. They are dealt in bundles, so that they meet in one step.
 
-Checkpoints store only the step, so a change to this order would break the resuming of released runs. The order draws from
-numpy's RandomState, whose stream is frozen across numpy versions.
+Checkpoints store only the step, so a change to this order would break the resuming of released runs. The order draws
+from numpy's RandomState, whose stream is frozen across numpy versions.
 """
 
 import heapq

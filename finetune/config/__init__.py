@@ -1,1 +1,1 @@
-"""The recipe's schema, its files, and how it falls on a number of ranks."""
+"""This package holds the schema of a recipe, reads recipe files and flags, and lays a recipe out on ranks."""

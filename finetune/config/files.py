@@ -1,4 +1,8 @@
-"""Recipes from YAML files and from flags: defaults < recipe < flags."""
+"""Read recipes from YAML files and from flags. A flag outranks the file, and the file outranks the defaults.
+
+The YAML here is stricter than PyYAML's, which would read `1e-6` as text and `12:00:00` as a number. A key that we do
+not know is refused, with advice on what to set in its place.
+"""
 
 import os
 import re
@@ -16,74 +20,82 @@ from finetune.support.errors import UserError, nearest
 from finetune.support.text import read_text
 
 _PACKAGE = Path(__file__).parent.parent
+# The shipped recipes lie inside an installed package, and beside the package in a checkout.
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+# A run's recipe.yaml says where that run started. An override that names a new start replaces these keys of the file.
 _REPLACED_STARTS = {
     "branch_from_checkpoint": ("init_from_checkpoint", "init_optimizer_state", "resume_from_checkpoint"),
     "init_from_checkpoint": ("branch_from_checkpoint",),
 }
-# Keys of ProLong, the stock Trainer, TRL, axolotl and sweep files. Our nearest key would be bad advice for them.
-_FOREIGN = {
-    key: advice
-    for keys, advice in {
-        "single_seq subsplit_length": "Documents are always those that the shards' `indices` give.",
-        "tokenized_mds_test do_predict": "Evaluate a model with `finetune eval`, or set tokenized_mds_validation.",
-        "evaluation_strategy eval_strategy": "Set tokenized_mds_validation, and eval_steps for how often.",
-        "save_strategy": "Set save_steps or save_minutes.",
-        "overwrite_output_dir": "A run is never overwritten. To start afresh, choose a new output_dir.",
-        "fp16": "Set bf16.",
-        "model_name base_model": "Set model_name_or_path.",
-        "use_peft adapter": "Set lora_r for a LoRA, and load_in_4bit as well for QLoRA.",
-        "lora_target_linear lora_task_type": "Remove it. By default a LoRA is on all linear maps of a causal model.",
-        "use_dora peft_use_dora": "DoRA is not supported. Remove it, for a plain LoRA.",
-        "peft_use_rslora": "Set use_rslora.",
-        "lora_model_dir": "Set init_from_adapter.",
-        "load_in_8bit bnb_4bit_quant_type bnb_4bit_compute_dtype bnb_4bit_use_double_quant use_bnb_nested_quant "
-        "bnb_4bit_quant_storage": "There is one way to quantize: load_in_4bit, which is NF4 in blocks of 64.",
-        "dataset_name datasets dataset_text_field": "Make shards with `finetune pack`, and set tokenized_mds_train.",
-        "max_length max_seq_length sequence_len": "Nothing is truncated. `finetune pack --max_length` sizes the rows.",
-        "packing sample_packing padding_free pad_to_sequence_len": "Remove it. Rows are packed, and never padded.",
-        "assistant_only_loss completion_only_loss train_on_inputs": "`finetune pack` marks the answers as targets. To "
-        "train on every token, set apply_instruct_masks false.",
-        "val_set_size": "Give `finetune pack` --validation_fraction, and set tokenized_mds_validation.",
-        "attn_implementation flash_attention sdp_attention xformers_attention": "Remove it, or set attention_kernel.",
-        "use_liger_kernel cut_cross_entropy chunked_cross_entropy": "Remove it. The loss is always taken in chunks.",
-        "gradient_checkpointing_kwargs activation_offloading": "Remove it, or set memory_level.",
-        "context_parallel_size sequence_parallel_degree": "Set seq_parallel_size.",
-        "micro_batch_size": "Set global_batch_size for the step, and per_device_max_tokens for memory.",
-        "num_epochs": "Set num_train_epochs.",
-        "lr_scheduler": "Set lr_scheduler_type.",
-        "optimizer": "Remove it. The optimizer is fused AdamW, unless a script gives the Trainer its own.",
-        "dtype torch_dtype": "Set bf16 for the type to compute in, and export_dtype for that of the result.",
-        "trust_remote_code": "Remove it. Code that comes with a model is never run.",
-        "neftune_noise_alpha": "Remove it. Noise differs for each copy of a token, so no prefix could be shared.",
-        "rl": "Set objective.",
-        "deepspeed fsdp_config": "The words of fsdp choose sharding and offload.",
-        "use_auth_token token": "Run `hf auth login`, or export HF_TOKEN.",
-        "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",
-        " ".join(TRAINER_ARGS): "Put it in trainer_args.",
-    }.items()
-    for key in keys.split()
+# These keys belong to ProLong, the stock Trainer, TRL, axolotl and sweep files. Our nearest key would be bad advice for
+# them. Keys that get the same advice are separated by spaces.
+_ADVICE = {
+    "single_seq subsplit_length": "Documents are always those that the shards' `indices` give.",
+    "tokenized_mds_test do_predict": "Evaluate a model with `finetune eval`, or set tokenized_mds_validation.",
+    "evaluation_strategy eval_strategy": "Set tokenized_mds_validation, and eval_steps for how often.",
+    "save_strategy": "Set save_steps or save_minutes.",
+    "overwrite_output_dir": "A run is never overwritten. To start afresh, choose a new output_dir.",
+    "fp16": "Set bf16.",
+    "model_name base_model": "Set model_name_or_path.",
+    "use_peft adapter": "Set lora_r for a LoRA, and load_in_4bit as well for QLoRA.",
+    "lora_target_linear lora_task_type": "Remove it. By default a LoRA is on all linear maps of a causal model.",
+    "use_dora peft_use_dora": "DoRA is not supported. Remove it, for a plain LoRA.",
+    "peft_use_rslora": "Set use_rslora.",
+    "lora_model_dir": "Set init_from_adapter.",
+    "load_in_8bit bnb_4bit_quant_type bnb_4bit_compute_dtype bnb_4bit_use_double_quant use_bnb_nested_quant "
+    "bnb_4bit_quant_storage": "There is one way to quantize: load_in_4bit, which is NF4 in blocks of 64.",
+    "dataset_name datasets dataset_text_field": "Make shards with `finetune pack`, and set tokenized_mds_train.",
+    "max_length max_seq_length sequence_len": "Nothing is truncated. `finetune pack --max_length` sizes the rows.",
+    "packing sample_packing padding_free pad_to_sequence_len": "Remove it. Rows are packed, and never padded.",
+    "assistant_only_loss completion_only_loss train_on_inputs": "`finetune pack` marks the answers as targets. To "
+    "train on every token, set apply_instruct_masks false.",
+    "val_set_size": "Give `finetune pack` --validation_fraction, and set tokenized_mds_validation.",
+    "attn_implementation flash_attention sdp_attention xformers_attention": "Remove it, or set attention_kernel.",
+    "use_liger_kernel cut_cross_entropy chunked_cross_entropy": "Remove it. The loss is always taken in chunks.",
+    "gradient_checkpointing_kwargs activation_offloading": "Remove it, or set memory_level.",
+    "context_parallel_size sequence_parallel_degree": "Set seq_parallel_size.",
+    "micro_batch_size": "Set global_batch_size for the step, and per_device_max_tokens for memory.",
+    "num_epochs": "Set num_train_epochs.",
+    "lr_scheduler": "Set lr_scheduler_type.",
+    "optimizer": "Remove it. The optimizer is fused AdamW, unless a script gives the Trainer its own.",
+    "dtype torch_dtype": "Set bf16 for the type to compute in, and export_dtype for that of the result.",
+    "trust_remote_code": "Remove it. Code that comes with a model is never run.",
+    "neftune_noise_alpha": "Remove it. Noise differs for each copy of a token, so no prefix could be shared.",
+    "rl": "Set objective.",
+    "deepspeed fsdp_config": "The words of fsdp choose sharding and offload.",
+    "use_auth_token token": "Run `hf auth login`, or export HF_TOKEN.",
+    "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",
+    " ".join(TRAINER_ARGS): "Put it in trainer_args.",
 }
+_FOREIGN = {key: advice for keys, advice in _ADVICE.items() for key in keys.split()}
+_TEXT_OR_BOOL_KEYS = ("fsdp", "resume_from_checkpoint")  # These take text, but also a yes or a no.
+_NEVER_WRAP = 2**30  # No line of a recipe reaches this width.
 
 
 def _takes_text(kind: Any) -> bool:
-    return kind is str or (typing.get_origin(kind) is not dict and any(map(_takes_text, typing.get_args(kind))))
+    """Return whether a setting's type is `str`, or a list or a union that contains `str`."""
+    if typing.get_origin(kind) is dict:
+        return False
+    return kind is str or any(map(_takes_text, typing.get_args(kind)))
 
 
-# fsdp and resume_from_checkpoint also take a yes or a no.
+# The values of these keys stay as they were typed. `recipe` is a key of sweep files.
 _TEXT_KEYS = {key for key, field in KEYS.items() if _takes_text(field.annotation)}
-_TEXT_KEYS = {*_TEXT_KEYS, "recipe"} - {"fsdp", "resume_from_checkpoint"}
+_TEXT_KEYS = {*_TEXT_KEYS, "recipe"} - set(_TEXT_OR_BOOL_KEYS)
 
 
 def _as_typed(node: yaml.Node) -> yaml.Node:
+    """Return a node in which all that YAML took for a number or a boolean is text again."""
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, [_as_typed(item) for item in node.value])
-    guessed = node.tag.rpartition(":")[2] in ("int", "float", "bool")
-    return yaml.ScalarNode("tag:yaml.org,2002:str", node.value) if guessed else node
+    _, _, kind = node.tag.rpartition(":")
+    if kind in ("int", "float", "bool"):
+        return yaml.ScalarNode("tag:yaml.org,2002:str", node.value)
+    return node
 
 
 class _WithoutAliases(yaml.composer.Composer):
-    """A few aliases can stand for a billion values, and a flat file has no need of them."""
+    """Refuses YAML aliases. A few aliases can stand for a billion values, and a flat file has no need of them."""
 
     def compose_node(self: Any, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
@@ -94,11 +106,11 @@ class _WithoutAliases(yaml.composer.Composer):
 
 
 class _TextLoader(_WithoutAliases, yaml.BaseLoader):
-    """YAML where every value stays as it was typed."""
+    """Reads YAML so that every value stays as it was typed."""
 
 
 class _Loader(_WithoutAliases, yaml.SafeLoader):
-    """YAML where `1e-6` is a number, `12:00:00`, `010` and dates are text, and a key may not come twice.
+    """Reads YAML so that `1e-6` is a number, `12:00:00`, `010` and dates are text, and a key may not come twice.
 
     A setting that takes text keeps it as typed, so that a run named `1.10` does not become `1.1`.
     """
@@ -120,18 +132,20 @@ class _Loader(_WithoutAliases, yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# PyYAML's rules for numbers and dates are dropped, and plain decimal numbers are added back.
+_INTEGER = re.compile(r"^[-+]?(0|[1-9][0-9_]*)$")
 _FLOAT = re.compile(r"^[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
 _Loader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(("int", "float", "timestamp"))]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?(0|[1-9][0-9_]*)$"), list("-+0123456789"))
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", _INTEGER, list("-+0123456789"))
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
 
 
 def find_file(name: str | os.PathLike[str], shipped: Path = SHIPPED) -> Path:
-    """A file of the user's, or else the shipped one of that bare name."""
+    """Return the user's file of this name, or else, for a bare name, the file in the folder `shipped`."""
     path = Path(name).expanduser()
     bare = [shipped / path.name, shipped / f"{path.name}.yaml"] if len(path.parts) == 1 else []
     for candidate in (path, *bare):
@@ -142,7 +156,7 @@ def find_file(name: str | os.PathLike[str], shipped: Path = SHIPPED) -> Path:
 
 
 def read_yaml(path: Path, all_text: bool = False) -> dict[str, Any]:
-    """With `all_text`, every value stays as it was typed."""
+    """Read a file of `key: value` lines. With `all_text`, every value stays as it was typed."""
     try:
         text = read_text(path, limits.RECIPE_CHARACTERS)
         values = yaml.load(text, _TextLoader if all_text else _Loader)
@@ -159,6 +173,7 @@ def read_yaml(path: Path, all_text: bool = False) -> dict[str, Any]:
 
 
 def known_key(key: str) -> str:
+    """Return a setting's name with underscores for hyphens, or refuse a key that names no setting."""
     name = key.replace("-", "_")
     if name not in KEYS:
         advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, KEYS)
@@ -166,46 +181,80 @@ def known_key(key: str) -> str:
     return name
 
 
+def _with_known_keys(values: dict[str, Any]) -> dict[str, Any]:
+    return {known_key(key): value for key, value in values.items()}
+
+
+def _describe_problems(error: ValidationError) -> str:
+    """Return pydantic's complaints on one line, each with the key and the value that it is about."""
+    problems = []
+    for item in error.errors():
+        problem = item["msg"].removeprefix("Value error, ")
+        if item["loc"]:  # A conflict between settings has no location.
+            problem = f"{item['loc'][0]}: {problem}"
+            if not isinstance(item["input"], dict):
+                problem += f" (got {item['input']!r:.80})"
+        problems.append(problem)
+    return "; ".join(problems)
+
+
 def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Recipe:
-    """Read a recipe file, or a shipped recipe by name, and apply `overrides` on top. Either alone is enough."""
-    layers = (read_yaml(find_file(recipe)) if recipe else {}, overrides)
-    stored, given = ({known_key(key): value for key, value in layer.items()} for layer in layers)
-    # A run's own recipe.yaml says where that run started. A new start takes its place.
-    replaced = {old for key, olds in _REPLACED_STARTS.items() if given.get(key) for old in olds}
-    values = {key: value for key, value in stored.items() if key not in replaced} | given
+    """Read a recipe, and apply `overrides` on top. Either alone is enough.
+
+    Args:
+        recipe: The path of a YAML file, or the name of a shipped recipe.
+        **overrides: Settings that outrank the file's. Their keys are the flags of `finetune train`.
+
+    Returns:
+        The checked settings, with defaults for all that neither the file nor `overrides` sets.
+
+    Raises:
+        UserError: The file cannot be read, a key is unknown, a value is bad, or two settings conflict.
+
+    Example:
+        >>> recipe = load_recipe("bookclaim", learning_rate=2e-6)
+        >>> recipe.learning_rate, recipe.global_batch_size
+        (2e-06, 2)
+    """
+    stored = _with_known_keys(read_yaml(find_file(recipe))) if recipe else {}
+    given = _with_known_keys(overrides)
+    for start, replaced_keys in _REPLACED_STARTS.items():
+        if given.get(start):
+            for key in replaced_keys:
+                stored.pop(key, None)
+    merged = stored | given
+    values = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in merged.items()}
     try:
-        return translated({key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in values.items()})
+        return translated(values)
     except ValidationError as error:
-        problems = [
-            (f"{item['loc'][0]}: " if item["loc"] else "")
-            + item["msg"].removeprefix("Value error, ")
-            + (f" (got {item['input']!r:.80})" if item["loc"] and not isinstance(item["input"], dict) else "")
-            for item in error.errors()
-        ]
-        raise UserError("Bad setting: " + "; ".join(problems) + ".") from None
+        raise UserError(f"Bad setting: {_describe_problems(error)}.") from None
 
 
 def flag_value(key: str, given: list[str]) -> Any:
-    """A setting's value, from the words that followed its flag."""
+    """Return a setting's value, given the words that followed its flag."""
     kind = KEYS[key].annotation
     kinds = (kind, *typing.get_args(kind))
     if not given:
-        if bool in kinds or key in ("fsdp", "resume_from_checkpoint"):
+        if bool in kinds or key in _TEXT_OR_BOOL_KEYS:
             return True
         raise UserError(f"--{key} needs a value.")
     if typing.get_origin(kind) is list:
         return [word for word in given if word]
     if len(given) > 1 and key != "fsdp":
         raise UserError(f"--{key} takes one value, but got {len(given)}: {' '.join(given)}. Quote a value with spaces.")
-    return None if type(None) in kinds and given[0].lower() in ("null", "none") else " ".join(given)
+    is_optional = type(None) in kinds
+    if is_optional and given[0].lower() in ("null", "none"):
+        return None
+    return " ".join(given)
 
 
 def dump_recipe(values: dict[str, Any]) -> str:
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=2**30)
+    """Return settings as the text of a recipe file, in their given order."""
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=_NEVER_WRAP)
 
 
 def describe_settings() -> dict[str, list[tuple[str, str, str]]]:
-    """Section -> (key, default, description), for `--help` and the settings page."""
+    """Return each section's settings as (key, default, description), for `--help` and the settings page."""
     sections: dict[str, list[tuple[str, str, str]]] = {}
     for key, field in KEYS.items():
         choices = choices_of(field.annotation)

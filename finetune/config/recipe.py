@@ -1,4 +1,7 @@
-"""The one schema for recipes and flags. `--help` and the settings page are generated from it."""
+"""`Recipe` is the one schema for recipe files and flags. `--help` and the settings page are generated from it.
+
+A flag's value arrives as text, so the types here also read the text forms of lists, mappings and times.
+"""
 
 import re
 from typing import Annotated, Any, Literal, cast, get_args, get_origin
@@ -20,7 +23,8 @@ _LORA_KEYS = (
     "alora_invocation_string",
 )
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-# Options of the stock Trainer that cannot change a step, and that our loop honours.
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+# These options of the stock Trainer cannot change a step, and our loop honours them.
 TRAINER_ARGS = {
     "eval_delay": int,
     "eval_on_start": bool,
@@ -34,13 +38,16 @@ TRAINER_ARGS = {
 
 
 def parse_seconds(value: Any) -> Any:
-    """Read 90, 90s, 45m, 12h, 2d, HH:MM:SS or D-HH:MM:SS."""
+    """Read a time as 90, 90s, 45m, 12h, 2d, HH:MM:SS or D-HH:MM:SS. A value that is not text is returned as it is."""
     if not isinstance(value, str):
         return value
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value.lower()):
-        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):
-        return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+    with_unit = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value.lower())
+    if with_unit:
+        amount, unit = with_unit.groups()
+        return float(amount) * _SECONDS_IN[unit or "s"]
+    as_clock = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)
+    if as_clock:
+        return sum(int(part or 0) * _SECONDS_IN[unit] for part, unit in zip(as_clock.groups(), "dhms", strict=True))
     raise ValueError("write a time as 90s, 45m, 12h, 2d or HH:MM:SS")
 
 
@@ -68,39 +75,70 @@ def as_mapping(value: Any) -> Any:
     return mapping
 
 
+def _split_words(names: list[str]) -> list[str]:
+    """Split each name at spaces and commas."""
+    return [word for name in names for word in re.findall(r"[^\s,]+", name)]
+
+
+def _split_numbers(value: Any) -> list[str]:
+    """Return the numbers in a list, a single number or a text. pydantic then converts each."""
+    return re.findall(r"[^\s,'\[\]]+", str(value or ""))
+
+
 Names = Annotated[list[str], BeforeValidator(_as_list)]
-Words = Annotated[Names, AfterValidator(lambda names: [w for name in names for w in re.findall(r"[^\s,]+", name)])]
-Numbers = Annotated[list[float], BeforeValidator(lambda value: re.findall(r"[^\s,'\[\]]+", str(value or "")))]
+Words = Annotated[Names, AfterValidator(_split_words)]
+Numbers = Annotated[list[float], BeforeValidator(_split_numbers)]
 Mapping = Annotated[dict[str, Any], BeforeValidator(as_mapping)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
 
 def choices_of(annotation: Any) -> list[str]:
-    """The words that a setting may be. Empty if it is not one of a few words."""
+    """Return the words that a setting of this type may be. The list is empty unless the type is a choice of words."""
     kinds = (annotation, *get_args(annotation))
     return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
 
 
 def setting(section: str, default: Any, description: str, path: bool = False, **limits: Any) -> Any:
-    """Declare a setting. With `path`, it may name a local file or folder, which a container must then mount."""
+    """Declare a setting. With `path`, the value may name a local file or folder, which a container must then mount."""
     return Field(default, description=description, json_schema_extra={"section": section, "path": path}, **limits)
 
 
 def section_of(declared: FieldInfo) -> str:
+    """Return the section of the help in which a setting is listed."""
     return str(cast(dict[str, Any], declared.json_schema_extra)["section"])
 
 
 def is_path(declared: FieldInfo) -> bool:
+    """Return whether a setting may name a local file or folder."""
     return bool(cast(dict[str, Any], declared.json_schema_extra)["path"])
 
 
-MODEL, ADAPTER, DATA, BATCH, OPTIMIZER = "Model", "Adapter", "Data", "Batch", "Optimizer and schedule"
+# These are the sections of `--help` and of the settings page.
+MODEL = "Model"
+ADAPTER = "Adapter"
+DATA = "Data"
 OBJECTIVE = "Objective"
-LAYOUT, SAVING, LOGGING = "Layout and memory", "Checkpoints", "Validation and logging"
+BATCH = "Batch"
+OPTIMIZER = "Optimizer and schedule"
+LAYOUT = "Layout and memory"
+SAVING = "Checkpoints"
+LOGGING = "Validation and logging"
 
 
 class Recipe(BaseModel):
-    """Every setting of a run. Build one with `load_recipe`, which reports mistakes as `UserError`."""
+    """Every setting of a run. A recipe is checked when it is built, and cannot be changed afterwards.
+
+    Build one with `load_recipe`, which also reads files, accepts other spellings of keys, and reports mistakes as
+    `UserError`. Calling the class itself reports them as pydantic's `ValidationError`.
+
+    Args:
+        **settings: Any of the fields, each of which has a default. `finetune train --help` describes them.
+
+    Example:
+        >>> recipe = load_recipe(model_name_or_path="Qwen/Qwen3-8B", lora_r=16, max_runtime="2h")
+        >>> recipe.lora_r, recipe.max_runtime
+        (16, 7200.0)
+    """
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
@@ -382,12 +420,14 @@ class Recipe(BaseModel):
     @field_validator("fsdp", mode="before")
     @classmethod
     def _fsdp_words(cls, value: Any) -> str:
-        text = (" ".join(map(str, value)) if isinstance(value, list) else str(value or "")).lower()
+        text = " ".join(map(str, value)) if isinstance(value, list) else str(value or "")
+        text = text.lower()
         words = {"true": "full_shard", "false": ""}.get(text, text).split()
-        if unknown := [word for word in words if word not in FSDP_WORDS]:
+        unknown = [word for word in words if word not in FSDP_WORDS]
+        if unknown:
             raise ValueError(f"'{unknown[0]}' is not one of {', '.join(FSDP_WORDS)}")
         if "no_shard" in words and {"full_shard", "shard_grad_op", "hybrid_shard"} & set(words):
-            raise ValueError("no_shard contradicts the other words")
+            raise ValueError("no_shard contradicts the other words, which ask for sharding, so remove it or them")
         return " ".join(words)
 
     @field_validator("resume_from_checkpoint", mode="before")
@@ -405,7 +445,9 @@ class Recipe(BaseModel):
     @field_validator("objective")
     @classmethod
     def _objective_in_one_spelling(cls, name: str) -> str:
-        return name.strip() if ":" in name else name.strip().lower().replace("-", "_")
+        if ":" in name:  # In `module:name`, the case matters.
+            return name.strip()
+        return name.strip().lower().replace("-", "_")
 
     @field_validator("loss_type")
     @classmethod
@@ -431,70 +473,143 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Recipe":
+        """Refuse settings that conflict, or that would silently do nothing."""
         if self.seq_parallel_size % self.ring_size:
             raise ValueError(f"ring_size {self.ring_size} must divide seq_parallel_size {self.seq_parallel_size}")
-        if (self.do_eval or self.eval_steps or not self.do_train) and not self.tokenized_mds_validation:
-            raise ValueError(
-                "do_eval, eval_steps and do_train false need data: set tokenized_mds_validation, or those to null"
-            )
+        self._check_validation_data()
         if self.init_optimizer_state and not self.init_from_checkpoint:
             raise ValueError("init_optimizer_state needs init_from_checkpoint")
         if self.load_best_model_at_end and not (self.tokenized_mds_validation and self.save_steps):
             raise ValueError("load_best_model_at_end needs tokenized_mds_validation, and save_steps above 0")
         if self.torch_compile and max(self.tensor_parallel_size, self.expert_parallel_size) > 1:
             raise ValueError("torch_compile cannot trace the exchanges of tensor or expert parallelism, so remove it")
-        if self.load_in_4bit and not (self.lora_r or self.init_from_adapter):
-            raise ValueError("weights in 4 bits cannot train, so load_in_4bit needs an adapter: set lora_r")
-        for key in (key for key in _LORA_KEYS if getattr(self, key)):
-            if self.init_from_adapter:
-                raise ValueError(f"init_from_adapter brings its own settings, so remove {key}")
-            if not self.lora_r:
-                raise ValueError(f"{key} does nothing without lora_r")
-        for needs, keys, met in (
-            ("warmup_stable_decay", ("decay_ratio", "decay_steps"), self.lr_scheduler_type == "warmup_stable_decay"),
-            ("shares, as in PATH@0.7", ("mixture_unit",), "@" in "".join(self.tokenized_mds_train)),
-        ):
-            for key in keys:
-                if not met and getattr(self, key) != Recipe.model_fields[key].default:
-                    raise ValueError(f"{key} does nothing without {needs}")
+        self._check_adapter()
+        if self.lr_scheduler_type != "warmup_stable_decay":
+            self._refuse_unused(("decay_ratio", "decay_steps"), needs="warmup_stable_decay")
+        if not any("@" in dataset for dataset in self.tokenized_mds_train):
+            self._refuse_unused(("mixture_unit",), needs="shares, as in PATH@0.7")
         if self.init_from_checkpoint and self.branch_from_checkpoint:
             raise ValueError("init_from_checkpoint and branch_from_checkpoint are two starts, so remove one")
         if self.ring_size > 1 and self.attention_kernel != "auto":
             raise ValueError("a ring always runs flash-attn's kernel, so leave attention_kernel at auto")
         return self
 
+    def _check_validation_data(self) -> None:
+        if self.tokenized_mds_validation:
+            return
+        asks_for_validation = {
+            "do_eval is true": self.do_eval,
+            "eval_steps is set": self.eval_steps,
+            "do_train is false": not self.do_train,
+        }
+        for reason, applies in asks_for_validation.items():
+            if applies:
+                raise ValueError(
+                    f"{reason}, but there is no validation data. Set tokenized_mds_validation, or remove that setting"
+                )
+
+    def _check_adapter(self) -> None:
+        if self.load_in_4bit and not (self.lora_r or self.init_from_adapter):
+            raise ValueError("weights in 4 bits cannot train, so load_in_4bit needs an adapter: set lora_r")
+        for key in _LORA_KEYS:
+            if not getattr(self, key):
+                continue
+            if self.init_from_adapter:
+                raise ValueError(f"init_from_adapter brings its own settings, so remove {key}")
+            if not self.lora_r:
+                raise ValueError(f"{key} does nothing without lora_r")
+
+    def _refuse_unused(self, keys: tuple[str, ...], needs: str) -> None:
+        """Refuse any of `keys` that is not at its default. `needs` names what these keys lack to have an effect."""
+        for key in keys:
+            if getattr(self, key) != Recipe.model_fields[key].default:
+                raise ValueError(f"{key} does nothing without {needs}")
+
     def paths(self) -> list[str]:
-        """Return every value that may name a local file or folder. Some of them may be Hub names, or text."""
+        """List every value that may name a local file or folder.
+
+        Returns:
+            The values as they were given, in the order of the fields. Some of them may be Hub names, or text.
+
+        Example:
+            >>> load_recipe(model_name_or_path="Qwen/Qwen3-8B", output_dir="runs/mine").paths()
+            ['Qwen/Qwen3-8B', 'runs/mine']
+        """
         values = [getattr(self, key) for key, declared in Recipe.model_fields.items() if is_path(declared)]
         return [each for value in values for each in _as_list(value)]
 
     def without_secrets(self) -> dict[str, Any]:
-        """Return the settings as they may be shown and stored."""
+        """Give the settings as they may be shown and stored.
+
+        Returns:
+            Every setting by its key, with secrets such as the password in a URL hidden.
+
+        Example:
+            >>> load_recipe(lora_r=16).without_secrets()["lora_r"]
+            16
+        """
         return {key: redact(value, is_path(Recipe.model_fields[key])) for key, value in self.model_dump().items()}
 
     @property
     def objective_name(self) -> str:
+        """The objective that the run uses. It is `objective`, except that a teacher turns `sft` into `selective`.
+
+        Example:
+            >>> load_recipe(teacher_name_or_path="Qwen/Qwen3-32B").objective_name
+            'selective'
+        """
         return "selective" if self.objective == "sft" and self.teacher_name_or_path else self.objective
 
     @property
     def other_models(self) -> dict[str, str]:
-        """The keys that name a model for the objective, with their values."""
-        return {key: name for key in ("teacher_name_or_path", "reference_name_or_path") if (name := getattr(self, key))}
+        """The keys that name a model for the objective, with their values. Keys that are unset are left out.
+
+        Example:
+            >>> load_recipe(objective="dpo", reference_name_or_path="models/sft").other_models
+            {'reference_name_or_path': 'models/sft'}
+        """
+        names = {key: getattr(self, key) for key in ("teacher_name_or_path", "reference_name_or_path")}
+        return {key: name for key, name in names.items() if name}
 
     @property
     def parent_checkpoint(self) -> str | None:
+        """The checkpoint that this run starts from as a new stage or a branch, or None if it is neither.
+
+        Example:
+            >>> load_recipe(init_from_checkpoint="runs/first/checkpoint-500").parent_checkpoint
+            'runs/first/checkpoint-500'
+        """
         return self.init_from_checkpoint or self.branch_from_checkpoint
 
     @property
     def deterministic(self) -> bool:
+        """Whether `trainer_args` asks for deterministic algorithms.
+
+        Example:
+            >>> load_recipe(trainer_args={"full_determinism": True}).deterministic
+            True
+        """
         return bool(self.trainer_args.get("full_determinism"))
 
     @property
     def best_metric(self) -> str | None:
-        """The validation metric whose best checkpoint is kept, if any is."""
-        name = self.trainer_args.get("metric_for_best_model") or ("loss" if self.load_best_model_at_end else None)
-        return name and f"eval_{name.removeprefix('eval_')}"
+        """The validation metric whose best checkpoint is kept, with the prefix `eval_`, or None if there is none.
+
+        Example:
+            >>> load_recipe(tokenized_mds_validation="data/validation", load_best_model_at_end=True).best_metric
+            'eval_loss'
+        """
+        name = self.trainer_args.get("metric_for_best_model")
+        if name:
+            return f"eval_{name.removeprefix('eval_')}"
+        return "eval_loss" if self.load_best_model_at_end else None
 
     @property
     def offloads(self) -> bool:
+        """Whether weights, gradients and optimizer state are kept in host memory.
+
+        Example:
+            >>> load_recipe(fsdp="full_shard offload").offloads
+            True
+        """
         return "offload" in self.fsdp

@@ -1,4 +1,4 @@
-"""Keys of ProLong, TRL and the stock Trainer that say what one of ours says, or have nothing to do here."""
+"""Accept the keys of ProLong, TRL and the stock Trainer that mean the same as one of ours, or have no effect here."""
 
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ SECTION = "Other spellings, and keys with no effect"
 
 
 class Spellings(BaseModel):
+    """Keys that a file or a flag may set, but that a `Recipe` does not keep."""
+
     config_overrides_json: Mapping = setting(SECTION, {}, "JSON text that is added to `config_overrides`.")
     gradient_accumulation_steps: int | None = setting(
         SECTION, None, "Multiplies `per_device_train_batch_size`.", ge=1, le=ROWS_PER_EPOCH
@@ -25,10 +27,11 @@ class Spellings(BaseModel):
     per_device_eval_batch_size: int | None = setting(SECTION, None, "`per_device_max_tokens` sizes validation.", ge=1)
 
 
-KEYS = Recipe.model_fields | Spellings.model_fields  # all that a file or a flag may set
+KEYS = Recipe.model_fields | Spellings.model_fields  # These are all the keys that a file or a flag may set.
 
 
 def translated(values: dict[str, Any]) -> Recipe:
+    """Build a recipe from `values`, with each of the other spellings turned into our key."""
     theirs = Spellings(**{key: value for key, value in values.items() if key in Spellings.model_fields})
     ours = Recipe(**{key: value for key, value in values.items() if key in Recipe.model_fields})
     changes: dict[str, Any] = {"config_overrides": ours.config_overrides | theirs.config_overrides_json}

@@ -1,1 +1,1 @@
-"""What a run will cost before it starts: its memory, its disk, its arithmetic and its hours."""
+"""This package estimates what a run will cost before it starts: its memory, disk, arithmetic and hours."""

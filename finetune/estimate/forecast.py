@@ -1,11 +1,16 @@
-"""What a job will need: memory, disk, arithmetic and hours, and which settings would do better. All are estimates."""
+"""Forecast a job's memory, disk, arithmetic and hours, and suggest settings that would do better. All are estimates.
+
+A suggestion is found by trying: the memory model and the clock are run again on a changed recipe or layout. Throughout,
+`per_node` is the ranks on each node, `capacity` is a GPU's usable bytes, and `host` is the bytes of a node's memory.
+A size that is not known is infinite.
+"""
 
 import bisect
 import dataclasses
 import itertools
 import math
 import shlex
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -18,7 +23,7 @@ from finetune.engine.memory import FP32, USABLE_SHARE, Footprint, MemoryModel
 from finetune.engine.parallel.apply import compute_dtype, likely_kernels
 from finetune.engine.parallel.splitting import split_sizes
 from finetune.engine.recompute import MemoryPlan
-from finetune.estimate.kernel_use import kernel_use
+from finetune.estimate.kernel_use import KernelUse, kernel_use
 from finetune.estimate.timing import Speed, run_flops, run_hours, step_traffic
 from finetune.models.rounding import Rounding
 from finetune.run.concerns import concerns
@@ -26,43 +31,82 @@ from finetune.run.run import Run
 from finetune.support.console import size
 from finetune.support.gpus import Gpu
 
-UTILISATION = 0.4
+UTILISATION = 0.4  # The share of a GPU's peak FLOPs that a run is assumed to reach.
+_ROW_SEARCH_LIMIT = 2**27  # The longest row that fits is sought below this many tokens.
+_EXPORT_COPIES = 3  # The export holds its largest tensor as it is rounded, padded and gathered.
+_TENSOR_SIZES = (1, 2, 4, 8)
+
+# These bounds decide whether a suggestion is worth making.
+_GROUPING_GAIN = 1.5  # Larger prefix groups must divide the compute by more than this.
+_MANY_CHECKPOINTS = 4  # The run must take more disk than this many checkpoints.
+_OFFLOAD_COST = 0.005  # Offload must cost this share of the time.
+_SLOW_ATTENTION = 1.25  # Attention must take more than this many times as long as on the best kernel.
+_MESH_GAIN = 0.95  # Another mesh must take at most this share of the time.
+
+
+class _Saving(TypedDict):
+    """How many times fewer tokens and FLOPs than a plain loop one size of prefix group needs."""
+
+    prefix_group_size: int
+    global_batch_size: int
+    token_saving: float
+    flop_saving: float
 
 
 def _fits(model: MemoryModel, capacity: float) -> bool:
     return model.footprint(choose(model, capacity)).peak <= capacity
 
 
+def _total_hours(run: Run, memory: MemoryPlan, per_node: int, speed: Speed) -> float:
+    return sum(run_hours(run, memory, per_node, speed).values())
+
+
 def _host_memory(run: Run, footprint: Footprint, per_node: int, on_cpu: bool) -> dict[str, int]:
-    """By part, for one node."""
-    each = {**footprint.host, "processes": PROCESS_BYTES, **({"tensors": footprint.peak} if on_cpu else {})}
+    """Return the bytes that one node needs in host memory, by part and as a "total"."""
+    per_rank = {**footprint.host, "processes": PROCESS_BYTES}
+    if on_cpu:
+        per_rank["tensors"] = footprint.peak
     rounding = Rounding(getattr(torch, run.export_dtype), run.recipe.export_rounding == "stochastic")
     if run.validation and rounding.changes_the_model(compute_dtype(run.recipe)):
-        each["copy during validation"] = FP32 * run.shape.trained_parameters // run.layout.shards
-    # The export holds its largest tensor as it is rounded, padded and gathered.
-    export = 3 * max(run.shape.trained_sizes, default=0) * (FP32 if run.export_dtype == "float32" else 2)
-    parts = {part: per_node * count for part, count in each.items()} | {"export": export}
+        per_rank["copy during validation"] = FP32 * run.shape.trained_parameters // run.layout.shards
+    parts = {part: per_node * count for part, count in per_rank.items()}
+    export_width = FP32 if run.export_dtype == "float32" else 2
+    parts["export"] = _EXPORT_COPIES * max(run.shape.trained_sizes, default=0) * export_width
     return parts | {"total": sum(parts.values())}
 
 
 def host_room(run: Run, per_node: int, host: float) -> float:
-    """What a node's memory leaves for each rank's tensors."""
-    return (host - _host_memory(run, Footprint({}, {}), per_node, on_cpu=False)["total"]) / per_node
+    """Return the bytes that a node's memory leaves for each rank's tensors."""
+    without_tensors = _host_memory(run, Footprint({}, {}), per_node, on_cpu=False)["total"]
+    return (host - without_tensors) / per_node
 
 
 def _longest_row(run: Run, model: MemoryModel, per_node: int, capacity: float, host: float) -> dict[str, Any]:
-    """Chunks make the host the limit. Where its size is not known, no keys may wait there."""
+    """Return the forecast's entries on the longest row that would fit.
 
-    def at(length: int) -> tuple[MemoryPlan, int, bool]:
+    Chunks make the host's memory the limit. Where its size is not known, no keys may wait there, and no chunks are
+    added to what the recipe asks for.
+    """
+
+    def try_row(length: int) -> tuple[MemoryPlan, int, bool]:
+        """Return the memory plan for a row of this length, its bytes on the host, and whether the row fits."""
         longer = dataclasses.replace(model, demand=model.demand.for_row(length))
-        footprint = longer.footprint(memory := choose(longer, capacity, host_room(run, per_node, host)))
+        memory = choose(longer, capacity, host_room(run, per_node, host))
+        footprint = longer.footprint(memory)
         on_host = _host_memory(run, footprint, per_node, on_cpu=False)["total"]
-        is_bounded = host < math.inf or not (memory.chunk_tokens or longer.demand.frozen) or not memory.stores_on_host
-        is_allowed = host < math.inf or memory.chunk_tokens == run.recipe.chunk_tokens
-        return memory, on_host, footprint.peak <= capacity and on_host <= host and is_bounded and is_allowed
+        fits = footprint.peak <= capacity and on_host <= host
+        if host == math.inf:
+            keys_wait_on_host = (memory.chunk_tokens or longer.demand.frozen) and memory.stores_on_host
+            fits = fits and not keys_wait_on_host and memory.chunk_tokens == run.recipe.chunk_tokens
+        return memory, on_host, fits
 
-    longest = bisect.bisect_left(range(1, 2**27), True, key=lambda length: not at(length)[2])
-    memory, on_host, _ = at(max(1, longest))
+    def is_too_long(length: int) -> bool:
+        _, _, fits = try_row(length)
+        return not fits
+
+    # The lengths start at 1, so the index of the first that is too long is the last that fits.
+    longest = bisect.bisect_left(range(1, _ROW_SEARCH_LIMIT), True, key=is_too_long)
+    memory, on_host, _ = try_row(max(1, longest))
     return {
         "longest_row": longest,
         "longest_row_memory_level": str(memory),
@@ -71,145 +115,178 @@ def _longest_row(run: Run, model: MemoryModel, per_node: int, capacity: float, h
     }
 
 
-def _savings(run: Run, levels: tuple[str, ...]) -> list[dict[str, Any]]:
-    """Over one epoch. Where a group is larger than the batch, the batch grows to hold it."""
+def _savings(run: Run, levels: tuple[str, ...]) -> list[_Saving]:
+    """Return what each size of prefix group saves over one epoch. A batch that is smaller than the group grows."""
     savings = []
     for group_size in sorted({*GROUP_SIZES, run.recipe.prefix_group_size}):
-        order = make_order(
-            run.train,
-            max(group_size, run.layout.batch),
-            group_size,
-            run.recipe.seed,
-            run.recipe.mixture_unit,
-            bool(run.order.shares),
-        )
+        batch = max(group_size, run.layout.batch)
+        has_shares = bool(run.order.shares)
+        order = make_order(run.train, batch, group_size, run.recipe.seed, run.recipe.mixture_unit, has_shares)
         budget = run.recipe.per_device_max_tokens or default_max_tokens(run.train, order)
         planner = dataclasses.replace(run.planner, max_tokens=budget)
         work = estimate_work(run.train, order, planner, order.steps_per_epoch)
         savings.append(
-            {
-                "prefix_group_size": group_size,
-                "global_batch_size": order.batch,
-                "token_saving": token_saving(work),
-                "flop_saving": plain_flops(run.shape, work) / executed_flops(run.shape, work, levels),
-            }
+            _Saving(
+                prefix_group_size=group_size,
+                global_batch_size=order.batch,
+                token_saving=token_saving(work),
+                flop_saving=plain_flops(run.shape, work) / executed_flops(run.shape, work, levels),
+            )
         )
     return savings
 
 
-def _suggestions(
-    run: Run, model: MemoryModel, per_node: int, capacity: float, savings: list[dict[str, Any]]
-) -> list[str]:
-    recipe, layout, tokens = run.recipe, run.layout, run.largest_micro_batch
+def _ways_to_fit(run: Run, model: MemoryModel, per_node: int, capacity: float) -> list[str]:
+    """Suggest the mildest changes with which the job fits the GPUs, unless it fits already."""
+    recipe = run.recipe
+    layout = run.layout
 
     def fits(length: int | None = None, /, **changes: Any) -> bool:
-        other = recipe.model_copy(update={"global_batch_size": None, **changes})
+        other_recipe = recipe.model_copy(update={"global_batch_size": None, **changes})
         demand = model.demand.for_row(length) if length else model.demand
-        spread = resolve_layout(other, layout.ranks, per_node, layout.batch)
-        return _fits(dataclasses.replace(model, recipe=other, layout=spread, demand=demand), capacity)
+        other_layout = resolve_layout(other_recipe, layout.ranks, per_node, layout.batch)
+        return _fits(dataclasses.replace(model, recipe=other_recipe, layout=other_layout, demand=demand), capacity)
 
-    found = []
-    if not fits():
-        auto = {"memory_level": "auto"}
-        sharded = {**auto, "fsdp": "full_shard offload" if recipe.offloads else "full_shard"}
-        spread = {**sharded, "seq_parallel_size": layout.ranks // layout.tensor}
-        for changes in (
-            auto,
-            sharded,
-            spread,
-            {**spread, "bf16": True},
-            {**spread, "bf16": True, "fsdp": "full_shard offload"},
-        ):
-            if fits(**changes):
-                flags = " ".join(f"--{key} {str(v).lower()}" for key, v in changes.items() if getattr(recipe, key) != v)
-                found.append(f"It fits with: {flags}")
-                break
-        if run.longest_document < tokens and fits(run.longest_document):
-            found.append(f"It fits with: --per_device_max_tokens {run.longest_document}")
-        found = found or ["Nothing fits on these GPUs. Use more or larger ones, or shorter rows."]
-    if not recipe.bf16 and not model.on_cpu:
-        found.append("Set bf16. In fp32 a GPU has no flash attention, and takes many times the hours shown.")
-    now, best = next(s for s in savings if s["prefix_group_size"] == recipe.prefix_group_size), savings[-2]
-    if (gain := best["flop_saving"] / now["flop_saving"]) > 1.5:
-        found.append(
-            f"--prefix_group_size {best['prefix_group_size']} --global_batch_size {best['global_batch_size']} needs "
-            f"{gain:.1f}x less compute. It changes which rows meet in a step, so sweep the learning rate."
+    if fits():
+        return []
+    auto = {"memory_level": "auto"}
+    sharded = {**auto, "fsdp": "full_shard offload" if recipe.offloads else "full_shard"}
+    sequence_parallel = {**sharded, "seq_parallel_size": layout.ranks // layout.tensor}
+    in_bf16 = {**sequence_parallel, "bf16": True}
+    offloaded = {**in_bf16, "fsdp": "full_shard offload"}
+    ways = []
+    for changes in (auto, sharded, sequence_parallel, in_bf16, offloaded):
+        if fits(**changes):
+            flags = [f"--{key} {str(value).lower()}" for key, value in changes.items() if getattr(recipe, key) != value]
+            ways.append(f"It fits with: {' '.join(flags)}")
+            break
+    if run.longest_document < run.largest_micro_batch and fits(run.longest_document):
+        ways.append(f"It fits with: --per_device_max_tokens {run.longest_document}")
+    return ways or ["Nothing fits on these GPUs. Use more or larger ones, or shorter rows."]
+
+
+def _better_settings(run: Run, on_cpu: bool, savings: list[_Saving]) -> list[str]:
+    """Suggest settings that save much compute or disk."""
+    recipe = run.recipe
+    advice = []
+    if not recipe.bf16 and not on_cpu:
+        advice.append("Set bf16. In fp32 a GPU has no flash attention, and takes many times the hours shown.")
+    current = next(saving for saving in savings if saving["prefix_group_size"] == recipe.prefix_group_size)
+    proposed = savings[-2]  # This is the second largest size of group.
+    gain = proposed["flop_saving"] / current["flop_saving"]
+    if gain > _GROUPING_GAIN:
+        advice.append(
+            f"--prefix_group_size {proposed['prefix_group_size']} --global_batch_size {proposed['global_batch_size']} "
+            f"needs {gain:.1f}x less compute. It changes which rows meet in a step, so sweep the learning rate."
         )
-    if layout.ring > 1:
-        found.append("Under a ring, each document computes its own prefix. Where the rows fit, use ring_size 1.")
-    if not recipe.save_total_limit and run.disk_bytes() > 4 * run.checkpoint_bytes():
-        found.append(f"Set save_total_limit: each checkpoint takes {size(run.checkpoint_bytes())}, and all are kept.")
-    return found
+    if run.layout.ring > 1:
+        advice.append("Under a ring, each document computes its own prefix. Where the rows fit, use ring_size 1.")
+    if not recipe.save_total_limit and run.disk_bytes() > _MANY_CHECKPOINTS * run.checkpoint_bytes():
+        advice.append(f"Set save_total_limit: each checkpoint takes {size(run.checkpoint_bytes())}, and all are kept.")
+    return advice
 
 
 def _without_offload(
     run: Run, model: MemoryModel, per_node: int, capacity: float, speed: Speed, hours: float
 ) -> list[str]:
-    """State on the GPUs takes room from activations, so dropping offload is advised only where it still saves time."""
-    recipe = run.recipe.model_copy(update={"fsdp": run.recipe.fsdp.replace("offload", "").strip() or "full_shard"})
-    if not _fits(model := dataclasses.replace(model, recipe=recipe), capacity):
+    """Suggest dropping offload, but only where that saves time, since state on the GPUs takes room from activations."""
+    fsdp = run.recipe.fsdp.replace("offload", "").strip() or "full_shard"
+    recipe = run.recipe.model_copy(update={"fsdp": fsdp})
+    model = dataclasses.replace(model, recipe=recipe)
+    if not _fits(model, capacity):
         return []
     memory = choose(model, capacity)
     other = dataclasses.replace(run, recipe=recipe, planner=fitted(run.planner, memory))
-    saved = 1 - sum(run_hours(other, memory, per_node, speed).values()) / hours
+    saved = 1 - _total_hours(other, memory, per_node, speed) / hours
     advice = f"The state fits on the GPUs, and offload costs {saved:.0%} of the time. Drop it: --fsdp "
-    return [advice + shlex.quote(recipe.fsdp)] if saved >= 0.005 else []
+    return [advice + shlex.quote(fsdp)] if saved >= _OFFLOAD_COST else []
 
 
-def _faster_kernel(run: Run, share: float) -> str:
+def _faster_kernel(run: Run, attention: KernelUse) -> list[str]:
+    """Suggest another kernel where FlashAttention-2 slows attention, and a ring does not force that kernel."""
+    is_slowed = attention.slowdown.full > _SLOW_ATTENTION and Flash2.name in attention.shares
+    if not is_slowed or not run.recipe.bf16 or run.layout.ring > 1:
+        return []
     is_chosen = run.recipe.attention_kernel != "auto"
     fix = "Set attention_kernel auto" if is_chosen else "The `flash4` extra has a faster kernel for all blocks"
-    return f"FlashAttention-2 gets {share:.0%} of attention, and is slow on this GPU. {fix}."
+    return [f"FlashAttention-2 gets {attention.shares[Flash2.name]:.0%} of attention, and is slow on this GPU. {fix}."]
 
 
 def _other_meshes(
     run: Run, model: MemoryModel, per_node: int, capacity: float, speed: Speed, hours: float
 ) -> list[str]:
-    """Tensor and expert parallelism, where they save a twentieth of the time, or make the job fit. The steps stay."""
-    layout, found, fits_now = run.layout, [], _fits(model, capacity)
-    tensors = [n for n in (1, 2, 4, 8) if layout.group % n == 0 and per_node % n == 0]
-    for tensor, experts in itertools.product(tensors, {1, layout.experts, per_node, layout.ranks}):
+    """Suggest tensor and expert parallelism where they save time or make the job fit. The steps stay the same."""
+    layout = run.layout
+    fits_now = _fits(model, capacity)
+    tensor_sizes = [tensor for tensor in _TENSOR_SIZES if layout.group % tensor == 0 and per_node % tensor == 0]
+    expert_sizes = {1, layout.experts, per_node, layout.ranks}
+    candidates = []
+    for tensor, experts in itertools.product(tensor_sizes, expert_sizes):
         other = dataclasses.replace(layout, sequence=layout.group // tensor, tensor=tensor, experts=experts)
         if other == layout or layout.ring > 1 or split_sizes(run.shape, other) != (tensor, experts):
             continue
         changed = dataclasses.replace(model, layout=other)
-        if changed.footprint(memory := choose(changed, capacity)).peak <= capacity:
+        memory = choose(changed, capacity)
+        if changed.footprint(memory).peak <= capacity:
             variant = dataclasses.replace(run, layout=other, planner=fitted(run.planner, memory))
-            found.append((sum(run_hours(variant, memory, per_node, speed).values()), tensor, experts))
-    if not found or (fits_now and min(found)[0] > 0.95 * hours) or run.recipe.torch_compile:
+            candidates.append((_total_hours(variant, memory, per_node, speed), tensor, experts))
+    if not candidates or run.recipe.torch_compile:
         return []
-    time, tensor, experts = min(found)
-    flags = f"--seq_parallel_size {layout.group // tensor} --tensor_parallel_size {tensor} " * (tensor != layout.tensor)
-    flags = (flags + f"--expert_parallel_size {experts}" * (experts != layout.experts)).strip()
-    return [f"It takes {1 - time / hours:.0%} less time with: {flags}" if fits_now else f"It also fits with: {flags}"]
+
+    best_hours, tensor, experts = min(candidates)
+    if fits_now and best_hours > _MESH_GAIN * hours:
+        return []
+    flags = []
+    if tensor != layout.tensor:
+        flags.append(f"--seq_parallel_size {layout.group // tensor} --tensor_parallel_size {tensor}")
+    if experts != layout.experts:
+        flags.append(f"--expert_parallel_size {experts}")
+    benefit = f"It takes {1 - best_hours / hours:.0%} less time" if fits_now else "It also fits"
+    return [f"{benefit} with: {' '.join(flags)}"]
 
 
 def forecast(
     run: Run, per_node: int, gpu: Gpu | None, utilisation: float = UTILISATION, host: float = math.inf
 ) -> dict[str, Any]:
-    """With no `gpu`, for CPU ranks, whose memory and speed are not known. `host` is each node's memory."""
+    """Return the forecast that `finetune plan` shows.
+
+    Args:
+        run: The resolved run.
+        per_node: The ranks on each node.
+        gpu: The kind of GPU. None means CPU ranks, whose memory and speed are not known.
+        utilisation: The share of the GPU's peak FLOPs that the run is assumed to reach.
+        host: The bytes of each node's memory.
+    """
+    on_cpu = gpu is None
     generation = gpu.generation if gpu else 0
     kernels = likely_kernels(run.shape, run.recipe, run.layout, generation) if gpu else ()
-    recipe, model, tokens = run.recipe, run.memory_model(gpu is None, kernels, generation), run.largest_micro_batch
+    model = run.memory_model(on_cpu, kernels, generation)
+    tokens = run.largest_micro_batch
     capacity = gpu.memory * USABLE_SHARE if gpu else math.inf
     memory = choose(model, capacity, host_room(run, per_node, host))
     footprint = model.footprint(memory)
     run = dataclasses.replace(run, planner=fitted(run.planner, memory))
-    on_host = _host_memory(run, footprint, per_node, on_cpu=gpu is None)
+    on_host = _host_memory(run, footprint, per_node, on_cpu)
+
     work = estimate_work(run.train, run.order, run.planner, run.schedule.steps)
-    flops, savings = run_flops(run, memory.levels), _savings(run, memory.levels)
+    flops = run_flops(run, memory.levels)
+    savings = _savings(run, memory.levels)
     attention = kernel_use(run, generation)
     speed = Speed(gpu.flops * utilisation, attention.slowdown) if gpu else None
     hours = run_hours(run, memory, per_node, speed) if speed else {}
-    suggestions = _suggestions(run, model, per_node, capacity, savings)
-    if speed and recipe.offloads:
-        suggestions[:0] = _without_offload(run, model, per_node, capacity, speed, sum(hours.values()))
-    if attention.slowdown.full > 1.25 and recipe.bf16 and Flash2.name in attention.shares and run.layout.ring == 1:
-        suggestions.append(_faster_kernel(run, attention.shares[Flash2.name]))
-    if speed:
-        suggestions += _other_meshes(run, model, per_node, capacity, speed, sum(hours.values()))
+    total_hours = sum(hours.values())
+
+    suggestions = []
     if on_host["total"] > host:
-        suggestions.insert(0, "The host's memory is too small. Offload less, drop async_save, or use more nodes.")
+        suggestions.append("The host's memory is too small. Offload less, drop async_save, or use more nodes.")
+    if speed and run.recipe.offloads:
+        suggestions += _without_offload(run, model, per_node, capacity, speed, total_hours)
+    suggestions += _ways_to_fit(run, model, per_node, capacity)
+    suggestions += _better_settings(run, model.on_cpu, savings)
+    suggestions += _faster_kernel(run, attention)
+    if speed:
+        suggestions += _other_meshes(run, model, per_node, capacity, speed, total_hours)
+
     return {
         "gpu": gpu and gpu.name,
         "layout": str(run.layout),
@@ -236,9 +313,9 @@ def forecast(
         "flops_needed": flops["arithmetic"] + flops.get("scoring", 0.0),
         "attention_kernels": attention.shares,
         "utilisation": utilisation,
-        "hours": sum(hours.values()) if gpu else None,
+        "hours": total_hours if gpu else None,
         "hours_by_part": hours,
         "traffic": step_traffic(run, memory, per_node),
         "savings": savings,
-        "suggestions": suggestions + concerns(run, on_cpu=gpu is None),
+        "suggestions": suggestions + concerns(run, on_cpu=on_cpu),
     }
