@@ -1,4 +1,8 @@
-"""Which kernel a run uses. `auto` is a fixed order of preference, never a timing, so that a resumed run repeats."""
+"""This module chooses the kernel that a run uses.
+
+`auto` takes the first kernel in `KERNELS` that suits the model and passes its self-check. The order of preference is
+fixed and never depends on a timing, so that a resumed run repeats the choice.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,7 +11,7 @@ from typing import Any
 import torch
 
 from finetune.engine.attention.isolated_check import Verdict, check_kernel
-from finetune.engine.attention.kernels.base import Declared, Kernel, KernelNeed
+from finetune.engine.attention.kernels.base import BLACKWELL, HOPPER, Declared, Kernel, KernelNeed
 from finetune.engine.attention.kernels.cpu import CpuFlash
 from finetune.engine.attention.kernels.cudnn import Cudnn
 from finetune.engine.attention.kernels.delta import FlaDelta, TorchDelta
@@ -22,36 +26,47 @@ KERNELS: dict[str, type[Kernel]] = {
     kind.name: kind for kind in (Flash3, Flash4, Cudnn, Flash2, Efficient, CpuFlash, Portable)
 }
 DELTA_KERNELS = {kind.name: kind for kind in (FlaDelta, TorchDelta)}
-_CUDNN_IS_FASTER = (9, 10)  # Hopper, and Blackwell's data-centre cards
+_CUDNN_IS_FASTER = (HOPPER, BLACKWELL)
 
 
 @dataclass(frozen=True)
 class Choice:
-    kernel: Any
-    error: float  # in its self-check
+    """A choice holds a kernel that has passed its self-check on every rank."""
+
+    kernel: Any  # This is a `Kernel` or a `DeltaKernel`, as was asked for. It is None under a ring.
+    error: float  # This is the largest relative error in the self-check.
 
 
 def kernel_need(
     device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, *features: str
 ) -> KernelNeed:
+    """Return a `KernelNeed` that has the generation of `device` filled in."""
     return KernelNeed(device, dtype, heads, kv_heads, dim, frozenset(features), devices.generation(device))
 
 
 def alone(verdict: Verdict) -> list[Verdict]:
-    """The `gather` of a rank that chooses a kernel for itself."""
+    """Serve as the `gather` of a rank that chooses a kernel for itself."""
     return [verdict]
 
 
 def _objection(kind: type[Declared], need: KernelNeed, named: bool) -> str | None:
+    """Return why a kernel should not be taken, if there is a reason. Speed is no reason if the user `named` it."""
     if kind.name == Cudnn.name and not named and need.generation not in _CUDNN_IS_FASTER:
         return "FlashAttention-2 is faster on this GPU"
     return kind.objection(need)
 
 
 def likely_kernel(name: str, need: KernelNeed, kinds: Mapping[str, type[Declared]] = KERNELS) -> str:
-    """What `choose_kernel` will take if no self-check fails. For planning, where the device is not at hand."""
-    suited = (kind.name for kind in kinds.values() if not _objection(kind, need, named=False))
-    return next(suited, "") if name == "auto" else name
+    """Return the name of the kernel that `choose_kernel` will take if no self-check fails, or "" if none suits.
+
+    This serves planning, where the device is not at hand.
+    """
+    if name != "auto":
+        return name
+    for kind in kinds.values():
+        if not _objection(kind, need, named=False):
+            return kind.name
+    return ""
 
 
 def choose_kernel(
@@ -62,11 +77,19 @@ def choose_kernel(
 ) -> Choice:
     """Return the named kernel, or the first that suits and passes its self-check on every rank.
 
-    All ranks call this together. `gather` gives each of them the verdicts of all.
+    All ranks call this function together.
+
+    Args:
+        name: A key of `kinds`, or "auto".
+        gather: Takes this rank's verdict, and returns the verdicts of all ranks.
+        kinds: The kernels to choose among, in order of preference.
     """
-    named, failure = name != "auto", ""
-    for kind in [kinds[name]] if named else kinds.values():
-        objections = [v.problem for v in gather(Verdict(problem=_objection(kind, need, named))) if v.problem]
+    named = name != "auto"
+    candidates = [kinds[name]] if named else list(kinds.values())
+    failure = ""
+    for kind in candidates:
+        verdicts = gather(Verdict(problem=_objection(kind, need, named)))
+        objections = [verdict.problem for verdict in verdicts if verdict.problem]
         if objections and named:
             raise UserError(f"attention_kernel {name} cannot be used: {objections[0]}. Set attention_kernel auto.")
         if objections:

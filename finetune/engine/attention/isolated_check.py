@@ -1,4 +1,8 @@
-"""A kernel's self-check, run in a child process on a GPU: after one bad CUDA call, a process can make no good one."""
+"""This module runs a kernel's self-check where a failure can do no harm.
+
+After one bad CUDA call, a process can make no good one. So a GPU kernel is checked in a child process, which runs this
+module as a script and prints its verdict as a line of JSON.
+"""
 
 import dataclasses
 import functools
@@ -16,29 +20,53 @@ from finetune.engine.attention.selfcheck import TOLERANCE, delta_error, kernel_e
 from finetune.support.console import log
 from finetune.support.errors import first_line
 
-TIMEOUT_SECONDS = 600  # importing torch from a busy shared disk can take minutes
-_DEVICE_BUSY = 75  # the child's exit status
+TIMEOUT_SECONDS = 600  # Importing torch from a busy shared disk can take minutes.
+_DEVICE_BUSY = 75  # The child exits with this status if it cannot open the device.
+_MOST_QUOTED = 300  # A verdict quotes at most this many characters of the child's error.
 
 
 @dataclass(frozen=True)
 class Verdict:
-    error: float = 0.0
-    problem: str | None = None
+    """A verdict says whether a kernel may be used on one rank."""
+
+    error: float = 0.0  # This is the largest relative error of a self-check that passed.
+    problem: str | None = None  # This says why the kernel may not be used. None means that it may.
 
 
 def _check_here(kind: type[Declared], need: KernelNeed) -> Verdict:
+    """Run the self-check in this process."""
     try:
-        error = (kernel_error if issubclass(kind, Kernel) else delta_error)(kind.for_self_check(), need)
-    except Exception as failure:  # an import or an operator may raise anything
+        measure_error = kernel_error if issubclass(kind, Kernel) else delta_error
+        error = measure_error(kind.for_self_check(), need)
+    except Exception as failure:  # An import or an operator may raise anything.
         return Verdict(problem=f"it raised {type(failure).__name__}: {first_line(failure)}")
-    if not error <= (allowed := TOLERANCE[need.dtype]):
+    allowed = TOLERANCE[need.dtype]
+    if not error <= allowed:  # Written in this way, the comparison also refuses a NaN.
         return Verdict(problem=f"it differs from its definition by {error:.1e}, and {allowed:.0e} is allowed")
     return Verdict(error)
 
 
+def _need_to_json(need: KernelNeed) -> str:
+    plain_fields = {
+        "device": str(need.device),
+        "dtype": str(need.dtype).removeprefix("torch."),
+        "features": list(need.features),
+    }
+    return json.dumps(vars(need) | plain_fields)
+
+
+def _need_from_json(text: str) -> KernelNeed:
+    fields = json.loads(text)
+    fields["device"] = torch.device(fields["device"])
+    fields["dtype"] = getattr(torch, fields["dtype"])
+    fields["features"] = frozenset(fields["features"])
+    return KernelNeed(**fields)
+
+
 def check_in_child(kind: type[Declared], need: KernelNeed) -> Verdict:
-    spelt = {"device": str(need.device), "dtype": str(need.dtype).removeprefix("torch."), "features": [*need.features]}
-    command = [sys.executable, "-m", __name__, f"{kind.__module__}:{kind.__qualname__}", json.dumps(vars(need) | spelt)]
+    """Run the self-check in a child process, or in this process if the device admits no second one."""
+    class_path = f"{kind.__module__}:{kind.__qualname__}"
+    command = [sys.executable, "-m", __name__, class_path, _need_to_json(need)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         child = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, env=environment)
@@ -48,29 +76,34 @@ def check_in_child(kind: type[Declared], need: KernelNeed) -> Verdict:
         log.warning(f"{need.device} admits no second process, so {kind.name} is checked in the one that trains.")
         return _check_here(kind, need)
     if child.returncode:
-        last_words = child.stderr.strip().rpartition("\n")[2][:300]
-        return Verdict(problem=f"its process died with status {child.returncode} ({last_words or 'no message'})")
-    return Verdict(**json.loads(child.stdout.splitlines()[-1]))
+        last_error_line = child.stderr.strip().rpartition("\n")[2]
+        message = last_error_line[:_MOST_QUOTED] or "no message"
+        return Verdict(problem=f"its process died with status {child.returncode} ({message})")
+    last_line = child.stdout.splitlines()[-1]
+    return Verdict(**json.loads(last_line))
 
 
 @functools.cache
 def check_kernel(kind: type[Declared], need: KernelNeed) -> Verdict:
-    """Run the self-check. A kernel in plain torch, which lists no generations of GPU, cannot poison a device."""
-    return check_in_child(kind, need) if kind.generations and need.device.type != "cpu" else _check_here(kind, need)
+    """Run the self-check, once for each kernel and need."""
+    # A kernel that lists no generations of GPU is written in plain torch, and cannot poison a device.
+    if kind.generations and need.device.type != "cpu":
+        return check_in_child(kind, need)
+    return _check_here(kind, need)
 
 
-def _main(path: str, given: str) -> None:
-    values = json.loads(given)
-    device, dtype = torch.device(values["device"]), getattr(torch, values["dtype"])
-    need = KernelNeed(**values | {"device": device, "dtype": dtype, "features": frozenset(values["features"])})
+def _main(class_path: str, need_json: str) -> None:
+    """Do the child's work: check the kernel, and print the verdict on a line by itself."""
+    need = _need_from_json(need_json)
     try:
-        if device.type != "cpu":
-            torch.accelerator.set_device_index(device.index)
-        torch.zeros(1, device=device)
-    except RuntimeError:  # as in the exclusive compute mode that some clusters set
+        if need.device.type != "cpu":
+            torch.accelerator.set_device_index(need.device.index)
+        torch.zeros(1, device=need.device)
+    except RuntimeError:  # This happens in the exclusive compute mode that some clusters set.
         sys.exit(_DEVICE_BUSY)
     torch.use_deterministic_algorithms(DETERMINISTIC in need.features)
-    print("\n" + json.dumps(dataclasses.asdict(_check_here(pkgutil.resolve_name(path), need))))
+    verdict = _check_here(pkgutil.resolve_name(class_path), need)
+    print("\n" + json.dumps(dataclasses.asdict(verdict)))
 
 
 if __name__ == "__main__":

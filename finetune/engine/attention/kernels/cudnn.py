@@ -1,12 +1,12 @@
-"""cuDNN's attention for large blocks, with FlashAttention-2 for the rest.
+"""This kernel runs cuDNN's attention for large blocks, and FlashAttention-2 for the rest.
 
 cuDNN is the faster of the two on Hopper and Blackwell, but it builds two plans for each new shape and never frees them.
 So it gets only large blocks, and those in few shapes:
 
 - Queries are padded to one of a few lengths. The results of the added queries are dropped.
 - The keys of a causal block are padded alike, since no real query sees the added ones.
-- The keys of an unmasked block cannot be padded, because every query would see them. They are cut into pieces whose
-  lengths are powers of two. FlashAttention-2 takes the short rest, and the results merge by log-sum-exp.
+- The keys of an unmasked block cannot be padded, because every query would see them. They are divided into spans
+  whose lengths are powers of two. FlashAttention-2 takes the short rest, and the results merge by log-sum-exp.
 
     91,000 keys  =  65,536 + 16,384 + 8,192   on cuDNN   +   888   on FlashAttention-2
 
@@ -23,6 +23,7 @@ from torch import Tensor
 
 from finetune.engine.attention.blocks import Blocks
 from finetune.engine.attention.kernels.base import (
+    HOPPER,
     WINDOWS,
     Grads,
     Kernel,
@@ -35,12 +36,14 @@ from finetune.engine.attention.kernels.base import (
 from finetune.engine.attention.kernels.flash import INDEX_LIMIT, Flash2, has_gpu_build
 from finetune.support.errors import first_line
 
-# Query-key pairs x heads x head size: a causal block of 4,096 tokens with 32 heads of 128. By estimate, such a block
-# saves 20 ms over the layers of an 8B model, so its two plans are repaid once the shape has come 4 to 40 times.
+# A block is large if its query-key pairs x heads x head size reach this. A causal block of 4,096 tokens with 32 heads
+# of 128 just does. By estimate, such a block saves 20 ms over the layers of an 8B model, so its two plans are repaid
+# once the shape has come 4 to 40 times.
 LARGE_BLOCK = 2**35
-_ALIGNMENT = 128  # tokens
-_FEWEST_KEYS = 1024  # For a shorter piece, merging its result would cost more than cuDNN saves.
+_ALIGNMENT = 128  # Every length that cuDNN gets is a multiple of this many tokens.
+_FEWEST_KEYS = 1024  # For a shorter span, merging its result would cost more than cuDNN saves.
 _OLDEST_VERSION = 91501  # torch itself avoids 9.15.0 and earlier.
+_WIDEST_HEAD = 128  # Only on Hopper does cuDNN take wider heads.
 
 
 def _power_of_two_within(length: int) -> int:
@@ -54,41 +57,48 @@ def padded_length(length: int, causal: bool = True) -> int:
     unmasked block has 8, because each of them comes with several lengths of keys.
     """
     power = _power_of_two_within(length)
-    step = max(min(power // 16, 1024), power // 64) if causal else power // 8
-    return length + -length % max(step, _ALIGNMENT)
+    if causal:
+        step = min(power // 16, 1024)
+        step = max(step, power // 64)
+    else:
+        step = power // 8
+    step = max(step, _ALIGNMENT)
+    padding = -length % step
+    return length + padding
 
 
 def key_pieces(queries: int, keys: int, causal: bool, width: int, large: int = LARGE_BLOCK) -> list[int]:
-    """Return the lengths of the pieces of a block's keys that cuDNN takes, from the first key on.
+    """Return the lengths of the spans of a block's keys that cuDNN takes, from the first key on.
 
-    The block has no window, and `width` is its heads times their size. A causal block is one piece, or has none.
+    The block has no window, and `width` is its heads times their size. A causal block is one span, or has none.
     """
     if padded_length(queries, causal) * width >= INDEX_LIMIT:
         return []
     if causal:
-        is_large = queries >= _ALIGNMENT // 2 and queries * keys // 2 * width >= large
+        pairs = queries * keys // 2
+        is_large = queries >= _ALIGNMENT // 2 and pairs * width >= large
         return [keys] if is_large else []
     fewest_keys = _FEWEST_KEYS if large else _ALIGNMENT
     most_keys = _power_of_two_within((INDEX_LIMIT - 1) // width)
-    pieces = []
+    spans = []
     while keys >= fewest_keys:
-        piece = min(_power_of_two_within(keys), most_keys)
-        if queries * piece * width < large:
+        span = min(_power_of_two_within(keys), most_keys)
+        if queries * span * width < large:
             break
-        pieces.append(piece)
-        keys -= piece
-    return pieces
+        spans.append(span)
+        keys -= span
+    return spans
 
 
 def _dense(tensor: Tensor, length: int) -> Tensor:
-    """(tokens, heads, dim) -> (1, heads, length, dim), with one order of strides, as cuDNN's backward needs."""
+    """Pad (tokens, heads, dim) to (1, heads, length, dim), with one order of strides, as cuDNN's backward needs."""
     if length > len(tensor):
         tensor = torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])
     return tensor.contiguous()[None].transpose(1, 2)
 
 
 class _OneDenseBlock(Kernel):
-    """cuDNN's two operators, on a single block whose keys already have a length that suits them."""
+    """This kernel calls cuDNN's two operators on a single block whose keys already have a length that suits them."""
 
     def __init__(self, operators: Any) -> None:
         self.operators = operators
@@ -96,17 +106,27 @@ class _OneDenseBlock(Kernel):
 
     @staticmethod
     def _lengths(q: Tensor, k: Tensor, causal: bool) -> tuple[int, int]:
+        """Return the numbers of queries and of keys that cuDNN gets, with their padding."""
         query_length = padded_length(len(q), causal)
-        return query_length, query_length if causal else len(k)
+        key_length = query_length if causal else len(k)
+        return query_length, key_length
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
         query_length, key_length = self._lengths(q, k, blocks.causal)
         tensors = _dense(q, query_length), _dense(k, key_length), _dense(v, key_length)
         out, lse, *_ = self.operators._scaled_dot_product_cudnn_attention(
-            *tensors, None, True, 0.0, blocks.causal, False, scale=scale
-        )  # No bias; with the log-sum-exp; no dropout; no mask for debugging.
+            *tensors,
+            None,  # There is no bias.
+            True,  # Return the log-sum-exp.
+            0.0,  # There is no dropout.
+            blocks.causal,
+            False,  # Return no mask for debugging.
+            scale=scale,
+        )
         self.lse_tail = tuple(lse.shape[3:])
-        return out[0].transpose(0, 1)[: len(q)], lse.reshape(q.shape[1], -1)[:, : len(q)]
+        out = out[0].transpose(0, 1)[: len(q)]
+        lse = lse.reshape(q.shape[1], -1)[:, : len(q)]
+        return out, lse
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, blocks: Blocks, scale: float
@@ -119,18 +139,20 @@ class _OneDenseBlock(Kernel):
         grads = self.operators._scaled_dot_product_cudnn_attention_backward(
             _dense(grad, query_length), _dense(q, query_length), _dense(k, key_length), _dense(v, key_length),
             _dense(out, query_length), lse.view(1, heads, query_length, *self.lse_tail), dropout_state, dropout_state,
-            None, None, None,  # No bias, and no offsets of queries or keys.
+            None, None, None,  # There is no bias, and there are no offsets of queries or keys.
             query_length, key_length, 0.0, blocks.causal, scale=scale,
         )  # fmt: skip
         dq, dk, dv = (each[0].transpose(0, 1) for each in grads)
         return dq[: len(q)], dk[: len(k)], dv[: len(k)]
 
 
-# A call's kernel, its stretch of the keys, and its blocks.
+# A call has a kernel, a span of the keys, and blocks.
 _Call = tuple[Kernel, slice, Blocks]
 
 
 class Cudnn(Kernel):
+    """This kernel divides each pass between cuDNN and FlashAttention-2. `large` replaces `LARGE_BLOCK` in checks."""
+
     name = "cudnn"
     title = "cuDNN attention for large blocks and FlashAttention-2 for the rest"
     generations = range(8, 13)
@@ -151,45 +173,56 @@ class Cudnn(Kernel):
             version = (torch.version.cuda and torch.backends.cudnn.version()) or 0
         except RuntimeError as error:  # The library path may have an older cuDNN than torch was built with.
             return f"torch cannot load cuDNN ({first_line(error)})"
-        return Flash2.missing() if version >= _OLDEST_VERSION else "it needs a torch with cuDNN 9.15.1 or later"
+        if version < _OLDEST_VERSION:
+            return "it needs a torch with cuDNN 9.15.1 or later"
+        return Flash2.missing()
 
     @classmethod
     def objection(cls, need: KernelNeed) -> str | None:
-        too_wide = need.head_dim > 128 and need.generation != 9
-        return super().objection(need) or ("it takes heads beyond 128 only on Hopper" if too_wide else None)
+        objection = super().objection(need)
+        if objection:
+            return objection
+        if need.head_dim > _WIDEST_HEAD and need.generation != HOPPER:
+            return f"it takes heads beyond {_WIDEST_HEAD} only on Hopper"
+        return None
 
     @classmethod
     def for_self_check(cls) -> Kernel:
         return cls(large=0)
 
-    def _pieces(self, blocks: Blocks, width: int) -> dict[int, list[int]]:
-        """Return the pieces of keys that cuDNN takes, by the number of their block."""
+    def _key_spans(self, blocks: Blocks, width: int) -> dict[int, list[int]]:
+        """Return the lengths of the spans of keys that cuDNN takes, by the number of their block."""
         if blocks.window or blocks.queries.longest * blocks.keys.longest * width < self.large:
             return {}
-        found = {}
+        spans_by_block = {}
         for number, (queries, keys) in enumerate(blocks):
-            sizes = queries.stop - queries.start, keys.stop - keys.start
-            if pieces := key_pieces(*sizes, blocks.causal, width, self.large):
-                found[number] = pieces
-        return found
+            query_count = queries.stop - queries.start
+            key_count = keys.stop - keys.start
+            spans = key_pieces(query_count, key_count, blocks.causal, width, self.large)
+            if spans:
+                spans_by_block[number] = spans
+        return spans_by_block
 
     def _groups(self, blocks: Blocks, q: Tensor) -> Iterator[tuple[slice, list[_Call]]]:
-        """Yield each large block alone, and the small ones between them together: their queries, and their calls."""
-        pieces = self._pieces(blocks, q.shape[1] * q.shape[2])
-        cuts = [cut for number in pieces for cut in (number, number + 1)]
+        """Yield the queries and the calls of each group: a large block, or all small blocks between two large ones."""
+        spans_by_block = self._key_spans(blocks, width=q.shape[1] * q.shape[2])
+        group_starts = [start for number in spans_by_block for start in (number, number + 1)]
         first_block = 0
-        for queries, keys, part in blocks.split(cuts):
-            bounds = list(itertools.accumulate(pieces.get(first_block, ()), initial=keys.start))
-            calls: list[_Call] = [(self.dense, slice(*piece), part) for piece in itertools.pairwise(bounds)]
-            if bounds[-1] < keys.stop:
-                rest = part.with_keys(keys.stop - bounds[-1]) if calls else part
-                calls.append((self.flash, slice(bounds[-1], keys.stop), rest))
+        for queries, keys, part in blocks.split(group_starts):
+            spans = spans_by_block.get(first_block, ())
+            bounds = list(itertools.accumulate(spans, initial=keys.start))
+            calls: list[_Call] = [(self.dense, slice(start, stop), part) for start, stop in itertools.pairwise(bounds)]
+            rest_start = bounds[-1]
+            if rest_start < keys.stop:
+                rest = part.with_keys(keys.stop - rest_start) if calls else part
+                calls.append((self.flash, slice(rest_start, keys.stop), rest))
             yield queries, calls
             first_block += len(part)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
         parts = []
         for queries, calls in self._groups(blocks, q):
+            # A generator makes each call only when the result before it has been merged.
             results = (kernel.forward(q[queries], k[keys], v[keys], part, scale) for kernel, keys, part in calls)
             out, lse = next(results)
             for more in results:
@@ -206,6 +239,7 @@ class Cudnn(Kernel):
                 kernel.backward(grad[queries], q[queries], k[keys], v[keys], out[queries], lse[:, queries], part, scale)
                 for kernel, keys, part in calls
             )
+            # The calls share their queries, so dq is a sum. Each call has other keys, so dk and dv are joined.
             dq, dk, dv = next(results)
             key_grads = [dk]
             value_grads = [dv]

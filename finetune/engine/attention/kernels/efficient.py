@@ -1,8 +1,8 @@
-"""torch's memory-efficient attention on NVIDIA GPUs, for what no flash kernel takes: fp32, and heads over 256.
+"""This kernel runs torch's memory-efficient attention on NVIDIA GPUs, for fp32 and for heads over 256.
 
-The kernel gives every block of a call as much room as the longest one needs, both for its log-sum-exp and for the work
-space of its backward pass. It also divides the GPU equally among the blocks. So a long block gets a call of its own,
-and short ones share a call only while that wastes little room.
+No flash kernel takes those. The operator gives every block of a call as much room as the longest one needs, both for
+its log-sum-exp and for the work space of its backward pass. It also divides the GPU equally among the blocks. So a long
+block gets a call to itself, and short ones share a call only while that wastes little room.
 """
 
 import weakref
@@ -29,9 +29,9 @@ from finetune.support.devices import to_device
 from finetune.support.errors import UserError
 
 _ALIGNMENT = 32  # A block's room is a multiple of this many queries.
-_LONG_BLOCK = 4096  # queries or keys
-_MOST_ROOM = 2**15  # The most queries' room that several blocks take together.
-_MOST_PADDING = 4  # The most room that a call takes, as a multiple of its queries.
+_LONG_BLOCK = 4096  # A block is long if it has this many queries or keys.
+_MOST_ROOM = 2**15  # Several blocks together take room for at most this many queries.
+_MOST_PADDING = 4  # Several blocks together take room for at most this many times their queries.
 
 
 def call_cuts(blocks: Blocks) -> list[int]:
@@ -39,28 +39,35 @@ def call_cuts(blocks: Blocks) -> list[int]:
     bounds = blocks.queries.bounds
     sizes = np.diff(bounds).tolist()
     is_long = (np.maximum(sizes, np.diff(blocks.keys.bounds)) >= _LONG_BLOCK).tolist()
-    cuts = []
-    first = longest = 0
+    call_starts = []
+    first = 0  # The current call starts at this block.
+    longest = 0
     for number, size in enumerate(sizes):
         longest = max(longest, size)
         room = (number + 1 - first) * longest
-        is_wasteful = room > min(_MOST_ROOM, _MOST_PADDING * (bounds[number + 1] - bounds[first]))
-        if number and (is_wasteful or is_long[number] or is_long[number - 1]):
-            cuts.append(number)
+        queries = bounds[number + 1] - bounds[first]
+        is_wasteful = room > min(_MOST_ROOM, _MOST_PADDING * queries)
+        if number > 0 and (is_wasteful or is_long[number] or is_long[number - 1]):
+            call_starts.append(number)
             first = number
             longest = size
-    return cuts
+    return call_starts
 
 
-def _sizes(blocks: Blocks) -> tuple[Any, ...]:
+def _sizes(blocks: Blocks) -> tuple[Tensor, Tensor, int, int]:
+    """Return the arguments that describe the blocks to both operators."""
     return blocks.queries.offsets, blocks.keys.offsets, blocks.queries.longest, blocks.keys.longest
 
 
 def _room(blocks: Blocks) -> int:
-    return blocks.queries.longest + -blocks.queries.longest % _ALIGNMENT
+    """Return for how many queries each block of a call gets room."""
+    padding = -blocks.queries.longest % _ALIGNMENT
+    return blocks.queries.longest + padding
 
 
 class Efficient(Kernel):
+    """This kernel divides a pass into calls by blocks, and by heads where a 32-bit offset would overflow."""
+
     name = "efficient"
     title = "memory-efficient attention"
     generations = range(8, 13)
@@ -76,7 +83,8 @@ class Efficient(Kernel):
         """Return where the queries lie in the room of all blocks. Every layer asks for the same places."""
         if blocks not in self._places:
             starts = _room(blocks) * np.arange(len(blocks))
-            self._places[blocks] = to_device(spread(starts, starts + np.diff(blocks.queries.bounds)), blocks.device)
+            ends = starts + np.diff(blocks.queries.bounds)
+            self._places[blocks] = to_device(spread(starts, ends), blocks.device)
         return self._places[blocks]
 
     def _head_groups(self, q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice]]:
@@ -98,7 +106,7 @@ class Efficient(Kernel):
 
     @staticmethod
     def _laid_out(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        """The kernel takes a batch of one, and shares no key heads."""
+        """Return q, k and v as (1, tokens, heads, dim). The operator takes a batch of one, and shares no key heads."""
         return [for_each_head(x, q.shape[1]).contiguous()[None] for x in (q, k, v)]
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
@@ -107,8 +115,14 @@ class Efficient(Kernel):
         for heads, key_heads in self._head_groups(q, k):
             tensors = self._laid_out(q[:, heads], k[:, key_heads], v[:, key_heads])
             out, lse, *_ = self.operators._efficient_attention_forward(
-                *tensors, None, *_sizes(blocks), 0.0, int(blocks.causal), True, scale=scale
-            )  # No bias; no dropout; with the log-sum-exp.
+                *tensors,
+                None,  # There is no bias.
+                *_sizes(blocks),
+                0.0,  # There is no dropout.
+                int(blocks.causal),
+                True,  # Return the log-sum-exp.
+                scale=scale,
+            )
             outs.append(out[0])
             lses.append(lse.transpose(0, 1).flatten(1))  # (blocks, heads, room) -> (heads, blocks x room)
         return join(outs, 1), join(lses)[:, self._places_in_room(blocks)]
@@ -127,13 +141,23 @@ class Efficient(Kernel):
         parts = []
         for heads, key_heads in self._head_groups(q, k):
             grads = self.operators._efficient_attention_backward(
-                grad[:, heads].contiguous()[None], *self._laid_out(q[:, heads], k[:, key_heads], v[:, key_heads]), None,
-                out[:, heads].contiguous()[None], *_sizes(blocks), by_block[:, heads].contiguous(),
-                0.0, dropout_state, dropout_state, int(blocks.causal), False, scale=scale,
-            )  # fmt: skip
+                grad[:, heads].contiguous()[None],
+                *self._laid_out(q[:, heads], k[:, key_heads], v[:, key_heads]),
+                None,  # There is no bias.
+                out[:, heads].contiguous()[None],
+                *_sizes(blocks),
+                by_block[:, heads].contiguous(),
+                0.0,  # There is no dropout.
+                dropout_state,
+                dropout_state,
+                int(blocks.causal),
+                False,  # No bias needs a gradient.
+                scale=scale,
+            )
             parts.append([each[0] for each in grads[:3]])
         dq, dk, dv = (join(each, 1) for each in zip(*parts, strict=True))
-        dk, dv = (each.unflatten(1, (k.shape[1], -1)).sum(2) for each in (dk, dv))  # Each key head sums its group's.
+        # Each key head was repeated for its query heads, so its gradient is the sum over those.
+        dk, dv = (each.unflatten(1, (k.shape[1], -1)).sum(2) for each in (dk, dv))
         return dq, dk, dv
 
     def backward(
