@@ -1,4 +1,9 @@
-"""FSDP2 for every layout. Replicas are shard groups of one, so precision and reduction have a single code path."""
+"""This module shards the model with FSDP2, on every layout.
+
+Plain replicas are shard groups of one rank, so precision and reduction have a single code path. FSDP gathers weights
+one unit at a time. Each layer is a unit, and so is each `SplitWeights` within a layer. The embedding, the last norm and
+the head are together one more unit, so that a tied pair stays one weight.
+"""
 
 import contextlib
 import itertools
@@ -24,31 +29,44 @@ from finetune.engine.parallel.split_weights import SplitWeights
 def _gather_around(runner: Any, module: Any) -> None:
     """Make FSDP treat `runner.forward` as a forward of `module`: gather its weights first, reduce after backward."""
     # FSDP wraps only what it finds on the module, so the method is put there for a moment.
-    module.borrowed = module.showing_parts(runner.forward) if isinstance(module, SplitWeights) else runner.forward
+    if isinstance(module, SplitWeights):
+        module.borrowed = module.showing_parts(runner.forward)
+    else:
+        module.borrowed = runner.forward
     register_fsdp_forward_method(module, "borrowed")
     vars(runner)["forward"] = vars(module).pop("borrowed")
 
 
 def _units(layer: Layer) -> list[Any]:
-    """FSDP's units within a layer: the layer itself, and its weights that are split among ranks."""
+    """Return FSDP's units within a layer: the layer itself, and its weights that are split among ranks."""
     module = layer.split.module
     return [module, *(child for child in module.children() if isinstance(child, SplitWeights))]
 
 
+def _all_units(decoder: Decoder) -> list[Any]:
+    return [decoder.model, *(unit for layer in decoder.layers for unit in _units(layer))]
+
+
 def _shard_layer(layer: Layer, mesh: Mesh, **options: Any) -> None:
-    module, *parts = _units(layer)
-    for part in parts:  # FSDP finds a unit's weights among its children, so it has them for a moment
-        part.owners = torch.nn.ModuleList({owner: None for owner, _ in part.places})
-        fully_shard(part, mesh=part.sharded_over, ignored_params={*part.parameters()} - part.weights, **options)
-        del part.owners
-        _gather_around(layer, part)
-        _gather_around(module, part)
-    fully_shard(module, mesh=mesh.weights, ignored_params={x for part in parts for x in part.weights}, **options)
+    """Shard a layer's split weights over the ranks that hold the same part, and then its other weights."""
+    module, *split_units = _units(layer)
+    for unit in split_units:
+        # FSDP finds a unit's weights among its children, so the weights' modules are its children for a moment.
+        owners = dict.fromkeys(owner for owner, _ in unit.places)
+        unit.owners = torch.nn.ModuleList(owners)
+        not_split = set(unit.parameters()) - unit.weights
+        fully_shard(unit, mesh=unit.sharded_over, ignored_params=not_split, **options)
+        del unit.owners
+        _gather_around(layer, unit)
+        _gather_around(module, unit)
+    split_weights = {weight for unit in split_units for weight in unit.weights}
+    fully_shard(module, mesh=mesh.weights, ignored_params=split_weights, **options)
     _gather_around(layer, module)
 
 
 def _reshards(layer: Layer, decoder: Decoder, keep: bool) -> bool:
-    """Backward starts at the last layer, so that one need not be gathered again."""
+    """Return whether a layer drops its gathered weights after its forward."""
+    # Backward starts at the last layer, so that one keeps its weights and need not be gathered again.
     return not keep and layer is not decoder.layers[-1]
 
 
@@ -60,7 +78,7 @@ def keep_gathered(decoder: Decoder, keep: bool) -> None:
 
 
 def _retype(model: torch.nn.Module, old: torch.dtype, new: torch.dtype) -> None:
-    """Change the type of some frozen parameters. They are on the meta device, and so have no values yet."""
+    """Give the type `new` to all parameters of type `old`. Those are frozen, and on the meta device with no values."""
     for owner in model.modules():
         for name, parameter in list(owner.named_parameters(recurse=False)):
             if parameter.dtype == old:
@@ -68,7 +86,13 @@ def _retype(model: torch.nn.Module, old: torch.dtype, new: torch.dtype) -> None:
 
 
 def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep: bool) -> None:
-    """Shard each layer as a unit. The embedding, last norm and head are one more, so a tied pair stays one."""
+    """Shard the model in place.
+
+    Args:
+        dtype: The type in which weights are gathered and used. Gradients are always reduced in fp32.
+        offload: Whether the shards live in host memory.
+        keep: Whether the layers' weights stay gathered from forward until backward.
+    """
     pin = mesh.world.device.type != "cpu"
     options: dict[str, Any] = {
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
@@ -82,26 +106,28 @@ def shard(decoder: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool, keep:
     fully_shard(decoder.model, mesh=mesh.weights, reshard_after_forward=False, **options)
     _gather_around(decoder, decoder.model)
 
-    in_turn = [[decoder.model], *map(_units, decoder.layers)]
-    for unit in itertools.chain.from_iterable(in_turn):
+    for unit in _all_units(decoder):
         # Each target's weight already holds the divisor, so gradients are summed over ranks, not averaged.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-    for units, following in itertools.pairwise(in_turn):
+
+    units_in_order = [[decoder.model], *map(_units, decoder.layers)]
+    for units, following in itertools.pairwise(units_in_order):
         units[0].set_modules_to_forward_prefetch(following)
-        if len(units) > 1:  # by itself, FSDP looks only one unit ahead
+        if len(units) > 1:  # By itself, FSDP's backward looks only one unit ahead.
             following[-1].set_modules_to_backward_prefetch(units)
 
 
 def _records(decoder: Decoder) -> Iterator[Any]:
     """Yield FSDP's own record of each parameter."""
-    for unit in (decoder.model, *itertools.chain.from_iterable(map(_units, decoder.layers))):
-        if group := unit._get_fsdp_state()._fsdp_param_group:
+    for unit in _all_units(decoder):
+        group = unit._get_fsdp_state()._fsdp_param_group
+        if group:
             yield from group.fsdp_params
 
 
 class _NeverCast(FSDPParam):
-    """A quantized weight's bytes. torch 2.11 would cast them to the compute type, as it does any other parameter."""
+    """This record keeps a quantized weight's bytes. torch 2.11 would cast them, as it does any other parameter."""
 
     def init_dtype_attrs(self, *args: Any, **kwargs: Any) -> None:
         super().init_dtype_attrs(*args, **kwargs)
@@ -109,21 +135,24 @@ class _NeverCast(FSDPParam):
 
 
 def settle_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None:
-    """Let FSDP set itself up while all of these train.
+    """Let FSDP set itself up while all of `parameters` train, even those that are frozen for now.
 
-    It fixes each group's gradient type once, from the weights that train then, and could not unfreeze any other.
+    FSDP fixes each group's gradient type once, from the weights that train at that moment. No other weight could be
+    unfrozen later.
     """
     for record in _records(decoder):
         if not record.sharded_param.is_floating_point():
             record.__class__ = _NeverCast
-    frozen = [parameter.requires_grad_(True) for parameter in parameters if not parameter.requires_grad]
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
     decoder.model._get_fsdp_state()._lazy_init()
     for parameter in frozen:
         parameter.requires_grad_(False)
 
 
 class _ChangedOnUpload(FSDPParam):
-    """An offloaded parameter whose copy on the device is changed before it is cast and gathered.
+    """This is the record of an offloaded parameter whose copy on the device is changed before it is cast and gathered.
 
     FSDP's public hook for this needs each weight to be a subclass of Tensor, which every optimizer would then meet.
     """
@@ -132,14 +161,19 @@ class _ChangedOnUpload(FSDPParam):
 
     @property
     def all_gather_inputs(self) -> list[torch.Tensor]:
-        uploaded = self._sharded_param_data.to(self.device, non_blocking=True, copy=True)  # Flat, with its padding.
-        self.change(uploaded[: self.sharded_size.numel()].view(self.sharded_size))
+        # The shard is stored flat, with padding at its end.
+        uploaded = self._sharded_param_data.to(self.device, non_blocking=True, copy=True)
+        without_padding = uploaded[: self.sharded_size.numel()].view(self.sharded_size)
+        self.change(without_padding)
         return [uploaded.to(self.param_dtype or uploaded.dtype)]
 
 
 @contextlib.contextmanager
 def changing_uploads(decoder: Decoder, changes: Mapping[Any, Callable[[torch.Tensor], None]]) -> Iterator[None]:
-    """Within the block, each of these offloaded parameters has its function applied in place to each uploaded shard."""
+    """Within the `with` block, change each uploaded shard of some offloaded parameters.
+
+    `changes` maps a parameter to the function that changes its shard in place.
+    """
     records = [record for record in _records(decoder) if record.sharded_param in changes]
     for record in records:
         record.change = changes[record.sharded_param]
@@ -152,7 +186,7 @@ def changing_uploads(decoder: Decoder, changes: Mapping[Any, Callable[[torch.Ten
 
 
 def reshard(decoder: Decoder) -> None:
-    """Drop the gathered weights that a forward with no backward leaves. After an update they would be stale."""
+    """Drop the gathered weights that a forward with no backward leaves. An update would make them stale."""
     decoder.model.reshard()
     for layer in decoder.layers:
         layer.packed.empty()

@@ -1,4 +1,13 @@
-"""Ring attention across nodes, by ring-flash-attn's zigzag variable-length kernels."""
+"""This module runs ring attention across nodes, with ring-flash-attn's zigzag variable-length kernels.
+
+Each document is divided into twice as many segments as the ring has ranks. A rank holds one early segment and one late
+one, so that all ranks have equal work under a causal mask. With 3 ranks:
+
+    segment   0 1 2 3 4 5
+    rank      0 1 2 2 1 0
+
+The queries stay on their rank, while the keys and values travel round the ring.
+"""
 
 import functools
 import importlib
@@ -24,6 +33,7 @@ from finetune.support.devices import to_device
 from finetune.support.errors import RunError, UserError, first_line
 
 TITLE = "zigzag ring attention"
+_CHECKED_SEGMENTS = (9, 1, 4)  # The self-check has three documents, whose segments have these lengths.
 
 
 @functools.cache
@@ -47,62 +57,82 @@ def load_library() -> Any:
 
 
 class RingAttention:
-    """The rank holds two chunks of each document. `passes` describes the whole stream, which has no shared prefix."""
+    """This is the `Attention` of a rank that holds two segments of each document.
+
+    `passes` describes the whole stream. That stream has no shared prefix, so it has one pass, with a block a document.
+    """
 
     def __init__(
         self, group: Any, device: torch.device, passes: Sequence[AttentionPass], index_limit: int = INDEX_LIMIT
     ) -> None:
         (documents,) = passes
-        bounds = [offset // group.size() for offset in documents.queries.offsets]
-        self.group, self.library, self.index_limit = group, load_library(), index_limit
-        self.blocks = Blocks(bounds, bounds, True, device)
-        self._layouts: dict[Blocks, tuple[Any, ...]] = {}
+        local_bounds = [offset // group.size() for offset in documents.queries.offsets]
+        self.group = group
+        self.library = load_library()
+        self.index_limit = index_limit
+        self.blocks = Blocks(local_bounds, local_bounds, causal=True, device=device)
+        self._layouts: dict[Blocks, tuple[Tensor, int, Tensor, Tensor]] = {}
 
-    def _layout(self, blocks: Blocks) -> tuple[Any, ...]:
-        """The library's arguments: offsets, the longest document, and the tokens of the early and the late chunks."""
+    def _layout(self, blocks: Blocks) -> tuple[Tensor, int, Tensor, Tensor]:
+        """Return the library's arguments: offsets, the longest document, and the tokens of early and late segments."""
         if blocks not in self._layouts:
             bounds = np.array(blocks.queries.bounds)
-            middles = (bounds[:-1] + bounds[1:]) // 2
-            halves = (
-                to_device(spread(*half), blocks.device) for half in ((bounds[:-1], middles), (middles, bounds[1:]))
-            )
-            self._layouts[blocks] = blocks.queries.offsets, blocks.queries.longest, *halves
+            starts = bounds[:-1]
+            ends = bounds[1:]
+            middles = (starts + ends) // 2
+            early_tokens = to_device(spread(starts, middles), blocks.device)
+            late_tokens = to_device(spread(middles, ends), blocks.device)
+            self._layouts[blocks] = (blocks.queries.offsets, blocks.queries.longest, early_tokens, late_tokens)
         return self._layouts[blocks]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        arguments = self.group, *(x.contiguous() for x in (q, k, v)), *self._layout(self.blocks), scale
-        out, lse = self.library.zigzag_ring_flash_attn_varlen_forward(*arguments)
+        tensors = [x.contiguous() for x in (q, k, v)]
+        layout = self._layout(self.blocks)
+        out, lse = self.library.zigzag_ring_flash_attn_varlen_forward(self.group, *tensors, *layout, scale)
         return out, lse.contiguous()
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float) -> Grads:
-        parts, exact = [], torch.are_deterministic_algorithms_enabled()
-        for tokens, _, part in self.blocks.split(safe_cuts(self.blocks, q.shape[1], q.shape[2], self.index_limit)):
-            tensors = [x[tokens].contiguous() for x in (grad, q, k, v, out)] + [lse[:, tokens].contiguous()]
-            arguments = self.group, *tensors, *self._layout(part), scale
-            parts.append(self.library.zigzag_ring_flash_attn_varlen_backward(*arguments, deterministic=exact))
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        call_starts = safe_cuts(self.blocks, q.shape[1], q.shape[2], self.index_limit)
+        parts = []
+        for tokens, _, part in self.blocks.split(call_starts):
+            tensors = [x[tokens].contiguous() for x in (grad, q, k, v, out)]
+            tensors.append(lse[:, tokens].contiguous())
+            grads = self.library.zigzag_ring_flash_attn_varlen_backward(
+                self.group, *tensors, *self._layout(part), scale, deterministic=deterministic
+            )
+            parts.append(grads)
         return join_gradients(parts)
 
 
 def check_ring(group: Any, need: KernelNeed, index_limit: int = INDEX_LIMIT) -> float:
-    """Compare the real ring with dense attention. Returns the relative error, or stops the run."""
-    device, dtype, heads, kv_heads, dim = need.device, need.dtype, need.heads, need.kv_heads, need.head_dim
-    nodes = lay_out([2 * group.size() * chunk for chunk in (9, 1, 4)], [0, 0, 0])
-    mask, mine = visible(nodes), zigzag(nodes, group.size(), group.rank())
+    """Compare the real ring with dense attention, and return the relative error. Stop the run if that is too large."""
+    device = need.device
+    dtype = need.dtype
+    scale = need.head_dim**-0.5
+    lengths = [2 * group.size() * segment for segment in _CHECKED_SEGMENTS]
+    nodes = lay_out(lengths, shared=[0] * len(lengths))
+    mask = visible(nodes)
+    local_tokens = zigzag(nodes, group.size(), group.rank())
+
+    # Every rank draws the same whole input, and then keeps its tokens.
     random = torch.Generator().manual_seed(0)
-    q, k, v, grad = (
-        torch.randn(len(mask), n, dim, generator=random).to(dtype) for n in (heads, kv_heads, kv_heads, heads)
-    )
-    wanted = [x[mine] for x in dense_attention(q, k, v, grad, mask)]
-    q, k, v, grad = (x[mine].to(device) for x in (q, k, v, grad))
-    attention = RingAttention(group, device, attention_passes(nodes)[1], index_limit)
+    head_counts = (need.heads, need.kv_heads, need.kv_heads, need.heads)
+    q, k, v, grad = (torch.randn(len(mask), heads, need.head_dim, generator=random).to(dtype) for heads in head_counts)
+    expected = [x[local_tokens] for x in dense_attention(q, k, v, grad, mask)]
+    q, k, v, grad = (x[local_tokens].to(device) for x in (q, k, v, grad))
+
+    _, passes = attention_passes(nodes)
+    attention = RingAttention(group, device, passes, index_limit)
     try:
-        out, lse = attention.forward(q, k, v, dim**-0.5)
+        out, lse = attention.forward(q, k, v, scale)
     except RuntimeError as error:
         raise UserError(
             f"Ring attention cannot run in {dtype} on {device}: {first_line(error)}\n"
             "flash-attn needs CUDA and bf16. Set bf16 on a CUDA machine, or set ring_size 1."
         ) from error
-    difference = relative_error([out, *attention.backward(grad, q, k, v, out, lse, dim**-0.5)], wanted)
+    grads = attention.backward(grad, q, k, v, out, lse, scale)
+    difference = relative_error([out, *grads], expected)
     if not difference <= TOLERANCE[dtype]:
         raise RunError(
             f"The attention self-check failed: {TITLE} differs from dense attention by {difference:.1e}, and "

@@ -1,7 +1,28 @@
-"""Ulysses: for attention, each rank trades its slice of the tokens for all tokens of a slice of the heads."""
+"""Ulysses divides a sequence among the ranks of a group, and lets them trade tokens for heads around attention.
+
+In most of a layer, a rank holds a slice of the tokens with all heads. Attention needs all tokens, but it treats each
+head apart. So one all-to-all gives each rank all tokens with a slice of the heads, and another takes the result back.
+Each cell below shows the rank that holds it, for 2 ranks, 6 tokens and 4 heads:
+
+    token    0 1 2 3 4 5                   0 1 2 3 4 5
+    head 0   0 0 0 1 1 1                   0 0 0 0 0 0
+    head 1   0 0 0 1 1 1  -- to_heads ->   0 0 0 0 0 0
+    head 2   0 0 0 1 1 1  <- to_tokens --  1 1 1 1 1 1
+    head 3   0 0 0 1 1 1                   1 1 1 1 1 1
+
+    a rank has (3, 4, dim)                 a rank has (6, 2, dim)
+
+The ranks need not divide the heads. Query heads are padded with zeros, and a key head is repeated wherever it is
+needed. Here 4 ranks share 6 query heads, of which 0 to 2 read key head 0, and 3 to 5 read key head 1:
+
+    rank           0      1      2      3
+    query heads    0 1    2 3    4 5    - -      where - is padding
+    key heads      0 0    0 1    1 1    1 1      which is `Heads.kv_sources`
+
+On the way back, the padding is dropped, and the gradients of a key head's copies are summed.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,29 +31,51 @@ from torch import Tensor
 from finetune.config.layout import local_heads
 from finetune.support.devices import to_device
 
+# A parcel is what one all-to-all carries: some tensors, each with whether it is laid out like the queries, and the
+# number of their tokens on each rank.
+_Parcel = tuple[list[tuple[Tensor, bool]], list[int]]
+
 
 class Heads:
-    """Which heads each rank of a group works on."""
+    """This class says which heads each rank of a group works on.
 
-    def __init__(self, group: Any, heads: int, kv_heads: int, device: torch.device) -> None:
-        self.group, self.size, self.place = group, group.size(), group.rank()
-        self.heads, self.kv_heads = heads, kv_heads
+    Attributes:
+        local: The number of query heads on each rank, with any padding.
+        local_kv: The number of key heads on each rank, with any repeats.
+        kv_sources: For each key head of each rank, the model's key head that it copies. None means no repeats.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, heads: int, kv_heads: int, device: torch.device) -> None:
+        self.group = group
+        self.size = group.size()
+        self.rank = group.rank()
+        self.heads = heads
+        self.kv_heads = kv_heads
         self.local, self.local_kv = local_heads(heads, kv_heads, self.size)
-        # Padding heads have zero queries and zero gradients, so whichever keys they read, they add nothing.
-        firsts = range(0, self.local * self.size, self.local // self.local_kv)
-        sources = [min(head, heads - 1) // (heads // kv_heads) for head in firsts]
+
+        # Each local key head copies the key head that the first of its query heads reads. Padding heads have zero
+        # queries and zero gradients, so whichever keys they read, they add nothing.
+        queries_per_key = heads // kv_heads
+        queries_per_local_key = self.local // self.local_kv
+        first_query_heads = range(0, self.local * self.size, queries_per_local_key)
+        sources = [min(head, heads - 1) // queries_per_key for head in first_query_heads]
         self.kv_sources = None if sources == list(range(kv_heads)) else to_device(sources, device)
 
+    def per_rank(self, is_query: bool) -> int:
+        """Return how many query heads, or else key heads, each rank has."""
+        return self.local if is_query else self.local_kv
+
     def deal(self, x: Tensor, is_query: bool) -> Tensor:
-        """(tokens, heads, dim) -> (ranks, tokens, local heads, dim)"""
-        if is_query and self.local * self.size > self.heads:
-            x = torch.nn.functional.pad(x, (0, 0, 0, self.local * self.size - self.heads))
+        """Turn (tokens, heads, dim) into (ranks, tokens, local heads, dim), by padding or repeating heads as needed."""
+        padding_heads = self.local * self.size - self.heads
+        if is_query and padding_heads > 0:
+            x = torch.nn.functional.pad(x, (0, 0, 0, padding_heads))
         elif not is_query and self.kv_sources is not None:
             x = x.index_select(1, self.kv_sources)
-        return x.unflatten(1, (self.size, self.local if is_query else self.local_kv)).transpose(0, 1)
+        return x.unflatten(1, (self.size, self.per_rank(is_query))).transpose(0, 1)
 
     def collect(self, x: Tensor, is_query: bool) -> Tensor:
-        """The transpose of `deal`: padding is dropped, and the gradients of a repeated head are summed."""
+        """Apply the transpose of `deal`: drop the padding, and sum the gradients of a repeated head."""
         x = x.transpose(0, 1).flatten(1, 2)
         if is_query:
             return x[:, : self.heads].contiguous()
@@ -43,37 +86,53 @@ class Heads:
 
 
 class Ulysses:
-    """Tensors over the same tokens travel in one all-to-all. Only the last layer has fewer queries than keys."""
+    """This is the `Exchange` of a Ulysses group. Tensors over the same tokens travel in one all-to-all.
+
+    Args:
+        query_counts: The number of queries on each rank. Only the last layer has fewer queries than keys.
+        key_count: The number of keys on a rank, which is the same on all ranks.
+    """
 
     def __init__(self, heads: Heads, query_counts: Sequence[int], key_count: int) -> None:
-        self.heads, self.query_counts, self.key_counts = heads, list(query_counts), [key_count] * heads.size
+        self.heads = heads
+        self.query_counts = list(query_counts)
+        self.key_counts = [key_count] * heads.size
 
-    def _parcels(self, queries: Sequence[Tensor], keys: Sequence[Tensor]) -> list[tuple[list[Any], list[int]]]:
-        marked = [(x, True) for x in queries], [(x, False) for x in keys]
+    def _parcels(self, like_queries: Sequence[Tensor], like_keys: Sequence[Tensor]) -> list[_Parcel]:
+        queries = [(x, True) for x in like_queries]
+        keys = [(x, False) for x in like_keys]
         if self.query_counts == self.key_counts:
-            return [(marked[0] + marked[1], self.key_counts)]
-        return [parcel for parcel in zip(marked, (self.query_counts, self.key_counts), strict=True) if parcel[0]]
+            return [(queries + keys, self.key_counts)]
+        parcels = [(queries, self.query_counts), (keys, self.key_counts)]
+        return [(tensors, counts) for tensors, counts in parcels if tensors]
 
     def _swap(self, data: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send the next `sent[r]` tokens to each rank r, and return the `received[r]` tokens from each rank r."""
         result = data.new_empty(sum(received), *data.shape[1:])
         dist.all_to_all_single(result, data.contiguous(), received, sent, group=self.heads.group)
         return result
 
     def to_heads(self, like_queries: Sequence[Tensor], like_keys: Sequence[Tensor]) -> list[Tensor]:
-        heads, results = self.heads, []
-        for parcel, counts in self._parcels(like_queries, like_keys):
-            data = torch.cat([heads.deal(x, is_query) for x, is_query in parcel], dim=2).flatten(0, 1)
-            data = self._swap(data, [counts[heads.place]] * heads.size, counts)  # (all tokens, local heads, dim)
-            widths = [heads.local if is_query else heads.local_kv for _, is_query in parcel]
-            results += [x.contiguous() for x in data.split(widths, dim=1)]
+        heads = self.heads
+        results = []
+        for tensors, counts in self._parcels(like_queries, like_keys):
+            local_tokens = counts[heads.rank]
+            # The tensors lie side by side along the heads, as (ranks x local tokens, local heads of all, dim).
+            data = torch.cat([heads.deal(x, is_query) for x, is_query in tensors], dim=2).flatten(0, 1)
+            data = self._swap(data, [local_tokens] * heads.size, counts)  # (all tokens, local heads of all, dim)
+            head_counts = [heads.per_rank(is_query) for _, is_query in tensors]
+            results += [x.contiguous() for x in data.split(head_counts, dim=1)]
         return results
 
     def to_tokens(self, like_queries: Sequence[Tensor], like_keys: Sequence[Tensor]) -> list[Tensor]:
-        heads, results = self.heads, []
-        for parcel, counts in self._parcels(like_queries, like_keys):
-            mine = counts[heads.place]
-            data = torch.cat([x for x, _ in parcel], dim=1) if len(parcel) > 1 else parcel[0][0]
-            data = self._swap(data, counts, [mine] * heads.size).unflatten(0, (heads.size, mine))
-            parts = data.split([x.shape[1] for x, _ in parcel], dim=2)
-            results += [heads.collect(x, is_query) for x, (_, is_query) in zip(parts, parcel, strict=True)]
+        heads = self.heads
+        results = []
+        for tensors, counts in self._parcels(like_queries, like_keys):
+            local_tokens = counts[heads.rank]
+            side_by_side = [x for x, _ in tensors]
+            data = torch.cat(side_by_side, dim=1) if len(side_by_side) > 1 else side_by_side[0]
+            data = self._swap(data, counts, [local_tokens] * heads.size)
+            data = data.unflatten(0, (heads.size, local_tokens))  # (ranks, local tokens, local heads of all, dim)
+            parts = data.split([x.shape[1] for x in side_by_side], dim=2)
+            results += [heads.collect(part, is_query) for part, (_, is_query) in zip(parts, tensors, strict=True)]
         return results
