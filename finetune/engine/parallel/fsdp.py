@@ -28,11 +28,9 @@ from finetune.engine.parallel.split_weights import SplitWeights
 
 def _gather_around(runner: Any, module: Any) -> None:
     """Make FSDP treat `runner.forward` as a forward of `module`: gather its weights first, reduce after backward."""
+    forward = module.showing_parts(runner.forward) if isinstance(module, SplitWeights) else runner.forward
     # FSDP wraps only what it finds on the module, so the method is put there for a moment.
-    if isinstance(module, SplitWeights):
-        module.borrowed = module.showing_parts(runner.forward)
-    else:
-        module.borrowed = runner.forward
+    module.borrowed = forward
     register_fsdp_forward_method(module, "borrowed")
     vars(runner)["forward"] = vars(module).pop("borrowed")
 
