@@ -1,1 +1,1 @@
-"""The arithmetic of a step on one rank: attention, layers, parallelism, decoding, and the fit to memory."""
+"""The engine does the arithmetic of a step on one rank: attention, layers, parallelism, decoding and memory plans."""

@@ -1,4 +1,4 @@
-"""Stochastic rounding of the weights that train, while the model computes in bf16.
+"""Dithering rounds the weights that train stochastically, while the model computes in bf16.
 
 FSDP casts fp32 weights to the nearest bf16 value. Noise is therefore added to each weight before that cast, as
 `models/rounding.py` explains. Weights on the device get the noise in place, and lose it again afterwards, which needs

@@ -1,5 +1,9 @@
-"""Token-wise work that keeps only its inputs, and is done again in backward, a tile of tokens at a time."""
+"""Token-wise work can keep only its inputs, and be done again in backward, one tile of tokens at a time.
 
+`TokenWise` runs such work, and `MemoryPlan` says which layers run that way and how large a tile is.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,16 +17,20 @@ from finetune.models.adapter import PEFT_NAME, Adapter
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    levels: tuple[str, ...]  # one per layer; `layers/driver.py` describes them
-    tile: int  # tokens of token-wise work done at once
-    loss_chunk: int  # targets whose logits exist at once
-    chunk_tokens: int | None = None  # in flight on a sequence group, if rows are cut
-    keeps_trees: bool = False  # whether a tree that is larger than a micro-batch may run in chunks
-    stores_on_host: int = 0  # the first so many layers keep there what outlives a chunk
+    """The choices that decide how much memory a step takes."""
+
+    levels: tuple[str, ...]  # Each layer's memory level. `layers/driver.py` describes the levels.
+    tile: int  # How many tokens go through token-wise work at once.
+    loss_chunk: int  # How many predictions have their logits at once.
+    chunk_tokens: int | None = None  # The most tokens in flight on a sequence group, if rows are divided into chunks.
+    keeps_trees: bool = False  # True if a tree that is larger than a micro-batch may run in chunks.
+    stores_on_host: int = 0  # How many layers, from the first, keep their stored keys and values in host memory.
 
     def __str__(self) -> str:
         counts = Counter(self.levels)
-        return self.levels[0] if len(counts) == 1 else " + ".join(f"{n} layers {level}" for level, n in counts.items())
+        if len(counts) == 1:
+            return self.levels[0]
+        return " + ".join(f"{count} layers {level}" for level, count in counts.items())
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -30,7 +38,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def no_values(like: Tensor, *shape: int) -> Tensor:
-    """In place of a result that nothing reads. It takes no memory."""
+    """Return a stand-in for a result that nothing reads. It takes no memory."""
     return like.new_zeros(()).expand(shape)
 
 
@@ -44,37 +52,56 @@ class _GradientOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+        x, weight = ctx.saved_tensors
+        x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad
+        x_grad = grad @ weight if x_needs_grad else None
+        weight_grad = grad.T @ x if weight_needs_grad else None
+        bias_grad = grad.sum(0) if bias_needs_grad else None
+        return x_grad, weight_grad, bias_grad
 
 
 def last_linear(module: Any, x: Tensor, values_needed: bool) -> Tensor:
-    """Apply a module whose result reaches a stage's output by linear steps only. Backward needs no value from it."""
+    """Apply a linear module whose result reaches the output of a `TokenWise` by linear steps only.
+
+    Backward needs no value from such a module. So unless `values_needed`, its product is skipped.
+    """
     if values_needed or has_hooks(module):
         return module(x)
-    if Adapter.wraps(module):  # PEFT's, of which `model/lora.py` admits only the plain kind
+    if Adapter.wraps(module):  # This is PEFT's LoRA layer, of which `models/lora.py` admits only the plain kind.
         narrow = module.lora_A[PEFT_NAME](x) * module.scaling[PEFT_NAME]
         result = last_linear(module.base_layer, x, False) + last_linear(module.lora_B[PEFT_NAME], narrow, False)
+    elif type(module) is nn.Linear:
+        result = _GradientOnly.apply(x, module.weight, module.bias)
     else:
-        result = _GradientOnly.apply(x, module.weight, module.bias) if type(module) is nn.Linear else module(x)
-    return module.add_up(result, False) if "add_up" in vars(module) else result  # over a tensor group
+        result = module(x)
+    if "add_up" in vars(module):  # The module's result is summed over a tensor group.
+        return module.add_up(result, False)
+    return result
 
 
 @dataclass(frozen=True)
 class TokenWise:
-    """`function(values_needed, *inputs, *constants)` treats each token by itself. Tokens are each tensor's first axis.
+    """Work that treats each token by itself, and so can run in tiles. Tokens are the first axis of every tensor.
 
-    `values_needed` is false when the stage is run again for its gradients, so that it can skip work with `last_linear`.
+    Args:
+        function: It is called as `function(values_needed, *inputs, *constants)`. `values_needed` is False when the work
+            is run again only for its gradients, so that the function can skip products with `last_linear`.
+        parameters: The parameters that train. One that the function does not use gets no gradient.
+        tile: The most tokens in a tile.
+        constants: Further tensors with a value for each token. Few of them take a gradient: per-layer inputs, and
+            another layer's keys and values.
+        most_tokens: The most tokens on any rank, where all ranks need the same number of tiles.
     """
 
     function: Callable[..., tuple[Tensor, ...]]
-    parameters: Sequence[Tensor]  # those that train. One that it does not use gets no gradient
+    parameters: Sequence[Tensor]
     tile: int
-    constants: tuple[Tensor, ...] = ()  # few take a gradient: per-layer inputs, and another layer's keys
-    most_tokens: int = 0  # on any rank, where all need as many tiles
+    constants: tuple[Tensor, ...] = ()
+    most_tokens: int = 0
 
     def _tiles(self, tokens: int) -> list[slice]:
-        count = max(1, -(-max(tokens, self.most_tokens) // self.tile))
+        """Divide the tokens into tiles of nearly equal size. There is always at least one tile."""
+        count = max(1, math.ceil(max(tokens, self.most_tokens) / self.tile))
         return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
     def whole(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -84,48 +111,66 @@ class TokenWise:
     def tiled(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run a tile at a time. The caller has turned gradients off."""
         tokens = len(inputs[0])
+        tiles = self._tiles(tokens)
         outputs: list[Tensor] = []
-        for tile in (tiles := self._tiles(tokens)):
+        for tile in tiles:
             parts = self.function(True, *(x[tile].detach() for x in (*inputs, *self.constants)))
             if len(tiles) == 1:
                 return parts
-            outputs = outputs or [part.new_empty(tokens, *part.shape[1:]) for part in parts]
+            if not outputs:
+                outputs = [part.new_empty(tokens, *part.shape[1:]) for part in parts]
             for output, part in zip(outputs, parts, strict=True):
                 output[tile] = part
         return tuple(outputs)
 
     @property
     def sources(self) -> list[Tensor]:
-        """All that takes a gradient beside the inputs."""
+        """The tensors beside the inputs that take a gradient: some of the constants, and then the parameters."""
         return [*(x for x in self.constants if x.requires_grad), *self.parameters]
 
-    def _tile_gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor], tile: slice) -> list[Any]:
+    def _tile_gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor], tile: slice) -> list[Tensor | None]:
+        """Run one tile again, and return its gradients of the inputs and then of the sources."""
         leaves = [x[tile].detach().requires_grad_() for x in inputs]
         constants = [x[tile].detach().requires_grad_(x.requires_grad) for x in self.constants]
         with torch.enable_grad():
             outputs = self.function(False, *leaves, *constants)
-        sources = [*leaves, *(x for x in constants if x.requires_grad), *self.parameters]
-        graded = [(output, grad[tile]) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
-        if not graded:
-            return [None] * len(sources)
-        return list(torch.autograd.grad([x for x, _ in graded], sources, [x for _, x in graded], allow_unused=True))
+        wanted = [*leaves, *(x for x in constants if x.requires_grad), *self.parameters]
+        roots = []
+        root_grads = []
+        for output, grad in zip(outputs, grads, strict=True):
+            if output.requires_grad:
+                roots.append(output)
+                root_grads.append(grad[tile])
+        if not roots:
+            return [None] * len(wanted)
+        return list(torch.autograd.grad(roots, wanted, root_grads, allow_unused=True))
 
-    def gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Any]:
-        """Return the gradients of the inputs, then of the sources. The parameters' are summed over tiles in fp32."""
-        tiles, every = self._tiles(len(inputs[0])), [*inputs, *self.sources]
+    def gradients(self, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
+        """Return the gradients of the inputs and then of the sources, given the gradients `grads` of the outputs.
+
+        A parameter's gradient is summed over the tiles in fp32.
+        """
+        tiles = self._tiles(len(inputs[0]))
         if len(tiles) == 1:
             return self._tile_gradients(inputs, grads, tiles[0])
-        by_token, totals = len(every) - len(self.parameters), dict[int, Tensor]()
+        wanted = [*inputs, *self.sources]
+        first_parameter = len(wanted) - len(self.parameters)
+        totals: dict[int, Tensor] = {}
         for tile in tiles:
-            found = self._tile_gradients(inputs, grads, tile)
-            for number, part in enumerate(found):
-                if part is not None and number < by_token:
-                    totals[number] = totals[number] if number in totals else part.new_empty(every[number].shape)
+            parts = self._tile_gradients(inputs, grads, tile)
+            for number, part in enumerate(parts):
+                if part is None:
+                    continue
+                if number < first_parameter:  # This gradient has a value for each token.
+                    if number not in totals:
+                        totals[number] = part.new_empty(wanted[number].shape)
                     totals[number][tile] = part
-                elif part is not None:
-                    totals[number] = totals[number].add_(part) if number in totals else part.float()
-            del found, part
-        return [totals[number].to(x.dtype) if number in totals else None for number, x in enumerate(every)]
+                elif number in totals:
+                    totals[number].add_(part)
+                else:
+                    totals[number] = part.float()
+            del parts, part  # Free this tile's gradients before the next tile runs.
+        return [totals[number].to(x.dtype) if number in totals else None for number, x in enumerate(wanted)]
 
     def recomputed(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run a tile at a time, keeping only the inputs for backward."""
@@ -134,11 +179,13 @@ class TokenWise:
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stage: TokenWise, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.stage = stage
-        ctx.save_for_backward(*tensors[:count])
-        return stage.tiled(*tensors[:count])
+    def forward(ctx: Any, work: TokenWise, input_count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """`tensors` has the inputs and then the sources. The sources are passed only so that they get gradients."""
+        inputs = tensors[:input_count]
+        ctx.work = work
+        ctx.save_for_backward(*inputs)
+        return work.tiled(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.stage.gradients(ctx.saved_tensors, grads)
+        return None, None, *ctx.work.gradients(ctx.saved_tensors, grads)

@@ -1,10 +1,16 @@
-"""A model's sizes, as far as they decide its memory and its arithmetic. They are read off the empty model."""
+"""A Shape holds a model's sizes, as far as they decide its memory and its arithmetic.
+
+The sizes are read off the model on the meta device, so that no weights are needed and no family needs a formula.
+"""
 
 import functools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from torch import nn
 
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.attention.recurrence import Recurrence
@@ -19,23 +25,24 @@ from finetune.models.quantized.packed import likely_formats
 
 @dataclass(frozen=True)
 class LayerShape:
+    """One layer's sizes. Parameters are counted in values, not in tensors."""
+
     mixes: Softmax | Recurrence
     parameters: int
-    trained: int  # how many of them train
-    packed: int  # and how many are quantized
+    trained: int  # How many of the parameters train.
+    packed: int  # How many of the parameters are quantized.
     packed_bytes: int
-    in_matrices: int  # of them, those in plain linear maps
+    in_matrices: int  # How many of the parameters are in plain linear maps.
     in_experts: int
-    fused_experts: int  # how many experts there are, if each of their weights is one tensor for all
-    adapted_experts: int  # the values in fused experts that have a LoRA
-    # Values in the matrices that one token meets. Of experts, only those chosen count.
-    products: int
-    projections: int  # of the products, those that give the mixer's inputs
-    mlp: int  # the MLP's width for one token
-    experts: int  # chosen for each token
-    sparsity: int  # how many experts there are for each one chosen, or 1
-    norms: int  # over the hidden state
-    head_norms: bool
+    fused_experts: int  # How many experts there are, if each kind of weight is one tensor for all of them. Otherwise 0.
+    adapted_experts: int  # How many values are in fused experts that have a LoRA.
+    products: int  # How many values of matrices one token meets. Of the experts, only those chosen count.
+    projections: int  # How many of the products give the mixer's inputs.
+    mlp: int  # The MLP's width for one token.
+    experts: int  # How many experts are chosen for each token.
+    sparsity: int  # How many experts there are for each one that is chosen, or 1.
+    norms: int  # How many norms act on the hidden state.
+    head_norms: bool  # True if there are norms over each head.
 
     @property
     def window(self) -> int | None:
@@ -46,25 +53,28 @@ class LayerShape:
         return None if isinstance(self.mixes, Softmax) else self.mixes
 
     def __hash__(self) -> int:
-        return self.parameters  # planning hashes layers by the million
+        return self.parameters  # Planning hashes layers by the million, so this must be cheap.
 
     def stored_bytes(self, width: int) -> int:
+        """Return the size of the weights, if each value that is not quantized takes `width` bytes."""
         return width * (self.parameters - self.packed) + self.packed_bytes
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A whole model's sizes."""
+
     layers: tuple[LayerShape, ...]
     hidden: int
     heads: int
-    layer_inputs: int  # the width of what the layers together are given beside the hidden state
+    layer_inputs: int  # The width of what all layers together are given beside the hidden state.
     vocabulary: int
     tied: bool
     family: Family
-    trained_sizes: tuple[int, ...]  # the values in each tensor that trains
-    frozen_sizes: tuple[int, ...]  # but for the quantized ones
+    trained_sizes: tuple[int, ...]  # The number of values in each tensor that trains.
+    frozen_sizes: tuple[int, ...]  # The number of values in each frozen tensor that is not quantized.
     head_trains: bool
-    outer_parameters: int  # outside the layers
+    outer_parameters: int  # How many parameters lie outside the layers.
     outer_trained: int
 
     @cached_property
@@ -88,78 +98,109 @@ class Shape:
 
 
 @functools.cache
-def _defaults(kind: Any) -> Any:
-    return kind()
+def _default_config(config_class: Any) -> Any:
+    return config_class()
 
 
 def own_setting(config: Any, key: str) -> Any:
-    """A family that has no such setting ignores a stray one, and so do we."""
-    return getattr(config, key, None) if hasattr(_defaults(config.__class__), key) else None
+    """Return a setting of the config, or None if the model's family has no such setting and so ignores a stray one."""
+    family_has_it = hasattr(_default_config(config.__class__), key)
+    return getattr(config, key, None) if family_has_it else None
 
 
-def _projections(matrices: dict[str, int], how: Softmax | Recurrence, hidden: int) -> int:
-    if isinstance(how, Recurrence):
-        return hidden * how.heads * sum(how.channels)
-    own = sum(size for name, size in matrices.items() if "self_attn." in name and "o_proj" not in name)
-    return own or hidden * (how.heads + 2 * how.kv_heads) * how.dim
+def _size(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
 
 
-def _layer_shape(layer: Any, config: Any, how: Softmax | Recurrence, packed: dict[Any, int]) -> LayerShape:
-    """`packed` has the bytes of each parameter that is quantized."""
-    named, hidden = dict(layer.named_parameters()), config.hidden_size
-    own = {f".{Adapter.base_name(name)}": p for name, p in named.items() if not Adapter.is_matrix(name)}
-    in_experts = sum(p.numel() for name, p in own.items() if ".experts." in name)
-    chosen = (getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 1)) if in_experts else 0
+def _projections(matrices: dict[str, int], mixes: Softmax | Recurrence, hidden: int) -> int:
+    """Count the values in the matrices that give the mixer's inputs. `matrices` has each matrix's size by name."""
+    if isinstance(mixes, Recurrence):
+        return hidden * mixes.heads * sum(mixes.channels)
+    by_name = sum(size for name, size in matrices.items() if "self_attn." in name and "o_proj" not in name)
+    return by_name or hidden * (mixes.heads + 2 * mixes.kv_heads) * mixes.dim
+
+
+def _expert_counts(config: Any, has_experts: bool) -> tuple[int, int]:
+    """Return how many experts are chosen for each token, and how many there are to choose from."""
+    chosen = 0
+    if has_experts:
+        chosen = getattr(config, "num_experts_per_tok", 0) or getattr(config, "top_k_experts", 1)
     offered = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or chosen or 1
-    matrices = {name: p.numel() for name, p in own.items() if p.ndim == 2 and ".experts." not in name}
-    on_experts = {p for module in layer.modules() if hasattr(module, "parameter_name") for p in module.parameters()}
-    adapters = sum(p.numel() for name, p in named.items() if Adapter.is_matrix(name) and p not in on_experts)
+    return chosen, offered
+
+
+def _layer_shape(layer: Any, config: Any, mixes: Softmax | Recurrence, packed: dict[nn.Parameter, int]) -> LayerShape:
+    """Measure one layer. `packed` has the bytes of each parameter that is quantized."""
+    hidden = config.hidden_size
+    named = dict(layer.named_parameters())
+    base = {f".{Adapter.base_name(name)}": p for name, p in named.items() if not Adapter.is_matrix(name)}
+    matrices = {name: p.numel() for name, p in base.items() if p.ndim == 2 and ".experts." not in name}
+    norms = [name for name in base if "norm" in name and name.endswith("weight")]
+
+    expert_weights = [p for name, p in base.items() if ".experts." in name]
+    in_experts = _size(expert_weights)
+    is_fused = any(p.ndim == 3 for p in expert_weights)
+    chosen, offered = _expert_counts(config, has_experts=bool(in_experts))
+
+    # PEFT adapts fused experts through wrappers that name the parameter.
+    expert_wrappers = [module for module in layer.modules() if hasattr(module, "parameter_name")]
+    in_wrappers = {p for wrapper in expert_wrappers for p in wrapper.parameters()}
+    in_adapters = _size(p for name, p in named.items() if Adapter.is_matrix(name) and p not in in_wrappers)
+
     routed = in_experts * chosen // offered
     unrouted = sum(size for name, size in matrices.items() if ".mlp." in name and "_proj" in name)
-    norms = [name for name in own if "norm" in name and name.endswith("weight")]
+    gated_width = (routed + unrouted) // (3 * hidden)  # A gated MLP has three matrices.
     return LayerShape(
-        mixes=how,
-        parameters=sum(p.numel() for p in named.values()),
-        trained=sum(p.numel() for p in named.values() if p.requires_grad),
-        packed=sum(p.numel() for p in named.values() if p in packed),
+        mixes=mixes,
+        parameters=_size(named.values()),
+        trained=_size(p for p in named.values() if p.requires_grad),
+        packed=_size(p for p in named.values() if p in packed),
         packed_bytes=sum(packed.get(p, 0) for p in named.values()),
         in_matrices=sum(size for name, size in matrices.items() if not is_router(name)),
         in_experts=in_experts,
-        fused_experts=offered * any(p.ndim == 3 and ".experts." in name for name, p in own.items()),
-        adapted_experts=sum(x.get_param().numel() for x in layer.modules() if hasattr(x, "parameter_name")),
-        products=sum(matrices.values()) + adapters + routed,
-        projections=_projections(matrices, how, hidden),
-        mlp=(routed + unrouted) // (3 * hidden) or getattr(config, "intermediate_size", None) or 4 * hidden,
+        fused_experts=offered if is_fused else 0,
+        adapted_experts=_size(wrapper.get_param() for wrapper in expert_wrappers),
+        products=sum(matrices.values()) + in_adapters + routed,
+        projections=_projections(matrices, mixes, hidden),
+        mlp=gated_width or getattr(config, "intermediate_size", None) or 4 * hidden,
         experts=chosen,
         sparsity=offered // chosen if chosen else 1,
-        norms=sum("attn." not in name for name in norms),
+        norms=len([name for name in norms if "attn." not in name]),
         head_norms=any("attn." in name for name in norms),
     )
 
 
 @functools.cache
 def _measured(described: str) -> Shape:
+    """Build and measure the empty model that `shape_of` has described in JSON."""
     values, adapter, quantization = json.loads(described)
-    model = empty_model(spec := ModelSpec(values, "", adapter and Adapter(**adapter), quantization))
-    config, named, layers = model.config, dict(model.named_parameters()), layers_of(model)
+    spec = ModelSpec(values, "", adapter and Adapter(**adapter), quantization)
+    model = empty_model(spec)
+    config = model.config
+    named = dict(model.named_parameters())
+    layers = layers_of(model)
     packed = {named[name]: form.size(named[name].numel()) for name, form in likely_formats(model, spec).items()}
-    shapes = [_layer_shape(layer, config, how, packed) for layer, how in zip(layers, read_mixes(model), strict=True)]
+    shapes = [
+        _layer_shape(layer, config, mixes, packed) for layer, mixes in zip(layers, read_mixes(model), strict=True)
+    ]
+    trained_sizes = tuple(p.numel() for p in named.values() if p.requires_grad)
     return Shape(
-        layers=tuple(shapes[shapes.index(each)] for each in shapes),  # equal ones are one object, and quick to compare
+        layers=tuple(shapes[shapes.index(each)] for each in shapes),  # Equal layers share one object, to compare fast.
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
         layer_inputs=len(layers) * (own_setting(config, "hidden_size_per_layer_input") or 0),
         vocabulary=config.vocab_size,
         tied=bool(config.tie_word_embeddings),
         family=family_of(config.model_type),
-        trained_sizes=tuple(p.numel() for p in named.values() if p.requires_grad),
+        trained_sizes=trained_sizes,
         frozen_sizes=tuple(p.numel() for p in named.values() if not p.requires_grad and p not in packed),
-        outer_parameters=sum(p.numel() for p in named.values()) - sum(each.parameters for each in shapes),
-        outer_trained=sum(p.numel() for p in named.values() if p.requires_grad) - sum(each.trained for each in shapes),
+        outer_parameters=_size(named.values()) - sum(each.parameters for each in shapes),
+        outer_trained=sum(trained_sizes) - sum(each.trained for each in shapes),
         head_trains=model.get_output_embeddings().weight.requires_grad,
     )
 
 
 def shape_of(spec: ModelSpec) -> Shape:
-    """The points of a sweep mostly have one model, so it is built once."""
-    return _measured(json.dumps([spec.values, spec.adapter and vars(spec.adapter), spec.quantization], sort_keys=True))
+    """Return a model's shape. Shapes are cached, because the points of a sweep mostly have the same model."""
+    adapter = spec.adapter and vars(spec.adapter)
+    return _measured(json.dumps([spec.values, adapter, spec.quantization], sort_keys=True))
