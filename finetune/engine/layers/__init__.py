@@ -1,1 +1,1 @@
-"""Decoder layers, each split into a token-wise `project`, a mixer across tokens, and a token-wise `finish`."""
+"""Each decoder layer is split into a token-wise `project`, a mixer across tokens, and a token-wise `finish`."""

@@ -1,4 +1,4 @@
-"""A layer's fused experts: each token goes through the few experts that the router chose for it.
+"""This module runs a layer's fused experts: each token goes through the few experts that the router chose for it.
 
 A token is copied once for each of its experts, and the copies are laid out expert by expert, so that all experts'
 products take only a few kernels. There are two layouts. For experts a to e, with 4, 1, 0, 3 and 2 copies:
@@ -9,6 +9,8 @@ products take only a few kernels. There are two layouts. For experts a to e, wit
 torch's grouped product is one kernel only in bf16 on Hopper and data-centre Blackwell. On other GPUs it waits for the
 host and then loops over the experts, in every product. There, the host waits once to learn the counts, and puts experts
 with like counts into a few buckets, in which each expert is padded to the same number of rows.
+
+In this module, a *row* is one place in such a layout. It holds one copy of a token, or padding.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +32,10 @@ _IMPLEMENTATION = "long_finetune"  # The name under which transformers knows `_s
 
 
 def pads_experts(generation: int, dtype: torch.dtype) -> bool:
-    """Whether a device takes the padded layout. A CPU loops over the experts, which costs it no wait and no launch."""
+    """Return whether a device takes the padded layout.
+
+    A CPU has generation 0. It loops over the experts, which costs it no wait and no launch.
+    """
     has_grouped_kernel = generation in (9, 10) and dtype == torch.bfloat16
     return bool(generation) and not has_grouped_kernel
 
@@ -42,32 +47,34 @@ def needs_padding(x: Tensor) -> bool:
 class ExpertRows(ABC):
     """Where the tokens' copies lie. Copy number n is choice n % chosen of token n // chosen."""
 
-    copies: Tensor  # (rows,): the copy in each row. A row of padding repeats the first copy
-    rows: Tensor  # (tokens, chosen): the row of each copy
+    copies: Tensor  # (rows,): The copy in each row. A row of padding repeats the first copy.
+    rows: Tensor  # (tokens, chosen): The row of each copy.
 
     def __init__(self, copies: Tensor, rows: Tensor) -> None:
         self.copies = copies
         self.rows = rows
-        self.tokens = copies // rows.shape[1]  # (rows,): the token in each row
+        self.tokens = copies // rows.shape[1]  # (rows,): The token in each row.
 
     def spread(self, values: Tensor) -> Tensor:
-        """(tokens, chosen) -> (rows,): a value for each copy, and zero for padding."""
+        """Turn a value for each copy, as (tokens, chosen), into (rows,). Padding gets zero."""
         return values.new_zeros(len(self.copies)).index_copy(0, self.rows.flatten(), values.flatten())
 
     def sum_by_token(self, x: Tensor) -> Tensor:
-        """(rows, width) -> (tokens, width)"""
+        """Add up each token's copies, which turns (rows, width) into (tokens, width)."""
         return x.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape).sum(1)
 
     @abstractmethod
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """(rows, inputs) and (experts, inputs, outputs) -> (rows, outputs), each row with its own expert's matrix."""
+        """Multiply each row of (rows, inputs) by its expert's matrix in (experts, inputs, outputs)."""
 
     @abstractmethod
     def outer_sums(self, left: Tensor, right: Tensor) -> Tensor:
-        """(rows, m) and (rows, n) -> (experts, m, n): the sum of the outer products of each expert's rows."""
+        """Sum the outer products of (rows, m) and (rows, n) over each expert's rows, which gives (experts, m, n)."""
 
 
 class Grouped(ExpertRows):
+    """The layout without padding. `order` lists the copies by expert, and `ends` has where each expert's rows end."""
+
     def __init__(self, order: Tensor, ends: Tensor, shape: torch.Size) -> None:
         super().__init__(order, order.argsort().view(shape))
         self.ends = ends.int()
@@ -82,39 +89,46 @@ class Grouped(ExpertRows):
 
 
 def bucket_sizes(counts: np.ndarray) -> list[int]:
-    """Cut falling counts into at most `BUCKETS` runs, so that padding each run to its first count takes few rows.
+    """Divide falling counts into at most `BUCKETS` runs, so that padding each run to its first count takes few rows.
 
     Returns the length of each run. Counts within about 4% of each other stay together, which keeps the search short.
     """
-    levels = np.floor(16 * np.log2(counts))
+    levels = np.floor(16 * np.log2(counts))  # Sixteen levels to a doubling are about 4% apart.
     starts = np.flatnonzero(np.diff(levels, prepend=np.inf))
-    edges = np.r_[starts, len(counts)]
+    edges = np.r_[starts, len(counts)]  # A run may begin or end only at an edge.
     lengths = edges - starts[:, None]
-    rows = np.where(lengths > 0, lengths * counts[starts, None], np.inf)  # For a run from one edge up to another.
-    fewest = rows[0]  # For each edge, the fewest rows in runs that end there.
+    # `rows[i, j]` is the number of rows in one run from edge i up to edge j.
+    rows = np.where(lengths > 0, lengths * counts[starts, None], np.inf)
+
+    # Each round allows one more run. `fewest[j]` is the fewest rows with which the runs so far reach edge j.
+    fewest = rows[0]
     best_starts = []
     for _ in range(min(BUCKETS, len(starts)) - 1):
         with_another_run = fewest[:-1, None] + rows
         best_starts.append(with_another_run.argmin(0))
         fewest = with_another_run.min(0)
-    cuts = [len(starts)]
+
+    # Walk back from the last edge, through the start of each run.
+    run_ends = [len(starts)]
     for choices in reversed(best_starts):
-        cuts.append(choices[cuts[-1]])
-    return np.diff(edges[[0, *reversed(cuts)]]).tolist()
+        run_ends.append(choices[run_ends[-1]])
+    return np.diff(edges[[0, *reversed(run_ends)]]).tolist()
 
 
 @dataclass(frozen=True)
 class _Bucket:
-    experts: Tensor  # their numbers
+    """Some experts that are padded to the same number of rows, and so share one batched product."""
+
+    experts: Tensor  # The experts' numbers.
     rows: slice
 
     def of(self, x: Tensor) -> Tensor:
-        """(all rows, width) -> (the bucket's experts, rows of each, width), as a view."""
+        """View the bucket's part of (all rows, width) as (the bucket's experts, rows of each, width)."""
         return x[self.rows].unflatten(0, (len(self.experts), -1))
 
 
 class Padded(ExpertRows):
-    """An expert with no copy is in no bucket, so its matrices are never read."""
+    """The layout in buckets. An expert with no copy is in no bucket, so its matrices are never read."""
 
     def __init__(self, order: Tensor, sorted_experts: Tensor, counts: np.ndarray, shape: torch.Size) -> None:
         self.expert_count = len(counts)
@@ -124,17 +138,21 @@ class Padded(ExpertRows):
         first_rows = np.zeros_like(counts)
         row_count = 0
         on_device = to_device(busiest_first, order.device).split(sizes)
-        for experts, numbers in zip(np.split(busiest_first, np.cumsum(sizes)[:-1]), on_device, strict=True):
+        on_host = np.split(busiest_first, np.cumsum(sizes)[:-1])
+        for experts, experts_on_device in zip(on_host, on_device, strict=True):
             rows_of_each = int(counts[experts[0]])
             first_rows[experts] = row_count + rows_of_each * np.arange(len(experts))
-            self.buckets.append(_Bucket(numbers, slice(row_count, row_count + rows_of_each * len(experts))))
-            row_count = self.buckets[-1].rows.stop
+            end = row_count + rows_of_each * len(experts)
+            self.buckets.append(_Bucket(experts_on_device, slice(row_count, end)))
+            row_count = end
 
         # All of an expert's copies move by the same distance from where the grouped layout has them.
-        distances = to_device(first_rows - (np.cumsum(counts) - counts), order.device)
+        grouped_first_rows = np.cumsum(counts) - counts
+        distances = to_device(first_rows - grouped_first_rows, order.device)
         sorted_rows = torch.arange(len(order), device=order.device) + distances.index_select(0, sorted_experts)
         copies = order.new_zeros(row_count).index_copy_(0, sorted_rows, order)
-        super().__init__(copies, torch.empty_like(order).index_copy_(0, order, sorted_rows).view(shape))
+        rows = torch.empty_like(order).index_copy_(0, order, sorted_rows).view(shape)
+        super().__init__(copies, rows)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         result = x.new_empty(len(x), weight.shape[2])
@@ -155,7 +173,10 @@ def _some_experts(weight: Tensor, experts: Tensor) -> Tensor:
 
 
 def lay_out(x: Tensor, chosen: Tensor, experts: int, counts: Sequence[int] | None = None) -> ExpertRows:
-    """`chosen` is (tokens, chosen). A caller that knows how many copies each expert gets saves the host its wait."""
+    """Lay out the tokens' copies in the way that suits the device of `x`. `chosen` is (tokens, chosen).
+
+    A caller that knows how many copies each expert gets can pass those `counts`, which saves the host its wait.
+    """
     sorted_experts, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(sorted_experts, torch.arange(experts, device=x.device), right=True)
     if not needs_padding(x):
@@ -165,12 +186,15 @@ def lay_out(x: Tensor, chosen: Tensor, experts: int, counts: Sequence[int] | Non
 
 
 def _weight_gradient(layout: ExpertRows, x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
-    """It is laid out as the weight is, so that nothing has to transpose it later."""
+    """Return the weight's gradient, laid out in memory as the weight is, so that nothing has to transpose it later."""
     return layout.outer_sums(x, grad) if weight.stride(2) == 1 else layout.outer_sums(grad, x).mT
 
 
 class _ToExperts(torch.autograd.Function):
-    """Copies the tokens, and applies the first matrices. Backward gathers, where torch's own would add atomically."""
+    """This function copies the tokens, and applies the first matrices.
+
+    Its backward gathers each token's copies, where the backward of `index_select` would add them atomically.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, layout: ExpertRows) -> Tensor:
@@ -188,7 +212,7 @@ class _ToExperts(torch.autograd.Function):
 
 
 class _FromExperts(torch.autograd.Function):
-    """Applies the last matrices, and adds up each token's copies. Both steps are linear, so both can be skipped."""
+    """This function applies the last matrices, and adds up each token's copies. Both are linear, and can be skipped."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, layout: ExpertRows, values_needed: bool) -> Tensor:
@@ -207,7 +231,7 @@ class _FromExperts(torch.autograd.Function):
 
 
 def has_usual_form(experts: Any) -> bool:
-    """Whether a module holds fused, gated experts as transformers' interface for experts describes them."""
+    """Return whether a module holds fused, gated experts as transformers' interface for experts describes them."""
     is_described = hasattr(experts, "is_transposed") and hasattr(experts, "_apply_gate")
     return is_described and getattr(experts, "has_gate", True) and not getattr(experts, "has_post_expert_norm", False)
 
@@ -220,14 +244,16 @@ def through_experts(
     values_needed: bool = True,
     counts: Sequence[int] | None = None,
 ) -> Tensor:
-    """(tokens, hidden) -> the same. `chosen` and the router's `weights` are (tokens, chosen).
+    """Take (tokens, hidden size) through the experts. `chosen` and the router's `weights` are (tokens, chosen).
 
     The router's weights scale what goes into the last matrices, so that backward needs nothing from after them. They
     are zero for padding, which therefore adds nothing to any gradient.
     """
-    first, last = experts.gate_up_proj, experts.down_proj
+    first = experts.gate_up_proj
+    last = experts.down_proj
     if not experts.is_transposed:
-        first, last = first.mT, last.mT
+        first = first.mT
+        last = last.mT
     layout = lay_out(x, chosen, len(first), counts)
     weights = weights.to(x.dtype)
     projected = _ToExperts.apply(x, first, layout)  # (rows, 2 x the experts' width)
@@ -236,6 +262,7 @@ def through_experts(
     gated = experts._apply_gate(projected) * layout.spread(weights)[:, None]
     output = _FromExperts.apply(gated, last, layout, values_needed)
     if experts.has_bias:
+        # The router's weights, spread out to (tokens, experts), mix the experts' biases.
         output = output + weights.new_zeros(len(x), len(first)).scatter(1, chosen, weights) @ experts.down_proj_bias
     return output
 
