@@ -1,1 +1,1 @@
-"""Sampling from the stock model, with a book read once for all of its prompts."""
+"""This package samples from the stock model, and reads a shared prefix, such as a book, once for all of its prompts."""

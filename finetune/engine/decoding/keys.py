@@ -1,4 +1,4 @@
-"""One attention layer's place in the stock model's cache."""
+"""A KeyLayer holds one attention layer's keys and values in the stock model's cache, and can be rewound."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from transformers.cache_utils import DynamicLayer
 
 
 class KeyLayer(DynamicLayer):
-    """Keys and values, each (rows, key heads, tokens, dim), of which a layer with a window forgets the oldest.
+    """Keys and values, each (sequences, key heads, tokens, dim), of which a layer with a window forgets the oldest.
 
     In memory the tokens come before the heads, so that an attention kernel can read a book's keys without a copy.
-    transformers' own layer for windows holds no more than the window, and so could never be cut back to a book's end.
+    transformers' own layer for windows holds no more than the window, and so could never be rewound to a book's end.
     """
 
     keys: Tensor
@@ -43,7 +43,7 @@ class KeyLayer(DynamicLayer):
 
     def _keep(self, first: int, stop: int) -> None:
         """Hold only the tokens from position `first` up to `stop`. The next `update` frees the others' memory."""
-        if self.is_initialized:  # A layer that uses another's keys never is.
+        if self.is_initialized:  # A layer that borrows another layer's keys is never initialized.
             kept = slice(first - self.forgotten, stop - self.forgotten)
             self.keys = self.keys[:, :, kept]
             self.values = self.values[:, :, kept]
@@ -56,8 +56,9 @@ class KeyLayer(DynamicLayer):
         """Forget the keys that no token from `position` on can see."""
         self._keep(max(self.forgotten, self._first_seen_by(position)), self.get_seq_length())
 
-    def can_cut_to(self, length: int) -> bool:
+    def can_rewind_to(self, length: int) -> bool:
+        """Return whether the layer still holds every key that a token at position `length` can see."""
         return self.forgotten <= self._first_seen_by(length)
 
-    def cut_to(self, length: int) -> None:
+    def rewind_to(self, length: int) -> None:
         self._keep(self.forgotten, length)

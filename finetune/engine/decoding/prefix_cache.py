@@ -1,8 +1,8 @@
-"""The stock model with one key/value cache, cut back between examples, so that a shared book is read once.
+"""A PrefixCache runs the stock model with one key/value cache, and rewinds it between examples to read a book only once.
 
-Two kinds of layer cannot be cut back to just any place. A recurrent layer has only its state, so that is remembered
-after each of the last few pieces. A layer with a window holds the keys of that window and of a margin: from a little
-before the place where the examples have parted so far. A cut that goes further back reads the book again.
+Two kinds of layer cannot be rewound to just any place. A recurrent layer has only its state, so that is remembered
+after each of the last few blocks of tokens. A layer with a window holds the keys of that window and of a margin: from a
+little before the place where the examples have parted so far. To rewind any further, the book is read again.
 """
 
 import collections
@@ -33,9 +33,11 @@ from finetune.models.lora import adapters_off
 from finetune.support.devices import to_device
 from finetune.support.errors import UserError
 
-# With a window, or on top of a cache, the stock model builds a (new tokens x all tokens) mask. Pieces keep that small.
+# With a window, or on top of a cache, the stock model builds a (new tokens x all tokens) mask. Tokens are read in blocks
+# of this size, which keeps the mask small.
 _PIECE = 512
-_PIECES_BACK = 16  # The furthest that a recurrent or windowed layer can be cut back.
+_BLOCKS_BACK = 16  # A recurrent or windowed layer can be rewound by at most this many blocks.
+_WORTHWHILE_DIVISOR = 8  # A cached prefix is kept only if it is at least an eighth of the new sequence.
 
 
 def _windows(config: Any) -> list[int | None]:
@@ -46,7 +48,13 @@ def _windows(config: Any) -> list[int | None]:
 
 
 class PrefixCache:
-    """With the `marker` of an activated adapter, tokens that the adapter acts on are held with their bits flipped."""
+    """A stock model with the keys and values of the last sequence that it has read.
+
+    Args:
+        model: The transformers model.
+        marker: An activated adapter's marker, if there is one. The tokens that such an adapter acts on are *flagged*:
+            they are held with their bits flipped, so they are negative, and never equal a token of the base model.
+    """
 
     def __init__(self, model: Any, marker: tuple[int, ...] = ()) -> None:
         self.model = model
@@ -54,12 +62,14 @@ class PrefixCache:
         self.head = Head.of(model, _PIECE)
         self.device = self.head.weight.device
         self.tokens_read = 0
-        is_renamed = "cache" in inspect.signature(type(body_of(model)).forward).parameters  # in newer versions
+        # Newer versions of transformers have renamed the cache's argument.
+        is_renamed = "cache" in inspect.signature(type(body_of(model)).forward).parameters
         self.cache_name = "cache" if is_renamed else "past_key_values"
-        self.batches = is_tested(model.config.model_type)  # Another family may hand its attention more than we know.
+        # Only a tested family decodes in batches, since another may hand its attention more than we know of.
+        self.batches = is_tested(model.config.model_type)
         kinds = getattr(model.config, "layer_types", None) or ()
         self.recurrent = [number for number, kind in enumerate(kinds) if kind == "linear_attention"]
-        self.in_pieces = bool(self.recurrent or own_setting(model.config, "sliding_window"))
+        self.always_in_blocks = bool(self.recurrent or own_setting(model.config, "sliding_window"))
         if self.recurrent and Version(transformers.__version__) < Version("5.27"):
             raise UserError("Decoding linear attention needs a newer cache. Run: pip install 'transformers>=5.27'")
         route_stock_experts(model)
@@ -81,30 +91,36 @@ class PrefixCache:
 
     def _clear(self) -> None:
         self.cache = self._new_cache()
-        self.cached = np.zeros(0, np.int32)
-        self.keys: dict[Any, Keys] = {}  # as each attention module last saw them
-        self.snapshots: collections.deque[tuple[int, dict[int, Any]]] = collections.deque(maxlen=_PIECES_BACK)
-        self.fork: int | None = None  # The earliest place to which the cache has been cut back, or probably will be.
+        self.cached = np.zeros(0, np.int32)  # The flagged ids of the tokens in the cache.
+        self.keys: dict[Any, Keys] = {}  # The keys and values as each attention module last saw them.
+        # A snapshot has a number of tokens, and each recurrent layer's state after that many.
+        self.snapshots: collections.deque[tuple[int, dict[int, Any]]] = collections.deque(maxlen=_BLOCKS_BACK)
+        self.fork: int | None = None  # The earliest place to which the cache has been rewound, or probably will be.
 
     def _forward(self, ids: np.ndarray, adapted: bool, beside: Batch | dict[Any, Keys], **named: Any) -> torch.Tensor:
+        """Return the final hidden states of (sequences, tokens) plain ids. Adapters act only if `adapted`."""
         inputs = to_device(ids, self.device, torch.long)
         base_only = contextlib.nullcontext() if adapted else adapters_off(self.model)
         with base_only, decoding_attention(self.model, beside):
-            # Not through its hooks, with which an activated adapter looks for a marker that may have come earlier.
+            # This avoids the hooks, with which an activated adapter looks for a marker that may have come earlier.
             return body_of(self.model).forward(input_ids=inputs, use_cache=True, **named).last_hidden_state
 
     def _read(self, ids: np.ndarray) -> torch.Tensor:
+        """Add tokens to the cache, and return their hidden states. Either all of them are flagged, or none is."""
         length = len(self.cached)
-        earliest_cut = max(min(self.fork or length, length) - _PIECE, length - _PIECES_BACK * _PIECE)
+        before_fork = min(self.fork or length, length) - _PIECE
+        earliest_rewind = max(before_fork, length - _BLOCKS_BACK * _PIECE)
         for layer in self._key_layers(self.cache):
-            layer.forget_before(earliest_cut)
+            layer.forget_before(earliest_rewind)
         self.cached = np.r_[self.cached, ids]
         self.tokens_read += len(ids)
-        plain, adapted = (~ids, True) if ids[0] < 0 else (ids, not self.marker)
-        return self._forward(plain[None], adapted, self.keys, **{self.cache_name: self.cache})[0]
+        is_flagged = ids[0] < 0
+        plain_ids = ~ids if is_flagged else ids
+        adapted = is_flagged or not self.marker
+        return self._forward(plain_ids[None], adapted, self.keys, **{self.cache_name: self.cache})[0]
 
-    def _cut_back(self, length: int) -> None:
-        """Keep at most so many tokens."""
+    def _rewind(self, length: int) -> None:
+        """Keep at most `length` tokens. Recurrent and windowed layers may force the cache to keep fewer."""
         if self.recurrent and length < len(self.cached):
             while self.snapshots and self.snapshots[-1][0] > length:
                 self.snapshots.pop()
@@ -112,32 +128,45 @@ class PrefixCache:
             for number, state in states.items():
                 self.cache.layers[number] = copy.deepcopy(state)
         layers = self._key_layers(self.cache)
-        if not length or not all(layer.can_cut_to(length) for layer in layers):
+        if not length or not all(layer.can_rewind_to(length) for layer in layers):
             self._clear()
         elif length < len(self.cached):
             for layer in layers:
-                layer.cut_to(length)
+                layer.rewind_to(length)
             self.cached = self.cached[:length]
 
+    def _take_snapshot(self) -> None:
+        states = {number: copy.deepcopy(self.cache.layers[number]) for number in self.recurrent}
+        self.snapshots.append((len(self.cached), states))
+
     def _states(self, ids: np.ndarray, first: int) -> torch.Tensor:
-        """Bring the cache to `ids`, and return the hidden states from position `first` on."""
+        """Bring the cache to the flagged `ids`, and return the hidden states from position `first` on."""
         common = common_length(self.cached, ids[:first])
-        is_worth_keeping = common >= len(ids) // 8
-        self._cut_back(common if is_worth_keeping else 0)
+        is_worth_keeping = common >= len(ids) // _WORTHWHILE_DIVISOR
+        self._rewind(common if is_worth_keeping else 0)
         fork = common if common and is_worth_keeping else first
         self.fork = min(fork, self.fork or fork)
-        unmarked = int(np.count_nonzero(ids >= 0))
-        stops = common if self.recurrent else 0, unmarked, len(ids)
+
+        # A block ends where the adapter begins to act. A recurrence also needs a snapshot where the examples part.
+        unflagged = int(np.count_nonzero(ids >= 0))
+        stops = [unflagged, len(ids)]
+        if self.recurrent:
+            stops.append(common)
         states = []
-        while (at := len(self.cached)) < len(ids):
-            size = _PIECE if at or self.in_pieces else len(ids)  # From nothing, the causal kernel needs no mask.
-            end = min(at + size, *(stop for stop in stops if stop > at))
-            states.append(self._read(ids[at:end])[max(0, first - at) :].clone())
+        while len(self.cached) < len(ids):
+            start = len(self.cached)
+            # On an empty cache the causal kernel needs no mask, so all tokens can be read at once.
+            size = _PIECE if start or self.always_in_blocks else len(ids)
+            next_stop = min(stop for stop in stops if stop > start)
+            end = min(start + size, next_stop)
+            unwanted = max(0, first - start)
+            states.append(self._read(ids[start:end])[unwanted:].clone())
             if self.recurrent:
-                self.snapshots.append((end, {n: copy.deepcopy(self.cache.layers[n]) for n in self.recurrent}))
+                self._take_snapshot()
         return torch.cat(states)
 
     def flagged(self, ids: np.ndarray) -> np.ndarray:
+        """Return the ids, with the bits flipped in those that an activated adapter acts on."""
         return flagged(ids, marker_start(ids, self.marker)) if self.marker else ids
 
     @torch.no_grad()
@@ -150,42 +179,56 @@ class PrefixCache:
         return -self.head.log_probabilities(predicting, labels).cpu().double().numpy()
 
     def _tail(self, opening: int) -> Tail:
+        """Copy what the cache holds beyond its first `opening` tokens."""
         length = len(self.cached) - opening
-        keys = {module: seen.cut_before_last(length)[1].clone() for module, seen in self.keys.items()}
-        return Tail(length, keys, self.snapshots[-1][1] if self.recurrent else {})
+        keys = {module: seen.split_before_last(length)[1].clone() for module, seen in self.keys.items()}
+        states = self.snapshots[-1][1] if self.recurrent else {}
+        return Tail(length, keys, states)
 
     def _opening_keys(self, opening: int, windowed: bool) -> dict[Any, Keys]:
         """Return the opening's keys that the next token can see, in the layers with a window or in those without."""
-        tail = len(self.cached) - opening
+        tail_length = len(self.cached) - opening
         chosen = {module: seen for module, seen in self.keys.items() if bool(seen.window) == windowed}
-        return {module: seen.cut_before_last(tail)[0] for module, seen in chosen.items()}
+        return {module: seen.split_before_last(tail_length)[0] for module, seen in chosen.items()}
 
     def begin(self, prompts: list[np.ndarray], before: Callable[[int], None]) -> tuple[torch.Tensor, Batch | None]:
-        """Read a prompt for each row, after `before(row)`. Returns the last hidden states, and what `advance` needs."""
+        """Read the prompts of a batch. `before` is called with each prompt's index, just before that prompt is read.
+
+        Returns each prompt's last hidden state, as (prompts, hidden size), and the Batch that `advance` needs. The
+        Batch is None for a family that decodes one reply at a time.
+        """
         prompts = list(map(self.flagged, prompts))
         opening = min(common_length(prompts[0], ids) for ids in prompts)
         shortest = int(np.argmin([len(ids) for ids in prompts]))
         states: list[torch.Tensor] = []
         tails: list[Tail] = []
-        for row, ids in enumerate(prompts):
-            before(row)
-            is_new = not (row and np.array_equal(ids, prompts[row - 1]) and np.array_equal(ids, self.cached))
-            states.append(self._states(ids, len(ids) - 1) if is_new else states[-1])
-            tails.append(self._tail(opening) if is_new else tails[-1])
-            if row == shortest:  # No other row's window reaches further back into the opening.
-                in_windows = {module: keys.clone() for module, keys in self._opening_keys(opening, True).items()}
+        for index, ids in enumerate(prompts):
+            before(index)
+            is_repeat = index > 0 and np.array_equal(ids, prompts[index - 1]) and np.array_equal(ids, self.cached)
+            if is_repeat:
+                states.append(states[-1])
+                tails.append(tails[-1])
+            else:
+                states.append(self._states(ids, len(ids) - 1))
+                tails.append(self._tail(opening))
+            if index == shortest:  # No other prompt's window reaches further back into the opening.
+                in_windows = {
+                    module: keys.clone() for module, keys in self._opening_keys(opening, windowed=True).items()
+                }
         if not self.batches:
             return torch.cat(states), None
-        shared = in_windows | self._opening_keys(opening, False)
+        shared = in_windows | self._opening_keys(opening, windowed=False)
         return torch.cat(states), Batch(opening, shared, tails, self._new_cache())
 
     def advance(self, tokens: list[int], batch: Batch | None) -> torch.Tensor:
-        """Add a token to each row. Returns their hidden states."""
+        """Add one token to each sequence, and return the new hidden states, as (sequences, hidden size)."""
         is_flagged = self.cached[-1] < 0
+        ids = np.array(tokens)
         if not batch:
-            return self._read(~np.array(tokens) if is_flagged else np.array(tokens))
+            return self._read(~ids if is_flagged else ids)
         for layer in self._key_layers(batch.cache):
             layer.forget_before(batch.steps)
         named = {"position_ids": batch.positions, self.cache_name: batch.cache}
         batch.steps += 1
-        return self._forward(np.array(tokens)[:, None], is_flagged or not self.marker, batch, **named)[:, 0]
+        adapted = is_flagged or not self.marker
+        return self._forward(ids[:, None], adapted, batch, **named)[:, 0]

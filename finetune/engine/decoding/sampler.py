@@ -1,4 +1,8 @@
-"""Prompts -> replies. Each reply draws from random numbers of its own, whatever shares its batch."""
+"""The Sampler turns prompts into replies.
+
+It sorts the prompts, so that those with a common opening are decoded in one batch. Each reply has a separate random
+generator, so its draws do not depend on what shares its batch.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,16 +16,18 @@ from finetune.batching.trees import common_length
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.support.devices import to_device
 
-_MOST_ROWS = 64
-_MOST_TOKENS = 2**16  # that a batch's rows hold of their own, beyond their common opening
+_MOST_SEQUENCES = 64
+_MOST_TOKENS = 2**16  # A batch's sequences together hold at most this many tokens beyond their common opening.
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings that all replies of a call share."""
+
     max_new_tokens: int
-    temperature: float = 0.0  # 0 is greedy
+    temperature: float = 0.0  # At 0, decoding is greedy.
     top_p: float = 1.0
-    vocabulary: int | None = None  # the tokenizer's. A model may have more rows, which spell nothing
+    vocabulary: int | None = None  # The tokenizer's size. A model may have more weight rows, which spell nothing.
 
 
 @dataclass(frozen=True)
@@ -33,19 +39,21 @@ class Request:
 
 @dataclass
 class Reply:
-    ids: list[int] = field(default_factory=list)  # with the token that ended it
-    logprobs: list[float] = field(default_factory=list)  # the model's own, before temperature and top_p
-    cut_off: bool = True
+    ids: list[int] = field(default_factory=list)  # These include the token that ended the reply.
+    logprobs: list[float] = field(default_factory=list)  # These are the model's, before temperature and top_p.
+    cut_off: bool = True  # True unless a stop token ended the reply.
 
     def text(self, backend: Any) -> str:
-        return str(backend.decode(self.ids if self.cut_off else self.ids[:-1], False))
+        """Decode the reply without its stop token. Other special tokens stay."""
+        ids = self.ids if self.cut_off else self.ids[:-1]
+        return str(backend.decode(ids, False))
 
     @property
     def finish_reason(self) -> str:
         return "length" if self.cut_off else "stop"
 
     def after(self, prompt: np.ndarray) -> dict[str, list[Any]]:
-        """As a token record."""
+        """Return the prompt and this reply as a token record, in which the reply's tokens are the targets."""
         return {
             "input_ids": prompt.tolist() + self.ids,
             "mask": [0] * len(prompt) + [1] * len(self.ids),
@@ -54,73 +62,113 @@ class Reply:
 
 
 def _choose(logits: Tensor, draws: list[float], sampling: Sampling) -> Tensor:
-    """Each row's token: where the running sum of its probabilities passes its draw."""
+    """Choose each sequence's token: the one at which the running sum of its probabilities passes its draw.
+
+    `logits` is (sequences, vocabulary), and `draws` has a number from [0, 1) for each sequence.
+    """
     logits = logits[:, : sampling.vocabulary]
     if not sampling.temperature:
         return logits.argmax(1)
-    chances, order = (logits / sampling.temperature).softmax(1), None
+    chances = (logits / sampling.temperature).softmax(1)
+    order = None
     if sampling.top_p < 1:
         chances, order = chances.sort(descending=True, stable=True)
+        # A token stays if the likelier tokens together have less than top_p.
         chances = chances * (chances.cumsum(1) - chances < sampling.top_p)
     sums = chances.cumsum(1, dtype=torch.float64)
-    chosen = torch.searchsorted(sums, sums[:, -1:] * to_device(draws, sums.device)[:, None], right=True)
-    return (chosen if order is None else order.gather(1, chosen))[:, 0]
+    thresholds = sums[:, -1:] * to_device(draws, sums.device)[:, None]
+    chosen = torch.searchsorted(sums, thresholds, right=True)
+    if order is not None:
+        chosen = order.gather(1, chosen)
+    return chosen[:, 0]
 
 
 @dataclass(frozen=True)
 class Sampler:
     cache: PrefixCache
     sampling: Sampling
-    agree: Callable[[list[int]], list[int]] = list  # on each step's tokens, among ranks that run one model together
+    # Ranks that run one model together use this to agree on each step's tokens.
+    agree: Callable[[list[int]], list[int]] = list
+
+    def _in_prompt_order(self, requests: Sequence[Request]) -> list[tuple[int, np.ndarray]]:
+        """Return each request's number and flagged prompt, sorted so that prompts with a common opening are adjacent."""
+        # Many requests may hold the same array, which is then sorted only once.
+        prompts = {id(request.prompt): self.cache.flagged(request.prompt) for request in requests}
+        sorted_keys = sorted(prompts, key=lambda key: prompts[key].tobytes())
+        places = {key: place for place, key in enumerate(sorted_keys)}
+        numbers = sorted(range(len(requests)), key=lambda number: places[id(requests[number].prompt)])
+        return [(number, prompts[id(requests[number].prompt)]) for number in numbers]
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
-        """Neighbours in the order of their prompts, as many as fit."""
-        prompts = {id(request.prompt): self.cache.flagged(request.prompt) for request in requests}
-        places = {key: n for n, key in enumerate(sorted(prompts, key=lambda key: prompts[key].tobytes()))}
+        """Yield the requests' numbers in batches. A batch takes as many neighbours in the prompts' order as fit."""
+        most_sequences = _MOST_SEQUENCES if self.cache.batches else 1
         batch: list[int] = []
-        first, opening, longest = np.zeros(0), 0, 0
-        for number in sorted(range(len(requests)), key=lambda n: places[id(requests[n].prompt)]):
-            ids = prompts[id(requests[number].prompt)]
-            opening, longest = min(opening, common_length(first, ids)), max(longest, len(ids))
-            own = longest - opening + self.sampling.max_new_tokens
-            fits = len(batch) < min(_MOST_ROWS if self.cache.batches else 1, _MOST_TOKENS // own)
-            if not (batch and fits and (ids[-1] < 0) == (first[-1] < 0)):  # an adapter is on for all rows, or none
-                yield from filter(None, [batch])
-                batch, first, opening, longest = [], ids, len(ids), len(ids)
+        first_prompt = np.zeros(0)
+        opening = 0
+        longest = 0
+        for number, ids in self._in_prompt_order(requests):
+            opening = min(opening, common_length(first_prompt, ids))
+            longest = max(longest, len(ids))
+            tokens_of_each = longest - opening + self.sampling.max_new_tokens
+            fits = len(batch) < min(most_sequences, _MOST_TOKENS // tokens_of_each)
+            # An adapter is on for all sequences of a batch or for none, so their last tokens must be flagged alike.
+            joins = batch and fits and (ids[-1] < 0) == (first_prompt[-1] < 0)
+            if not joins:
+                if batch:
+                    yield batch
+                batch = []
+                first_prompt = ids
+                opening = len(ids)
+                longest = len(ids)
             batch.append(number)
-        yield from filter(None, [batch])
+        if batch:
+            yield batch
 
     @torch.no_grad()
     def _decode(self, requests: list[Request], before: Callable[[int], None]) -> list[Reply]:
-        states, rows = self.cache.begin([request.prompt for request in requests], before)
-        randoms, replies = [np.random.default_rng(x.seed) for x in requests], [Reply() for _ in requests]
-        going = list(range(len(requests)))
+        """Decode one batch, until every reply has ended."""
+        states, batch = self.cache.begin([request.prompt for request in requests], before)
+        generators = [np.random.default_rng(request.seed) for request in requests]
+        replies = [Reply() for _ in requests]
+        unfinished = list(range(len(requests)))
         while True:
             logits = self.cache.head.logits(states).float()
-            chosen = _choose(logits, [randoms[n].random() for n in going], self.sampling)
+            draws = [generators[number].random() for number in unfinished]
+            chosen = _choose(logits, draws, self.sampling)
             scores = logits.log_softmax(1).gather(1, chosen[:, None])[:, 0]
-            own_tokens, logprobs = torch.stack([chosen.double(), scores.double()]).tolist()  # The host's only wait.
-            tokens = self.agree([int(token) for token in own_tokens])
-            for n, token, logprob in zip(going, tokens, logprobs, strict=True):
-                replies[n].ids.append(token)
-                replies[n].logprobs.append(logprob)
-                replies[n].cut_off = token not in requests[n].stop_ids
-            kept = np.flatnonzero([replies[n].cut_off for n in going])
-            if not len(kept) or len(replies[going[0]].ids) == self.sampling.max_new_tokens:
+            # Tokens and scores are read back together, so that the host waits only once in each step.
+            local_tokens, logprobs = torch.stack([chosen.double(), scores.double()]).tolist()
+            tokens = self.agree([int(token) for token in local_tokens])
+            for number, token, logprob in zip(unfinished, tokens, logprobs, strict=True):
+                reply = replies[number]
+                reply.ids.append(token)
+                reply.logprobs.append(logprob)
+                reply.cut_off = token not in requests[number].stop_ids
+            kept = np.flatnonzero([replies[number].cut_off for number in unfinished])
+            is_at_limit = len(replies[unfinished[0]].ids) == self.sampling.max_new_tokens
+            if not len(kept) or is_at_limit:
                 return replies
-            if rows and len(kept) < len(going):
-                rows.keep(kept)
-            going = [going[row] for row in kept]
-            states = self.cache.advance([tokens[row] for row in kept], rows)
+            if batch and len(kept) < len(unfinished):
+                batch.keep(kept)
+            unfinished = [unfinished[index] for index in kept]
+            states = self.cache.advance([tokens[index] for index in kept], batch)
 
     def replies(
         self, requests: Sequence[Request], before: Callable[[int], None] = lambda _: None
     ) -> Iterator[dict[int, Reply]]:
-        """A batch at a time, by the requests' numbers. `before` gets each one just before its prompt is read."""
-        for batch in self._batches(requests):
-            found = self._decode([requests[n] for n in batch], lambda row: before(batch[row]))  # noqa: B023 (at once)
-            yield dict(zip(batch, found, strict=True))
+        """Yield the replies of one batch at a time, by their requests' numbers.
+
+        `before` is called with each request's number, just before that request's prompt is read.
+        """
+        for numbers in self._batches(requests):
+
+            def before_prompt(index: int, numbers: list[int] = numbers) -> None:
+                before(numbers[index])
+
+            replies = self._decode([requests[number] for number in numbers], before_prompt)
+            yield dict(zip(numbers, replies, strict=True))
 
     def all_replies(self, requests: Sequence[Request]) -> list[Reply]:
-        found = {number: reply for batch in self.replies(requests) for number, reply in batch.items()}
-        return [found[number] for number in range(len(requests))]
+        """Return the replies in the order of their requests."""
+        by_number = {number: reply for batch in self.replies(requests) for number, reply in batch.items()}
+        return [by_number[number] for number in range(len(requests))]
