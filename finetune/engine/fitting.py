@@ -60,7 +60,7 @@ def _strategies(model: MemoryModel) -> list[tuple[list[Rung], int | None, bool]]
     """
     rungs = _rungs(model)
     requested_chunk = model.recipe.chunk_tokens
-    strategies = []
+    strategies: list[tuple[list[Rung], int | None, bool]] = []
     if model.demand.trees and not requested_chunk:
         strategies.append((rungs, requested_chunk, True))
     strategies.append((rungs, requested_chunk, False))

@@ -8,7 +8,6 @@ from finetune.batching.step import Work
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.shape import LayerShape, Shape
 
-
 _MIXER_PASSES = 3  # A mixer's backward costs twice as much as its forward.
 
 

@@ -1,4 +1,4 @@
-"""A PrefixCache runs the stock model with one key/value cache, and rewinds it between examples to read a book only once.
+"""A PrefixCache runs the stock model with one key/value cache, and rewinds it between examples to read a book once.
 
 Two kinds of layer cannot be rewound to just any place. A recurrent layer has only its state, so that is remembered
 after each of the last few blocks of tokens. A layer with a window holds the keys of that window and of a margin: from a
@@ -33,8 +33,8 @@ from finetune.models.lora import adapters_off
 from finetune.support.devices import to_device
 from finetune.support.errors import UserError
 
-# With a window, or on top of a cache, the stock model builds a (new tokens x all tokens) mask. Tokens are read in blocks
-# of this size, which keeps the mask small.
+# With a window, or on top of a cache, the stock model builds a (new tokens x all tokens) mask. Tokens are read in
+# blocks of this size, which keeps the mask small.
 _PIECE = 512
 _BLOCKS_BACK = 16  # A recurrent or windowed layer can be rewound by at most this many blocks.
 _WORTHWHILE_DIVISOR = 8  # A cached prefix is kept only if it is at least an eighth of the new sequence.

@@ -91,7 +91,7 @@ class Sampler:
     agree: Callable[[list[int]], list[int]] = list
 
     def _in_prompt_order(self, requests: Sequence[Request]) -> list[tuple[int, np.ndarray]]:
-        """Return each request's number and flagged prompt, sorted so that prompts with a common opening are adjacent."""
+        """Return each request's number and flagged prompt, sorted so that prompts that open alike are adjacent."""
         # Many requests may hold the same array, which is then sorted only once.
         prompts = {id(request.prompt): self.cache.flagged(request.prompt) for request in requests}
         sorted_keys = sorted(prompts, key=lambda key: prompts[key].tobytes())
