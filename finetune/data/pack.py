@@ -75,16 +75,16 @@ def _count_outcome(counts: Counter[str], outcome: Outcome) -> None:
         records=1,
         bad=int(bool(outcome.problem)),
         too_long=int(outcome.too_long > 0),
-        below=int(outcome.is_below),
+        below=int(outcome.is_below_min_reward),
         pairs=int(is_pair),
-        cut=int(outcome.was_cut),
+        cut=int(outcome.was_shortened),
         split=int(outcome.was_split),
         by_turn=int(outcome.is_chat and len(outcome.examples) > usual_examples),
     )
 
 
 def _cause_of_rejection(outcome: Outcome) -> str:
-    if outcome.is_below:
+    if outcome.is_below_min_reward:
         return f"its reward is {outcome.reward:g}"
     return outcome.problem or f"it has {outcome.too_long:,} tokens"
 
@@ -118,7 +118,7 @@ def _collect(
                 spool.add(outcome)
                 if settings.validation_fraction:
                     originals.write(_json_line(record.value))
-            elif outcome.problem or outcome.is_below or settings.too_long == "drop":
+            elif outcome.problem or outcome.is_below_min_reward or settings.too_long == "drop":
                 cause = _cause_of_rejection(outcome)
                 if rejects_file is None:
                     first_problem = f" The first, {record.place}: {cause}."

@@ -36,25 +36,25 @@ class Outcome:
         examples: The record's examples. A record that was refused or left out has none.
         problem: Why the record was refused.
         too_long: The record's length in tokens, if that is over the limit and it was not shortened. Otherwise 0.
-        was_cut: True if the middle of a prompt was removed to fit the limit.
+        was_shortened: True if the middle of a prompt was removed to fit the limit.
         was_split: True if a plain text was split into several examples to fit the limit.
         is_chat: True if the record is a chat.
         group: The record's value of the --group_by field.
         instructions: The fraction of the record's text that is system text and tools.
         reward: The record's reward, if it is a rollout or is below --min_reward.
-        is_below: True if the reward is below --min_reward.
+        is_below_min_reward: True if the reward is below --min_reward.
     """
 
     examples: list[Example] = field(default_factory=list)
     problem: str | None = None
     too_long: int = 0
-    was_cut: bool = False
+    was_shortened: bool = False
     was_split: bool = False
     is_chat: bool = False
     group: str | None = None
     instructions: float = 0.0
     reward: float | None = None
-    is_below: bool = False
+    is_below_min_reward: bool = False
 
 
 def _instruction_fraction(chat: Conversation) -> float:
@@ -110,7 +110,7 @@ class Encoder:
                     why = "since it is plain text, with no prompt. Use --too_long split"
                 return Outcome(problem=f"its {longest:,} tokens cannot be cut to {limit:,} {why}")
             shortened.append(fitting)
-        return replace(whole, examples=shortened, was_cut=True)
+        return replace(whole, examples=shortened, was_shortened=True)
 
     def _examples(self, record: Record, chats: list[Conversation]) -> list[Example]:
         """Return the record's examples, with their columns."""
@@ -131,7 +131,7 @@ class Encoder:
         reward = self.keeping.reward_of(record.value)
         min_reward = self.keeping.min_reward
         if reward is not None and min_reward is not None and reward < min_reward:
-            return Outcome(is_below=True, reward=reward)
+            return Outcome(is_below_min_reward=True, reward=reward)
         chats = conversations_of(record.value, self.fields)
         examples = self._examples(record, chats)
         whole = Outcome(examples, group=self._group(record), reward=reward if self.keeping.is_for_rollouts else None)
