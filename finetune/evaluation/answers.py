@@ -1,92 +1,138 @@
-"""Whether a reply is right. Judging is apart from generating, so another pattern or scorer costs nothing."""
+"""This module judges whether a reply is right.
+
+A reply is compared with its reference as tool calls, as a set of numbers, or as text. Judging is apart from generating,
+so trying another pattern or scorer costs nothing.
+"""
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from finetune.evaluation.calls import CallReader, after_thinking, same_json
+from finetune.evaluation.calls import Call, CallReader, after_thinking, same_json
+from finetune.evaluation.measures import Line
 from finetune.evaluation.questions import Question
 from finetune.evaluation.scorers import Scorer
 from finetune.support.console import log
 from finetune.support.errors import UserError
 
 TAGGED = r"<answer>(.*?)</answer>"
+_THOUSANDS_SEPARATOR = r"(?<=\d),(?=\d{3}\b)"
 
 
-def _numbers(text: str, digits: int) -> str | None:
-    """The distinct ones with so many digits, in order of size. A list's own numbering is shorter."""
-    found = re.findall(r"\d+", re.sub(r"(?<=\d),(?=\d{3}\b)", "", after_thinking(text)))
-    return " ".join(sorted({number for number in found if len(number) >= digits})) or None
+def _numbers_in(text: str, min_digits: int) -> str | None:
+    """Return the distinct numbers in a text, sorted. `min_digits` leaves out a list's numbering, which is shorter."""
+    text = re.sub(_THOUSANDS_SEPARATOR, "", after_thinking(text))
+    numbers = {number for number in re.findall(r"\d+", text) if len(number) >= min_digits}
+    return " ".join(sorted(numbers)) or None
+
+
+def _last_match(text: str, pattern: str) -> str:
+    """Return the pattern's last match, or that match's first group if the pattern has groups."""
+    matches = list(re.finditer(pattern, text, re.DOTALL | re.IGNORECASE))
+    if not matches:
+        return ""
+    last = matches[-1]
+    group = 1 if last.re.groups else 0
+    return last[group] or ""
 
 
 def answer_in(text: str, pattern: str | None) -> str | None:
-    """The pattern's last match, or its first group. Case and spacing do not count."""
-    if not pattern:
-        text = after_thinking(text)
-    else:
-        matches = list(re.finditer(pattern, text, re.DOTALL | re.IGNORECASE))
-        text = (matches[-1][1 if matches[-1].re.groups else 0] or "") if matches else ""
-    return " ".join(text.split()).casefold() or None
+    """Return the answer in a text, in a form where case and spacing do not count, or None if there is none.
+
+    Without a pattern, the answer is all that follows the model's thinking.
+    """
+    answer = _last_match(text, pattern) if pattern else after_thinking(text)
+    return " ".join(answer.split()).casefold() or None
 
 
-def _final_answers(questions: list[Question]) -> list[Question]:
-    return [x for x in questions if x.reference is not None and x.examples and not x.calls]
+def _has_final_answer(question: Question) -> bool:
+    """Return whether a question is its record's last, and is answered in text."""
+    return question.reference is not None and bool(question.examples) and not question.calls
 
 
 def choose_pattern(questions: list[Question], given: str | None) -> str | None:
-    finals = _final_answers(questions)
-    pattern = given or (TAGGED if finals and all(answer_in(x.reference or "", TAGGED) for x in finals) else None)
+    """Return the user's pattern, or else `TAGGED` if every final answer has those tags."""
+    finals = list(filter(_has_final_answer, questions))
+    pattern = given or None
+    if not pattern and finals and all(answer_in(question.reference or "", TAGGED) for question in finals):
+        pattern = TAGGED
     for question in finals:
         if answer_in(question.reference or "", pattern) is None:
             raise UserError(f"{question.place}: its own answer does not match --answer_pattern. Correct the pattern.")
     return pattern
 
 
+def _names_of(calls: list[Call]) -> str:
+    return ", ".join(name for name, _ in calls)
+
+
 @dataclass(frozen=True)
 class AnswerKey:
+    """An answer key judges the replies of one model. `calls` reads tool calls as that model's template spells them."""
+
     pattern: str | None
     calls: CallReader | None = None
     scorer: Scorer | None = None
 
-    def _wanted_calls(self, question: Question) -> Any:
-        """They are read from the reference as from a reply, so that both have been through the template."""
-        found = self.calls.read(question.reference or "") if self.calls and question.calls else None
-        if not found or len(found) != len(question.calls):
+    def _wanted_calls(self, question: Question) -> list[Call] | None:
+        """Return the calls that a reply must make, or None if there are none or they cannot be read.
+
+        The calls are read from the reference as from a reply, so that both sides have been through the template.
+        """
+        if not self.calls or not question.calls:
             return None
-        pairs = zip(found, question.calls, strict=True)
-        return found if all(a[0] == b[0] and a[1].keys() >= b[1].keys() for a, b in pairs) else None
+        parsed = self.calls.read(question.reference or "")
+        if not parsed or len(parsed) != len(question.calls):
+            return None
+        for (name, arguments), (true_name, true_arguments) in zip(parsed, question.calls, strict=True):
+            if name != true_name or not arguments.keys() >= true_arguments.keys():
+                return None
+        return parsed
 
     def check(self, questions: list[Question]) -> None:
-        if unread := [x.place for x in questions if x.calls and not self._wanted_calls(x)]:
+        """Warn of any references whose calls cannot be read."""
+        unread = [question.place for question in questions if question.calls and not self._wanted_calls(question)]
+        if unread:
             log.warning(
                 f"The template spells the calls of {len(unread):,} turn(s), such as {unread[0]}, in a way that is not "
                 "understood. Those turns are compared as text."
             )
 
-    def _of_calls(self, wanted: Any, reply: str) -> dict[str, Any]:
+    def _judge_calls(self, wanted: list[Call], reply: str) -> Line:
         assert self.calls
-        found = self.calls.read(reply) or []
-        names, wanted_names = (", ".join(name for name, _ in calls) for calls in (found, wanted))
-        parts = {"parse": bool(found), "name": names == wanted_names, "arguments": same_json(found, wanted)}
+        made = self.calls.read(reply) or []
+        names = _names_of(made)
+        wanted_names = _names_of(wanted)
+        parts = {"parse": bool(made), "name": names == wanted_names, "arguments": same_json(made, wanted)}
         return {"calls": parts, "answer": names or None, "expected": wanted_names, "correct": parts["arguments"]}
 
-    def _of_text(self, question: Question, reply: str) -> dict[str, Any]:
+    def _judge_text(self, question: Question, reply: str) -> Line:
         reference = question.reference or ""
         if question.fields.get("answer_kind") == "numbers" and not self.pattern:
-            digits = min(map(len, re.findall(r"\d+", reference)), default=1)
-            answer, expected = _numbers(reply, digits), _numbers(reference, digits)
-        else:  # an earlier turn need not have the form of a final answer
+            min_digits = min(map(len, re.findall(r"\d+", reference)), default=1)
+            answer = _numbers_in(reply, min_digits)
+            expected = _numbers_in(reference, min_digits)
+        else:
+            # An earlier turn need not have the form of a final answer.
             pattern = self.pattern if answer_in(reference, self.pattern) else None
-            answer, expected = answer_in(reply, pattern), answer_in(reference, pattern)
+            answer = answer_in(reply, pattern)
+            expected = answer_in(reference, pattern)
         return {"answer": answer, "expected": expected, "correct": answer == expected}
 
-    def judge(self, question: Question, prediction: dict[str, Any]) -> dict[str, Any]:
-        """A line of predictions.jsonl."""
-        about = {"place": question.place, "record": question.number, "book": question.book, "fields": question.fields}
-        line = prediction | about | {"prompt_tokens": len(question.prompt)}
+    def judge(self, question: Question, prediction: Line) -> Line:
+        """Return a line of `predictions.jsonl`: the prediction, facts about its question, and the verdict."""
+        line = prediction | {
+            "place": question.place,
+            "record": question.number,
+            "book": question.book,
+            "fields": question.fields,
+            "prompt_tokens": len(question.prompt),
+        }
         if question.reference is None:
             return line
-        wanted, reply = self._wanted_calls(question), prediction["reply"]
+        wanted = self._wanted_calls(question)
+        reply = prediction["reply"]
         line |= {"prompt_end": question.prompt_end, "reference": question.reference}
-        line |= self._of_calls(wanted, reply) if wanted else self._of_text(question, reply)
-        return line | ({"score": self.scorer(question.record, reply)} if self.scorer else {})
+        line |= self._judge_calls(wanted, reply) if wanted else self._judge_text(question, reply)
+        if self.scorer:
+            line["score"] = self.scorer(question.record, reply)
+        return line

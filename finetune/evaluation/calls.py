@@ -1,7 +1,11 @@
-"""Tool calls in a reply. Each template spells them in its own way, which is learnt by having it spell a known one.
+"""This module reads the tool calls in a reply.
 
-The name and the arguments may be one JSON object. Or the name is in the text, and the arguments follow as JSON, or as
-keys and values between marks of the template's own.
+Each chat template spells calls in a different way, which is learnt by having the template spell a known sample call.
+Three forms are understood:
+
+    <call>{"name": "tool1", "arguments": {"key1": 1111}}    The name and the arguments are one JSON object.
+    <call>tool1{"key1": 1111}                               The name is in the text, and the arguments are JSON.
+    <call>tool1<key>key1</key><value>1111</value>           The keys and values stand between the template's delimiters.
 """
 
 import contextlib
@@ -15,39 +19,49 @@ from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.records.tools import read_call
 
-Call = tuple[str, Any]  # a name, and arguments
-_NAME, _ARGUMENTS = "tool1", {"key1": 1111, "key2": 2222}
+Call = tuple[str, Any]  # A call is a tool's name and its arguments.
+_SAMPLE_NAME = "tool1"
+_SAMPLE_ARGUMENTS = {"key1": 1111, "key2": 2222}
+# The groups are the text before the name, and then the four delimiters of `CallReader`.
+_SAMPLE_PATTERN = rf"(.*){_SAMPLE_NAME}(.*?)key1(.*?)1111(.*?)key2.*?2222(.*)"
+_LAST_TAG_OR_WORD = r"<[^<\n]*$|\[?[^\s<\[]*$"
 _WORD = r"[\w.\-]+"
 
 
 def reply_text(chat: Conversation, turn: int, encoder: ChatEncoder) -> str:
-    """A turn as the template spells it, since that is what the model writes."""
+    """Return a turn as the template spells it, since that is what the model writes."""
     example = encoder.encode(chat.up_to(turn))[-1]
     targets = example.ids[example.mask].tolist()
-    return str(encoder.backend.decode(targets[:-1] if targets[-1] in example.stop_ids else targets, False))
+    if targets[-1] in example.stop_ids:
+        targets = targets[:-1]
+    return str(encoder.backend.decode(targets, False))
 
 
 def after_thinking(text: str) -> str:
-    return re.sub(r"^.*?</think>", "", text, flags=re.DOTALL)  # the prompt may have opened it
+    """Return what follows the first `</think>`. The opening tag is not needed, since the prompt may hold it."""
+    return re.sub(r"^.*?</think>", "", text, flags=re.DOTALL)
 
 
-def _json_at(text: str, at: int) -> tuple[Any, int]:
-    return json.JSONDecoder().raw_decode(text, text.index("{", at))
+def _json_at(text: str, start: int) -> tuple[Any, int]:
+    """Return the first JSON object from `start` on, and the offset at which it ends."""
+    return json.JSONDecoder().raw_decode(text, text.index("{", start))
 
 
-def _loosely(literal: str) -> str:
-    """Spacing does not count. Nor does a flag for whether a value is text."""
-    return r"\s*".join(["", *map(re.escape, literal.split()), ""]).replace("false", "(?:true|false)")
+def _loose_pattern(literal: str) -> str:
+    """Return a pattern that matches `literal` with any spacing, and any flag for whether a value is text."""
+    words = [re.escape(word) for word in literal.split()]
+    pattern = r"\s*".join(["", *words, ""])
+    return pattern.replace("false", "(?:true|false)")
 
 
-def _value(text: str) -> Any:
+def _json_or_text(text: str) -> Any:
     with contextlib.suppress(ValueError):
         return json.loads(text)
     return text
 
 
 def same_json(a: Any, b: Any) -> bool:
-    """The order of keys does not count, and 1 is 1.0, but not true."""
+    """Return whether two JSON values are equal. The order of keys does not count, and 1 equals 1.0 but not true."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(same_json(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
@@ -55,70 +69,110 @@ def same_json(a: Any, b: Any) -> bool:
     return bool(a == b and isinstance(a, bool) == isinstance(b, bool))
 
 
+def _spell_sample_call(encoder: ChatEncoder) -> str:
+    """Return the sample call as the template spells it, or an empty text if the template cannot."""
+    properties = {key: {"type": "integer", "description": "a"} for key in _SAMPLE_ARGUMENTS}
+    parameters = {"type": "object", "properties": properties, "required": []}
+    tool = {"type": "function", "function": {"name": _SAMPLE_NAME, "description": "a", "parameters": parameters}}
+    call = {"type": "function", "id": "call00001", "function": {"name": _SAMPLE_NAME, "arguments": _SAMPLE_ARGUMENTS}}
+    turns: list[Any] = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    text = ""
+    for tools in (None, [tool]):  # Some templates cannot show tools, and some show no call without them.
+        with contextlib.suppress(BadRecord):
+            text = after_thinking(reply_text(Conversation(turns, tools), 1, encoder))
+    return text
+
+
 @dataclass(frozen=True)
 class CallReader:
-    opener: str  # what stands just before a call
+    """A call reader parses calls as one template spells them.
+
+    Attributes:
+        opener: The text that stands just before a call.
+        name_is_json: Whether the name and the arguments are one JSON object.
+        delimiters: Patterns for what stands before the first key, after a key, before a later key, and after the last
+            value. There are none if the arguments are JSON.
+    """
+
+    opener: str
     name_is_json: bool
-    marks: tuple[str, ...] = ()  # patterns: before the first key, after a key, before a later key, after the last value
+    delimiters: tuple[str, ...] = ()
 
     @staticmethod
     def of(encoder: ChatEncoder) -> "CallReader | None":
-        """None if the template's calls cannot be understood."""
-        properties = {key: {"type": "integer", "description": "a"} for key in _ARGUMENTS}
-        parameters = {"type": "object", "properties": properties, "required": []}
-        tool = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters}}
-        call = {"type": "function", "id": "call00001", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
-        turns: list[Any] = [
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        ]
-        text = ""
-        for tools in (None, [tool]):  # some templates cannot show tools, and some show no call without them
-            with contextlib.suppress(BadRecord):
-                text = after_thinking(reply_text(Conversation(turns, tools), 1, encoder))
-        if not (parts := re.search(rf"(.*){_NAME}(.*?)key1(.*?)1111(.*?)key2.*?2222(.*)", text, re.DOTALL)):
+        """Return a reader for the encoder's template, or None if that template's calls cannot be understood."""
+        text = _spell_sample_call(encoder)
+        match = re.search(_SAMPLE_PATTERN, text, re.DOTALL)
+        if not match:
             return None
-        lead, *marks = parts.groups()
-        opener = re.findall(r"<[^<\n]*$|\[?[^\s<\[]*$", lead.partition("{")[0].strip())[0]
-        marks[-1] = "\n".join(marks[-1].strip().splitlines()[:2])  # any more closes all calls, and not this one
-        for reader in (
-            CallReader(opener, "{" in lead),
-            CallReader(opener, False, tuple(map(_loosely, marks))),
-        ):
-            if same_json(reader.read(text), [(_NAME, _ARGUMENTS)]):
+        before_name, *delimiters = match.groups()
+        before_json = before_name.partition("{")[0].strip()
+        opener = re.findall(_LAST_TAG_OR_WORD, before_json)[0]
+        closing_lines = delimiters[-1].strip().splitlines()
+        delimiters[-1] = "\n".join(closing_lines[:2])  # Any further lines close all calls, and not just this one.
+        json_reader = CallReader(opener, "{" in before_name)
+        delimited_reader = CallReader(opener, False, tuple(map(_loose_pattern, delimiters)))
+        for reader in (json_reader, delimited_reader):
+            if same_json(reader.read(text), [(_SAMPLE_NAME, _SAMPLE_ARGUMENTS)]):
                 return reader
         return None
 
-    def _marked(self, text: str, at: int) -> tuple[Any, int]:
-        first, after_key, between, last = self.marks
+    def _delimited_arguments(self, text: str, offset: int) -> tuple[Any, int]:
+        """Return the arguments that begin at `offset`, and the offset at which their last value ends."""
+        before_first_key, after_key, before_later_key, after_last_value = self.delimiters
+        end_of_value = rf"(?={before_later_key}{_WORD}{after_key}|{after_last_value})"
+        key_and_value = rf"({_WORD}){after_key}(.*?){end_of_value}"
         arguments: dict[str, Any] = {}
-        while pair := re.compile(
-            rf"{between if arguments else first}({_WORD}){after_key}(.*?)(?={between}{_WORD}{after_key}|{last})",
-            re.DOTALL,
-        ).match(text, at):
-            arguments[pair[1]], at = _value(pair[2]), pair.end()
-        if not arguments and re.compile(first + _WORD).match(text, at):
+        while True:
+            before_key = before_later_key if arguments else before_first_key
+            pair = re.compile(before_key + key_and_value, re.DOTALL).match(text, offset)
+            if not pair:
+                break
+            arguments[pair[1]] = _json_or_text(pair[2])
+            offset = pair.end()
+        if not arguments and re.compile(before_first_key + _WORD).match(text, offset):
             raise ValueError("the arguments do not end")
-        return arguments, at
+        return arguments, offset
 
-    def _call(self, text: str, at: int) -> tuple[Call, int]:
+    def _call_at(self, text: str, offset: int) -> tuple[Call, int]:
+        """Return the call that begins at `offset`, and the offset at which it ends."""
         if self.name_is_json:
-            value, end = _json_at(text, at)
+            value, end = _json_at(text, offset)
             function = read_call(value, {})["function"]
             return (function["name"], function["arguments"]), end
-        if not (name := re.compile(rf"\s*({_WORD})").match(text, at)):
+        name = re.compile(rf"\s*({_WORD})").match(text, offset)
+        if not name:
             raise ValueError("there is no name")
-        arguments, end = (self._marked if self.marks else _json_at)(text, name.end())
+        read_arguments = self._delimited_arguments if self.delimiters else _json_at
+        arguments, end = read_arguments(text, name.end())
         return (name[1], arguments), end
 
+    def _next_opener(self, text: str, offset: int, follows_call: bool) -> re.Match[str] | None:
+        """Return the match at whose end the next call begins, or None if there is no further call."""
+        if follows_call and self.name_is_json:
+            # Another JSON call may follow without an opener.
+            separator = re.compile(r"[\s,;]*(?=\{)").match(text, offset)
+            if separator:
+                return separator
+        if self.opener:
+            pattern = re.escape(self.opener)
+        elif self.name_is_json:
+            pattern = r"(?=\{)"
+        else:
+            pattern = "^"
+        return re.compile(pattern).search(text, offset)
+
     def read(self, reply: str) -> list[Call] | None:
-        """None if a call is begun, and does not parse."""
-        text, at, calls = after_thinking(reply), 0, list[Call]()
-        begins = re.compile(r"[\s,;]*(?=\{)" if self.name_is_json else "(?!)")  # one more, with no opener of its own
-        opens = re.compile(re.escape(self.opener) if self.opener else r"(?=\{)" if self.name_is_json else "^")
+        """Return the calls in a reply, or None if a call is begun and does not parse."""
+        text = after_thinking(reply)
+        offset = 0
+        calls: list[Call] = []
         try:
-            while start := (calls and begins.match(text, at)) or opens.search(text, at):
-                call, at = self._call(text, start.end())
+            while opener := self._next_opener(text, offset, follows_call=bool(calls)):
+                call, offset = self._call_at(text, opener.end())
                 calls.append(call)
         except (ValueError, RecursionError, BadRecord):
             return None

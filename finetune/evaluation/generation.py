@@ -1,4 +1,8 @@
-"""Prompts -> a file of replies that `pack` reads."""
+"""`finetune generate` samples replies to prompts, and writes them as a file that `pack` reads.
+
+The replies come from a model on each rank, or from a server. They go into a journal beside the output as they come, so
+an interrupted command carries on. The output is written only when all replies are there.
+"""
 
 import contextlib
 import glob
@@ -31,11 +35,13 @@ from finetune.support.world import World
 
 @dataclass(frozen=True)
 class Generation:
+    """A generation is one command's work. Call `sample` and then `write`, while the output is `claimed`."""
+
     source: Model | Server
     encoder: ChatEncoder
     prompts: list[Prompt]
     stop_ids: set[int]
-    each: int  # replies to a prompt
+    each: int  # Each prompt gets this many replies.
     sampling: Sampling
     seed: int
     output: Path
@@ -50,11 +56,12 @@ class Generation:
 
     @property
     def _parts(self) -> Path:
+        """Return the hidden folder that holds the journal and the lock."""
         return self.output.with_name(f".{self.output.name}.parts")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Become the only command that works on this output. The kernel frees the claim of one that is killed."""
+        """Become the only command that works on this output. The kernel frees a killed command's claim."""
         lock = FileLock(self._parts / ".lock", timeout=0)
         with writing(self._parts):
             self._parts.mkdir(parents=True, exist_ok=True)
@@ -72,51 +79,70 @@ class Generation:
             lock.release()
 
     def _sampled(self, mine: list[int], device: torch.device, dtype: torch.dtype) -> Iterator[Line]:
-        source, asked = self.source, [self.requests[number] for number in mine]
+        """Yield a line of the journal for each of the requests whose numbers are in `mine`."""
+        source = self.source
+        asked = [self.requests[number] for number in mine]
         if isinstance(source, Server):
-            yield from ({"index": mine[n], **found} for n, found in source.replies(asked))
+            for position, answer in source.replies(asked):
+                yield {"index": mine[position], **answer}
             return
         sampler = Sampler(PrefixCache(source.load(device, dtype), source.spec.marker), self.sampling)
         for batch in sampler.replies(asked):
-            yield from ({"index": mine[n], "text": x.text(self.encoder.backend), **vars(x)} for n, x in batch.items())
+            for position, reply in batch.items():
+                yield {"index": mine[position], "text": reply.text(self.encoder.backend), **vars(reply)}
 
-    def sample(self, world: World, dtype: torch.dtype) -> list[Line]:
+    def _journal(self, dtype: torch.dtype) -> Journal:
         source = self.source
         model = [redact(source.url), source.model] if isinstance(source, Server) else source.fingerprint
-        asked = fingerprint(prompt.ids for prompt in self.prompts), sorted(self.stop_ids), self.each, self.seed
-        journal = Journal(self._parts, digest([model, precision_name(dtype), asked, asdict(self.sampling)]))
-        done, numbers = world.first(journal.read), range(len(self.requests))
-        mine = share_of(
-            [x.prompt for x in self.requests], [n for n in numbers if n not in done], world.rank, world.size
-        )
+        prompts = fingerprint(prompt.ids for prompt in self.prompts)
+        asked = (prompts, sorted(self.stop_ids), self.each, self.seed)
+        return Journal(self._parts, digest([model, precision_name(dtype), asked, asdict(self.sampling)]))
+
+    def sample(self, world: World, dtype: torch.dtype) -> list[Line]:
+        """Return a reply for each request, sampling those that the journal lacks. Every rank must call this."""
+        journal = self._journal(dtype)
+        done = world.first(journal.read)
+        numbers = range(len(self.requests))
+        todo = [number for number in numbers if number not in done]
+        mine = share_of([request.prompt for request in self.requests], todo, world.rank, world.size)
         lines = self._sampled(mine, world.device, dtype)
-        for found in world.each(lambda: journal.record(lines, len(mine), world.rank, "Generating")):
-            done |= {line["index"]: line for line in found}
+        for of_rank in world.each(lambda: journal.record(lines, len(mine), world.rank, "Generating")):
+            done |= {line["index"]: line for line in of_rank}
         return [done[number] for number in numbers]
 
+    def _output_line(self, sampled: Line, scorer: Scorer | None) -> dict[str, Any]:
+        """Turn a line of the journal into a record that `pack` reads."""
+        prompt_index = sampled["index"] // self.each
+        prompt = self.prompts[prompt_index]
+        reply = Reply(sampled.get("ids", []), sampled.get("logprobs", []), sampled["cut_off"])
+        tokens = reply.after(prompt.ids) if reply.ids else {}
+        line = prompt.with_reply(sampled["text"], reply.finish_reason, tokens, self.encoder)
+        line["prompt_index"] = prompt_index
+        if scorer:
+            line["reward"] = scorer(prompt.record, sampled["text"])
+        return line
+
     def write(self, replies: list[Line], scorer: Scorer | None, overwrite: bool) -> dict[str, Any]:
-        """Returns a summary."""
-        rewards = []
+        """Write the output, delete the journal, and return a summary."""
         for partial_file in leftovers(self.output.parent, glob.escape(self.output.name)):  # A kill leaves these.
             partial_file.unlink(missing_ok=True)
+        rewards = []
         with atomic_file(self.output, replace=overwrite) as file:
-            for found in replies:
-                prompt = self.prompts[number := found["index"] // self.each]
-                reply = Reply(found.get("ids", []), found.get("logprobs", []), found["cut_off"])
-                tokens = reply.after(prompt.ids) if reply.ids else {}
-                line = prompt.with_reply(found["text"], reply.finish_reason, tokens, self.encoder)
-                line["prompt_index"] = number
+            for sampled in replies:
+                line = self._output_line(sampled, scorer)
                 if scorer:
-                    rewards.append(scorer(prompt.record, found["text"]))
-                    line["reward"] = rewards[-1]
-                file.write((json.dumps(line, ensure_ascii=False, default=str) + "\n").encode(errors="backslashreplace"))
+                    rewards.append(line["reward"])
+                text = json.dumps(line, ensure_ascii=False, default=str) + "\n"
+                file.write(text.encode(errors="backslashreplace"))
         shutil.rmtree(self._parts, ignore_errors=True)
-        if without := sum("ids" not in found for found in replies):
-            log.warning(f"The server did not list every token of {without:,} replies, so their lines have only text.")
+
+        text_only = sum("ids" not in sampled for sampled in replies)
+        if text_only:
+            log.warning(f"The server did not list every token of {text_only:,} replies, so their lines have only text.")
         return {
             "output": str(self.output),
             "prompts": len(self.prompts),
             "replies": len(replies),
-            "cut_off": sum(found["cut_off"] for found in replies),
+            "cut_off": sum(sampled["cut_off"] for sampled in replies),
             "mean_reward": sum(rewards) / len(rewards) if rewards else None,
         }

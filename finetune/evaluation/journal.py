@@ -1,5 +1,9 @@
-"""Results that reach the disk as they come, so that an interrupted command carries on; and who works on which."""
+"""A journal writes results to the disk as they come, so that an interrupted command carries on.
 
+This module also decides which rank works on which prompts.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,45 +17,61 @@ from finetune.batching.order import members
 from finetune.data.groups import join_marked, prefix_marks
 from finetune.support.files import append_line, read_lines, write_lines
 
-Line = dict[str, Any]  # its `index` is its number
+Line = dict[str, Any]  # A line is one result. Its `index` is the number of its question or request.
 
 
 def fingerprint(parts: Iterable[np.ndarray | bytes]) -> str:
+    """Return a hash of a sequence of arrays and bytes. An array's length goes in too, so that boundaries count."""
     content = xxhash.xxh3_64()
     for part in parts:
-        content.update(part if isinstance(part, bytes) else len(part).to_bytes(8, "little") + part.tobytes())
+        if isinstance(part, bytes):
+            content.update(part)
+        else:
+            content.update(len(part).to_bytes(8, "little") + part.tobytes())
     return content.hexdigest()
 
 
 def share_of(prompts: Sequence[np.ndarray], todo: list[int], rank: int, ranks: int) -> list[int]:
-    """Whole books go to the least busy rank. A book is divided only when there are fewer books than ranks."""
+    """Return the numbers in `todo` that this rank works on.
+
+    Whole books go to the least busy rank. A book is divided only when there are fewer books than ranks.
+    """
     groups = join_marked(prefix_marks(prompts[number]) for number in todo)
-    books = [[todo[i] for i in group] for group in members(groups)] if todo else []
-    parts = -(-ranks // max(1, len(books)))
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    for piece in sorted((book[part::parts] for book in books for part in range(parts)), key=len, reverse=True):
-        min(shares, key=len).extend(piece)
-    return sorted(shares[rank])
+    books = [[todo[position] for position in group] for group in members(groups)] if todo else []
+    parts_per_book = math.ceil(ranks / max(1, len(books)))
+    parts = [book[offset::parts_per_book] for book in books for offset in range(parts_per_book)]
+    by_rank: list[list[int]] = [[] for _ in range(ranks)]
+    for part in sorted(parts, key=len, reverse=True):
+        least_busy = min(by_rank, key=len)
+        least_busy.extend(part)
+    return sorted(by_rank[rank])
 
 
 @dataclass(frozen=True)
 class Journal:
+    """A journal is a file `KEY-RANK.jsonl` for each rank that has written to it."""
+
     folder: Path
-    key: str  # names all that decides the results
+    key: str  # The key is a digest of all that decides the results.
 
     def read(self) -> dict[int, Line]:
-        return {line["index"]: line for path in self.folder.glob(f"{self.key}-*.jsonl") for line in read_lines(path)}
+        """Return the lines of all ranks, by their index."""
+        paths = self.folder.glob(f"{self.key}-*.jsonl")
+        return {line["index"]: line for path in paths for line in read_lines(path)}
 
     def writer(self, rank: int) -> Callable[[Line], None]:
-        part = self.folder / f"{self.key}-{rank}.jsonl"
-        write_lines(part, read_lines(part))  # without any line that a kill has torn
-        return lambda line: append_line(part, line)
+        """Return a function that appends a line to this rank's file."""
+        path = self.folder / f"{self.key}-{rank}.jsonl"
+        write_lines(path, read_lines(path))  # This drops any line that a kill has torn.
+        return lambda line: append_line(path, line)
 
     def record(self, lines: Iterable[Line], count: int, rank: int, doing: str) -> list[Line]:
+        """Write `count` lines as they come, and return them. Rank 0 shows a progress bar with the title `doing`."""
         if not count:
             return []
-        write, found = self.writer(rank), []
+        write = self.writer(rank)
+        written = []
         for line in tqdm(lines, doing, count, disable=True if rank else None):
             write(line)
-            found.append(line)
-        return found
+            written.append(line)
+        return written

@@ -1,4 +1,4 @@
-"""The measures that `finetune eval` takes. Each says what one line of `predictions.jsonl` adds to it."""
+"""These are the measures of `finetune eval`. Each says what one line of `predictions.jsonl` adds to it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,16 +8,19 @@ from typing import Any
 from finetune.support.measure import Measure
 
 Line = dict[str, Any]
-Contribution = tuple[object, float, float]  # What the line counts toward, its value, and its weight.
+Contribution = tuple[object, float, float]  # These are the unit that a line counts toward, its value and its weight.
 
 
 @dataclass(frozen=True)
 class LineMeasure(Measure):
+    """This measure is computed from lines. `of_line` returns None for a line that does not count toward it."""
+
     of_line: Callable[[Line], Contribution | None] = field(kw_only=True, compare=False)
-    form: str = field(default=".1%", kw_only=True)  # How a value is printed.
+    form: str = field(default=".1%", kw_only=True)  # Values are printed in this format.
 
 
 def record_of(line: Line) -> int:
+    """Return the number of the line's record. A line that names none is a record by itself."""
     return int(line["record" if "record" in line else "index"])
 
 
@@ -30,11 +33,14 @@ def _loss(line: Line) -> Contribution | None:
 
 
 def _preference(line: Line) -> Contribution | None:
-    return (line["index"], line["rejected_loss_sum"] > line["loss_sum"], 1) if "rejected_loss_sum" in line else None
+    if "rejected_loss_sum" not in line:
+        return None
+    prefers_chosen = line["rejected_loss_sum"] > line["loss_sum"]
+    return line["index"], prefers_chosen, 1
 
 
 def _last_turn(line: Line) -> Contribution | None:
-    """A record's losses go with its last turn."""
+    """Count only a record's last turn, which is the line that holds the record's losses."""
     return (line["index"], line["correct"], 1) if "correct" in line and line["target_tokens"] else None
 
 
@@ -63,7 +69,7 @@ CALLS = replace(CALL_PARTS["arguments"], name="accuracy of calls")
 
 
 def accuracy_per(unit: str) -> LineMeasure:
-    """`unit` is "example", "turn", or a field of the records. A unit is right only if all of its lines are."""
+    """Return the accuracy per "example", "turn" or field of the records. A unit is right if all of its lines are."""
     return _share(f"accuracy per {unit}", partial(_correct, unit))
 
 
@@ -74,7 +80,7 @@ def broken_down(group_by: str | None) -> list[LineMeasure]:
 
 @dataclass(frozen=True)
 class Result:
-    """A measure's value. Where the predictions are at hand, it has a count and a 95% interval too."""
+    """A result is a measure's value. Where the predictions are at hand, it has a count and a 95% interval too."""
 
     measure: LineMeasure
     value: float
@@ -93,6 +99,6 @@ def stored(result: Result | None) -> dict[str, Any] | None:
     return {"value": result.value, "count": result.count, "interval": result.interval} if result else None
 
 
-def shown(measure: LineMeasure, found: dict[str, Any] | None) -> str:
+def shown(measure: LineMeasure, entry: dict[str, Any] | None) -> str:
     """Spell out a result that `summary.json` holds."""
-    return str(Result(measure, **found)) if found else "-"
+    return str(Result(measure, **entry)) if entry else "-"

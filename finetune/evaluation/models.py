@@ -1,4 +1,4 @@
-"""Opening a model in order to ask it questions, and the checks that come before it is asked."""
+"""This module opens a model in order to ask it questions, and checks the model and the prompts beforehand."""
 
 import json
 from pathlib import Path
@@ -21,8 +21,11 @@ from finetune.support.console import log
 from finetune.support.errors import UserError
 from finetune.support.run_metadata import read_metadata
 
+_CACHE_TOLERANCE = 1e-4  # A loss through the cache must be closer than this to the stock model's.
+
 
 def open_for_asking(name: str, adapter_base: str | None, overrides: dict[str, Any], cache_dir: str | None) -> Model:
+    """Open a model, and check its weights. `overrides` may change its config, but not its sizes."""
     model = open_model(name, Recipe(cache_dir=cache_dir), base=adapter_base)
     path = Path(name).expanduser()
     if model.checkpoint and model.checkpoint.path != path:
@@ -36,7 +39,7 @@ def open_for_asking(name: str, adapter_base: str | None, overrides: dict[str, An
             model = changed
     if model.checkpoint:
         model.checkpoint.verify()
-    assert model.weights  # They are fetched and checked now, before the ranks meet.
+    assert model.weights  # The weights are fetched and checked now, before the ranks meet.
     return model
 
 
@@ -48,17 +51,19 @@ def describe_weights(model: Model) -> str:
 
 
 def check_prompts(model: Model, encoder: ChatEncoder, prompts: list[tuple[str, np.ndarray]]) -> None:
-    """`prompts` has each prompt's file and line, and its token ids."""
+    """Check that a model can answer these prompts. `prompts` is a list of (file and line, token ids)."""
     if not model.spec.is_tested:
         check_cache(model.spec)
     context = model.spec.positions
-    if beyond := [place for place, ids in prompts if len(ids) > context]:
+    beyond = [place for place, ids in prompts if len(ids) > context]
+    if beyond:
         log.warning(
             f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of {model.name}. "
             "They are read whole."
         )
     marker = model.spec.marker
-    if lacking := [place for place, ids in prompts if marker and marker_start(ids, marker) == len(ids)]:
+    lacking = [place for place, ids in prompts if marker and marker_start(ids, marker) == len(ids)]
+    if lacking:
         raise UserError(
             f"{len(lacking)} prompt(s), such as {lacking[0]}, lack the adapter's marker, so the base model would "
             f"answer them. It is {encoder.tokenizer.decode(marker)!r}. Use the template that it was trained with."
@@ -66,16 +71,16 @@ def check_prompts(model: Model, encoder: ChatEncoder, prompts: list[tuple[str, n
 
 
 def check_cache(spec: ModelSpec) -> None:
-    """For a family with no tests: through the cache, a shrunken copy must get each of the stock model's losses."""
+    """Check a family that has no tests: through the cache, a shrunken copy must get the stock model's losses."""
     errors = []
     with comparing(spec, training=False) as both, torch.no_grad():
         cache = PrefixCache(both.copy())
         for ids, _ in both.documents:
-            for targets in (15, 1):  # The second cuts the cache back and reads one token, as decoding does.
+            for targets in (15, 1):  # The second call rewinds the cache and reads one token, as decoding does.
                 mask = np.arange(len(ids)) >= len(ids) - targets
                 errors.append(cache.losses(Example(ids, mask)) - both.losses(ids, mask).numpy())
     error = np.abs(np.concatenate(errors)).max()
-    if not error < 1e-4:
+    if not error < _CACHE_TOLERANCE:
         raise refusal(
             spec, f"read through a cache, a shrunken copy's losses are up to {error:.1e} off the stock model's"
         )

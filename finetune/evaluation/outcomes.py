@@ -1,108 +1,160 @@
-"""Predictions -> a measure's value and interval, and whether two models really differ in it.
+"""This module estimates a measure with its 95% interval, and says whether two models really differ in it.
 
-The questions on one book are not independent, so both go by whole books.
+The questions on one book are not independent, so both the intervals and the comparisons go by whole books.
 """
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from finetune.evaluation.measures import Line, LineMeasure, Result, record_of
 
-_Z, _DRAWS = 1.96, 2000
-_FEWEST = 6  # with fewer, not even a win on every one is beyond chance
+_Z = 1.96  # 95% of a normal distribution lies within this many standard deviations.
+_SIGNIFICANCE = 0.05
+_DRAWS = 2000
+_DRAWS_AT_ONCE = 100
+_FEWEST_BOOKS = 6  # With fewer books, not even a win on every one is beyond chance.
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A measure is the sum of the values over the sum of the weights."""
+    """An outcome is what one counted unit adds to a measure, which is the sum of values over the sum of weights."""
 
     book: Any
     value: float
     weight: float = 1.0
 
 
-Outcomes = dict[Any, Outcome]  # by what is counted: a turn, a record or a group
+Outcomes = dict[Any, Outcome]  # A key is the unit that is counted: a turn, a record or a group.
 
 
 def wilson(right: float, count: float) -> list[float]:
-    """The 95% interval of a proportion."""
-    centre, spread = right + _Z * _Z / 2, _Z * math.sqrt(right * (count - right) / count + _Z * _Z / 4)
-    return [max(0.0, (centre - spread) / (count + _Z * _Z)), min(1.0, (centre + spread) / (count + _Z * _Z))]
+    """Return Wilson's 95% interval of the proportion `right / count`."""
+    z_squared = _Z * _Z
+    centre = right + z_squared / 2
+    spread = _Z * math.sqrt(right * (count - right) / count + z_squared / 4)
+    low = (centre - spread) / (count + z_squared)
+    high = (centre + spread) / (count + z_squared)
+    return [max(0.0, low), min(1.0, high)]
 
 
 def outcomes(lines: list[Line], measure: LineMeasure) -> Outcomes:
-    """A record, or a group, is right only if all its turns are."""
-    result: Outcomes = {}
+    """Return the outcome of each unit. A record, or a group, is right only if all of its turns are."""
+    by_unit: Outcomes = {}
     for line in lines:
-        if found := measure.of_line(line):
-            key, value, weight = found
-            earlier = result.get(key, Outcome(line.get("book", ("alone", record_of(line))), float(value)))
-            result[key] = Outcome(earlier.book, min(earlier.value, float(value)), weight)
-    return result
+        contribution = measure.of_line(line)
+        if not contribution:
+            continue
+        unit, value, weight = contribution
+        book = line.get("book", ("alone", record_of(line)))
+        earlier = by_unit.get(unit, Outcome(book, float(value)))
+        by_unit[unit] = Outcome(earlier.book, min(earlier.value, float(value)), weight)
+    return by_unit
 
 
-def _sums(each: Outcomes, by_book: bool) -> np.ndarray:
-    """(books, or else outcomes; value and weight)"""
+def _sums(by_unit: Outcomes, by_book: bool) -> np.ndarray:
+    """Return the summed value and weight of each book, or else of each unit. The shape is [books or units, 2]."""
     sums: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    for key, outcome in each.items():
-        sums[outcome.book if by_book else key] += outcome.value, outcome.weight
+    for unit, outcome in by_unit.items():
+        sums[outcome.book if by_book else unit] += (outcome.value, outcome.weight)
     return np.array(list(sums.values()))
 
 
-def _books(each: Outcomes) -> int:
-    return len({outcome.book for outcome in each.values()})
+def _count_books(by_unit: Outcomes) -> int:
+    return len({outcome.book for outcome in by_unit.values()})
 
 
-def _resampled(sums: np.ndarray) -> list[float]:
+def _resampled_interval(sums: np.ndarray) -> list[float]:
+    """Return the bootstrap's 95% interval of total value over total weight. `sums` has the shape [books, 2]."""
     random = np.random.default_rng(0)
-    totals = np.concatenate(
-        [sums[random.integers(len(sums), size=(100, len(sums)))].sum(1) for _ in range(_DRAWS // 100)]
-    )
-    return [float(x) for x in np.percentile(totals[:, 0] / totals[:, 1], [2.5, 97.5])]
+    batches = []
+    for _ in range(_DRAWS // _DRAWS_AT_ONCE):
+        drawn = random.integers(len(sums), size=(_DRAWS_AT_ONCE, len(sums)))
+        batches.append(sums[drawn].sum(1))
+    values, weights = np.concatenate(batches).T
+    return [float(bound) for bound in np.percentile(values / weights, [2.5, 97.5])]
+
+
+def _interval_of_share(book_sums: np.ndarray, share: float, count: int) -> list[float]:
+    """Return Wilson's interval for `count` units, widened as far as their books differ by more than chance."""
+    books = len(book_sums)
+    design_effect = 1.0
+    if books < count and 0 < share < 1:
+        values, weights = book_sums.T
+        observed_variance = np.square(values - share * weights).sum() * books / max(1, books - 1)
+        binomial_variance = count * share * (1 - share)
+        design_effect = max(1.0, observed_variance / binomial_variance)
+    effective_count = count / design_effect
+    return wilson(share * effective_count, effective_count)
 
 
 def estimate(lines: list[Line], measure: LineMeasure) -> Result | None:
-    """A share has Wilson's interval, widened as far as books differ more than chance. A mean's is by resampling."""
-    if not (each := outcomes(lines, measure)):
+    """Return a measure's value and its interval, or None if no line counts toward the measure."""
+    by_unit = outcomes(lines, measure)
+    if not by_unit:
         return None
-    values, weights = (sums := _sums(each, by_book=True)).T
-    mean, count = float(values.sum() / weights.sum()), len(each)
-    if not measure.is_share:
-        interval = _resampled(sums if len(sums) >= _FEWEST else _sums(each, by_book=False)) if count > 1 else None
+    book_sums = _sums(by_unit, by_book=True)
+    values, weights = book_sums.T
+    mean = float(values.sum() / weights.sum())
+    count = len(by_unit)
+    if measure.is_share:
+        interval = _interval_of_share(book_sums, mean, count)
+    elif count == 1:
+        interval = None
+    elif len(book_sums) >= _FEWEST_BOOKS:
+        interval = _resampled_interval(book_sums)
     else:
-        spread = np.square(values - mean * weights).sum() * len(sums) / max(1, len(sums) - 1)
-        effective = count / max(1.0, spread / (count * mean * (1 - mean)) if len(sums) < count and 0 < mean < 1 else 1)
-        interval = wilson(mean * effective, effective)
+        interval = _resampled_interval(_sums(by_unit, by_book=False))
     return Result(measure, mean, count, interval)
 
 
 @dataclass(frozen=True)
 class Difference:
+    """A difference is one model's value of a measure minus another's, on the same records."""
+
     value: float
     interval: list[float]
-    chance: float  # of so large a difference, if the two were alike
-    resampled: int
+    chance: float  # This is the probability of so large a difference, if the two models were alike.
+    resampled: int  # This many books were resampled, or this many units if the books are too few.
     books: int
 
     @property
     def is_real(self) -> bool:
-        return self.chance < 0.05 and not self.interval[0] <= 0 <= self.interval[1]
+        low, high = self.interval
+        return self.chance < _SIGNIFICANCE and not low <= 0 <= high
+
+
+def _chance_of(gaps: np.ndarray) -> float:
+    """Return how often the total gap is as large if the models swap on random books. `gaps` has the shape [books]."""
+    random = np.random.default_rng(0)
+    batches = []
+    for _ in range(_DRAWS // _DRAWS_AT_ONCE):
+        signs = random.choice((-1, 1), (_DRAWS_AT_ONCE, len(gaps)))
+        batches.append(signs @ gaps)
+    threshold = abs(gaps.sum()) * (1 - 1e-9)  # An equal total must count, however it was rounded.
+    as_large = np.count_nonzero(np.abs(np.concatenate(batches)) >= threshold)
+    return float((1 + as_large) / (1 + _DRAWS))
 
 
 def compare(first: Outcomes, second: Outcomes) -> Difference | None:
-    """The interval comes from drawing books again, and the chance from swapping the two models on random books.
+    """Return the first model's result minus the second's, or None if they were not measured on the same units.
 
-    With very few books, their groups or records are taken in their place.
+    The interval comes from drawing books again, and the chance from swapping the two models on random books. With very
+    few books, their groups or records are taken in their place.
     """
     if not first or first.keys() != second.keys():
         return None
-    gaps = {key: Outcome(own.book, own.value - second[key].value, own.weight) for key, own in first.items()}
-    sums, random = _sums(gaps, by_book=_books(gaps) >= _FEWEST), np.random.default_rng(0)
-    gap, total = sums[:, 0], abs(sums[:, 0].sum())
-    swapped = np.concatenate([random.choice((-1, 1), (100, len(gap))) @ gap for _ in range(_DRAWS // 100)])
-    chance = (1 + np.count_nonzero(np.abs(swapped) >= total * (1 - 1e-9))) / (1 + _DRAWS)
-    return Difference(float(gap.sum() / sums[:, 1].sum()), _resampled(sums), float(chance), len(sums), _books(gaps))
+    gaps = {unit: replace(outcome, value=outcome.value - second[unit].value) for unit, outcome in first.items()}
+    books = _count_books(gaps)
+    sums = _sums(gaps, by_book=books >= _FEWEST_BOOKS)
+    values, weights = sums.T
+    return Difference(
+        value=float(values.sum() / weights.sum()),
+        interval=_resampled_interval(sums),
+        chance=_chance_of(values),
+        resampled=len(sums),
+        books=books,
+    )

@@ -1,7 +1,8 @@
-"""Questions -> predictions, kept on disk as they come.
+"""This module gets a model's losses and replies for questions, and keeps these predictions on disk as they come.
 
-Where replies are wanted, each rank holds the whole model and takes some of the books, and one reading of a book gives
-both its losses and its replies. Where only losses are, the ranks are one Learner, which may shard model and row.
+Where replies are wanted, each rank holds the whole model and takes some of the books. One reading of a book then gives
+both its losses and its replies. Where only losses are wanted, the ranks form one Learner, which may shard both the
+model and the sequence.
 """
 
 from collections.abc import Iterator
@@ -26,36 +27,49 @@ from finetune.models.rounding import precision_name
 from finetune.support.files import digest
 from finetune.support.world import World
 
-_AT_ONCE = 64  # questions
-FIRST_BIN = 64  # positions. Each later bin is as long as all before it
+_QUESTIONS_AT_ONCE = 64
+# Losses on plain text are binned by position. The first bin has this many positions, and each later bin is as long as
+# all the bins before it.
+FIRST_BIN = 64
+_BIN_ENDS = FIRST_BIN * 2 ** np.arange(24)
 
 
-def _of_losses(question: Question, each: list[np.ndarray]) -> Line:
-    """`each` has those of `question.scored`."""
+def _joined(arrays: list[np.ndarray], dtype: type = float) -> np.ndarray:
+    """Concatenate one-dimensional arrays, of which there may be none."""
+    return np.concatenate([np.zeros(0, dtype), *arrays])
+
+
+def _loss_fields(question: Question, scored_losses: list[np.ndarray]) -> Line:
+    """Return a prediction without a reply. `scored_losses` has a [targets] array for each of `question.scored`."""
     count = len(question.examples)
-    losses, others = (np.concatenate([np.zeros(0), *part]) for part in (each[:count], each[count:]))
+    losses = _joined(scored_losses[:count])
+    other_losses = _joined(scored_losses[count:])  # These belong to the rejected side, or to the cut contexts.
     line: Line = {"reply": None, "cut_off": False, "loss_sum": float(losses.sum()), "target_tokens": len(losses)}
     if question.rejected:
-        return line | {"rejected_loss_sum": float(others.sum())}
-    if question.cut:
-        full = sum(float(losses[where].sum()) for where in question.cut_targets)
-        line["cut_context"] = {"tokens": len(others), "full_loss_sum": full, "cut_loss_sum": float(others.sum())}
+        return line | {"rejected_loss_sum": float(other_losses.sum())}
+    if question.cut_examples:
+        line["cut_context"] = {
+            "tokens": len(other_losses),
+            "full_loss_sum": sum(float(losses[stretch].sum()) for stretch in question.cut_targets),
+            "cut_loss_sum": float(other_losses.sum()),
+        }
     if question.reference is None:
-        positions = np.concatenate([np.zeros(0, int), *(np.flatnonzero(e.mask) for e in question.examples)])
-        bins = np.searchsorted(FIRST_BIN << np.arange(24), positions, "right")
-        line |= {"loss_by_bin": np.bincount(bins, losses).tolist(), "tokens_by_bin": np.bincount(bins).tolist()}
+        positions = _joined([np.flatnonzero(example.mask) for example in question.examples], int)
+        bins = np.searchsorted(_BIN_ENDS, positions, "right")
+        line["loss_by_bin"] = np.bincount(bins, losses).tolist()
+        line["tokens_by_bin"] = np.bincount(bins).tolist()
     return line
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """Predictions on disk are named by all that decides them, and are used again."""
+    """A predictor asks one model its questions. Predictions that `folder` holds under the same `key` are used again."""
 
     model: Model
     encoder: ChatEncoder
     questions: list[Question]
-    limit: int
-    recipe: Recipe  # the compute type and the layout
+    limit: int  # A reply has at most this many tokens.
+    recipe: Recipe  # The recipe gives the compute type and the layout.
     folder: Path
 
     @property
@@ -64,69 +78,88 @@ class Predictor:
 
     @cached_property
     def key(self) -> str:
+        """Return a digest of all that decides the predictions."""
+
         def parts() -> Iterator[np.ndarray | bytes]:
             for question in self.questions:
                 yield question.prompt
-                yield from (part for example in question.scored for part in (example.ids, example.mask))
+                for example in question.scored:
+                    yield example.ids
+                    yield example.mask
                 yield b"text" if question.reference is None else b"chat"
 
         return digest([self.model.fingerprint, fingerprint(parts()), self.limit, precision_name(self.dtype)])
 
-    def _in_order(self, numbers: list[int]) -> list[int]:
+    def _sorted_by_prompt(self, numbers: list[int]) -> list[int]:
+        """Order questions so that those with a shared prefix follow each other."""
         return sorted(numbers, key=lambda number: self.questions[number].prompt.tobytes())
 
+    def _request(self, number: int) -> Request:
+        question = self.questions[number]
+        return Request(question.prompt, question.stop_ids.union(self.model.stop_ids))
+
     def _alone(self, mine: list[int], world: World) -> Iterator[Line]:
+        """Yield predictions for this rank's questions, from a whole copy of the model."""
         backend = self.encoder.backend
-        lines: dict[int, Line] = {}
         cache = PrefixCache(self.model.load(world.device, self.dtype), self.model.spec.marker)
 
-        def find_losses(number: int) -> None:
+        def losses_of(number: int) -> Line:
             question = self.questions[number]
-            lines[number] = {"index": number, **_of_losses(question, list(map(cache.losses, question.scored)))}
+            losses = [cache.losses(example) for example in question.scored]
+            return {"index": number, **_loss_fields(question, losses)}
 
         asked = [number for number in mine if self.questions[number].reference is not None]
-        for number in self._in_order(sorted({*mine} - {*asked})):
-            find_losses(number)
-            yield lines.pop(number)
-        requests = [
-            Request(self.questions[n].prompt, self.questions[n].stop_ids.union(self.model.stop_ids)) for n in asked
-        ]
-        for batch in Sampler(cache, Sampling(self.limit, vocabulary=backend.get_vocab_size())).replies(
-            requests, lambda n: find_losses(asked[n])
-        ):
-            for n, reply in batch.items():
-                yield lines.pop(asked[n]) | {"reply": reply.text(backend), "cut_off": reply.cut_off}
+        loss_only = sorted(set(mine) - set(asked))
+        for number in self._sorted_by_prompt(loss_only):
+            yield losses_of(number)
+
+        awaiting_reply: dict[int, Line] = {}
+
+        def before_prompt(position: int) -> None:
+            """Take a question's losses just before its prompt is read, so that both use one reading of the book."""
+            awaiting_reply[position] = losses_of(asked[position])
+
+        requests = [self._request(number) for number in asked]
+        sampler = Sampler(cache, Sampling(self.limit, vocabulary=backend.get_vocab_size()))
+        for batch in sampler.replies(requests, before_prompt):
+            for position, reply in batch.items():
+                yield awaiting_reply.pop(position) | {"reply": reply.text(backend), "cut_off": reply.cut_off}
 
     def _together(self, todo: list[int], world: World) -> Iterator[Line]:
+        """Yield losses from one Learner over all ranks. Every rank must run through all of them."""
         layout = resolve_layout(self.recipe, world.size, world.launch.local_ranks, 1)
-        todo = self._in_order(todo)
+        todo = self._sorted_by_prompt(todo)
         learner = Learner.build(self.model, self.recipe, world, layout, trains=False)
         learner.load_weights()
-        for at in range(0, len(todo), _AT_ONCE):
-            asked = {number: self.questions[number] for number in todo[at : at + _AT_ONCE]}
-            examples = [each for question in asked.values() for each in question.scored]
-            found = iter(learner.forward([{"input_ids": each.ids, "mask": each.mask} for each in examples]))
+        for start in range(0, len(todo), _QUESTIONS_AT_ONCE):
+            asked = {number: self.questions[number] for number in todo[start : start + _QUESTIONS_AT_ONCE]}
+            examples = [example for question in asked.values() for example in question.scored]
+            logprobs = iter(learner.forward([{"input_ids": example.ids, "mask": example.mask} for example in examples]))
             for number, question in asked.items():
-                yield {
-                    "index": number,
-                    **_of_losses(question, [-next(found).double().numpy() for _ in question.scored]),
-                }
+                losses = [-next(logprobs).double().numpy() for _ in question.scored]
+                yield {"index": number, **_loss_fields(question, losses)}
         learner.release()
 
-    def predict(self, world: World) -> list[Line]:
-        """Return a prediction for each question."""
-        journal = Journal(self.folder, self.key)
-        done, numbers = world.first(journal.read), range(len(self.questions))
-        todo, spec = [number for number in numbers if number not in done], self.model.spec
+    def _uses_learner(self) -> bool:
         is_sharded = self.recipe.seq_parallel_size > 1 or bool(self.recipe.fsdp)
-        # The cache takes more untested families than training does, and targets before an adapter's marker.
-        suits = spec.is_tested and not spec.marker and all(question.reference is None for question in self.questions)
-        if is_sharded or suits:
+        is_loss_only = all(question.reference is None for question in self.questions)
+        # The prefix cache takes more untested families than training does, and targets before an adapter's marker.
+        spec = self.model.spec
+        return is_sharded or (is_loss_only and spec.is_tested and not spec.marker)
+
+    def predict(self, world: World) -> list[Line]:
+        """Return a prediction for each question. Every rank must call this."""
+        journal = Journal(self.folder, self.key)
+        done = world.first(journal.read)
+        numbers = range(len(self.questions))
+        todo = [number for number in numbers if number not in done]
+        if self._uses_learner():
             lines = self._together(todo, world)
-            found = list(lines) if world.rank and todo else journal.record(lines, len(todo), 0, "Evaluating")
+            # Every rank gets the same lines, and rank 0 writes them. With nothing to do, no rank loads the model.
+            new = list(lines) if world.rank and todo else journal.record(lines, len(todo), 0, "Evaluating")
         else:
             mine = share_of([question.prompt for question in self.questions], todo, world.rank, world.size)
-            each = world.each(lambda: journal.record(self._alone(mine, world), len(mine), world.rank, "Evaluating"))
-            found = [line for own in each for line in own]
-        done |= {line["index"]: line for line in found}
+            by_rank = world.each(lambda: journal.record(self._alone(mine, world), len(mine), world.rank, "Evaluating"))
+            new = [line for of_rank in by_rank for line in of_rank]
+        done |= {line["index"]: line for line in new}
         return [done[number] for number in numbers]

@@ -1,5 +1,13 @@
-"""Held-out records, in one model's tokens."""
+"""This module turns held-out records into questions in one model's tokens.
 
+A chat gives one question for each turn that is judged, and the model replies to each. Plain text and a preference pair
+give one question each, which has losses but no reply.
+
+Plain text is also scored with a *cut context*: some stretches of it are read after only a little of what came before
+them. The rise in their loss shows how much the model gains from the long context.
+"""
+
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import date
@@ -20,14 +28,16 @@ from finetune.evaluation.calls import Call, reply_text
 from finetune.support.errors import UserError
 from finetune.support.files import digest
 
-_SHORT = 500  # characters of a record's own field that a prediction repeats
-_PROMPT_END = 100  # tokens
-_WINDOWS, _LONGEST_CUT = 8, 2048  # stretches of each document that are also read with a cut context, and their length
+NO_LIMIT = 2**31  # No document has this many tokens.
+_LONGEST_FIELD = 500  # A prediction repeats those fields of its record that have at most this many characters.
+_PROMPT_END_TOKENS = 100  # A prediction repeats this many tokens from the end of its prompt.
+_MOST_STRETCHES = 8  # At most this many stretches of each document are also read with a cut context.
+_LONGEST_STRETCH = 2048  # By default, such a stretch has at most this many tokens.
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The records, and how the user wants them read."""
+    """This class holds the held-out records, and the options that say how to read them."""
 
     name: str
     records: list[Record]
@@ -40,7 +50,8 @@ class HeldOut:
     limit: int | None
     max_new_tokens: int
     split: str | None = None
-    packed_template: tuple[str, str] | None = None  # one that `pack` was given, after the vocabulary that it was for
+    # This is (vocabulary fingerprint, template text), if `pack` was given a custom chat template.
+    packed_template: tuple[str, str] | None = None
     loss_only: bool = False
     cut_context: int | None = None
 
@@ -52,9 +63,11 @@ class HeldOut:
             raise UserError(f"{self.name} holds no record. Check --data.")
 
     def encoder(self, tokenizer: Any, spare_template: str | None = None) -> ChatEncoder:
-        vocabulary, packed = self.packed_template or (None, None)
-        packed = packed if vocabulary == vocabulary_fingerprint(tokenizer) else None
-        template = self.template or packed or tokenizer.chat_template or spare_template
+        """Return an encoder for this tokenizer. `spare_template` is used only if there is no other chat template."""
+        packed_vocabulary, packed_template = self.packed_template or (None, None)
+        if packed_vocabulary != vocabulary_fingerprint(tokenizer):
+            packed_template = None
+        template = self.template or packed_template or tokenizer.chat_template or spare_template
         return ChatEncoder(tokenizer, template, self.today, self.last_turn_only, True, self.special_tokens)
 
     def prompts(self, encoder: ChatEncoder) -> list[Prompt]:
@@ -62,33 +75,49 @@ class HeldOut:
 
     @property
     def reading(self) -> str:
-        """Names all else that decides a figure, so that a report compares like with like."""
-        fields = self.fields.named(), sorted(self.fields.ignored), self.fields.options
-        replies = 0 if self.loss_only else self.max_new_tokens
-        return digest([fields, self.last_turn_only, self.special_tokens, self.template, replies])
+        """Return a digest of the options that decide a figure, so that a report compares like with like."""
+        fields = (self.fields.named(), sorted(self.fields.ignored), self.fields.options)
+        reply_tokens = 0 if self.loss_only else self.max_new_tokens
+        return digest([fields, self.last_turn_only, self.special_tokens, self.template, reply_tokens])
 
     @cached_property
     def fingerprint(self) -> str:
+        """Return a digest of the records' content."""
         return digest([repr(record.value) for record in self.records])
 
 
 @dataclass(frozen=True)
 class Question:
-    """One for each turn that is judged. A record's losses go with its last."""
+    """A question is one turn that is judged, or a whole record that has only losses.
+
+    Attributes:
+        prompt: The token ids that the model replies to, of shape [tokens].
+        examples: The documents whose losses are wanted. Only a record's last question has any.
+        reference: The right reply. It is None if only losses are wanted.
+        fields: The record's short fields, for `--by` and `--group_by`.
+        prompt_end: The text of the prompt's last tokens, for people to read.
+        calls: The tool calls of the reference.
+        turn: The turn's index in the chat, if several turns are judged.
+        rejected: The rejected side of a preference pair. The chosen side is `examples`.
+        cut_examples: Stretches of plain text, each with only a little of what came before it.
+        cut_targets: For each stretch, where the same tokens lie among the targets of `examples`.
+        number: The index of the record.
+        book: The same number for all records whose prompts share a long prefix.
+    """
 
     record: Record
     prompt: np.ndarray
     examples: list[Example]
-    reference: str | None  # None where there is only a loss to find, and no reply
+    reference: str | None
     fields: dict[str, Any]
     prompt_end: str = ""
     stop_ids: frozenset[int] = frozenset()
-    calls: tuple[Call, ...] = ()  # those of the reference
-    turn: int | None = None  # its place in the chat, where several are judged
-    rejected: tuple[Example, ...] = ()  # of a pair, whose chosen side is `examples`
-    cut: tuple[Example, ...] = ()  # stretches of plain text, with only a little of what came before them
-    cut_targets: tuple[slice, ...] = ()  # where the same tokens lie among the targets of `examples`
-    number: int = 0  # of its record
+    calls: tuple[Call, ...] = ()
+    turn: int | None = None
+    rejected: tuple[Example, ...] = ()
+    cut_examples: tuple[Example, ...] = ()
+    cut_targets: tuple[slice, ...] = ()
+    number: int = 0
     book: int = 0
 
     @property
@@ -97,86 +126,126 @@ class Question:
 
     @property
     def scored(self) -> tuple[Example, ...]:
-        return *self.examples, *self.rejected, *self.cut
+        """Return every document that the model must give losses for."""
+        return *self.examples, *self.rejected, *self.cut_examples
 
 
 def _short_fields(value: Any, prefix: str = "") -> dict[str, Any]:
-    """One that lies inside another is named as for `pack --group_by`: `meta.task`."""
-    found: dict[str, Any] = {}
-    for key, item in value.items() if isinstance(value, dict) else ():
+    """Return a record's numbers and short texts. A nested field is named as for `pack --group_by`: `meta.task`."""
+    if not isinstance(value, dict):
+        return {}
+    fields: dict[str, Any] = {}
+    for key, item in value.items():
         name = prefix + normal_name(key)
-        if isinstance(item, str | int | float) and len(str(item)) <= _SHORT:
-            found[name] = item
-        found = _short_fields(item, f"{name}.") | found
-    return found
+        if isinstance(item, str | int | float) and len(str(item)) <= _LONGEST_FIELD:
+            fields[name] = item
+        fields = _short_fields(item, f"{name}.") | fields
+    return fields
 
 
-def _turns(record: Record, chat: Conversation, examples: list[Example], encoder: ChatEncoder) -> list[Question]:
-    """Each is asked with the true history."""
-    turns, questions = chat.trained_turns[-1:] if encoder.last_turn_only else chat.trained_turns, []
-    stops = frozenset().union(*(example.stop_ids - example.inner_ids for example in examples))
+def _questions_of_chat(
+    record: Record, chat: Conversation, examples: list[Example], encoder: ChatEncoder
+) -> list[Question]:
+    """Return a question for each turn that is judged. Each is asked after the chat's true history."""
+    turns = chat.trained_turns[-1:] if encoder.last_turn_only else chat.trained_turns
+    stop_ids = frozenset().union(*(example.stop_ids - example.inner_ids for example in examples))
+    questions = []
     for turn in turns:
-        prompt, message = encoder.prompt(chat, turn), chat.messages[turn]
-        if np.array_equal(opening := examples[-1].ids[: len(prompt)], prompt):
-            prompt = opening  # which takes no memory
-        calls = tuple((x["function"]["name"], x["function"]["arguments"]) for x in message.get("tool_calls", ()))
-        reference = reply_text(chat, turn, encoder) if calls else str(message["content"])
-        ending, own = (
-            encoder.backend.decode(prompt[-_PROMPT_END:].tolist(), False),
-            examples if turn == turns[-1] else [],
+        prompt = encoder.prompt(chat, turn)
+        opening = examples[-1].ids[: len(prompt)]
+        if np.array_equal(opening, prompt):
+            prompt = opening  # A view takes no memory.
+        message = chat.messages[turn]
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = tuple((function["name"], function["arguments"]) for function in functions)
+        question = Question(
+            record,
+            prompt,
+            examples=examples if turn == turns[-1] else [],
+            reference=reply_text(chat, turn, encoder) if calls else str(message["content"]),
+            fields=_short_fields(record.value),
+            prompt_end=encoder.backend.decode(prompt[-_PROMPT_END_TOKENS:].tolist(), False),
+            stop_ids=stop_ids,
+            calls=calls,
+            turn=turn if len(turns) > 1 else None,
         )
-        place = turn if len(turns) > 1 else None
-        questions.append(
-            Question(record, prompt, own, reference, _short_fields(record.value), ending, stops, calls, place)
-        )
+        questions.append(question)
     return questions
 
 
-def _questions(
+def _questions_of_record(
     record: Record, encoder: ChatEncoder, fields: Fields, max_length: int, loss_only: bool
 ) -> list[Question]:
-    chats, short = conversations_of(record.value, fields), _short_fields(record.value)
+    chats = conversations_of(record.value, fields)
+    short_fields = _short_fields(record.value)
     examples, *rejected = examples_of(record.value, chats, fields, encoder)
     if rejected:
-        return [Question(record, examples[0].ids, examples, None, short, rejected=tuple(rejected[0]))]
+        return [Question(record, examples[0].ids, examples, None, short_fields, rejected=tuple(rejected[0]))]
     if loss_only or not chats or chats[0].text is not None:
-        pieces = [piece for whole in examples for piece in (whole.pieces(max_length) if whole.is_plain else [whole])]
-        return [Question(record, examples[0].ids[:max_length], [x for x in pieces if x.mask.any()], None, short)]
-    return _turns(record, chats[0], examples, encoder)
+        documents: list[Example] = []
+        for example in examples:
+            documents.extend(example.pieces(max_length) if example.is_plain else [example])
+        with_targets = [document for document in documents if document.mask.any()]
+        return [Question(record, examples[0].ids[:max_length], with_targets, None, short_fields)]
+    return _questions_of_chat(record, chats[0], examples, encoder)
 
 
 def read_questions(
-    records: Iterable[Record], encoder: ChatEncoder, fields: Fields, max_length: int = 2**31, loss_only: bool = False
+    records: Iterable[Record], encoder: ChatEncoder, fields: Fields, max_length: int = NO_LIMIT, loss_only: bool = False
 ) -> list[Question]:
-    """Plain text is cut into consecutive documents of `max_length`."""
-    each = []
+    """Return the questions of all records. Plain text is split into consecutive documents of `max_length` tokens."""
+    by_record = []
     for record in records:
         try:
-            each.append(_questions(record, encoder, fields, max_length, loss_only))
+            by_record.append(_questions_of_record(record, encoder, fields, max_length, loss_only))
         except BadRecord as error:
             raise refusal_of(record, str(error)) from None
-    if not any(own[-1].examples for own in each):
+    if not any(questions[-1].examples for questions in by_record):
         raise UserError("The data holds no record with a target. Check --data.")
-    prompts = np.array([0 if own[0].reference is None else len(own[0].prompt) for own in each])
-    books, _ = find_groups(lambda number: each[number][-1].prompt, prompts, np.zeros(len(each), np.int64))
-    return [replace(x, number=number, book=int(books[number])) for number, own in enumerate(each) for x in own]
+
+    firsts = [questions[0] for questions in by_record]
+    first_targets = np.array([0 if first.reference is None else len(first.prompt) for first in firsts])
+    units = np.zeros(len(by_record), np.int64)
+    books, _ = find_groups(lambda number: by_record[number][-1].prompt, first_targets, units)
+    return [
+        replace(question, number=number, book=int(books[number]))
+        for number, questions in enumerate(by_record)
+        for question in questions
+    ]
 
 
 def default_cut(questions: list[Question]) -> int:
-    """About an eighth of the longest plain document."""
-    longest = max((len(x.ids) for question in questions for x in question.examples if x.is_plain), default=0)
-    return min(_LONGEST_CUT, 1 << max(4, longest.bit_length() - 4))
+    """Return the default length of a cut context: a power of two near an eighth of the longest plain document."""
+    lengths = [len(example.ids) for question in questions for example in question.examples if example.is_plain]
+    longest = max(lengths, default=0)
+    exponent = max(4, longest.bit_length() - 4)
+    return min(_LONGEST_STRETCH, 2**exponent)
 
 
-def with_cut_contexts(question: Question, cut: int, bos: int | None) -> Question:
-    """Evenly spaced stretches of `cut` tokens, each after only the `cut` before it, and any token that opens a text."""
-    examples, targets, before = [], [], 0
+def _stretch_starts(example: Example, length: int) -> list[int]:
+    """Return where evenly spaced stretches begin, from the last one back. All have `2 * length` tokens before them."""
+    if not example.is_plain:
+        return []
+    starts = range(len(example.ids) - length, 2 * length - 1, -length)
+    stride = max(1, math.ceil(len(starts) / _MOST_STRETCHES))
+    return list(starts[::stride])
+
+
+def with_cut_contexts(question: Question, length: int, bos: int | None) -> Question:
+    """Add evenly spaced stretches of `length` tokens to a question, each after only the `length` tokens before it.
+
+    If a document opens with the token `bos`, so does the context of each of its stretches.
+    """
+    cut_examples = []
+    cut_targets = []
+    earlier_targets = 0
     for example in question.examples:
-        starts = np.arange(len(example.ids) - cut, 2 * cut - 1, -cut) if example.is_plain else np.zeros(0, int)
-        opening = example.ids[: int(example.ids[0] == bos)]
-        for start in starts[:: max(1, -(-len(starts) // _WINDOWS))].tolist():
-            ids = np.r_[opening, example.ids[start - cut : start + cut]]
-            examples.append(Example(ids, np.arange(len(ids)) >= len(ids) - cut))
-            targets.append(slice(before + start - 1, before + start - 1 + cut))
-        before += int(example.mask.sum())
-    return replace(question, cut=tuple(examples), cut_targets=tuple(targets))
+        opening = example.ids[: 1 if example.ids[0] == bos else 0]
+        for start in _stretch_starts(example, length):
+            ids = np.concatenate([opening, example.ids[start - length : start + length]])
+            mask = np.arange(len(ids)) >= len(ids) - length
+            cut_examples.append(Example(ids, mask))
+            first_target = earlier_targets + start - 1  # A document's first token is no target.
+            cut_targets.append(slice(first_target, first_target + length))
+        earlier_targets += int(example.mask.sum())
+    return replace(question, cut_examples=tuple(cut_examples), cut_targets=tuple(cut_targets))

@@ -1,4 +1,7 @@
-"""Judged predictions -> an evaluation's figures, as a whole and broken down."""
+"""This module sums judged predictions up into an evaluation's figures, as a whole and broken down by fields.
+
+The functions take lines of `predictions.jsonl`, and return parts of `summary.json`.
+"""
 
 from collections import Counter, defaultdict
 from itertools import zip_longest
@@ -22,34 +25,58 @@ from finetune.evaluation.predict import FIRST_BIN
 from finetune.evaluation.questions import Question
 from finetune.support.errors import UserError
 
-_MOST_CLASSES = 12  # with more kinds of answer than this, they are taken for free text
-_LENGTHS = ("prompt_length", "length")  # names for the prompt's tokens, unless the records have such a field
+_MOST_CLASSES = 12  # With more kinds of answer than this, the answers are taken for free text.
+_LENGTH_NAMES = ("prompt_length", "length")  # These name the prompt's length, unless the records have such a field.
 
 
 def check_fields(questions: list[Question], group_by: str | None, by: list[str]) -> None:
-    wanted = {name: "--by" for name in by if name not in _LENGTHS or any(name in x.fields for x in questions)}
+    """Refuse a record that lacks a field which `--by` or `--group_by` names."""
+    flag_by_field = {}
+    for name in by:
+        if name not in _LENGTH_NAMES or any(name in question.fields for question in questions):
+            flag_by_field[name] = "--by"
     for question in questions:
         grouping = {group_by: "--group_by"} if group_by and question.reference is not None else {}
-        for name, flag in (wanted | grouping).items():
+        for name, flag in (flag_by_field | grouping).items():
             if name not in question.fields:
                 known = ", ".join(question.fields) or "none"
                 raise UserError(f"{question.place} has no field '{name}' for {flag}. Its short fields: {known}.")
 
 
+def _classes(lines: list[Line], records: int) -> dict[str, dict[str, float]]:
+    """Return the count and the accuracy of each expected answer, if the task is a choice among a few.
+
+    Only records with one answer each, and no tool calls, have classes.
+    """
+    if len(lines) != records or any("calls" in line for line in lines):
+        return {}
+    expected = Counter(line["expected"] for line in lines)
+    most_classes = min(_MOST_CLASSES, max(2, len(lines) // 2))
+    if not 1 < len(expected) <= most_classes:
+        return {}
+    hits = Counter(line["expected"] for line in lines if line["correct"])
+    return {name: {"examples": expected[name], "accuracy": hits[name] / expected[name]} for name in sorted(expected)}
+
+
+def _best_constant(groups: list[list[Line]]) -> float:
+    """Return the highest share of groups that a model gets right by always giving the same answer."""
+    uniform = [group for group in groups if len({line["expected"] for line in group}) == 1]
+    wins = Counter(group[0]["expected"] for group in uniform)
+    return max(wins.values(), default=0) / len(groups)
+
+
 def _accuracies(lines: list[Line], group_by: str | None) -> dict[str, Any]:
-    """Classes and chance are for records of one answer."""
-    groups = defaultdict(list)
+    """Return the figures of the lines that have a reply."""
+    lines_by_group = defaultdict(list)
     for line in lines:
-        groups[line["fields"][group_by] if group_by else record_of(line)].append(line)
-    whole = estimate(lines, accuracy_per(group_by or "example"))
-    each = estimate(lines, accuracy_per("example"))
-    assert whole and each and each.count
-    expected, hits = Counter(x["expected"] for x in lines), Counter(x["expected"] for x in lines if x["correct"])
-    has_classes = len(lines) == each.count and not any("calls" in line for line in lines)
-    classes = (
-        sorted(expected) if has_classes and 1 < len(expected) <= min(_MOST_CLASSES, max(2, len(lines) // 2)) else []
-    )
-    constant = Counter(g[0]["expected"] for g in groups.values() if len({line["expected"] for line in g}) == 1)
+        key = line["fields"][group_by] if group_by else record_of(line)
+        lines_by_group[key].append(line)
+    groups = list(lines_by_group.values())
+    per_group = estimate(lines, accuracy_per(group_by or "example"))
+    per_example = estimate(lines, accuracy_per("example"))
+    assert per_group and per_example and per_example.count
+    classes = _classes(lines, per_example.count)
+    answers = Counter(line["answer"] for line in lines if line["answer"] is not None)
     turns = {
         "per turn": stored(estimate(lines, accuracy_per("turn"))),
         "of last turns": stored(estimate(lines, LAST_TURNS)),
@@ -57,31 +84,33 @@ def _accuracies(lines: list[Line], group_by: str | None) -> dict[str, Any]:
     calls = {part: stored(estimate(lines, measure)) for part, measure in CALL_PARTS.items()}
     return {
         "groups": len(groups),
-        "accuracy": whole.value,
-        "interval": whole.interval,
-        "chance": fmean(len(classes) ** -len(group) for group in groups.values()) if classes else None,
-        "best_constant": max(constant.values(), default=0) / len(groups),
-        "answered": each.count,
-        "example_accuracy": each.value,
-        "example_interval": each.interval,
+        "accuracy": per_group.value,
+        "interval": per_group.interval,
+        "chance": fmean(len(classes) ** -len(group) for group in groups) if classes else None,
+        "best_constant": _best_constant(groups),
+        "answered": per_example.count,
+        "example_accuracy": per_example.value,
+        "example_interval": per_example.interval,
         "example_chance": 1 / len(classes) if classes else None,
-        "answers": dict(Counter(x["answer"] for x in lines if x["answer"] is not None).most_common(_MOST_CLASSES)),
-        "classes": {name: {"examples": expected[name], "accuracy": hits[name] / expected[name]} for name in classes},
-        "turns": turns if len(lines) > each.count else None,
+        "answers": dict(answers.most_common(_MOST_CLASSES)),
+        "classes": classes,
+        "turns": turns if len(lines) > per_example.count else None,
         "calls": calls if calls["parse"] else None,
         "score": stored(estimate(lines, SCORE)),
     }
 
 
 def summarize(lines: list[Line], group_by: str | None) -> dict[str, Any]:
+    """Return one model's figures over all of its judged predictions."""
     answered = [line for line in lines if "answer" in line]
     loss = estimate(lines, LOSS)
     assert loss
+    accuracies = _accuracies(answered, group_by) if answered else {"accuracy": None}
     return {
         "examples": len(set(map(record_of, lines))),
         "loss": loss.value,
         "loss_interval": loss.interval,
-        **(_accuracies(answered, group_by) if answered else {"accuracy": None}),
+        **accuracies,
         "unparsable": sum(line["answer"] is None for line in answered),
         "cut_off": sum(line["cut_off"] for line in lines),
         "loss_by_position": _by_position(lines),
@@ -90,12 +119,15 @@ def summarize(lines: list[Line], group_by: str | None) -> dict[str, Any]:
     }
 
 
-def _value(line: Line, name: str) -> Any:
-    """A prompt's length is rounded up to a power of two."""
-    return line["fields"].get(name, 1 << (line.get("prompt_tokens", 1) - 1).bit_length())
+def _field_value(line: Line, name: str) -> Any:
+    """Return a field of the line's record, or else the prompt's length, rounded up to a power of two."""
+    prompt_tokens = line.get("prompt_tokens", 1)
+    rounded_length = 2 ** (prompt_tokens - 1).bit_length()
+    return line["fields"].get(name, rounded_length)
 
 
-def _order(value: Any) -> tuple[float, str]:
+def _sort_key(value: Any) -> tuple[float, str]:
+    """Order numbers by size, and put all other texts after them."""
     try:
         return float(value), ""
     except ValueError:
@@ -103,53 +135,77 @@ def _order(value: Any) -> tuple[float, str]:
 
 
 def breakdown(lines: list[Line], names: list[str], measures: list[LineMeasure]) -> list[dict[str, Any]]:
-    """A row for each value of each field, and then for each combination of them all."""
-    rows = []
-    for keys in [*([name] for name in names), *([names] if len(names) > 1 else [])]:
+    """Return the figures for each value of each named field, and then for each combination of all those fields."""
+    field_sets = [[name] for name in names]
+    if len(names) > 1:
+        field_sets.append(names)
+    entries = []
+    for fields in field_sets:
         cells = defaultdict(list)
         for line in lines:
-            cells[tuple(_value(line, key) for key in keys)].append(line)
-        for values in sorted(cells, key=lambda values: list(map(_order, values))):
-            found = {measure.name: stored(estimate(cells[values], measure)) for measure in measures}
-            rows.append({"where": dict(zip(keys, values, strict=True)), **found})
-    return rows
+            cells[tuple(_field_value(line, name) for name in fields)].append(line)
+        for values in sorted(cells, key=lambda values: list(map(_sort_key, values))):
+            figures = {measure.name: stored(estimate(cells[values], measure)) for measure in measures}
+            entries.append({"where": dict(zip(fields, values, strict=True)), **figures})
+    return entries
 
 
 def _cut_context(lines: list[Line]) -> dict[str, Any] | None:
-    """Of plain text: the mean loss of the same tokens with all of their context and with a cut one."""
-    own = [line | line["cut_context"] for line in lines if "cut_context" in line]
-    if not own:
+    """For plain text, return the mean loss of the same tokens with their full context and with a cut one."""
+    measured = [line | line["cut_context"] for line in lines if "cut_context" in line]
+    if not measured:
         return None
-    gains = [x | {"loss_sum": x["cut_loss_sum"] - x["full_loss_sum"], "target_tokens": x["tokens"]} for x in own]
-    tokens = sum(line["tokens"] for line in own)
-    losses = {f"{kind}_loss": sum(line[f"{kind}_loss_sum"] for line in own) / tokens for kind in ("full", "cut")}
-    return {"tokens": tokens, **losses, "gain": stored(estimate(gains, LOSS))}
-
-
-def _by_position(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Of plain text: the mean loss of the tokens from `start` up to `end` in their documents."""
-    sums, counts = (
-        map(sum, zip_longest(*(line.get(key, ()) for line in lines), fillvalue=0))
-        for key in ("loss_by_bin", "tokens_by_bin")
-    )
-    return [
-        {"start": FIRST_BIN << n >> 1 if n else 0, "end": FIRST_BIN << n, "tokens": count, "loss": total / count}
-        for n, (total, count) in enumerate(zip(sums, counts, strict=True))
-        if count
+    # Each difference poses as a loss, so that `estimate` gives the gain an interval.
+    gains = [
+        line | {"loss_sum": line["cut_loss_sum"] - line["full_loss_sum"], "target_tokens": line["tokens"]}
+        for line in measured
     ]
+    tokens = sum(line["tokens"] for line in measured)
+    return {
+        "tokens": tokens,
+        "full_loss": sum(line["full_loss_sum"] for line in measured) / tokens,
+        "cut_loss": sum(line["cut_loss_sum"] for line in measured) / tokens,
+        "gain": stored(estimate(gains, LOSS)),
+    }
+
+
+def _bin_totals(lines: list[Line], key: str) -> list[float]:
+    """Add up the lists that the lines hold under `key`, which may differ in length."""
+    lists = [line.get(key, ()) for line in lines]
+    return [sum(in_bin) for in_bin in zip_longest(*lists, fillvalue=0)]
+
+
+def _by_position(lines: list[Line]) -> list[dict[str, Any]]:
+    """For plain text, return the mean loss of the tokens from each `start` up to its `end` in their documents."""
+    loss_sums = _bin_totals(lines, "loss_by_bin")
+    token_counts = _bin_totals(lines, "tokens_by_bin")
+    spans = []
+    for number, (loss_sum, tokens) in enumerate(zip(loss_sums, token_counts, strict=True)):
+        if tokens:
+            end = FIRST_BIN * 2**number
+            start = end // 2 if number else 0
+            spans.append({"start": start, "end": end, "tokens": tokens, "loss": loss_sum / tokens})
+    return spans
+
+
+def _pairs(lines: list[Line]) -> list[Line]:
+    return [line for line in lines if "rejected_loss_sum" in line]
+
+
+def _relative_to(line: Line, base_line: Line) -> Line:
+    return line | {key: line[key] - base_line[key] for key in ("loss_sum", "rejected_loss_sum")}
 
 
 def preferences(lines: list[Line], base: list[Line] | None = None) -> dict[str, Any] | None:
-    """How often, and by how much, the chosen answer is the likelier. With `base`, more than it is there."""
+    """Return how often, and by how much, the chosen answer of a pair is likelier than the rejected one.
 
-    def pairs(own: list[Line]) -> list[Line]:
-        return [line for line in own if "rejected_loss_sum" in line]
-
-    lines = pairs(lines)
+    Given the base model's lines, return how often the chosen answer has gained more against that model.
+    """
+    pairs = _pairs(lines)
     if base:
-        keys = "loss_sum", "rejected_loss_sum"
-        lines = [x | {key: x[key] - y[key] for key in keys} for x, y in zip(lines, pairs(base), strict=True)]
-    if not (found := estimate(lines, PREFERENCES)):
+        pairs = [_relative_to(line, base_line) for line, base_line in zip(pairs, _pairs(base), strict=True)]
+    accuracy = estimate(pairs, PREFERENCES)
+    if not accuracy:
         return None
-    margin = fmean(line["rejected_loss_sum"] - line["loss_sum"] for line in lines)
-    return {"count": found.count, "accuracy": found.value, "interval": found.interval, "margin": margin}
+    margin = fmean(line["rejected_loss_sum"] - line["loss_sum"] for line in pairs)
+    return {"count": accuracy.count, "accuracy": accuracy.value, "interval": accuracy.interval, "margin": margin}

@@ -1,4 +1,8 @@
-"""One model, and perhaps a second for comparison, evaluated on one set of records into one folder."""
+"""A `Task` evaluates one model, and perhaps a base model for comparison, on one set of records.
+
+The results go into one folder, which holds `summary.json` and a file of judged predictions for each model. A model's
+*role* is "model" or "base_model", and is also its key in the summary.
+"""
 
 import contextlib
 import json
@@ -12,10 +16,10 @@ from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import vocabulary_fingerprint
 from finetune.evaluation.answers import AnswerKey, choose_pattern
 from finetune.evaluation.calls import CallReader
-from finetune.evaluation.measures import LineMeasure, broken_down
+from finetune.evaluation.measures import Line, LineMeasure, broken_down
 from finetune.evaluation.models import check_prompts, describe_weights
 from finetune.evaluation.predict import Predictor
-from finetune.evaluation.questions import HeldOut, Question, default_cut, read_questions, with_cut_contexts
+from finetune.evaluation.questions import NO_LIMIT, HeldOut, Question, default_cut, read_questions, with_cut_contexts
 from finetune.evaluation.report.evaluations import FILES, FORMAT_VERSION
 from finetune.evaluation.score import breakdown, check_fields, preferences, summarize
 from finetune.evaluation.scorers import Scorer
@@ -28,14 +32,17 @@ from finetune.support.folders import StagedFolder, settle
 from finetune.support.world import World
 
 _SUMMARY = "summary.json"
-_SAME_REPLIES = ("predictions", "data_fingerprint", "answer_pattern")  # keys of a summary
+# Two summaries that agree in these keys describe the same replies.
+_SAME_REPLIES = ("predictions", "data_fingerprint", "answer_pattern")
 
 
 @dataclass(frozen=True)
 class Judging:
-    pattern: str | None
-    group_by: str | None
-    by: list[str]
+    """These options say how replies are judged and counted. None of them changes a reply."""
+
+    pattern: str | None  # This regular expression finds the answer in a reply.
+    group_by: str | None  # Records with the same value of this field count as right only if all of them are.
+    by: list[str]  # The figures are broken down by these fields.
     scorer: Scorer | None
 
     @property
@@ -44,7 +51,7 @@ class Judging:
 
 
 def _write_results(folder: Path, files: dict[str, bytes]) -> None:
-    """A summary and its predictions are replaced together."""
+    """Replace a summary and its predictions together."""
     with StagedFolder(folder, lambda: {folder / name for name in files}, [_SUMMARY]) as staging:
         for name, data in files.items():
             with atomic_file(staging / name) as file:
@@ -59,86 +66,144 @@ def _move_results(source: Path, target: Path) -> None:
             (source / name).unlink()
 
 
+def _has_same_replies(summary: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    return all(earlier.get(key) == summary[key] for key in _SAME_REPLIES)
+
+
+def _accuracy_by_unit(summary: dict[str, Any], earlier: dict[str, Any]) -> dict[str, float]:
+    """Return each accuracy that these predictions have been scored by, so that no grouping replaces another."""
+    figures = summary["model"]
+    if figures["accuracy"] is None:
+        return {}
+    kept = earlier["accuracy_per"] if _has_same_replies(summary, earlier) else {}
+    unit = summary["group_by"] or "example"
+    return kept | {unit: figures["accuracy"], "example": figures["example_accuracy"]}
+
+
 class Task:
-    """Building one checks all that can be checked before the ranks meet."""
+    """A task is one evaluation. Building it checks all that can be checked before the ranks meet.
+
+    Args:
+        models: The models, by role.
+        folder: Where the results go.
+        base_parts: Where the base model's unjudged predictions are kept.
+    """
 
     def __init__(
         self, models: dict[str, Model], data: HeldOut, judging: Judging, folder: Path, base_parts: Path
     ) -> None:
-        self.models, self.data, self.judging, self.folder = models, data, judging, folder
+        self.models = models
+        self.data = data
+        self.judging = judging
+        self.folder = folder
         self.parts = {"model": folder / "parts", "base_model": base_parts}
-        self.max_length = int(min(data.max_length or models["model"].spec.positions, 2**31))
-        self.cut = data.cut_context
-        self.asked = {"model": self._ask(models["model"], None)}
+        self.max_length = int(min(data.max_length or models["model"].spec.positions, NO_LIMIT))
+        self.cut_context = data.cut_context
+        self.was_done = False  # `run` sets this if it finds nothing that the folder did not already say.
+
+        self.asked = {"model": self._prepare_questions(models["model"], None)}
         encoder, questions = self.asked["model"]
         self.pattern = choose_pattern(questions, judging.pattern)
         check_fields(questions, judging.group_by, judging.by)
         if base := models.get("base_model"):
-            try:  # one with no template is asked in the same words as the model
-                self.asked["base_model"] = self._ask(base, encoder.given)
+            try:
+                # A base model with no chat template is asked in the same words as the model.
+                self.asked["base_model"] = self._prepare_questions(base, encoder.given)
             except UserError as error:
                 raise UserError(
                     f"The base model {base.name} cannot be asked, though the model can: {error}\n"
                     "--chat_template FILE asks both in one template."
                 ) from error
-        self.was_done = False  # whether `run` found nothing that the folder did not already say
 
-    def _ask(self, model: Model, spare_template: Any) -> tuple[ChatEncoder, list[Question]]:
-        data, encoder = self.data, self.data.encoder(model.needed_tokenizer(), spare_template)
+    def _prepare_questions(self, model: Model, spare_template: str | None) -> tuple[ChatEncoder, list[Question]]:
+        """Return a model's encoder, and the questions in its tokens."""
+        data = self.data
+        encoder = data.encoder(model.needed_tokenizer(), spare_template)
         questions = read_questions(data.records, encoder, data.fields, self.max_length, data.loss_only)
         check_prompts(model, encoder, [(question.place, question.prompt) for question in questions])
-        self.cut = self.cut or default_cut(questions)
-        return encoder, [with_cut_contexts(x, self.cut, encoder.tokenizer.bos_token_id) for x in questions]
+        # The first model's questions decide the default, so that both models get the same length.
+        self.cut_context = self.cut_context or default_cut(questions)
+        bos = encoder.tokenizer.bos_token_id
+        return encoder, [with_cut_contexts(question, self.cut_context, bos) for question in questions]
 
-    def _earlier(self) -> dict[str, Any]:
+    def _earlier_summary(self) -> dict[str, Any]:
+        """Return the summary that the folder already holds, or an empty one."""
         settle(self.folder)
-        return read_json(self.folder / _SUMMARY) if (self.folder / _SUMMARY).exists() else {}
-
-    @staticmethod
-    def _is_same(summary: dict[str, Any], earlier: dict[str, Any]) -> bool:
-        return all(earlier.get(key) == summary[key] for key in _SAME_REPLIES)
-
-    def _earlier_base(self, earlier: dict[str, Any]) -> dict[str, Any]:
-        """Judging the same replies in another way does not lose the base model's row."""
-        lines, judging = read_lines(self.folder / FILES["base_model"]), self.judging
-        by = breakdown(lines, judging.by, judging.measures)
-        return dict(earlier["base_model"] | summarize(lines, judging.group_by) | {"by": by})
-
-    def _measures(self, summary: dict[str, Any], earlier: dict[str, Any]) -> dict[str, float]:
-        """Each accuracy that these predictions have been scored by, so that no grouping replaces another."""
-        found, same = summary["model"], self._is_same(summary, earlier)
-        if found["accuracy"] is None:
-            return {}
-        own = {summary["group_by"] or "example": found["accuracy"], "example": found["example_accuracy"]}
-        return (earlier["accuracy_per"] if same else {}) | own
+        path = self.folder / _SUMMARY
+        return read_json(path) if path.exists() else {}
 
     @property
     def _subject(self) -> dict[str, Any]:
-        """What the results are of, beyond what their folder's name shows."""
+        """Return what the results are about, beyond what their folder's name shows."""
         model = self.models["model"]
         place = Path(model.name).expanduser()
-        path = None if model.run else str(place.resolve()) if place.exists() else model.name
-        reading = digest([self.data.reading, model.overrides]) if model.run and model.overrides else self.data.reading
-        return {"data": self.data.name, "reading": reading, "model_path": path}
+        if model.run:
+            model_path = None
+        elif place.exists():
+            model_path = str(place.resolve())
+        else:
+            model_path = model.name
+        reading = self.data.reading
+        if model.run and model.overrides:
+            reading = digest([reading, model.overrides])
+        return {"data": self.data.name, "reading": reading, "model_path": model_path}
 
     def make_way(self) -> None:
-        """Many files, and many models, have one name. Results on another such move aside, and this one's return."""
-        folder, earlier, subject = self.folder, self._earlier(), self._subject
-        was = {key: earlier.get(key, value) for key, value in subject.items()}
-        same_records = earlier.get("data_fingerprint") == self.data.fingerprint
-        if was | ({"data": subject["data"]} if same_records else {}) == subject:
+        """If the folder holds results for another file or model of the same name, move them aside.
+
+        Any earlier results for this file and model are then brought back.
+        """
+        folder = self.folder
+        earlier = self._earlier_summary()
+        subject = self._subject
+        earlier_subject = {key: earlier.get(key, value) for key, value in subject.items()}
+        compared = dict(earlier_subject)
+        if earlier.get("data_fingerprint") == self.data.fingerprint:
+            compared["data"] = subject["data"]  # The same records under another path are the same data.
+        if compared == subject:
             return
-        aside, own = (folder.with_name(f"{folder.name}-{digest(x)[:8]}") for x in (was, subject))
+
+        aside = folder.with_name(f"{folder.name}-{digest(earlier_subject)[:8]}")
+        returning = folder.with_name(f"{folder.name}-{digest(subject)[:8]}")
         _move_results(folder, aside)
         log.warning(f"The earlier results on {earlier['data']} are now in {aside}.")
-        if (own / _SUMMARY).exists():
-            _move_results(own, folder)
-            with contextlib.suppress(OSError):  # the user has put something there
-                own.rmdir()
+        if (returning / _SUMMARY).exists():
+            _move_results(returning, folder)
+            with contextlib.suppress(OSError):  # The user may have put something there.
+                returning.rmdir()
 
     def run(self, world: World, recipe: Recipe) -> dict[str, Any]:
-        data, judging, checkpoint = self.data, self.judging, self.models["model"].checkpoint
-        summary: dict[str, Any] = {
+        """Evaluate each model, write the results, and return their summary. Every rank must call this."""
+        summary = self._summary_of_settings()
+        judged: dict[str, list[Line]] = {}
+        for role, (encoder, questions) in self.asked.items():
+            model = self.models[role]
+            if not model.spec.is_tested and (recipe.seq_parallel_size > 1 or recipe.fsdp):
+                check_training(model.spec, training=False)
+            predictor = Predictor(model, encoder, questions, self.data.max_new_tokens, recipe, self.parts[role])
+            if role == "model":
+                summary["predictions"] = predictor.key
+            judged[role] = self._predict_and_judge(predictor, world)
+            summary[role] = {
+                "name": model.name,
+                "weights": describe_weights(model),
+                "fingerprint": model.fingerprint,
+                "vocabulary": vocabulary_fingerprint(encoder.tokenizer),
+                **self._figures(judged[role]),
+            }
+        if summary["model"]["pairs"] and "base_model" in judged:
+            summary["model"]["pairs_against_base"] = preferences(judged["model"], judged["base_model"])
+        if world.rank == 0:
+            self._add_earlier_results(summary)
+            self._write(summary, judged)
+        return summary
+
+    def _summary_of_settings(self) -> dict[str, Any]:
+        """Return the part of the summary that is known before any model is asked."""
+        data = self.data
+        judging = self.judging
+        checkpoint = self.models["model"].checkpoint
+        return {
             "format_version": FORMAT_VERSION,
             **self._subject,
             "split": data.split,
@@ -146,42 +211,41 @@ class Task:
             "answer_pattern": self.pattern,
             "group_by": judging.group_by,
             "scorer": judging.scorer and judging.scorer.name,
-            "cut_context": self.cut,
+            "cut_context": self.cut_context,
             "limit": data.limit,
             "max_length": self.max_length,
             "checkpoint_step": checkpoint and checkpoint.step,
         }
-        found: dict[str, list[dict[str, Any]]] = {}
-        for role, (encoder, questions) in self.asked.items():
-            model = self.models[role]
-            if not model.spec.is_tested and (recipe.seq_parallel_size > 1 or recipe.fsdp):
-                check_training(model.spec, training=False)
-            predictor = Predictor(model, encoder, questions, data.max_new_tokens, recipe, self.parts[role])
-            if role == "model":
-                summary["predictions"] = predictor.key
-            key = AnswerKey(
-                self.pattern, CallReader.of(encoder) if any(x.calls for x in questions) else None, judging.scorer
-            )
-            key.check(questions)
-            predictions = predictor.predict(world)
-            found[role] = world.first(partial(list, map(key.judge, questions, predictions)))
-            lines = found[role]
-            names = {"name": model.name, "weights": describe_weights(model), "fingerprint": model.fingerprint}
-            summary[role] = names | {"vocabulary": vocabulary_fingerprint(encoder.tokenizer)}
-            summary[role] |= summarize(lines, judging.group_by) | {"by": breakdown(lines, judging.by, judging.measures)}
-        if summary["model"]["pairs"] and "base_model" in found:
-            summary["model"]["pairs_against_base"] = preferences(found["model"], found["base_model"])
-        if world.rank == 0:
-            earlier = self._earlier()
-            self.was_done = all(earlier.get(key) == summary[key] for key in (*_SAME_REPLIES, "group_by", *self.asked))
-            if (
-                "base_model" in earlier.keys() - summary.keys()
-                and self._is_same(summary, earlier)
-                and (self.folder / FILES["base_model"]).exists()
-            ):
-                summary["base_model"] = self._earlier_base(earlier)
-            summary["accuracy_per"] = self._measures(summary, earlier)
-            files = {FILES[role]: "".join(json.dumps(line) + "\n" for line in lines) for role, lines in found.items()}
-            files[_SUMMARY] = json.dumps(summary, indent=2) + "\n"
-            _write_results(self.folder, {name: text.encode() for name, text in files.items()})
-        return summary
+
+    def _predict_and_judge(self, predictor: Predictor, world: World) -> list[Line]:
+        questions = predictor.questions
+        has_calls = any(question.calls for question in questions)
+        call_reader = CallReader.of(predictor.encoder) if has_calls else None
+        answer_key = AnswerKey(self.pattern, call_reader, self.judging.scorer)
+        answer_key.check(questions)
+        predictions = predictor.predict(world)
+        # `map` is lazy, so only rank 0 judges, and the user's scorer runs once for each reply.
+        return world.first(partial(list, map(answer_key.judge, questions, predictions)))
+
+    def _figures(self, lines: list[Line]) -> dict[str, Any]:
+        judging = self.judging
+        return summarize(lines, judging.group_by) | {"by": breakdown(lines, judging.by, judging.measures)}
+
+    def _add_earlier_results(self, summary: dict[str, Any]) -> None:
+        """Add to `summary` whatever still holds of the folder's earlier results, and set `was_done`."""
+        earlier = self._earlier_summary()
+        self.was_done = all(earlier.get(key) == summary[key] for key in (*_SAME_REPLIES, "group_by", *self.asked))
+
+        # Judging the same replies in another way must not lose the base model's figures.
+        base_file = self.folder / FILES["base_model"]
+        would_lose_base = "base_model" in earlier and "base_model" not in summary
+        if would_lose_base and _has_same_replies(summary, earlier) and base_file.exists():
+            summary["base_model"] = earlier["base_model"] | self._figures(read_lines(base_file))
+        summary["accuracy_per"] = _accuracy_by_unit(summary, earlier)
+
+    def _write(self, summary: dict[str, Any], judged: dict[str, list[Line]]) -> None:
+        texts = {}
+        for role, lines in judged.items():
+            texts[FILES[role]] = "".join(json.dumps(line) + "\n" for line in lines)
+        texts[_SUMMARY] = json.dumps(summary, indent=2) + "\n"
+        _write_results(self.folder, {name: text.encode() for name, text in texts.items()})
