@@ -1,1 +1,1 @@
-"""Starting runs: torchrun, schedulers, job scripts and sweeps, and the doctor's checks."""
+"""This package starts runs with torchrun, schedulers, job scripts and sweeps. It also has the doctor's checks."""

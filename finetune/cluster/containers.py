@@ -1,4 +1,4 @@
-"""Running a job's ranks in a container: Apptainer's, or that of Slurm's Pyxis plugin."""
+"""This module makes the commands that run a job's ranks in a container, with Apptainer or Slurm's Pyxis plugin."""
 
 import os
 import re
@@ -12,39 +12,49 @@ from finetune.support.store import cache_root
 
 
 def _is_local(name: str) -> bool:
-    """A setting that may name a file may also hold a Hub name, or a long question."""
+    """Return whether a setting names a file. It may instead hold a Hub name, or a question too long for a path."""
     return os.path.exists(os.path.expanduser(name))
+
+
+def _folders_of(recipe: Recipe) -> list[str]:
+    """Return every path that a run reads or writes, apart from those that lie inside another of them."""
+    from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
+
+    datasets = [split_weight(entry)[0] for entry in (*recipe.tokenized_mds_train, *recipe.tokenized_mds_validation)]
+    names = (*recipe.paths(), *datasets, HF_HOME, HF_HUB_CACHE)
+    inputs = [Path(name).expanduser().absolute() for name in names if _is_local(name)]
+    inputs.append(cache_root(recipe.cache_dir).absolute())
+    run = Path(recipe.output_dir).expanduser().absolute()
+    output = run if recipe.objective_name == "sft" else run.parent  # A second model's scores lie beside the run.
+    paths = {Path.cwd(), output, *filter(Path.exists, inputs)}
+    return sorted(str(path) for path in paths if paths.isdisjoint(path.parents))
 
 
 @dataclass(frozen=True)
 class Container:
-    runtime: str  # apptainer or pyxis
+    runtime: str  # The runtime is "apptainer" or "pyxis".
     image: str
-    python: str  # in the image, where long-finetune is installed
-    mounts: tuple[str, ...]  # the user's own, as SOURCE or SOURCE:TARGET
+    python: str  # This Python in the image has long-finetune installed.
+    mounts: tuple[str, ...]  # The user asks for these further mounts, each as SOURCE or SOURCE:TARGET.
 
     def _mounts(self, recipe: Recipe) -> str:
-        """Every folder that the run reads or writes, at its own path."""
-        from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
-
-        datasets = [split_weight(entry)[0] for entry in (*recipe.tokenized_mds_train, *recipe.tokenized_mds_validation)]
-        names = [name for name in (*recipe.paths(), *datasets, HF_HOME, HF_HUB_CACHE) if _is_local(name)]
-        given = [Path(name).expanduser().absolute() for name in names] + [cache_root(recipe.cache_dir).absolute()]
-        run = Path(recipe.output_dir).expanduser().absolute()
-        # A second model's scores lie beside the run.
-        folders = {Path.cwd(), run if recipe.objective_name == "sft" else run.parent, *filter(Path.exists, given)}
-        outermost = sorted(str(path) for path in folders if not folders & set(path.parents))
-        for path in outermost:
+        """Return all mounts as `SOURCE:TARGET,...`. The run's folders have the same paths inside the container."""
+        folders = _folders_of(recipe)
+        for path in folders:
             if re.search("[,:]", path):
                 raise UserError(f"{path} cannot be mounted in a container, for its comma or colon. Rename it.")
-        pairs = [mount if ":" in mount else f"{mount}:{mount}" for mount in (*outermost, *self.mounts)]
+        pairs = [mount if ":" in mount else f"{mount}:{mount}" for mount in (*folders, *self.mounts)]
         return ",".join(pairs)
 
     def apptainer_command(self, recipe: Recipe, gpus: int) -> list[str]:
-        """What goes before the command on each node."""
-        options = [*(["--nv"] if gpus else []), "--bind", self._mounts(recipe), "--pwd", str(Path.cwd())]
+        """Return the words that go before the command on each node. Pyxis needs none."""
+        gpu_options = ["--nv"] if gpus else []
+        options = [*gpu_options, "--bind", self._mounts(recipe), "--pwd", str(Path.cwd())]
         return ["apptainer", "exec", *options, self.image] if self.runtime == "apptainer" else []
 
     def srun_options(self, recipe: Recipe) -> list[str]:
+        """Return the options that make `srun` start the container. Apptainer needs none."""
         options = {"image": self.image, "mounts": self._mounts(recipe), "workdir": Path.cwd()}
-        return [f"--container-{name}={value}" for name, value in options.items() if self.runtime == "pyxis"]
+        if self.runtime != "pyxis":
+            return []
+        return [f"--container-{name}={value}" for name, value in options.items()]

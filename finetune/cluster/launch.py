@@ -1,8 +1,8 @@
-"""torchrun, run so that a signal reaches the ranks and their save may take as long as it needs.
+"""This module runs torchrun so that a signal reaches the ranks, and their save may take as long as it needs.
 
 `python -m finetune.cluster.launch` takes torchrun's arguments. torchrun itself kills the ranks 30 seconds after a
-signal, and torch 2.11 has no option to wait longer. So it is told to leave these signals alone, and they are passed on
-here. The ranks then save and exit by themselves, and torchrun ends as it does after any run.
+signal, and torch 2.11 has no option to wait longer. So torchrun is told to leave SIGTERM, SIGINT and SIGUSR1 alone, and
+this module passes them on. The ranks then save and exit by themselves, and torchrun ends as it does after any run.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -21,14 +20,18 @@ TORCHRUN = [sys.executable, "-m", "finetune.cluster.launch"]
 
 
 def train_command(recipe: Path, ranks: int) -> list[str]:
-    """The command that trains on this machine."""
-    launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return [*(launcher if ranks > 1 else [sys.executable]), "-m", "finetune", "train", "--recipe", str(recipe)]
+    """Return the command that trains on this machine."""
+    if ranks > 1:
+        launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    else:
+        launcher = [sys.executable]
+    return [*launcher, "-m", "finetune", "train", "--recipe", str(recipe)]
 
 
-def _pass_on(number: int, _frame: Any) -> None:
+def _pass_on(number: int, _frame: object) -> None:
     ranks = psutil.Process().children()
-    if not ranks and number != signal.SIGUSR1:  # still waiting for other nodes, with nothing to save
+    if not ranks and number != signal.SIGUSR1:
+        # torchrun is still waiting for other nodes, so there is nothing to save.
         sys.exit(128 + number)
     for rank in ranks:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -38,9 +41,11 @@ def _pass_on(number: int, _frame: Any) -> None:
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         # A job script ignores SIGUSR1, so that ranks are born ignoring it, and asks them to stop through a file.
-        if (number, signal.getsignal(number)) != (signal.SIGUSR1, signal.SIG_IGN):
+        stays_ignored = number == signal.SIGUSR1 and signal.getsignal(number) == signal.SIG_IGN
+        if not stays_ignored:
             signal.signal(number, _pass_on)
-    if JOB_VARIABLE in os.environ:  # what started the job on this node is gone, as when a Ray worker is killed
+    if JOB_VARIABLE in os.environ:
+        # Stop if the process that started the job on this node dies, as when a Ray worker is killed.
         when_orphaned(lambda: os.kill(os.getpid(), signal.SIGTERM))
     from torch.distributed import run
 

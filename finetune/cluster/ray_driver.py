@@ -1,7 +1,7 @@
-"""A run's Ray job. It takes all its nodes at once as a placement group, and runs `job.sh` on each.
+"""This driver is a run's Ray job. It reserves all nodes at once as a placement group, and runs `job.sh` on each.
 
-When a worker or a node is lost, it does so again, and the run resumes from its checkpoint. When the job is stopped, it
-passes the signal on and waits for the save.
+When a worker or a node is lost, the driver starts again, and the run resumes from its checkpoint. When the job is
+stopped, the driver passes the signal on and waits for the save.
 """
 
 import contextlib
@@ -25,14 +25,19 @@ from finetune.run.diagnosis import ATTEMPT_MARK, LOST_RANK, diagnose
 from finetune.run.folder import RunFolder
 from finetune.support.files import read_json
 
-ATTEMPTS = 4  # in a row with no new checkpoint
-_PATIENCE = 120  # seconds that the other nodes get to save and end, once one has ended
+ATTEMPTS = 4  # The driver gives up after this many attempts in a row with no new checkpoint.
+_PATIENCE = 120  # Once a node has failed, the others get this many seconds to save and end.
+_POLL_SECONDS = 0.5
+_TOKEN_AMOUNT = 0.001  # Asking for this much of an accelerator type selects the nodes that have that type.
 
 
 class NodeActor:
+    """This Ray actor runs `job.sh` on one node."""
+
     child: subprocess.Popen[bytes]
 
     def meeting_place(self) -> tuple[str, int]:
+        """Return this node's address and a free port, at which the ranks can meet."""
         address = ray.util.get_node_ip_address()
         with socket.create_server((address, 0)) as probe:
             return address, probe.getsockname()[1]
@@ -43,13 +48,14 @@ class NodeActor:
             self.child = subprocess.Popen(command, stdout=output, stderr=output)
 
     def status(self, stop: bool) -> int | None:
+        """Return the script's exit status, or None while it runs. With `stop`, first ask the script to stop."""
         if stop:
             self.child.terminate()
         return self.child.poll()
 
 
 def _status(node: Any, stop: bool) -> int | None:
-    """A node's exit status, or None while it runs. One that is lost counts as killed."""
+    """Return a node's exit status, or None while it runs. A node that is lost counts as killed."""
     try:
         return ray.get(node.status.remote(stop))  # type: ignore[no-any-return]
     except RayError:
@@ -57,27 +63,40 @@ def _status(node: Any, stop: bool) -> int | None:
 
 
 def _watch(nodes: list[Any], stopped: threading.Event) -> list[int | None]:
-    """Wait for the nodes to end. Once one has failed, or the job is stopped, ask the others to."""
-    asked, deadline = False, float("inf")
+    """Return the nodes' exit statuses when they end. If one fails, or the job is stopped, ask all of them to stop."""
+    has_asked = False
+    deadline = float("inf")
     statuses: list[int | None] = [None]
     while None in statuses and time.time() < deadline:
-        ask = not asked and (stopped.is_set() or any(statuses))
-        statuses, asked = [_status(node, ask) for node in nodes], asked or ask
-        deadline = min(deadline, time.time() + _PATIENCE) if any(statuses) else deadline
-        time.sleep(0.5)
+        ask_now = not has_asked and (stopped.is_set() or any(statuses))
+        statuses = [_status(node, ask_now) for node in nodes]
+        has_asked = has_asked or ask_now
+        if any(statuses):
+            deadline = min(deadline, time.time() + _PATIENCE)
+        time.sleep(_POLL_SECONDS)
     return statuses
 
 
 def _was_killed(status: int | None) -> bool:
-    """SIGTERM is our own request to stop. It kills a launcher that is already exiting, and has dropped its handlers."""
+    """Return whether a signal other than SIGTERM ended a node's launcher.
+
+    SIGTERM is our request to stop. It kills a launcher that is already exiting, and has dropped its handlers.
+    """
     return status is not None and status < 0 and status != -signal.SIGTERM
 
 
+def _bundle(needs: dict[str, Any]) -> dict[str, float]:
+    """Return the Ray resources that each node must have."""
+    amounts = {"CPU": needs["cpus"], "GPU": needs["gpus"]}
+    if needs["gpu_type"]:
+        amounts[f"accelerator_type:{needs['gpu_type']}"] = _TOKEN_AMOUNT
+    return {name: amount for name, amount in amounts.items() if amount}
+
+
 def _attempt(job: Path, stopped: threading.Event) -> bool:
-    """Returns whether a node or its launcher was killed."""
+    """Reserve the nodes, and run the job script on them once. Return whether a node or its launcher was killed."""
     needs = read_json(job / NEEDS)
-    kind = {f"accelerator_type:{needs['gpu_type']}": 0.001} if needs["gpu_type"] else {}
-    bundle = {name: count for name, count in {"CPU": needs["cpus"], "GPU": needs["gpus"], **kind}.items() if count}
+    bundle = _bundle(needs)
     group = placement_group([bundle] * needs["nodes"], "STRICT_SPREAD")
     try:
         print(f"Waiting for {needs['nodes']} node(s), each with {bundle}.", flush=True)
@@ -89,8 +108,8 @@ def _attempt(job: Path, stopped: threading.Event) -> bool:
         nodes: list[Any] = [actor.options(scheduling_strategy=strategy).remote() for strategy in strategies]
         with (job / "ray.out").open("a") as output:
             print(ATTEMPT_MARK, file=output)
-        place = ray.get(nodes[0].meeting_place.remote())
-        ray.get([node.start.remote(job, *place, number) for number, node in enumerate(nodes)])
+        address, port = ray.get(nodes[0].meeting_place.remote())
+        ray.get([node.start.remote(job, address, port, number) for number, node in enumerate(nodes)])
         print(f"Started. The output is in {job / 'ray.out'}", flush=True)
         return any(map(_was_killed, _watch(nodes, stopped)))
     except RayError:
@@ -107,22 +126,28 @@ def _should_go_on(run: RunFolder, was_killed: bool) -> bool:
 
 
 def main(job: Path) -> int:
-    run, stopped, tries = RunFolder(job.parent), threading.Event(), 0
-    ray.init(log_to_driver=False)  # the job's environment names the cluster
-    for number in (signal.SIGTERM, signal.SIGINT):  # after Ray has set its own
+    """Run the job whose folder is `job`, and return 0 if its run has finished."""
+    run = RunFolder(job.parent)
+    stopped = threading.Event()
+    ray.init(log_to_driver=False)  # The job's environment names the cluster.
+    for number in (signal.SIGTERM, signal.SIGINT):  # These must come after `ray.init`, which sets handlers too.
         signal.signal(number, lambda *_: stopped.set())
+
+    tries = 0
     while tries < ATTEMPTS and not stopped.is_set():
         for path in (run.stop_file, run.requeue_file):
             path.unlink(missing_ok=True)
-        newest, was_killed = list_checkpoints(run.path)[:1], _attempt(job, stopped)
-        while run.state() == "running" and not stopped.wait(1):  # ranks that outlived their launcher are saving
-            pass
+        newest_before = list_checkpoints(run.path)[:1]
+        was_killed = _attempt(job, stopped)
+        while run.state() == "running" and not stopped.wait(1):
+            pass  # Ranks that outlived their launcher are still saving.
         if stopped.is_set() or not _should_go_on(run, was_killed):
             break
-        tries = 1 if list_checkpoints(run.path)[:1] != newest else tries + 1
+        made_progress = list_checkpoints(run.path)[:1] != newest_before
+        tries = 1 if made_progress else tries + 1
         print(f"The run is {run.state()}, and is tried again from its checkpoint.", flush=True)
     print(f"The run is {run.state() or 'not started'}.", flush=True)
-    return int(run.state() != "finished")
+    return 0 if run.state() == "finished" else 1
 
 
 if __name__ == "__main__":

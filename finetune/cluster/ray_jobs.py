@@ -1,4 +1,4 @@
-"""Ray as a scheduler: its job API from the login side. `ray_driver.py` is what the job runs."""
+"""This module uses Ray's job API as a scheduler, from the login side. The job itself runs `ray_driver.py`."""
 
 import contextlib
 import dataclasses
@@ -14,12 +14,14 @@ from finetune.support.errors import UserError, first_line
 from finetune.support.files import write_json
 from finetune.support.secrets import redact
 
-NEEDS = "ray.json"  # in the job's folder
-_SECONDS_TO_SAVE = 7200  # after a stop, Ray would kill the job in 3
+NEEDS = "ray.json"  # This file in the job's folder tells the driver which nodes to reserve.
+_SECONDS_TO_SAVE = 7200  # By default, Ray kills a job 3 seconds after it is told to stop.
 
 
 @dataclasses.dataclass(frozen=True)
 class Ray:
+    """This `Scheduler` talks to the Ray dashboard at `address`."""
+
     address: str
     name = "ray"
 
@@ -37,11 +39,12 @@ class Ray:
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
+        """Connect to the dashboard, and turn any failure within the block into a UserError."""
         try:
             from ray.dashboard.modules.job.sdk import JobSubmissionClient
         except ImportError:
             raise UserError("--scheduler ray needs the `ray` extra. Run: pip install 'ray[default]'") from None
-        os.environ["RAY_API_SERVER_ADDRESS"] = self.address  # or a RAY_ADDRESS would outrank the one that we give
+        os.environ["RAY_API_SERVER_ADDRESS"] = self.address  # Otherwise RAY_ADDRESS would outrank our address.
         try:
             yield JobSubmissionClient(self.address)
         except (OSError, RuntimeError, ValueError) as error:
@@ -67,6 +70,7 @@ class Ray:
 
 
 def ray_at(address: str | None) -> Ray:
+    """Check the value of `--ray_address`, and return the scheduler there."""
     if not address or not address.startswith(("http://", "https://")):
         raise UserError("--scheduler ray needs the address of Ray's dashboard, as --ray_address http://HEAD:8265")
     if redact(address) != address:

@@ -1,4 +1,7 @@
-"""Slurm, PBS and Flux: their directives, and their commands to submit, ask after and cancel a job."""
+"""This module drives Slurm, PBS and Flux.
+
+For each, it has the directives at the top of a job script, and the commands that submit, query and cancel a job.
+"""
 
 import re
 import shlex
@@ -12,23 +15,26 @@ from typing import Protocol
 from finetune.cluster.containers import Container
 from finetune.support.errors import UserError
 
+_COMMAND_SECONDS = 120  # A scheduler's command must answer within this time.
+_LONGEST_NAME = 60  # A job's name keeps this many characters of the run's name.
+
 
 @dataclass(frozen=True)
 class Resources:
-    """Counts and memory are per node."""
+    """These are the resources that a job asks for. The counts of GPUs, ranks and CPUs, and the memory, are per node."""
 
     nodes: int
     gpus: int
     gpu_type: str | None
     ranks: int
     cpus: int
-    memory: int  # MiB
+    memory: int  # The unit is MiB.
     seconds: int
-    warning: int  # seconds before the time limit at which to stop
+    warning: int  # The run stops this many seconds before the time limit.
     partition: str | None
     account: str | None
-    setup: tuple[str, ...]
-    directives: tuple[str, ...]
+    setup: tuple[str, ...]  # These shell lines run on each node before training.
+    directives: tuple[str, ...]  # The user gives these further options to the scheduler.
     modules: tuple[str, ...] = ()
     container: Container | None = None
 
@@ -45,91 +51,113 @@ def _quoted(value: str) -> str:
 
 
 def _bare(value: str) -> str:
+    """Check a value for a PBS directive, which gets no quotes."""
     if not re.fullmatch(r"[\w.@+/-]+", value):
         raise UserError(f"{value!r} cannot go into a PBS directive. Use only letters, digits and . @ + / - _")
     return value
 
 
-def _slurm(name: str, r: Resources) -> list[str | None]:
+def _slurm_options(name: str, resources: Resources) -> list[str | None]:
+    gpu_type = f"{resources.gpu_type}:" if resources.gpu_type else ""
+    gpus = f"gpu:{gpu_type}{resources.gpus}"
     return [
         f"--job-name={name}",
-        f"--nodes={r.nodes}",
+        f"--nodes={resources.nodes}",
         "--ntasks-per-node=1",
-        f"--cpus-per-task={r.cpus}",
-        f"--gres={_quoted('gpu:' + (r.gpu_type + ':' if r.gpu_type else '') + str(r.gpus))}" if r.gpus else None,
-        f"--mem={r.memory}M",
-        f"--time={_clock(r.seconds)}",
-        f"--signal=B:USR1@{r.warning}",
+        f"--cpus-per-task={resources.cpus}",
+        f"--gres={_quoted(gpus)}" if resources.gpus else None,
+        f"--mem={resources.memory}M",
+        f"--time={_clock(resources.seconds)}",
+        f"--signal=B:USR1@{resources.warning}",
         "--requeue",
         "--output=slurm-%j.out",
         "--open-mode=append",
-        r.partition and f"--partition={_quoted(r.partition)}",
-        r.account and f"--account={_quoted(r.account)}",
+        resources.partition and f"--partition={_quoted(resources.partition)}",
+        resources.account and f"--account={_quoted(resources.account)}",
     ]
 
 
-def _pbs(name: str, r: Resources) -> list[str | None]:
-    gpus = (f":ngpus={r.gpus}" if r.gpus else "") + (f":gpu_type={_bare(r.gpu_type)}" if r.gpu_type else "")
+def _pbs_options(name: str, resources: Resources) -> list[str | None]:
+    gpus = f":ngpus={resources.gpus}" if resources.gpus else ""
+    gpu_type = f":gpu_type={_bare(resources.gpu_type)}" if resources.gpu_type else ""
     return [
         f"-N {name}",
-        f"-l select={r.nodes}:ncpus={r.cpus}:mpiprocs=1:mem={r.memory}mb{gpus}",
+        f"-l select={resources.nodes}:ncpus={resources.cpus}:mpiprocs=1:mem={resources.memory}mb{gpus}{gpu_type}",
         "-l place=scatter",
-        f"-l walltime={_clock(r.seconds)}",
+        f"-l walltime={_clock(resources.seconds)}",
         "-S /bin/bash",
         "-V",
         "-j oe",
         "-k oed",
         "-o pbs.out",
-        r.partition and f"-q {_bare(r.partition)}",
-        r.account and f"-A {_bare(r.account)}",
+        resources.partition and f"-q {_bare(resources.partition)}",
+        resources.account and f"-A {_bare(resources.account)}",
     ]
 
 
-def _flux(name: str, r: Resources) -> list[str | None]:
-    """Flux does not schedule memory. Its `--signal` is of no use: it ends the brokers of every node but the first."""
+def _flux_options(name: str, resources: Resources) -> list[str | None]:
+    # Flux does not schedule memory. Its `--signal` is of no use: it ends the brokers of every node but the first.
     return [
         f"--job-name={name}",
-        f"--nodes={r.nodes}",
-        f"--nslots={r.nodes}",
-        f"--cores-per-slot={r.cpus}",
-        f"--gpus-per-slot={r.gpus}" if r.gpus else None,
-        r.gpu_type and f"--requires={_quoted(r.gpu_type)}",
-        f"--time-limit={r.seconds}s",
-        r.partition and f"--queue={_quoted(r.partition)}",
-        r.account and f"--bank={_quoted(r.account)}",
+        f"--nodes={resources.nodes}",
+        f"--nslots={resources.nodes}",
+        f"--cores-per-slot={resources.cpus}",
+        f"--gpus-per-slot={resources.gpus}" if resources.gpus else None,
+        resources.gpu_type and f"--requires={_quoted(resources.gpu_type)}",
+        f"--time-limit={resources.seconds}s",
+        resources.partition and f"--queue={_quoted(resources.partition)}",
+        resources.account and f"--bank={_quoted(resources.account)}",
     ]
 
 
 class Scheduler(Protocol):
+    """A scheduler queues job scripts. `ByCommands` and `Ray` implement this protocol."""
+
     @property
     def name(self) -> str: ...
 
     @property
     def record(self) -> str:
-        """What a job's folder keeps, to find this scheduler again."""
+        """Return the text that a job's folder keeps in order to find this scheduler again."""
 
-    def directives(self, name: str, resources: Resources) -> list[str]: ...
+    def directives(self, name: str, resources: Resources) -> list[str]:
+        """Return the lines at the top of the job script of the run `name`."""
 
     def launcher(self, resources: Resources) -> str:
-        """The shell words that run a command once on each node, if the job script must do that itself."""
+        """Return the shell words that run a command once on each node, if the job script must do that itself."""
 
-    def send(self, script: Path, resources: Resources) -> str: ...
+    def send(self, script: Path, resources: Resources) -> str:
+        """Queue a job script, and return the job's id."""
 
-    def is_live(self, job_id: str) -> bool: ...
+    def is_live(self, job_id: str) -> bool:
+        """Return whether a job is queued, held, running or suspended. It is an error if there is no answer."""
 
     def stop(self, job_id: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class ByCommands:
+    """This kind of scheduler is driven by its command-line programs.
+
+    Attributes:
+        prefix: The text that begins each directive.
+        options: Returns the directives' options for a job's name and resources. Empty entries are dropped.
+        submit: The command that queues a job, without its last argument, which is the script.
+        status: The command that prints a job's state, without its last argument, which is the job's id.
+        ended: A pattern for what `status` prints about a job that is over or forgotten.
+        cancel: The command that stops a job, without the job's id.
+        job_id: Shell text that gives the job script its id.
+        on_each_node: Shell text that runs a command once on each node. `launcher` fills in its fields.
+        requeue: Shell text with which the job script queues itself again.
+    """
+
     name: str
     prefix: str
     options: Callable[[str, Resources], list[str | None]]
     submit: tuple[str, ...]
     status: tuple[str, ...]
-    ended: str  # matches what `status` prints for a job that is over or forgotten
+    ended: str
     cancel: tuple[str, ...]
-    # Shell, for the job script:
     job_id: str
     on_each_node: str
     requeue: str
@@ -146,16 +174,17 @@ class ByCommands:
         for extra in resources.directives:
             if not extra.startswith("-") or not extra.isprintable():
                 raise UserError(f"The directive {extra!r} should be one line of options, such as --qos=high.")
-        safe = "ft-" + re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:60]
-        return [
-            f"{self.prefix} {option}" for option in (*self.options(safe, resources), *resources.directives) if option
-        ]
+        job_name = "ft-" + re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:_LONGEST_NAME]
+        options = (*self.options(job_name, resources), *resources.directives)
+        return [f"{self.prefix} {option}" for option in options if option]
 
     def _call(
         self, command: tuple[str, ...], argument: str, folder: Path | None = None
     ) -> subprocess.CompletedProcess[str]:
         try:
-            return subprocess.run([*command, argument], cwd=folder, capture_output=True, text=True, timeout=120)
+            return subprocess.run(
+                [*command, argument], cwd=folder, capture_output=True, text=True, timeout=_COMMAND_SECONDS
+            )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise UserError(
                 f"Cannot run {command[0]}: {error}. Run this on a login node, or check --scheduler."
@@ -169,10 +198,10 @@ class ByCommands:
         result = self._call(self.submit, script.name, script.parent)
         if result.returncode or not result.stdout.strip():
             raise self._refused(result)
-        return result.stdout.split()[-1].partition(";")[0]
+        last_word = result.stdout.split()[-1]
+        return last_word.partition(";")[0]  # Slurm may print `ID;CLUSTER`.
 
     def is_live(self, job_id: str) -> bool:
-        """Whether the job is queued, held, running or suspended. It is an error if the scheduler does not answer."""
         result = self._call(self.status, job_id)
         if re.search(self.ended, result.stdout + result.stderr):
             return False
@@ -181,36 +210,54 @@ class ByCommands:
         return bool(result.stdout.strip())
 
     def stop(self, job_id: str) -> None:
-        if (result := self._call(self.cancel, job_id)).returncode:
+        result = self._call(self.cancel, job_id)
+        if result.returncode:
             raise self._refused(result)
 
 
 SCHEDULERS = {
     # Flux comes first, since it often runs inside a Slurm allocation, or offers wrappers with Slurm's names.
     "flux": ByCommands(
-        "flux", "# flux:", _flux, ("flux", "batch"), ("flux", "jobs", "--no-header", "--format={state}"),
-        r"INACTIVE|[Uu]nknown", ("flux", "cancel"),
+        name="flux",
+        prefix="# flux:",
+        options=_flux_options,
+        submit=("flux", "batch"),
+        status=("flux", "jobs", "--no-header", "--format={state}"),
+        ended=r"INACTIVE|[Uu]nknown",
+        cancel=("flux", "cancel"),
         job_id="$(flux getattr jobid)",
         on_each_node="flux run --nodes={nodes} --ntasks={nodes} --cores-per-task={cpus}{flux_gpus}",
         requeue='cd "$job" && flux --parent batch job.sh >>ids',
     ),
     "slurm": ByCommands(
-        "slurm", "#SBATCH", _slurm, ("sbatch", "--parsable"), ("squeue", "--noheader", "--format=%T", "--jobs"),
-        r"Invalid job id|COMPLETED|CANCELLED|FAILED|TIMEOUT|NODE_FAIL|OUT_OF_MEMORY|BOOT_FAIL|DEADLINE", ("scancel",),
+        name="slurm",
+        prefix="#SBATCH",
+        options=_slurm_options,
+        submit=("sbatch", "--parsable"),
+        status=("squeue", "--noheader", "--format=%T", "--jobs"),
+        ended=r"Invalid job id|COMPLETED|CANCELLED|FAILED|TIMEOUT|NODE_FAIL|OUT_OF_MEMORY|BOOT_FAIL|DEADLINE",
+        cancel=("scancel",),
         job_id="$SLURM_JOB_ID",
         on_each_node="srun --ntasks-per-node=1 --cpus-per-task={cpus} --kill-on-bad-exit=1",
         requeue='scontrol requeue "$id"',
     ),
     "pbs": ByCommands(
-        "pbs", "#PBS", _pbs, ("qsub",), ("qstat",), r"Unknown Job Id|Job has finished", ("qdel",),
+        name="pbs",
+        prefix="#PBS",
+        options=_pbs_options,
+        submit=("qsub",),
+        status=("qstat",),
+        ended=r"Unknown Job Id|Job has finished",
+        cancel=("qdel",),
         job_id="$PBS_JOBID",
         on_each_node="pbsdsh --",
         requeue='cd "$job" && qsub job.sh >>ids',
     ),
-}  # fmt: skip
+}
 
 
 def find_scheduler(name: str | None) -> Scheduler:
+    """Return the scheduler of this name. For any other name, return the first that works on this machine."""
     if name in SCHEDULERS:
         return SCHEDULERS[name]
     for scheduler in SCHEDULERS.values():

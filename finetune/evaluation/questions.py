@@ -62,7 +62,7 @@ class HeldOut:
         if not self.records:
             raise UserError(f"{self.name} holds no record. Check --data.")
 
-    def encoder(self, tokenizer: Any, spare_template: str | None = None) -> ChatEncoder:
+    def encoder(self, tokenizer: Any, spare_template: str | dict[str, str] | None = None) -> ChatEncoder:
         """Return an encoder for this tokenizer. `spare_template` is used only if there is no other chat template."""
         packed_vocabulary, packed_template = self.packed_template or (None, None)
         if packed_vocabulary != vocabulary_fingerprint(tokenizer):

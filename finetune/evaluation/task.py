@@ -115,7 +115,9 @@ class Task:
                     "--chat_template FILE asks both in one template."
                 ) from error
 
-    def _prepare_questions(self, model: Model, spare_template: str | None) -> tuple[ChatEncoder, list[Question]]:
+    def _prepare_questions(
+        self, model: Model, spare_template: str | dict[str, str] | None
+    ) -> tuple[ChatEncoder, list[Question]]:
         """Return a model's encoder, and the questions in its tokens."""
         data = self.data
         encoder = data.encoder(model.needed_tokenizer(), spare_template)

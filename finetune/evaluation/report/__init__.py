@@ -1,1 +1,1 @@
-"""`finetune report`: run folders read into a ranking and a page."""
+"""`finetune report` reads run folders, ranks the runs, and shows them as a table, a CSV file or an HTML page."""

@@ -1,4 +1,4 @@
-"""A report as one HTML page, with its plots inline as SVG: no script, and nothing to fetch."""
+"""This module renders a report as one HTML page. The plots are inline SVG, so the page runs and fetches nothing."""
 
 import json
 from pathlib import Path
@@ -11,13 +11,15 @@ from finetune.evaluation.report.plots import CURVES, colour, curves, length_by_d
 from finetune.evaluation.report.ranking import LAST, Ranking
 from finetune.evaluation.report.summary import differing
 
-_HOST = (
+# The page shows these keys of each run's metadata.
+_HOST_KEYS = (
     "host", "os", "cpu_count_logical", "memory", "gpu", "gpu_count", "driver", "nccl", "kernel", "layout", "git",
     "packages", "scheduler", "startedAt",
 )  # fmt: skip
 
 
 def _plain(value: Any) -> str:
+    """Return a setting or a value of the metadata as the text of a cell."""
     if isinstance(value, dict):
         return ", ".join(f"{key} {_plain(item)}" for key, item in value.items() if item is not None)
     if isinstance(value, float):
@@ -31,7 +33,9 @@ def render_page(ranking: Ranking) -> str:
     runs = ranking.runs
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     templates.filters |= {"plain": _plain, "grid": length_by_depth}
-    return templates.from_string(Path(__file__).with_name("page.html.jinja").read_text()).render(
+    template = templates.from_string(Path(__file__).with_name("page.html.jinja").read_text())
+    plots = [rate_by_batch(runs), *(curves(runs, key) for key in (*CURVES, *ranking.own_metrics))]
+    return template.render(
         runs=runs,
         cells=ranking.cells(),
         measure="validation loss" if ranking.by == LAST else ranking.by.name,
@@ -40,7 +44,7 @@ def render_page(ranking: Ranking) -> str:
         verdicts=ranking.verdicts(),
         contests=ranking.contests,
         colours=[colour(number) for number in range(len(runs))],
-        plots=filter(None, (rate_by_batch(runs), *(curves(runs, key) for key in (*CURVES, *ranking.own_metrics)))),
+        plots=[plot for plot in plots if plot],
         differing=differing(runs),
-        host_keys=_HOST,
+        host_keys=_HOST_KEYS,
     )

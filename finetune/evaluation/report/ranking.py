@@ -1,4 +1,4 @@
-"""Runs in the order of one measure, as a table for people and as one for spreadsheets.
+"""This module orders runs by one measure, and makes a table of them for people and another for spreadsheets.
 
 Only like is ranked with like. A validation loss means one thing for a plain run and another for DPO, and another again
 at another beta. So a run gets a rank only if it belongs to the largest set of runs whose figures mean the same.
@@ -26,36 +26,45 @@ _FIRST_COLUMNS = (
     "rank", "run", "state", "step", "steps", "seconds_left", "eval_loss", "accuracy", "loss", "tokens_per_second",
     "best_eval_loss", "best_eval_step", "accuracy_of", "evaluated_step",
 )  # fmt: skip
+_RECENT_STEPS = 50  # A run's speed is taken over this many of its latest steps.
 
 
 @dataclass(frozen=True)
 class Column:
-    """One measure, and each run's or base model's value of it."""
+    """A column holds one measure, and each run's or base model's value of it."""
 
     measure: Measure
     values: dict[str, float]
-    results: dict[str, Result] | None = None  # Set for a measure of `finetune eval`, whose name includes its data.
+    results: dict[str, Result] | None = None  # Only a measure of `finetune eval` has these. Its name includes its data.
 
 
-def _evaluated_columns(every: list[Contest]) -> list[Column]:
+def _column_order(measure: Measure) -> tuple[bool, bool, bool, str]:
+    """Put shares first. Among those, the accuracies per group or turn lead, and the one per example follows."""
+    return not measure.is_share, " per " not in measure.name, "example" in measure.name, measure.name
+
+
+def _evaluated_columns(all_contests: list[Contest]) -> list[Column]:
     """Return the measures of `finetune eval`, with the accuracies first."""
     by_measure: dict[Measure, dict[str, Result]] = defaultdict(dict)
-    for contest in every:
+    for contest in all_contests:
         for entrant in contest.entrants:
             for result in entrant.evaluation.results:
                 measure = result.measure
                 on_data = Measure(f"{measure.name} on {contest.label}", measure.better, measure.is_share)
                 by_measure[on_data][entrant.name] = result
-    in_order = sorted(by_measure, key=lambda x: (not x.is_share, " per " not in x.name, "example" in x.name, x.name))
-    return [
-        Column(measure, {name: result.value for name, result in by_measure[measure].items()}, by_measure[measure])
-        for measure in in_order
-    ]
+    columns = []
+    for on_data in sorted(by_measure, key=_column_order):
+        results = by_measure[on_data]
+        columns.append(Column(on_data, {name: result.value for name, result in results.items()}, results))
+    return columns
 
 
 def _validation_columns(runs: list[RunSummary]) -> list[Column]:
+    """Return the measures that validation took during training."""
+
     def column(measure: Measure, value_of: Callable[[RunSummary], float | None]) -> Column:
-        return Column(measure, {run.name: value for run in runs if (value := value_of(run)) is not None})
+        values = {run.name: value_of(run) for run in runs}
+        return Column(measure, {name: value for name, value in values.items() if value is not None})
 
     columns = [
         column(LAST, lambda run: run.eval_loss),
@@ -97,7 +106,7 @@ def _chosen_column(wanted: str, columns: list[Column]) -> Column:
 
 
 def _alike(runs: list[RunSummary], column: Column) -> list[RunSummary]:
-    """Return the largest set of runs whose values mean the same. If no two of several do, return none."""
+    """Return the largest set of runs whose values mean the same. If several runs all differ, return none."""
     measured = [run for run in runs if run.name in column.values]
     if column.results is not None or len(measured) < 2:
         return measured
@@ -114,27 +123,31 @@ def _plain(value: Any, form: str = "") -> str:
 
 @dataclass(frozen=True)
 class Ranking:
-    runs: list[RunSummary]  # The ranked ones come first, from the best down.
-    ranks: dict[str, int]  # Only for runs that have finished. Equal figures share a rank.
+    """A ranking holds runs in the order of the measure `by`. Build one with `Ranking.of`."""
+
+    runs: list[RunSummary]  # The ranked runs come first, from the best down.
+    ranks: dict[str, int]  # Only runs that have finished get a rank. Equal figures share a rank.
     by: Measure
-    unlike: list[str]  # The runs whose figure means something else than the others'.
+    unlike: list[str]  # These runs have a figure whose meaning differs from the others'.
     contests: list[Contest]
-    evaluated: list[Column]  # The columns that come from `finetune eval`.
+    evaluated: list[Column]  # These columns come from `finetune eval`.
 
     @staticmethod
     def of(runs: list[RunSummary], wanted: str = LAST.name) -> "Ranking":
+        """Rank runs by the measure that `wanted` names, in the words of `--rank_by`."""
         runs = sorted(runs, key=lambda run: run.name)  # The order of the arguments must decide nothing.
-        every = contests(runs)
-        evaluated = _evaluated_columns(every)
+        all_contests = contests(runs)
+        evaluated = _evaluated_columns(all_contests)
         column = _chosen_column(wanted, _validation_columns(runs) + evaluated)
         alike = _alike(runs, column)
         keys = {run.name: column.measure.sort_key(column.values[run.name]) for run in alike}
         finished = [run.name for run in alike if run.state == "finished"]
         ranks = {name: 1 + sum(keys[other] < keys[name] for other in finished) for name in finished}
         unlike = [run.name for run in runs if run.name in column.values and run.name not in keys]
+        # Ranked runs come first, then comparable runs that have not finished, and then all others.
         runs.sort(key=lambda run: (run.name not in keys, run.name not in ranks, keys.get(run.name, 0)))
         evaluated.sort(key=lambda each: each.measure.name != column.measure.name)
-        return Ranking(runs, ranks, column.measure, unlike, every, evaluated)
+        return Ranking(runs, ranks, column.measure, unlike, all_contests, evaluated)
 
     @property
     def note(self) -> str:
@@ -152,26 +165,30 @@ class Ranking:
         return list(dict.fromkeys(name for run in self.runs for name in run.own_metrics))
 
     def verdicts(self) -> dict[str, list[str]]:
-        found = {
+        """Return the sentences that compare the best run with others, by measure. The ranking's measure is first."""
+        by_measure = {
             f"{measure.name} on {contest.label}": contest.verdicts(measure)
             for contest in self.contests
             for measure in contest.measures
         }
-        return {name: found[name] for name in sorted(found, key=lambda name: name != self.by.name) if found[name]}
+        names = sorted(by_measure, key=lambda name: name != self.by.name)
+        return {name: by_measure[name] for name in names if by_measure[name]}
 
     @cached_property
     def _cut_off(self) -> dict[str, dict[str, int | None]]:
-        """How many replies reached their limit, by column and then by run or base model."""
-        found: dict[str, dict[str, int | None]] = defaultdict(dict)
+        """Return how many replies reached their limit, by column and then by run or base model."""
+        counts: dict[str, dict[str, int | None]] = defaultdict(dict)
         for contest in self.contests:
             for entrant in contest.entrants:
-                if entrant.evaluation.found.get("accuracy") is not None:
-                    found[f"cut off on {contest.label}"][entrant.name] = entrant.evaluation.found.get("cut_off")
-        return dict(sorted(found.items()))
+                figures = entrant.evaluation.figures
+                if figures.get("accuracy") is not None:
+                    counts[f"cut off on {contest.label}"][entrant.name] = figures.get("cut_off")
+        return dict(sorted(counts.items()))
 
     def _of_run(self, run: RunSummary) -> dict[str, Any]:
-        seconds = run.curve("step_seconds")[1][-50:]
-        tokens = run.curve("tokens")[1][-50:]
+        """Return the figures that come from a run's training."""
+        seconds = run.curve("step_seconds")[1][-_RECENT_STEPS:]
+        tokens = run.curve("tokens")[1][-_RECENT_STEPS:]
         steps = run.metadata.get("steps")
         validated_steps, losses = run.curve("eval_loss")
         is_timed = steps and seconds and run.state == "running"
@@ -192,19 +209,20 @@ class Ranking:
         }
 
     def entries(self) -> list[dict[str, Any]]:
-        """Return a row of the spreadsheet for each run, and then for each base model."""
-        rows = {run.name: self._of_run(run) for run in self.runs}
+        """Return a line of the spreadsheet for each run, and then for each base model."""
+        by_name = {run.name: self._of_run(run) for run in self.runs}
         for contest in self.contests:
-            rows |= {entrant.name: {"state": "base"} for entrant in contest.entrants if entrant.name not in rows}
+            for entrant in contest.entrants:
+                by_name.setdefault(entrant.name, {"state": "base"})
         accuracy = next((column for column in self.evaluated if column.measure.is_share), None)
         entries = []
-        for name, row in rows.items():
+        for name, of_training in by_name.items():
             entry = dict.fromkeys(_FIRST_COLUMNS) | {"run": name}
             if accuracy:
                 entry |= {"accuracy": accuracy.values.get(name), "accuracy_of": accuracy.measure.name}
             entry |= {column.measure.name: column.values.get(name) for column in self.evaluated}
             entry |= {title: counts.get(name) for title, counts in self._cut_off.items()}
-            entry |= dict.fromkeys((*self.own_metrics, "eval_target_tokens")) | row
+            entry |= dict.fromkeys((*self.own_metrics, "eval_target_tokens")) | of_training
             for column in self.evaluated:
                 result = (column.results or {}).get(name)
                 low, high = result.interval if result and result.interval else (None, None)
@@ -240,13 +258,22 @@ class Ranking:
         return cells
 
     def as_csv(self) -> str:
+        """Return the table for spreadsheets, which also holds the settings that differ."""
+
         def inert(value: Any) -> Any:
-            """A spreadsheet would run text that begins like a formula."""
-            return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+            """Quote a text that begins like a formula, which a spreadsheet would run."""
+            is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+            return f"'{value}" if is_formula else value
 
         keys = differing(self.runs)
         settings = {run.name: run.settings for run in self.runs}
-        rows = [entry | {key: settings.get(entry["run"], {}).get(key) for key in keys} for entry in self.entries()]
+        entries = self.entries()
+        for entry in entries:
+            of_run = settings.get(entry["run"], {})
+            entry.update({key: of_run.get(key) for key in keys})
         text = io.StringIO()
-        csv.writer(text).writerows([map(inert, rows[0]), *(map(inert, row.values()) for row in rows)])
+        writer = csv.writer(text)
+        writer.writerow(map(inert, entries[0].keys()))
+        for entry in entries:
+            writer.writerow(map(inert, entry.values()))
         return text.getvalue()
