@@ -1,4 +1,7 @@
-"""An adapter's settings, from a recipe or from a PEFT folder. Only LoRA and activated LoRA are taken."""
+"""An adapter's settings, from a recipe or from a PEFT folder. Only LoRA and activated LoRA are accepted.
+
+This module reads and compares settings. `models/lora.py` puts the adapter's modules into a model.
+"""
 
 import importlib.util
 import math
@@ -15,22 +18,28 @@ from finetune.data.tokenizer import load_tokenizer
 from finetune.support.errors import UserError
 from finetune.support.files import read_json
 
-PEFT_NAME = "default"  # PEFT's name for a model's only adapter
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-BASE_CONFIG = "base_config.json"  # with the run's overrides. Named config.json, it would hide the adapter
-BASE = "base_model.json"  # beside an adapter of ours: which weights it needs, and how they were quantized
-SUBFOLDER = "adapter"  # where an export keeps an adapter that is wrong on its base model's own config
-ALL_LINEAR, PATTERNS = "all-linear", ("rank_pattern", "alpha_pattern")
+PEFT_NAME = "default"  # This is PEFT's name for a model's only adapter.
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+# This file has the base model's config with the run's overrides. Named config.json, it would hide the adapter.
+BASE_CONFIG = "base_config.json"
+# Beside an adapter of ours, this file says which weights the adapter needs, and how they were quantized.
+BASE = "base_model.json"
+SUBFOLDER = "adapter"  # An export keeps an adapter here if the adapter is wrong under its base model's config.
+ALL_LINEAR = "all-linear"
+PATTERNS = ("rank_pattern", "alpha_pattern")
 # The settings that decide what an adapter computes. They are part of a run's identity.
 _DECISIVE = (
     "r", "lora_alpha", "use_rslora", "target_modules", "exclude_modules", "modules_to_save", "layers_to_transform",
     "layers_pattern", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "fan_in_fan_out",
     "target_parameters",
 )  # fmt: skip
+# These settings never change what an adapter computes.
 _BOOKKEEPING = (
     "peft_type", "task_type", "peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping",
     "megatron_core", "qalora_group_size",
 )  # fmt: skip
+# These settings change nothing as long as they have one of these values.
 _HARMLESS: dict[str, tuple[Any, ...]] = {"bias": ("none",), "init_lora_weights": (True, False, "gaussian")}
 
 
@@ -43,22 +52,23 @@ class Adapter:
     and a copy that trains, `lm_head.modules_to_save.default`.
     """
 
-    settings: dict[str, Any]  # of PEFT's LoraConfig
-    folder: str | None = None  # where its weights are, unless it is new
-    modules: list[str] | None = None  # those that the folder adapts, by their names in the text model
-    vocabulary: int = 0  # the rows of the embedding, if the folder holds one
-    in_4bit: bool = False  # whether its base is quantized as it loads
+    settings: dict[str, Any]  # The arguments of PEFT's LoraConfig.
+    folder: str | None = None  # Where the adapter's weights are. None for a new adapter.
+    modules: list[str] | None = None  # The modules that the folder adapts, by their names in the text model.
+    vocabulary: int = 0  # The number of tokens in the embedding, if the folder holds an embedding.
+    in_4bit: bool = False  # True if the base model is quantized as it loads.
 
     @property
     def resolved(self) -> dict[str, Any]:
-        """The settings, naming the modules that the folder has. Its patterns may have been for a multimodal model."""
+        """The settings, with the folder's modules in place of patterns that may have been for a multimodal model."""
         if self.modules is None:
             return dict(self.settings)
-        own = {key: value for key, value in self.settings.items() if not re.search("exclude|layers_", key)}
-        return own | {"target_modules": self.modules}
+        kept = {key: value for key, value in self.settings.items() if not re.search("exclude|layers_", key)}
+        return kept | {"target_modules": self.modules}
 
     @property
     def marker(self) -> tuple[int, ...]:
+        """The invocation tokens of an activated adapter. A plain LoRA has none."""
         return tuple(self.settings.get("alora_invocation_tokens") or ())
 
     @staticmethod
@@ -93,7 +103,9 @@ class Adapter:
     @staticmethod
     def stored_name(name: str) -> str:
         """Return the name under which PEFT stores one of the adapter's parameters, without PEFT's prefix."""
-        return (name if Adapter.is_matrix(name) else Adapter.base_name(name)).replace(f".{PEFT_NAME}.", ".")
+        if not Adapter.is_matrix(name):
+            name = Adapter.base_name(name)
+        return name.replace(f".{PEFT_NAME}.", ".")
 
     @staticmethod
     def wraps(module: Any) -> bool:
@@ -102,7 +114,7 @@ class Adapter:
 
 
 def adapter_folder(folder: Path) -> Path | None:
-    """Where the folder's adapter lies, if it has one."""
+    """Return where a folder's adapter lies, which may be in a subfolder, or None if there is no adapter."""
     return next((place for place in (folder, folder / SUBFOLDER) if (place / CONFIG).is_file()), None)
 
 
@@ -112,15 +124,14 @@ def _need_peft() -> None:
 
 
 def text_model_name(stored: str) -> str:
-    """The name of one of PEFT's stored tensors within the text model, also if it was saved from a multimodal one."""
-    name = re.sub(
-        r"^(model\.language_model|language_model\.model)\.", "model.", stored.removeprefix("base_model.model.")
-    )
+    """Return the name that a tensor of PEFT's has in the text model, even if it was saved from a multimodal model."""
+    name = stored.removeprefix("base_model.model.")
+    name = re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", name)
     return name.removeprefix("language_model.")
 
 
 def read_settings(folder: Path, training: bool) -> dict[str, Any]:
-    """The decisive settings in a folder's config. Any other that would change the result is refused."""
+    """Return the decisive settings in a folder's config. Refuse any other setting that would change the result."""
     _need_peft()
     stored = read_json(folder / CONFIG)
     if stored.get("peft_type") != "LORA" or stored.get("task_type") not in (None, "CAUSAL_LM"):
@@ -132,13 +143,17 @@ def read_settings(folder: Path, training: bool) -> dict[str, Any]:
             f"alike. Set it to 0 in a copy's {CONFIG}; that changes nothing about what it has learnt."
         )
     for key, value in stored.items():
-        if value and key not in (*_DECISIVE, *_BOOKKEEPING, "lora_dropout") and value not in _HARMLESS.get(key, ()):
+        is_known = key in (*_DECISIVE, *_BOOKKEEPING, "lora_dropout")
+        if value and not is_known and value not in _HARMLESS.get(key, ()):
             raise UserError(f"The adapter in {folder} has {key} = {value}, which is not supported. Use a plain LoRA.")
     return {key: stored[key] for key in _DECISIVE if stored.get(key) not in (None, False, [], {})}
 
 
 def _by_text_names(pattern: dict[str, Any], modules: list[str]) -> dict[str, Any]:
-    """PEFT matches a pattern's keys with the names that modules have in the whole model, vision tower and all."""
+    """Rewrite a rank or alpha pattern so that its keys are the names of `modules` in the text model.
+
+    PEFT matches a pattern's keys with the names that modules have in the whole model, vision tower and all.
+    """
     from peft.utils.other import get_pattern_key
 
     keys = {text_model_name(name): get_pattern_key(list(pattern), name) for name in modules}
@@ -146,15 +161,23 @@ def _by_text_names(pattern: dict[str, Any], modules: list[str]) -> dict[str, Any
 
 
 def adapter_of(settings: dict[str, Any], folder: str | None, tensors: Iterable[str]) -> Adapter:
-    """`tensors` are the names under which PEFT stores its weights."""
-    owners = (name.removeprefix("base_model.model.").partition(".lora_A.")[0] for name in tensors if ".lora_A." in name)
-    stored = sorted(name for name in owners if not re.search(r"\.experts(\.base_layer)*$", name))  # fused ones aside
-    if (modules := sorted(map(text_model_name, stored))) != stored:
-        settings = settings | {key: _by_text_names(x, stored) for key, x in settings.items() if key in PATTERNS}
+    """Describe a stored adapter, given the names of the `tensors` in which PEFT stores its weights."""
+    stored = []
+    for name in tensors:
+        module, separator, _ = name.removeprefix("base_model.model.").partition(".lora_A.")
+        is_fused_experts = re.search(r"\.experts(\.base_layer)*$", module)
+        if separator and not is_fused_experts:
+            stored.append(module)
+    stored.sort()
+    modules = sorted(map(text_model_name, stored))
+    if modules != stored:  # The adapter was saved from a multimodal model.
+        patterns = {key: _by_text_names(value, stored) for key, value in settings.items() if key in PATTERNS}
+        settings = settings | patterns
     return Adapter(settings, folder, modules)
 
 
 def was_in_4bit(folder: Path) -> bool:
+    """Whether the adapter in a folder was trained here with `load_in_4bit`."""
     return (folder / BASE).exists() and "quantization" in read_json(folder / BASE)
 
 
@@ -164,9 +187,10 @@ def read_adapter(folder: Path, training: bool = True) -> Adapter:
     try:
         with safe_open(folder / WEIGHTS, "pt") as file:
             names = list(file.keys())
-            rows = [file.get_slice(name).get_shape()[0] for name in names if name.endswith("embed_tokens.weight")]
+            embeddings = [name for name in names if name.endswith("embed_tokens.weight")]
+            vocabulary = max((file.get_slice(name).get_shape()[0] for name in embeddings), default=0)
             adapter = adapter_of(settings, str(folder), names)
-            return replace(adapter, vocabulary=max(rows, default=0), in_4bit=was_in_4bit(folder))
+            return replace(adapter, vocabulary=vocabulary, in_4bit=was_in_4bit(folder))
     except (SafetensorError, OSError) as error:
         raise UserError(
             f"Cannot read {folder / WEIGHTS}: {error}. Download it again. If there is only a .bin file, which is a "
@@ -175,12 +199,13 @@ def read_adapter(folder: Path, training: bool = True) -> Adapter:
 
 
 def needed_adapter_folder(folder: Path) -> Path:
-    found = adapter_folder(folder)
-    if not found:
+    """Return where a folder's adapter lies, and refuse a folder that has none."""
+    place = adapter_folder(folder)
+    if not place:
         raise UserError(
             f"{folder} has no {CONFIG}. Give the folder of a PEFT adapter, or a checkpoint as init_from_checkpoint."
         )
-    return found
+    return place
 
 
 def new_adapter(recipe: Recipe, tokenizer: Path | None) -> Adapter:
@@ -206,7 +231,10 @@ def new_adapter(recipe: Recipe, tokenizer: Path | None) -> Adapter:
 
 
 def refuse_other_settings(recipe: Recipe, stored: Adapter, tokenizer: Path | None) -> None:
-    """A stored adapter goes on with its own settings. A recipe may repeat those, as its first run's recipe does."""
+    """Refuse a recipe whose LoRA settings differ from those of a stored adapter.
+
+    A stored adapter goes on with its settings. A recipe may repeat those, as the recipe of its first run does.
+    """
     given = new_adapter(recipe, tokenizer).settings
     if not recipe.lora_alpha:
         del given["lora_alpha"]
@@ -215,9 +243,13 @@ def refuse_other_settings(recipe: Recipe, stored: Adapter, tokenizer: Path | Non
     if ALL_LINEAR in given.get("target_modules", ()) or isinstance(stored.settings.get("target_modules"), str):
         given.pop("target_modules", None)  # An export spells those out, or turns them into a pattern.
     for key, value in given.items():
-        own = stored.settings.get(key)
-        if value != (sorted(own) if isinstance(own, list) and key != "alora_invocation_tokens" else own):
+        stored_value = stored.settings.get(key)
+        comparable = stored_value
+        if isinstance(stored_value, list) and key != "alora_invocation_tokens":  # Only a marker's order matters.
+            comparable = sorted(stored_value)
+        if value != comparable:
             raise UserError(
-                f"The model is an adapter with {key} {own}, and the settings give {value}. It goes on with its own, so "
-                "remove the lora settings. To train a new adapter on top of it, run `finetune export --merge` first."
+                f"The model is an adapter with {key} {stored_value}, and the settings give {value}. "
+                "It goes on with its own, so remove the lora settings. "
+                "To train a new adapter on top of it, run `finetune export --merge` first."
             )

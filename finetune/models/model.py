@@ -102,8 +102,9 @@ class Model:
         if not self.tokenizer_folder:
             return None
         tokenizer = load_tokenizer(self.tokenizer_folder)
-        own = tokenizer.chat_template
-        if self.given_template and self.given_template != (own.get("default") if isinstance(own, dict) else own):
+        template = tokenizer.chat_template
+        default_template = template.get("default") if isinstance(template, dict) else template
+        if self.given_template and self.given_template != default_template:
             tokenizer.chat_template = self.given_template  # It serves every chat, so any named templates go too.
         return tokenizer
 
@@ -194,12 +195,12 @@ class Model:
 
     @property
     def base_folder(self) -> str | None:
-        """Where its base model's files are, if it has any."""
+        """Where the base model's files are, if the model has a base."""
         return str(self.weights.base.folder) if self.weights.base else None
 
     @property
     def folders(self) -> list[Path]:
-        """The folders that its weights are read from."""
+        """The folders that the model's weights are read from."""
         adapter = self.spec.adapter
-        found = (self.base_folder, adapter and adapter.folder, self.checkpoint and self.checkpoint.path)
-        return [Path(folder) for folder in found if folder]
+        folders = (self.base_folder, adapter and adapter.folder, self.checkpoint and self.checkpoint.path)
+        return [Path(folder) for folder in folders if folder]

@@ -266,12 +266,12 @@ def _template(recipe: Recipe, folder: Path, tokenizer_folder: Path | None) -> st
 
 
 def _generation(folder: Path, base_folder: Path | None) -> dict[str, Any]:
-    own = generation_of(folder)
+    of_folder = generation_of(folder)
     of_base = generation_of(base_folder) if base_folder and base_folder != folder else {}
-    if not (own and of_base):
-        return own or of_base
-    stop_ids = list(dict.fromkeys(as_ids(of_base.get("eos_token_id")) + as_ids(own.get("eos_token_id"))))
-    return of_base | own | ({"eos_token_id": stop_ids} if stop_ids else {})
+    if not (of_folder and of_base):
+        return of_folder or of_base
+    stop_ids = list(dict.fromkeys(as_ids(of_base.get("eos_token_id")) + as_ids(of_folder.get("eos_token_id"))))
+    return of_base | of_folder | ({"eos_token_id": stop_ids} if stop_ids else {})
 
 
 def refuse_other_adapter(checkpoint: Checkpoint, wanted: ModelIdentity) -> None:

@@ -29,29 +29,29 @@ _VALUES_AT_ONCE = 2**20
 
 @functools.cache
 def _noise(device: torch.device) -> Tensor:
-    """Return the noise twice over, so that a whole period can be cut from any start."""
+    """Return the noise twice over, so that a whole period can be sliced from any start."""
     once = np.random.RandomState(0).randint(1 - _HALF_A_STEP, _HALF_A_STEP, _PERIOD, np.int32)
     return torch.from_numpy(np.tile(once, 2)).to(device)
 
 
-def _pieces(name: str, shard: Shard, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _tiles(name: str, shard: Shard, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield views of a shard's values, each with its noise."""
     noise = _noise(values.device)
     start = (xxhash.xxh32_intdigest(name.encode()) + shard.first) % _PERIOD
-    periods = 1 if values.is_cpu else 16  # A CPU is fastest on small pieces, and a GPU on few large ones.
+    periods = 1 if values.is_cpu else 16  # A CPU is fastest on small tiles, and a GPU on few large ones.
     if shard.has_whole_rows:
         flat = values.view(-1)
         in_whole_periods = len(flat) - len(flat) % _PERIOD
-        for piece in (*flat[:in_whole_periods].view(-1, _PERIOD).split(periods), flat[in_whole_periods:]):
-            if piece.numel():
-                yield piece, noise[start : start + piece.shape[-1]]
+        for tile in (*flat[:in_whole_periods].view(-1, _PERIOD).split(periods), flat[in_whole_periods:]):
+            if tile.numel():
+                yield tile, noise[start : start + tile.shape[-1]]
         return
     row_numbers = torch.arange(len(values), device=values.device)
     row_starts = (start + shard.offsets[1] + shard.shape[1] * row_numbers) % _PERIOD
     stretches = noise.unfold(0, values.shape[1], 1)  # stretches[n] is the noise of a row that starts at n.
     rows = max(1, periods * _PERIOD // values.shape[1])
-    for piece, starts in zip(values.split(rows), row_starts.split(rows), strict=True):
-        yield piece, stretches[starts]
+    for tile, starts in zip(values.split(rows), row_starts.split(rows), strict=True):
+        yield tile, stretches[starts]
 
 
 def add_noise(name: str, shard: Shard, values: Tensor, sign: int = 1) -> None:
@@ -59,24 +59,24 @@ def add_noise(name: str, shard: Shard, values: Tensor, sign: int = 1) -> None:
 
     The noise is added to the values' bits, as integers. So a `sign` of -1 takes it off again exactly.
     """
-    for piece, noise in _pieces(Adapter.base_name(name), shard, values):
-        bits = piece.view(torch.int32)
-        if piece.is_cpu and piece.count_nonzero() == piece.numel():
+    for tile, noise in _tiles(Adapter.base_name(name), shard, values):
+        bits = tile.view(torch.int32)
+        if tile.is_cpu and tile.count_nonzero() == tile.numel():
             bits.add_(noise, alpha=sign)
         else:  # A zero gets no noise, because the bits just below its own spell NaN.
-            bits.addcmul_(noise, piece != 0, value=sign)
+            bits.addcmul_(noise, tile != 0, value=sign)
 
 
 def _move_to_float16_values(name: str, shard: Shard, values: Tensor) -> None:
     """Move each fp32 value, in place, to one of its two fp16 neighbours."""
     # An fp16 model may be rounded again to bf16. With the same noise both times, an update would be exaggerated.
-    for piece, noise in _pieces(f"{Adapter.base_name(name)} as float16", shard, values):
-        near = piece.half()
-        miss = piece - near
+    for tile, noise in _tiles(f"{Adapter.base_name(name)} as float16", shard, values):
+        near = tile.half()
+        miss = tile - near
         far = torch.nextafter(near, torch.full_like(miss, math.inf).copysign(miss).half())
         odds = miss / (far.float() - near.float())
         draws = (noise + _HALF_A_STEP) / (2 * _HALF_A_STEP)
-        piece.copy_(torch.where(draws < odds, far, near))
+        tile.copy_(torch.where(draws < odds, far, near))
 
 
 def rounded(name: str, values: Tensor, dtype: torch.dtype, shard: Shard | None = None) -> Tensor:

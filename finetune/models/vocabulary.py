@@ -1,4 +1,7 @@
-"""Tokens that a model has not learnt: added ones that it has no row for, and turn markers that it never saw."""
+"""Tokens that a model has not learnt: added tokens that its embedding lacks, and turn tokens that it never saw.
+
+A row here is a weight row of the embedding, which belongs to one token.
+"""
 
 import math
 from dataclasses import replace
@@ -11,6 +14,8 @@ from finetune.models.model import Model
 from finetune.support.errors import UserError
 
 _SAMPLE = 256  # So many ordinary tokens show what a trained row looks like.
+_NEGLIGIBLE = 0.05  # A length or a distance counts as zero below this share of an ordinary row's length.
+_RARE = 0.1  # A row's starting length is a sign only if less than this share of the ordinary rows still have it.
 
 
 def with_tables_trained(model: Model) -> Model:
@@ -74,13 +79,13 @@ def untrained_tokens(model: Model, ids: np.ndarray) -> list[str]:
         return (lengths / drawn - 1).abs() < 4 / math.sqrt(2 * width)  # Four deviations of a normal vector's length.
 
     ordinary_lengths = rows_of(np.linspace(0, vocabulary - 1, _SAMPLE).astype(int).tolist()).norm(dim=1)
-    negligible = 0.05 * ordinary_lengths.median()
+    negligible = _NEGLIGIBLE * ordinary_lengths.median()
     rows = rows_of(used)
     others = rows_of([*{*special[:_SAMPLE], *used, vocabulary - 1}])  # The last row is often padding.
     distances = torch.cdist(rows, others, compute_mode="donot_use_mm_for_euclid_dist")
-    has_a_twin = (distances < negligible).sum(1) > 1
+    has_a_twin = (distances < negligible).sum(1) > 1  # Every row is near itself, which is among `others`.
     is_untrained = has_a_twin | (rows.norm(dim=1) < negligible)
-    if is_as_drawn(ordinary_lengths).float().mean() < 0.1:
+    if is_as_drawn(ordinary_lengths).float().mean() < _RARE:
         is_untrained |= is_as_drawn(rows.norm(dim=1))
     added = model.tokenizer.added_tokens_decoder
     return [added[token].content for token, untrained in zip(used, is_untrained, strict=True) if untrained]

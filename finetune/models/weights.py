@@ -23,11 +23,13 @@ from finetune.models.stored_form import buffer_key
 from finetune.models.weight_files import UNTOUCHED, WeightFiles, grown_rows
 from finetune.support.errors import UserError
 
-_QUANTIZED_AT_ONCE = 2**24  # values
+_QUANTIZED_AT_ONCE = 2**24  # At most this many values are quantized in one call.
 
 
 class Weights:
-    """Building this checks that the files hold exactly the weights that the config needs. It reads no values.
+    """The source of every parameter's values.
+
+    Building this checks that the files hold exactly the weights that the config needs. It reads no values.
 
     A checkpoint outranks an adapter's file, and that outranks the base model's files. The matrices of a new adapter
     are drawn from `seed`.
@@ -119,15 +121,15 @@ def _in_4bit(base: WeightFiles, name: str) -> Quantized:
     """Return a parameter of the base model as a tensor in NF4, of which each part is quantized when it is asked for."""
     name = Adapter.base_name(name)
     shape = base.shape(name)
-    row = math.prod(shape[1:])
+    width = math.prod(shape[1:])
 
     def packed(blocks: slice) -> Tensor:
         end = min(blocks.stop * NF4.block, math.prod(shape))
         parts = []
         for start in range(blocks.start * NF4.block, end, _QUANTIZED_AT_ONCE):
             stop = min(start + _QUANTIZED_AT_ONCE, end)
-            rows = base.read(name, slice(start // row, math.ceil(stop / row)))
-            parts.append(quantize(rows.flatten()[start % row :][: stop - start]))
+            rows = base.read(name, slice(start // width, math.ceil(stop / width)))
+            parts.append(quantize(rows.flatten()[start % width :][: stop - start]))
         return torch.cat(parts)
 
     return Quantized([], shape, NF4, packed)

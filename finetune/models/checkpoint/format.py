@@ -31,7 +31,7 @@ _MODEL_MARKS = ("config.json", "adapter_config.json", "adapter/adapter_config.js
 
 
 class BadCheckpoint(UserError):
-    pass
+    """A folder has no whole manifest of ours. A caller may then fall back to an older checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -70,19 +70,20 @@ class Checkpoint:
             raise UserError(f"{self.path} is damaged: {problem}. Use another checkpoint.")
 
     def damage(self, part: int = 0, parts: int = 1) -> str | None:
-        """What is wrong with every `parts`-th file, if anything. Ranks split the reading."""
+        """Return what is wrong with the files, if anything. Ranks split the reading: each takes `part` of `parts`."""
         if (part, parts) in self._found_whole:
             return None
         for name, listed in sorted(self.manifest["files"].items())[part::parts]:
             path = self.path / name
             try:
-                if (found := path.stat().st_size) != listed["size"]:
-                    return f"{name} has {found} bytes, not {listed['size']}"
+                size = path.stat().st_size
+                if size != listed["size"]:
+                    return f"{name} has {size} bytes, not {listed['size']}"
                 if hash_file(path, xxhash.xxh3_64()) != listed["xxh3_64"]:
                     return f"{name} fails its checksum"
             except FileNotFoundError:
                 return f"{name} is missing"
-            except OSError as error:  # perhaps a passing fault, and no reason to fall back to older work
+            except OSError as error:  # The fault may pass, so it is no reason to fall back to older work.
                 raise UserError(
                     f"Cannot read {path}: {error.strerror}. Check the file system and try again."
                 ) from error
@@ -91,13 +92,14 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint's manifest, and bring it up to the newest format version. The other files are not checked."""
     settle(path)
     if not (path / MANIFEST).is_file():
         raise BadCheckpoint(f"{path} has no {MANIFEST}, so it is not a whole long-finetune checkpoint")
     try:
         manifest = read_json(path / MANIFEST)
     except UserError as error:
-        if isinstance(error.__cause__, OSError):  # perhaps a passing fault, and no reason to fall back to older work
+        if isinstance(error.__cause__, OSError):  # The fault may pass, so it is no reason to fall back to older work.
             raise
         raise BadCheckpoint(f"{path / MANIFEST} is damaged ({error.__cause__ or error})") from None
     if manifest.get("format") != FORMAT or manifest.get("checksum") != _checksum(manifest):
@@ -109,8 +111,11 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 knew only AdamW, with one count of updates for all parameters, and never skipped data."""
-    # It took that count from the first parameter, and so stored 0 if the embedding was frozen.
+    """Convert a manifest to version 2.
+
+    Version 1 knew only AdamW, with one count of updates for all parameters, and never skipped data.
+    """
+    # Version 1 took that count from the first parameter, and so stored 0 if the embedding was frozen.
     updates = {"step": {"value": manifest["optimizer_updates"] or manifest["step"], "tensor": True}}
     names = [name.removeprefix("exp_avg/") for name in manifest["tensors"] if name.startswith("exp_avg/")]
     return manifest | {
@@ -121,20 +126,24 @@ def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(manifest: dict[str, Any]) -> dict[str, Any]:
-    """There, each piece of a tensor was a run of whole rows."""
+    """Convert a manifest to version 3. In version 2, each stored shard was a range of whole weight rows."""
 
     def placed(shape: list[int], pieces: list[dict[str, Any]]) -> dict[str, Any]:
         rest = shape[1:]
-        boxes = [
-            {"file": x["file"], "offsets": [x["row"]] + [0] * len(rest), "sizes": [x["rows"], *rest]} for x in pieces
-        ]
+        boxes = []
+        for old in pieces:
+            offsets = [old["row"]] + [0] * len(rest)
+            boxes.append({"file": old["file"], "offsets": offsets, "sizes": [old["rows"], *rest]})
         return {"shape": shape, "pieces": boxes}
 
     return manifest | {"tensors": {name: placed(**entry) for name, entry in manifest["tensors"].items()}}
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
-    """The same in every format version, so that a later version is never taken for damage, nor damage for one."""
+    """Return a manifest's checksum.
+
+    The rule is the same in every format version, so that a later version and a damaged manifest are never confused.
+    """
     return digest({key: value for key, value in manifest.items() if key != "checksum"})
 
 
@@ -143,18 +152,18 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """A run's checkpoint folders, newest first."""
-    found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=step_of, reverse=True)
+    """Return a run's checkpoint folders, newest first."""
+    folders = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(folders, key=step_of, reverse=True)
 
 
 def readable(paths: list[Path]) -> list[Checkpoint]:
-    """Those of the folders that have a whole manifest of ours."""
-    found = []
+    """Open the folders that have a whole manifest of ours, and pass over the others."""
+    checkpoints = []
     for path in paths:
         with contextlib.suppress(BadCheckpoint):
-            found.append(open_checkpoint(path))
-    return found
+            checkpoints.append(open_checkpoint(path))
+    return checkpoints
 
 
 def step_of(path: Path) -> int:
@@ -162,7 +171,7 @@ def step_of(path: Path) -> int:
 
 
 def named_checkpoint(name: str | Path) -> Checkpoint:
-    """A checkpoint that the user named, or the newest of a run that they named."""
+    """Open the checkpoint that the user named, or the newest checkpoint of the run that the user named."""
     path = Path(name).expanduser()
     if not path.is_dir():
         raise UserError(f"There is no checkpoint at {path}. Give a run's `checkpoint-N` folder.")

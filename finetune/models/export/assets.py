@@ -27,6 +27,7 @@ from finetune.support.files import read_json
 from finetune.support.secrets import redact
 
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+# A config's keys that match this make no difference to what a served model computes.
 _NOT_COMPUTED = re.compile("token_id|vocab_size|pdrop|dropout|jitter|router_logits")
 
 
@@ -55,7 +56,7 @@ def build_assets(model: Model, compute_dtype: str) -> dict[str, bytes]:
 
 def stored_form_files(base: WeightFiles) -> dict[str, bytes]:
     """Return what it takes to store a model as its source is stored, with the tensors that do not train."""
-    renamed = {name: pieces for name, pieces in base.form.items() if pieces[0][0] != name}
+    renamed = {name: parts for name, parts in base.form.items() if parts[0][0] != name}
     files = _copies(base.folder, PROCESSOR_FILES) | _form_file(renamed, base.kept_in_float32)
     if base.passengers:
         carried = {key: base.stored(key) for key in base.passengers}
@@ -70,8 +71,8 @@ def config_differs(spec: ModelSpec, base: Path) -> bool:
     Added tokens do not count: PEFT grows the base to the adapter's tokenizer, or fails on the shapes.
     """
 
-    def computed(of: ModelSpec) -> dict[str, Any]:
-        return {key: value for key, value in of.config().to_dict().items() if not _NOT_COMPUTED.search(key)}
+    def computed(model: ModelSpec) -> dict[str, Any]:
+        return {key: value for key, value in model.config().to_dict().items() if not _NOT_COMPUTED.search(key)}
 
     if not (base / "config.json").exists():
         return True
@@ -83,8 +84,11 @@ def config_differs(spec: ModelSpec, base: Path) -> bool:
 
 def stops_differ(generation: dict[str, Any], base: Path) -> bool:
     """Whether loaders, which take the stop ids from the base model too, would miss one."""
-    of_base = generation_of(base) or (read_json(base / "config.json") if (base / "config.json").exists() else {})
-    return not set(as_ids(generation.get("eos_token_id"))) <= set(as_ids(of_base.get("eos_token_id")))
+    of_base = generation_of(base)
+    if not of_base and (base / "config.json").exists():
+        of_base = read_json(base / "config.json")
+    needed = set(as_ids(generation.get("eos_token_id")))
+    return not needed.issubset(as_ids(of_base.get("eos_token_id")))
 
 
 def _copies(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -97,11 +101,12 @@ def _form_file(pieces: dict[str, Any], in_float32: list[str]) -> dict[str, bytes
 
 
 def _name_in_own_class(spec: ModelSpec, name: str) -> str:
-    """PEFT's names are those of the model's own class, with any vision tower, since servers build that class."""
+    """Return a name as the model's published class has it, with any vision tower, since servers build that class."""
     return re.sub(r"^model\.", "model.language_model.", name) if spec.is_multimodal else name
 
 
 def _peft_settings(spec: ModelSpec, stock: Any) -> dict[str, Any]:
+    """Return the content of adapter_config.json, apart from the name of the base model."""
     assert spec.adapter
     settings: dict[str, Any] = spec.adapter.resolved | {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
     settings["target_modules"] = target_modules(spec.adapter, layers_of(stock))
@@ -122,6 +127,7 @@ def _peft_settings(spec: ModelSpec, stock: Any) -> dict[str, Any]:
 
 
 def _adapter_files(model: Model, base: WeightFiles, compute_dtype: str) -> dict[str, bytes]:
+    """Return PEFT's config, our record of the base model, and the names under which the weights are stored."""
     spec = model.spec
     assert spec.adapter and model.base
     stock = empty_model(spec)
@@ -139,9 +145,9 @@ def _adapter_files(model: Model, base: WeightFiles, compute_dtype: str) -> dict[
     }
     if spec.adapter.in_4bit:
         record["quantization"] = {"type": NF4.name, "block": NF4.block, "compute_dtype": compute_dtype}
-    pieces = {
-        name: [(f"base_model.model.{_name_in_own_class(spec, Adapter.stored_name(name))}", list(parameter.shape))]
-        for name, parameter in stock.named_parameters()
-        if parameter.requires_grad
-    }
-    return {CONFIG: as_json(_peft_settings(spec, stock) | where), BASE: as_json(record), **_form_file(pieces, [])}
+    stored_as = {}
+    for name, parameter in stock.named_parameters():
+        if parameter.requires_grad:
+            key = "base_model.model." + _name_in_own_class(spec, Adapter.stored_name(name))
+            stored_as[name] = [(key, list(parameter.shape))]
+    return {CONFIG: as_json(_peft_settings(spec, stock) | where), BASE: as_json(record), **_form_file(stored_as, [])}

@@ -1,4 +1,8 @@
-"""A Hugging Face model's files, written one tensor at a time into a folder that may also hold the user's own."""
+"""Writing a Hugging Face model's files, one tensor at a time, into a folder that may also hold the user's files.
+
+Each export has a record of the files that it wrote, with their checksums. A later export replaces only those files,
+and only if the user has not edited them since.
+"""
 
 import json
 import math
@@ -28,9 +32,11 @@ from finetune.support.files import (
 )
 from finetune.support.folders import StagedFolder, settle
 
-FILE_BYTES = 5 * 10**9
-RECORD, RECORD_VERSION = ".export.json", 2  # lists the files that we wrote, which are the only ones that we replace
-CARD, SECOND_CARD = "README.md", "README.long-finetune.md"
+FILE_BYTES = 5 * 10**9  # Weights that are larger than this are split over several files.
+RECORD = ".export.json"  # It lists the files that we wrote, which are the only ones that we replace.
+RECORD_VERSION = 2
+CARD = "README.md"
+SECOND_CARD = "README.long-finetune.md"  # Our model card gets this name if README.md is the user's.
 # For a config that names no version, or one from 4.57.3 to 4.57.6, transformers 4.57 advises `fix_mistral_regex`, which
 # would change the tokens that the model was trained on.
 _CONFIG_VERSION = "5.0.0"
@@ -72,12 +78,12 @@ class Tensors:
 
     files: dict[str, Shapes]
     read: Callable[[str], torch.Tensor]
-    dtype: torch.dtype  # of most
+    dtype: torch.dtype  # The type of most of the tensors.
     dtype_of: Callable[[str], torch.dtype]
 
 
 def plan_files(shapes: Shapes, dtype: torch.dtype, assets: dict[str, bytes], limit: int) -> dict[str, Shapes]:
-    """Which tensors go into which file, in the order in which they are written."""
+    """Decide which tensors go into which file. The result is in the order of writing."""
     if adapters.CONFIG in assets:
         return {adapters.WEIGHTS: shapes}
     split = split_state_dict_into_shards_factory(
@@ -87,17 +93,23 @@ def plan_files(shapes: Shapes, dtype: torch.dtype, assets: dict[str, bytes], lim
         filename_pattern="model-trained{suffix}.safetensors" if UNTOUCHED in assets else "model{suffix}.safetensors",
         max_shard_size=limit,
     )
-    place = {name: number for number, name in enumerate(shapes)}
-    files = sorted(split.filename_to_tensors.items(), key=lambda item: place[item[1][0]])
+    position = {name: number for number, name in enumerate(shapes)}
+    files = sorted(split.filename_to_tensors.items(), key=lambda item: position[item[1][0]])
     return {file: {name: shapes[name] for name in names} for file, names in files}
 
 
 def _index(tensors: Tensors, untouched: bytes | None) -> bytes:
-    files, dtype_of = tensors.files, tensors.dtype_of
-    total = sum(math.prod(shape) * dtype_of(name).itemsize for held in files.values() for name, shape in held.items())
-    weight_map = {name: file for file, held in files.items() for name in held}
-    for name, tensor in deserialize(untouched) if untouched else ():
-        weight_map[name], total = UNTOUCHED, total + len(tensor["data"])
+    """Return the index that names each tensor's file. `untouched` is the file of the tensors that do not train."""
+    weight_map = {}
+    total = 0
+    for file, shapes in tensors.files.items():
+        for name, shape in shapes.items():
+            weight_map[name] = file
+            total += math.prod(shape) * tensors.dtype_of(name).itemsize
+    if untouched:
+        for name, tensor in deserialize(untouched):
+            weight_map[name] = UNTOUCHED
+            total += len(tensor["data"])
     return as_json({"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
@@ -110,6 +122,7 @@ def _record(folder: Path) -> dict[str, Any]:
 def _recorded(folder: Path) -> dict[str, Any]:
     """Return each file's size and checksum, or a link's target. An export that was killed may list a file with None."""
     files = _record(folder).get("files", {})
+    # A record must not be able to name a file outside its folder.
     return {name: entry for name, entry in files.items() if ".." not in Path(name).parts and name[0] != "/"}
 
 
@@ -120,7 +133,8 @@ def _is_unchanged(path: Path, entry: dict[str, Any] | None) -> bool:
 
 
 def _model_card(provenance: Provenance, dtype: str, is_adapter: bool) -> bytes:
-    library, title = ("peft", "Adapter") if is_adapter else ("transformers", "Fine-tuned model")
+    library = "peft" if is_adapter else "transformers"
+    title = "Adapter" if is_adapter else "Fine-tuned model"
     if provenance.step == 0 and not provenance.summary.get("parent checkpoint"):
         title = "The starting weights, before any training"
     facts = {**provenance.summary, "steps done": provenance.step, "weights stored as": dtype}
@@ -134,15 +148,21 @@ def _model_card(provenance: Provenance, dtype: str, is_adapter: bool) -> bytes:
 
 def _earlier_export(folder: Path) -> set[Path]:
     """Return the files of an earlier export, apart from any that the user has edited since."""
-    found = set()
-    for place in (folder / name for name in _PLACES):
-        if (place == folder or not place.is_symlink()) and (recorded := _recorded(place)):
-            found.add(place / RECORD)
-            found |= {place / name for name, entry in recorded.items() if _is_unchanged(place / name, entry)}
-    return found
+    files = set()
+    for name in _PLACES:
+        place = folder / name
+        if place != folder and place.is_symlink():
+            continue
+        recorded = _recorded(place)
+        if recorded:
+            files.add(place / RECORD)
+            files |= {place / file for file, entry in recorded.items() if _is_unchanged(place / file, entry)}
+    return files
 
 
 def staged_export(folder: Path, check_folder: Callable[[], object]) -> StagedFolder:
+    """Stage an export that replaces any earlier export in `folder`. `check_folder` may refuse just before that."""
+
     def replaceable() -> set[Path]:
         check_folder()
         return _earlier_export(folder)
@@ -176,7 +196,8 @@ def write_model(
     dtype = str(tensors.dtype).removeprefix("torch.")
     is_adapter = adapters.CONFIG in assets
     small = {name: data for name, data in sorted(assets.items()) if name != FORM}
-    small[SECOND_CARD if _has_the_users_card(place.final) else CARD] = _model_card(provenance, dtype, is_adapter)
+    card = SECOND_CARD if _has_the_users_card(place.final) else CARD
+    small[card] = _model_card(provenance, dtype, is_adapter)
     if len(tensors.files) > 1 or UNTOUCHED in assets:
         small[INDEX] = _index(tensors, assets.get(UNTOUCHED))
     if not is_adapter:
@@ -204,19 +225,26 @@ def holds_model(folder: Path) -> bool:
 
 
 def served_config(config: bytes, dtype: str) -> bytes:
+    """Return a config.json with the weights' type, under the keys of both transformers 4 and 5, and with a version."""
     return as_json(json.loads(config) | {"dtype": dtype, "torch_dtype": dtype, "transformers_version": _CONFIG_VERSION})
 
 
 def model_damage(folder: Path, thorough: bool = False) -> str | None:
-    """What an exported model lacks, if anything. The user may edit the small files. Only `thorough` reads weights."""
+    """Return what is wrong with an exported model, if anything.
+
+    The user may edit the small files, so their checksums do not count. Only a `thorough` check reads the weights.
+    """
     settle(folder)
-    if (inner := folder / adapters.SUBFOLDER / RECORD).exists():
-        problem = model_damage(inner.parent, thorough)
-        activated = not problem and read_json(inner.parent / adapters.CONFIG).get("alora_invocation_tokens")
-        if problem or activated:  # which has no merged model
+    inner = folder / adapters.SUBFOLDER
+    if (inner / RECORD).exists():
+        if problem := model_damage(inner, thorough):
             return problem
+        if read_json(inner / adapters.CONFIG).get("alora_invocation_tokens"):
+            return None  # An activated adapter has no merged model beside it.
     recorded = {name: entry for name, entry in _recorded(folder).items() if not (entry and "link" in entry)}
-    names = set(recorded) or {_MARKS[(folder / adapters.CONFIG).exists()]}
+    names = set(recorded)
+    if not names:
+        names = {adapters.CONFIG if (folder / adapters.CONFIG).exists() else "config.json"}
     for name in sorted(names - {CARD, SECOND_CARD}):
         if not (folder / name).is_file() or not (folder / name).stat().st_size:
             return f"{name} is missing"

@@ -14,7 +14,7 @@ from finetune.models.rounding import Rounding, export_rounding_of
 from finetune.models.shards import Shard, local, shard_of
 from finetune.support.world import World
 
-_MEASURED_AT_ONCE = 2**20  # values
+_MEASURED_AT_ONCE = 2**20  # `surviving_update` holds about this many values of a parameter at a time.
 
 
 class ExportedWeights:
@@ -31,16 +31,16 @@ class ExportedWeights:
     ) -> None:
         self.assets = assets
         self.rounding = rounding
-        self.shapes: Shapes = {}  # Of the stored tensors. One parameter may be stored as several.
+        self.shapes: Shapes = {}  # The shapes of the stored tensors. One parameter may be stored as several.
         self._whole = functools.lru_cache(1)(whole)
         self._places: dict[str, tuple[str, int]] = {}  # A stored tensor's parameter, and its first value there.
-        pieces = read_form(assets)["pieces"]
+        stored_as = read_form(assets)["pieces"]
         for name, shape in shapes.items():
             start = 0
-            for key, piece_shape in pieces.get(name, [(name, shape)]):
-                self.shapes[key] = piece_shape
+            for key, stored_shape in stored_as.get(name, [(name, shape)]):
+                self.shapes[key] = stored_shape
                 self._places[key] = name, start
-                start += math.prod(piece_shape)
+                start += math.prod(stored_shape)
 
     def _tensor(self, key: str) -> torch.Tensor:
         name, start = self._places[key]
@@ -83,15 +83,18 @@ def export_from_ranks(
         return message[0]
 
     def gather(name: str) -> torch.Tensor:
-        places = [each[name] for each in shards]
+        """Return a whole rounded parameter on rank 0, and an empty tensor on the other holders."""
+        places = [shards_of_rank[name] for shards_of_rank in shards]
         mine = rounding.apply(name, local(parameters[name]), places[world.rank]).flatten()
         largest = max(math.prod(place.sizes) for place in places)
-        padded = torch.nn.functional.pad(mine, (0, largest - len(mine)))
-        pieces = [torch.empty_like(padded) for _ in places] if world.rank == 0 else None
-        dist.gather(padded, pieces, dst=0, group=group)
-        whole = mine.new_empty(places[0].shape if pieces else 0)
-        for place, piece in zip(places, pieces or (), strict=False):
-            whole[place.spans] = piece[: math.prod(place.sizes)].view(place.sizes)
+        padded = torch.nn.functional.pad(mine, (0, largest - len(mine)))  # `gather` needs equal sizes.
+        received = [torch.empty_like(padded) for _ in places] if world.rank == 0 else None
+        dist.gather(padded, received, dst=0, group=group)
+        if not received:
+            return mine.new_empty(0)
+        whole = mine.new_empty(places[0].shape)
+        for place, values in zip(places, received, strict=True):
+            whole[place.spans] = values[: math.prod(place.sizes)].view(place.sizes)
         return whole
 
     def ask_for(name: str) -> torch.Tensor:
@@ -132,8 +135,21 @@ def surviving_update(
             trained = local(parameter)[first : first + rows].cpu()
             start = starting_value(name, parameter, part).float()
             true = (trained - start).flatten()
-            left = (rounding.apply(name, trained, part).float() - start).flatten()
-            terms = true.count_nonzero(), left.count_nonzero(), true.dot(true), left.dot(true), left.dist(true) ** 2
+            exported = (rounding.apply(name, trained, part).float() - start).flatten()
+            terms = (
+                true.count_nonzero(),
+                exported.count_nonzero(),
+                true.dot(true),
+                exported.dot(true),
+                exported.dist(true) ** 2,
+            )
             sums += torch.tensor([float(term) for term in terms], dtype=torch.float64) / shard.replicas
-    moved, changed, length, along, error = map(sum, zip(*world.gather(sums.tolist()), strict=True))
-    return {"changed": changed / moved, "along": along / length, "error": math.sqrt(error / length)} if length else {}
+    sums_by_rank = world.gather(sums.tolist())
+    moved, changed, squared_length, along, squared_error = map(sum, zip(*sums_by_rank, strict=True))
+    if not squared_length:
+        return {}
+    return {
+        "changed": changed / moved,
+        "along": along / squared_length,
+        "error": math.sqrt(squared_error / squared_length),
+    }

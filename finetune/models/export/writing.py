@@ -21,7 +21,7 @@ from finetune.config.recipe import Recipe
 from finetune.data.tokenizer import tokenizer_files
 from finetune.models.adapter import BASE, BASE_CONFIG, CONFIG, SUBFOLDER, Adapter
 from finetune.models.build import empty_model
-from finetune.models.config import GENERATION, QUANTIZATION, make_spec
+from finetune.models.config import GENERATION, QUANTIZATION, ModelSpec, make_spec
 from finetune.models.export.assets import PROCESSOR_FILES, as_json, config_differs, stops_differ, stored_form_files
 from finetune.models.export.files import LINKED_BASE, ExportPlace, Provenance, served_config, staged_export, write_model
 from finetune.models.export.tensors import ExportedWeights
@@ -90,7 +90,22 @@ def _needed_base(assets: dict[str, bytes], given: str | None, cache_dir: str | N
     return base
 
 
+def _links_to(base: WeightFiles) -> dict[str, Path]:
+    """Return the links that `base/` holds, each with the real file that it points to."""
+    beside = [base.folder / name for name in (INDEX, *PROCESSOR_FILES) if (base.folder / name).exists()]
+    return {f"{LINKED_BASE}/{path.name}": path.resolve() for path in (*base.paths, *beside)}
+
+
+def _linked_config(spec: ModelSpec, base: WeightFiles) -> bytes:
+    """Return the run's config, with the vocabulary and the quantization that the linked weight files have."""
+    config = spec.with_vocabulary(base.vocabulary or spec.config().vocab_size).values
+    if base.quantization:
+        config = config | {QUANTIZATION: base.quantization}
+    return served_config(as_json(config), spec.dtype)
+
+
 def _write_with_base(weights: ExportedWeights, root: ExportPlace, provenance: Provenance, base: WeightFiles) -> None:
+    """Write an adapter, with the linked base, dequantized base or merged model that the module's docstring lists."""
     assets = dict(weights.assets)
     settings = json.loads(assets[CONFIG])
     record = json.loads(assets[BASE])
@@ -105,11 +120,8 @@ def _write_with_base(weights: ExportedWeights, root: ExportPlace, provenance: Pr
         assets[CONFIG] = as_json(settings | linked_base)
         assets[BASE] = as_json(record | real_base)
         if not quantization:
-            beside = [base.folder / name for name in (INDEX, *PROCESSOR_FILES) if (base.folder / name).exists()]
-            links = {f"{LINKED_BASE}/{path.name}": path.resolve() for path in (*base.paths, *beside)}
-            config = spec.with_vocabulary(base.vocabulary or spec.config().vocab_size).values
-            config = config | ({QUANTIZATION: base.quantization} if base.quantization else {})
-            assets[f"{LINKED_BASE}/config.json"] = served_config(as_json(config), spec.dtype)
+            links = _links_to(base)
+            assets[f"{LINKED_BASE}/config.json"] = _linked_config(spec, base)
             assets[f"{LINKED_BASE}/{GENERATION}"] = assets[GENERATION]
     write_model(place, weights.tensors(), assets, provenance, links)
 
@@ -144,9 +156,11 @@ def _write_whole(
         copies = [name for name in parameters if Adapter.owns(name) and not Adapter.is_matrix(name)]
         trained_whole = {Adapter.base_name(name): name for name in copies}
         for name, module in lora_modules(stock).items():
-            adapted[Adapter.base_name(f"{name}.{getattr(module, 'parameter_name', 'weight')}")] = name
+            weight_name = getattr(module, "parameter_name", "weight")
+            adapted[Adapter.base_name(f"{name}.{weight_name}")] = name
     head = next(f"{name}.weight" for name, module in stock.named_modules() if module is stock.get_output_embeddings())
-    is_tied = head not in base.form and not {head, base.embedding} & set(trained_whole)  # Training either parts them.
+    trains_a_table = head in trained_whole or base.embedding in trained_whole
+    is_tied = head not in base.form and not trains_a_table  # Training either table unties the two.
 
     def read(name: str) -> torch.Tensor:
         values = model.weights.read(name, parameters[name])
@@ -155,15 +169,18 @@ def _write_whole(
         return values.float()
 
     def whole(name: str) -> torch.Tensor:
-        own_name = trained_whole.get(name) or frozen.get(name)
-        weight = read(own_name) if own_name else base.read(name).float()
+        name_in_model = trained_whole.get(name) or frozen.get(name)
+        weight = read(name_in_model) if name_in_model else base.read(name).float()
         if name in adapted:
             a, b = map(read, Adapter.matrix_names(adapted[name]))
             weight = weight + update_of(stock.get_submodule(adapted[name]), a, b)
         return rounding.apply(name, weight.contiguous())
 
     assets = {} if model.tokenizer is None else tokenizer_files(model.tokenizer)
-    assets |= {GENERATION: as_json(model.generation)} if model.generation else {}
-    assets |= stored_form_files(base) | {"config.json": as_json(model.spec.tied(is_tied))}
-    shapes = {name: base.shape(name) for name in (*base.form, *([] if is_tied else [head]))}
+    if model.generation:
+        assets[GENERATION] = as_json(model.generation)
+    assets |= stored_form_files(base)
+    assets["config.json"] = as_json(model.spec.tied(is_tied))
+    names = list(base.form) if is_tied else [*base.form, head]
+    shapes = {name: base.shape(name) for name in names}
     write_model(place, ExportedWeights(shapes, assets, rounding, whole).tensors(), assets, provenance)

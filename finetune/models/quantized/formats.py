@@ -1,4 +1,8 @@
-"""Quantized weights as blocks of bytes. A block holds the codes of some adjacent values, and then their fp32 scale."""
+"""Quantized weights as blocks of bytes.
+
+A block holds the codes of some adjacent values, and then their fp32 scale. A value is the number that its code stands
+for, times that scale. Every format has this one layout, whatever its files look like.
+"""
 
 import functools
 import importlib.util
@@ -10,8 +14,8 @@ from torch import Tensor
 
 from finetune.support.errors import UserError
 
-# The value of each 4-bit code. The first two are bitsandbytes' tables.
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # The magnitudes of a float with two bits of exponent and one of mantissa.
+# The value of each 4-bit code. The tables of nf4 and fp4 are those of bitsandbytes.
 _CODES = {
     "nf4": (
         -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
@@ -26,7 +30,7 @@ _SCALE_BYTES = 4
 
 @functools.cache
 def _pairs(name: str, device: torch.device) -> Tensor:
-    """The two values of each byte. MXFP4 has the first in its low bits."""
+    """Return the two values that each byte stands for, as (256, 2). Only MXFP4 has the first value in the low bits."""
     codes = torch.tensor(_CODES[name], device=device)
     pairs = torch.cartesian_prod(codes, codes)
     return pairs.flip(1) if name == "mxfp4" else pairs
@@ -34,8 +38,8 @@ def _pairs(name: str, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class Format:
-    name: str
-    block: int  # values
+    name: str  # One of "nf4", "fp4", "mxfp4" and "fp8".
+    block: int  # The number of values in a block.
 
     @property
     def bits(self) -> int:
@@ -51,29 +55,32 @@ class Format:
         return self.block * self.bits // 8 + _SCALE_BYTES
 
     def blocks(self, values: int) -> int:
+        """Return how many blocks hold this many values."""
         return -(-values // self.block)
 
     def size(self, values: int) -> int:
+        """Return how many bytes hold this many values."""
         return self.blocks(values) * self.block_bytes
 
     def join(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """-> (blocks, bytes). The last block's codes may be short."""
-        codes, scales = codes.flatten().view(torch.uint8), scales.float().reshape(-1, 1).contiguous()
-        codes = torch.nn.functional.pad(codes, (0, len(scales) * (self.block_bytes - _SCALE_BYTES) - len(codes)))
+        """Lay codes and their scales out as (blocks, bytes). The last block is padded if its codes are too few."""
+        codes = codes.flatten().view(torch.uint8)
+        scales = scales.float().reshape(-1, 1).contiguous()
+        code_bytes = len(scales) * (self.block_bytes - _SCALE_BYTES)
+        codes = torch.nn.functional.pad(codes, (0, code_bytes - len(codes)))
         return torch.cat([codes.view(len(scales), -1), scales.view(torch.uint8)], 1)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """(blocks, bytes) -> (blocks, values), in fp32."""
-        codes, scales = (
-            packed[:, :-_SCALE_BYTES],
-            packed[:, -_SCALE_BYTES:].flatten().clone().view(torch.float32)[:, None],
-        )
+        """Dequantize (blocks, bytes) to (blocks, values), in fp32."""
+        codes = packed[:, :-_SCALE_BYTES]
+        scales = packed[:, -_SCALE_BYTES:].flatten().clone().view(torch.float32)[:, None]
         if self.bits == 8:
             return codes.view(torch.float8_e4m3fn).float().mul_(scales)
         return torch.nn.functional.embedding(codes.int(), _pairs(self.name, packed.device)).flatten(1).mul_(scales)
 
 
-NF4, MXFP4 = Format("nf4", 64), Format("mxfp4", 32)
+NF4 = Format("nf4", 64)
+MXFP4 = Format("mxfp4", 32)
 
 
 def need_bitsandbytes() -> None:
@@ -82,7 +89,10 @@ def need_bitsandbytes() -> None:
 
 
 def quantize(values: Tensor) -> Tensor:
-    """To NF4. Always on the CPU, so that a merge gets the same codes as training did, on whatever device."""
+    """Quantize values to NF4, as (blocks, bytes).
+
+    This always runs on the CPU, so that a merge gets the same codes as training did, on whatever device.
+    """
     from bitsandbytes.functional import quantize_4bit
 
     codes, state = quantize_4bit(values.cpu().float().flatten(), blocksize=NF4.block, quant_type=NF4.name)
@@ -90,13 +100,16 @@ def quantize(values: Tensor) -> Tensor:
 
 
 def published_format(settings: dict[str, Any]) -> Format:
-    """Going by a config's `quantization_config` alone. The files may differ in the size of a block."""
+    """Return the format that a config's `quantization_config` names. The files may have blocks of another size."""
     method = settings.get("quant_method", "bitsandbytes")
     if method == "bitsandbytes" and settings.get("load_in_4bit"):
         return Format(settings.get("bnb_4bit_quant_type", "fp4"), 64)
-    if method in ("fp8", "mxfp4"):
-        return MXFP4 if method == "mxfp4" else Format("fp8", 128)
+    if method == "mxfp4":
+        return MXFP4
+    if method == "fp8":
+        return Format("fp8", 128)
+    described = "bitsandbytes to 8 bits" if method == "bitsandbytes" else method
     raise UserError(
-        f"The model is refused: its weights are quantized by {method}{' to 8 bits' * (method == 'bitsandbytes')}, and "
+        f"The model is refused: its weights are quantized by {described}, and "
         "only block FP8, MXFP4 and bitsandbytes' 4 bits can be read. Give the checkpoint that it was made from."
     )
