@@ -16,13 +16,15 @@ class _Console(logging.Handler):
 
         notice = record.levelno >= logging.WARNING
         stream = sys.stderr if notice else sys.stdout
-        tqdm.write(("Note: " if notice else "") + record.getMessage(), file=stream)  # keeps a progress bar whole
+        prefix = "Note: " if notice else ""
+        tqdm.write(prefix + record.getMessage(), file=stream)  # Unlike `print`, this keeps a progress bar whole.
         stream.flush()
 
 
 def _spell_out(record: logging.LogRecord) -> bool:
-    """Also for the log files, which reach a terminal in the end."""
-    record.msg, record.args = printable(record.getMessage()), None
+    """Spell out a record's control characters. This also covers the log files, which reach a terminal in the end."""
+    record.msg = printable(record.getMessage())
+    record.args = None
     return True
 
 
@@ -40,7 +42,7 @@ def set_console(level: str, rank: int = 0) -> None:
 
 
 def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that it cannot drive the terminal."""
+    """Return a user's text with its control characters spelt out, so that the text cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -50,11 +52,12 @@ def say(text: str) -> None:
 
 
 def command(*words: object) -> str:
-    """A `finetune` command for the user to paste, quoted for the shell."""
+    """Return a `finetune` command for the user to paste, quoted for the shell."""
     return shlex.join(["finetune", *map(str, words)])
 
 
 def size(count: float) -> str:
+    """Spell a number of bytes, such as "1.5 GiB"."""
     for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
@@ -69,6 +72,7 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: float, noun: str) -> str:
+    """Spell a count with its noun, such as "1 step" or "1,200 steps"."""
     number = f"{count:,}" if isinstance(count, int) else f"{count:.3g}"
     return f"{number} {noun}" if number == "1" else f"{number} {noun}s"
 
@@ -80,12 +84,15 @@ def hours(count: float) -> str:
 
 
 def table(lines: Iterable[Sequence[object]], indent: str = "") -> str:
+    """Lay lines of cells out in columns that are aligned on the left."""
     cells = [[printable(str(cell)) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
 def describe_mixture(mixture: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    """Lines for a table, if there are several datasets."""
+    """Return a table's line for each dataset, or no lines if there is only one dataset."""
+    if len(mixture) < 2:
+        return []
     form = "{loss:.1%} of the loss, {rows:.1%} of rows, {tokens:.1%} of tokens, {targets:.1%} of targets: {dataset}"
-    return [("" if n else "Mixture", form.format(**shares)) for n, shares in enumerate(mixture) if len(mixture) > 1]
+    return [("Mixture" if number == 0 else "", form.format(**shares)) for number, shares in enumerate(mixture)]

@@ -18,7 +18,9 @@ _BUILDS = {(13, 0): "cu130", (12, 0): "cu126"}
 
 def _cards_are_hidden() -> bool:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible is not None and visible.split(",")[0].strip() in ("", "-1", "NoDevFiles")  # the last is Slurm's
+    if visible is None:
+        return False
+    return visible.split(",")[0].strip() in ("", "-1", "NoDevFiles")  # Slurm sets NoDevFiles.
 
 
 def _refuse_unusable_cards() -> None:
@@ -47,12 +49,12 @@ def pick_device(local_rank: int, local_ranks: int, under_torchrun: bool, use_cpu
     if use_cpu:
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type == "mps":  # which has no collectives
+    if accelerator is None or accelerator.type == "mps":  # Apple's GPUs have no collectives.
         _refuse_unusable_cards()
         return torch.device("cpu")
     count = torch.accelerator.device_count()
-    own_device_only = count == 1 and not under_torchrun  # as under srun --gpus-per-task=1
-    if local_ranks > count and not own_device_only:
+    sees_only_its_device = count == 1 and not under_torchrun  # That is the case under srun --gpus-per-task=1.
+    if local_ranks > count and not sees_only_its_device:
         raise UserError(f"{local_ranks} ranks were started on a node with {count} GPU(s). Start one per GPU.")
     torch.accelerator.set_device_index(local_rank % count)
     return torch.device(accelerator.type, local_rank % count)

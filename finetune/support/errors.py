@@ -1,15 +1,24 @@
-"""Errors that the user can act on."""
+"""Errors that the user can act on, and helpers for their messages. Commands print these errors with no traceback."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class _Explained(Exception):
-    settled = False  # whether the ranks have already decided which of them reports it
+    settled = False  # True once the ranks have decided which of them reports the error.
 
 
 class UserError(_Explained):
-    """A mistake in settings or data. The message names the cause and the fix; commands show no traceback for it."""
+    """A mistake in settings or data. The message names the cause and the fix.
+
+    Commands print the message with no traceback. A script may catch the error.
+
+    Example:
+        >>> try:
+        ...     learner = Learner("models/missing")
+        ... except UserError as error:
+        ...     print(error)
+    """
 
 
 class RunError(_Explained):
@@ -23,13 +32,13 @@ class Echo(RunError):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence suggesting the closest choice, with a leading space, or nothing if none is close."""
+    """Return a sentence that suggests the closest choice, with a leading space, or nothing if no choice is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote inside one of ours."""
+    """Return the start of another library's error message, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 

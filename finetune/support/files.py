@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import json
 import os
 import shutil
@@ -15,12 +14,14 @@ from finetune.support.console import log
 from finetune.support.errors import UserError
 from finetune.support.limits import JSON_BYTES, parse_json
 
+_HASHED_AT_ONCE = 2**22  # This many bytes of a file are read at a time.
+
 
 def sync_folder(folder: Path) -> None:
     """Make the names in a folder durable."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -72,7 +73,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def _check_size(path: Path, limit: int) -> None:
-    if (size := path.stat().st_size) > limit:
+    size = path.stat().st_size
+    if size > limit:
         raise UserError(f"{path} has {size:,} bytes, and the limit is {limit:,}. Check that it is the right file.")
 
 
@@ -88,7 +90,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The records of a JSON-lines file that we append to. A crash may have torn a line, which is then left out."""
+    """Return the records of a JSON-lines file that we append to. A line that a crash has torn is left out."""
     if not path.exists():
         return []
     _check_size(path, 8 * JSON_BYTES)
@@ -113,6 +115,7 @@ def append_line(path: Path, record: dict[str, Any]) -> None:
 
 
 def check_version(path: Path, stored: dict[str, Any], newest: int) -> None:
+    """Refuse a stored file whose format is newer than this release can read."""
     version = stored.get("format_version")
     if isinstance(version, int) and version > newest:
         raise UserError(
@@ -121,24 +124,34 @@ def check_version(path: Path, stored: dict[str, Any], newest: int) -> None:
 
 
 def digest(value: Any) -> str:
-    """A short, stable name for any JSON value."""
+    """Return a short, stable name for any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def hash_file(path: Path, hasher: Any) -> str:
     with path.open("rb") as file:
-        while piece := file.read(2**22):
-            hasher.update(piece)
+        while data := file.read(_HASHED_AT_ONCE):
+            hasher.update(data)
     return str(hasher.hexdigest())
 
 
 def leftovers(folder: Path, name: str = "*") -> list[Path]:
-    """What `atomic_file` and `StagedFolder` leave in a folder when they are killed."""
-    return list(folder.glob(f".{name}.{'[0-9a-f]' * 8}.partial")) if os.access(folder, os.R_OK) else []
+    """Return what `atomic_file` and `StagedFolder` leave in a folder when they are killed while they write `name`."""
+    if not os.access(folder, os.R_OK):
+        return []
+    eight_hex_digits = "[0-9a-f]" * 8
+    return list(folder.glob(f".{name}.{eight_hex_digits}.partial"))
 
 
 def set_aside(path: Path, why: str) -> Path:
-    """Rename a file or folder to `WHY-NAME`, so that its name is free and nothing is lost."""
-    names = (path.with_name(f"{why}-{path.name}" + (f".{n}" if n else "")) for n in itertools.count())
+    """Rename a file or folder to `WHY-NAME`, so that its name is free and nothing is lost.
+
+    If that name is taken, the new name is `WHY-NAME.1`, and so on.
+    """
     with writing(path):
-        return path.rename(next(name for name in names if not name.exists()))
+        target = path.with_name(f"{why}-{path.name}")
+        number = 0
+        while target.exists():
+            number += 1
+            target = path.with_name(f"{why}-{path.name}.{number}")
+        return path.rename(target)

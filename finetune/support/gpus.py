@@ -1,4 +1,4 @@
-"""What common GPUs can do."""
+"""The memory and the speed of common GPUs, for estimates that are made without one."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,9 @@ from finetune.support.errors import UserError, nearest
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    memory: int  # bytes that a process can address, which is a little under the name's figure
-    flops: float  # dense bf16, from the maker's data sheet
-    generation: int = 0  # NVIDIA's major compute capability, if it is known
+    memory: int  # The bytes that a process can address, which is a little under the figure in the name.
+    flops: float  # The rate for dense bf16, from the maker's data sheet.
+    generation: int = 0  # NVIDIA's major compute capability, or 0 if it is not known.
 
 
 GPUS = [
@@ -29,17 +29,22 @@ def _words(name: str) -> set[str]:
 
 
 def recognise(device_name: str) -> Gpu | None:
-    """The entry whose words are all in a driver's name for a device, such as `NVIDIA A100-SXM4-80GB`."""
-    matches = [gpu for gpu in GPUS if _words(gpu.name) <= _words(device_name) and "MIG" not in _words(device_name)]
+    """Return the listed GPU whose words are all in a driver's name for a device, such as `NVIDIA A100-SXM4-80GB`."""
+    words = _words(device_name)
+    if "MIG" in words:  # A slice of a GPU has neither its memory nor its speed.
+        return None
+    matches = [gpu for gpu in GPUS if _words(gpu.name) <= words]
     return max(matches, key=lambda gpu: len(gpu.name), default=None)
 
 
 def find_gpu(name: str, mebibytes: int | None = None, teraflops: float | None = None) -> Gpu:
-    """A listed GPU, with any figure that is given in place of its own. With both, the name may be any."""
+    """Return a listed GPU, with any given figure in place of the listed one. With both figures, any name will do."""
     if mebibytes and teraflops:
         return Gpu(name, mebibytes * 2**20, teraflops * 1e12)
-    if gpu := recognise(name) or recognise(f"{name} 80GB"):
-        memory, flops = mebibytes * 2**20 if mebibytes else gpu.memory, teraflops * 1e12 if teraflops else gpu.flops
+    gpu = recognise(name) or recognise(f"{name} 80GB")
+    if gpu:
+        memory = mebibytes * 2**20 if mebibytes else gpu.memory
+        flops = teraflops * 1e12 if teraflops else gpu.flops
         return Gpu(gpu.name, memory, flops, gpu.generation)
     names = [gpu.name for gpu in GPUS]
     raise UserError(

@@ -25,12 +25,12 @@ def _read_hash(path: Path) -> str:
 
 
 def _content_hash(path: Path, cache: Path) -> str:
-    """SHA-256, since that is the name of a file in the Hub's cache. A copy elsewhere then has the same hash."""
+    """Return a file's SHA-256. The Hub's cache names its files by that hash, so those files need not be read."""
     path = path.resolve()
     if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):
         return path.name
-    seen = path.stat()
-    key = [os.fspath(path), seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns, seen.st_ino]
+    status = path.stat()
+    key = [os.fspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
     def write(file: IO[bytes]) -> None:
         file.write(hash_file(path, hashlib.sha256()).encode())
@@ -43,7 +43,7 @@ def _content_hash(path: Path, cache: Path) -> str:
 
 
 def files_hash(paths: Iterable[Path], cache_dir: str | None) -> str:
-    """Of every byte of the files, whatever their names and wherever they lie."""
+    """Return a hash of every byte of the files, whatever their names are and wherever they lie."""
     cache = cache_root(cache_dir)
     with ThreadPoolExecutor(host.cores()) as pool:
         return digest(sorted(pool.map(lambda path: _content_hash(path, cache), set(paths))))

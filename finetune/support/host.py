@@ -13,15 +13,19 @@ JOB_IDS = {"flux": "FLUX_JOB_ID", "slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID"}
 
 
 def _limits(name: str) -> list[list[str]]:
-    """The fields of a cgroup v2 limit file, for our group and for each one above it that sets the limit."""
-    found = []
+    """Return the fields of a cgroup v2 limit file, for each group that sets the limit, from our group upwards."""
+    limits = []
     with contextlib.suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
+        membership = Path("/proc/self/cgroup").read_text().strip()  # It reads "0::/path/of/the/group".
+        group = Path(membership.rpartition("::")[2].lstrip("/"))
         for folder in (group, *group.parents):
             file = Path("/sys/fs/cgroup") / folder / name
-            if file.exists() and (fields := file.read_text().split())[0] != "max":
-                found.append(fields)
-    return found
+            if not file.exists():
+                continue
+            fields = file.read_text().split()
+            if fields[0] != "max":
+                limits.append(fields)
+    return limits
 
 
 def core_ids() -> list[int]:
@@ -29,28 +33,33 @@ def core_ids() -> list[int]:
 
 
 def cores() -> int:
-    return min([len(core_ids()), *(math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max"))])
+    """Return how many cores this process may use, under its affinity and any cgroup's quota."""
+    quotas = [math.ceil(int(quota) / int(period)) for quota, period in _limits("cpu.max")]
+    return min([len(core_ids()), *quotas])
 
 
 def memory() -> int:
+    """Return how many bytes of host memory the job may use."""
     import psutil
 
-    return min([psutil.virtual_memory().total, *(int(fields[0]) for fields in _limits("memory.max"))])
+    limits = [int(fields[0]) for fields in _limits("memory.max")]
+    return min([psutil.virtual_memory().total, *limits])
 
 
 def gpus() -> dict[str, Any]:
-    """What the driver reports, whether or not torch can use the cards. All None where there are none."""
+    """Return what the driver reports, whether or not torch can use the cards. With no cards, every value is None."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
         try:
-            handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-            devices = [
-                {"name": pynvml.nvmlDeviceGetName(h), "memory_total": pynvml.nvmlDeviceGetMemoryInfo(h).total}
-                for h in handles
-            ]
-            driver, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion()
+            handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            devices = []
+            for handle in handles:
+                name = pynvml.nvmlDeviceGetName(handle)
+                devices.append({"name": name, "memory_total": pynvml.nvmlDeviceGetMemoryInfo(handle).total})
+            driver = pynvml.nvmlSystemGetDriverVersion()
+            cuda = pynvml.nvmlSystemGetCudaDriverVersion()  # 12040 stands for 12.4.
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:

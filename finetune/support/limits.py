@@ -4,15 +4,17 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-RECORD_CHARACTERS = 2**25  # about 8 million tokens, or 60 long books
-DEPTH = 64  # of lists and objects within each other
+RECORD_CHARACTERS = 2**25  # This is about 8 million tokens, or 60 long books.
+DEPTH = 64  # How deeply lists and objects may lie within each other.
 DIGITS = 1000
 RECIPE_CHARACTERS = 2**17
-TEXT_CHARACTERS = 2**22  # of a chat template, or a list of book lengths
-JSON_BYTES = 2**27  # of an index, a manifest or a config
+TEXT_CHARACTERS = 2**22  # The limit for a chat template, or for a list of book lengths.
+JSON_BYTES = 2**27  # The limit for an index, a manifest or a config.
 SWEEP_POINTS = 10_000
 ROWS_PER_EPOCH = 10**8
-STEPS, RANKS, ADAPTER_RANK = 10**8, 2**14, 2**12
+STEPS = 10**8
+RANKS = 2**14
+ADAPTER_RANK = 2**12
 PLANNED_EXAMPLES = 2 * 10**6
 
 
@@ -24,15 +26,20 @@ TOO_DEEP = f"it is nested more than {DEPTH} levels deep, which is the limit"
 
 
 def levels(value: Any) -> Iterator[list[Any]]:
-    """A value, then all that lies directly inside it, and so on, without recursion."""
+    """Yield a list with the value, then a list of all that lies directly inside it, and so on, without recursion."""
     level = [value]
     while level:
         yield level
-        level = [x for v in level if isinstance(v, dict | list) for x in (v.values() if isinstance(v, dict) else v)]
+        inside: list[Any] = []
+        for item in level:
+            if isinstance(item, (dict, list)):  # Most items are neither, and take only this one test.
+                inside.extend(item.values() if isinstance(item, dict) else item)
+        level = inside
 
 
 def text_size(value: Any) -> int:
-    return sum(len(x) for level in levels(value) for x in level if isinstance(x, str | bytes))
+    """Return the total length of the strings and bytes within a value, without the keys of its objects."""
+    return sum(len(item) for level in levels(value) for item in level if isinstance(item, str | bytes))
 
 
 def check_depth(value: Any) -> None:
@@ -49,7 +56,9 @@ def _integer(digits: str) -> int:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
-    for key, value in pairs if len(result) < len(pairs) else ():
+    if len(result) == len(pairs):
+        return result
+    for key, value in pairs:
         if result[key] != value:
             raise PastLimit(f"it has the key '{key[:60]}' twice, with different values")
     return result
@@ -59,7 +68,7 @@ DECODER = json.JSONDecoder(parse_int=_integer, object_pairs_hook=_object)
 
 
 def parse_json(text: str) -> Any:
-    """Raises a `ValueError` that names the cause."""
+    """Parse JSON within the limits, or raise a `ValueError` that names the cause."""
     try:
         value = DECODER.decode(text)
     except RecursionError:

@@ -1,4 +1,8 @@
-"""Tensors that wait in host memory, with their copies on a stream of their own."""
+"""Tensors that wait in host memory until the device needs them again.
+
+A `Shelf` keeps tensors by name on the device. A `HostShelf` has the same methods, and keeps the tensors in pinned pages
+from a `HostPages`. The copies run on a separate stream, so they overlap with computation.
+"""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -19,8 +23,10 @@ class HostPages:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.streams = device, torch.get_device_module(device)
-        self.side = self.streams.Stream()  # all copies queue on it, so none overwrites a page that is still being read
+        self.device = device
+        self.streams = torch.get_device_module(device)
+        # All copies queue on this one stream, so no copy overwrites a page that is still being read.
+        self.side = self.streams.Stream()
         self.free: list[Tensor] = []
 
     def take(self) -> Tensor:
@@ -41,7 +47,7 @@ class HostPages:
         self.free += [page for page in pages if len(page) == PAGE_BYTES]
 
     def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
-        """Start copying each (target, source). Returns the event that ends it."""
+        """Start copying each (target, source) pair, and return the event that marks the end of the copies."""
         self.side.wait_stream(self.streams.current_stream())
         with self.streams.stream(self.side):
             for target, source in pairs:
@@ -49,6 +55,7 @@ class HostPages:
         return self.side.record_event()
 
     def wait(self, event: Any) -> None:
+        """Make the current stream wait for the copies that `event` ends. The host does not wait."""
         self.streams.current_stream().wait_event(event)
 
 
@@ -64,31 +71,37 @@ class Shelf:
         self._tensors: dict[Hashable, Tensor] = {}
 
     def put(self, name: Hashable, tensor: Tensor) -> None:
-        self.shapes[name], self._tensors[name] = tensor.shape, tensor
+        self.shapes[name] = tensor.shape
+        self._tensors[name] = tensor
 
     def announce(self, name: Hashable) -> None:
-        """Say that `get` will soon ask for it."""
+        """Say that `get` will soon ask for this tensor, so that a copy to the device can start early."""
 
     def get(self, name: Hashable) -> Tensor:
-        """Whoever changes it must `put` it back."""
+        """Return a tensor on the device. Whoever changes the tensor must `put` it back."""
         return self._tensors[name]
 
     def drop(self, name: Hashable) -> None:
-        del self.shapes[name], self._tensors[name]
+        del self.shapes[name]
+        del self._tensors[name]
 
 
 class HostShelf(Shelf):
-    """The same in host memory. A copy out overlaps whatever comes before the next `put`."""
+    """A shelf whose tensors wait in host memory. A copy to the host overlaps whatever comes before the next `put`."""
 
     def __init__(self, host: HostPages) -> None:
-        self.host, self.shapes = host, {}
-        self._parked: dict[Hashable, tuple[torch.dtype, list[Tensor]]] = {}
+        self.host = host
+        self.shapes = {}
+        self._parked: dict[Hashable, tuple[torch.dtype, list[Tensor]]] = {}  # Each tensor's type and pages.
+        # These hold a device tensor whose copy is under way, with the event that ends the copy.
         self._arriving: dict[Hashable, tuple[Tensor, Any]] = {}
         self._leaving: tuple[Tensor, Any] | None = None
 
     def _pairs(self, name: Hashable, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
-        pages = self._parked[name][1]
-        return [(page[: len(x)], x) for page, x in zip(pages, as_bytes(tensor).split(PAGE_BYTES), strict=True)]
+        """Pair each page of `name` with the bytes of `tensor` that belong on that page."""
+        _, pages = self._parked[name]
+        parts = as_bytes(tensor).split(PAGE_BYTES)
+        return [(page[: len(part)], part) for page, part in zip(pages, parts, strict=True)]
 
     def put(self, name: Hashable, tensor: Tensor) -> None:
         if name not in self.shapes:
@@ -100,8 +113,10 @@ class HostShelf(Shelf):
 
     def announce(self, name: Hashable) -> None:
         if name not in self._arriving:
-            tensor = torch.empty(self.shapes[name], dtype=self._parked[name][0], device=self.host.device)
-            self._arriving[name] = tensor, self.host.copy((x, page) for page, x in self._pairs(name, tensor))
+            dtype, _ = self._parked[name]
+            tensor = torch.empty(self.shapes[name], dtype=dtype, device=self.host.device)
+            event = self.host.copy((part, page) for page, part in self._pairs(name, tensor))
+            self._arriving[name] = tensor, event
 
     def get(self, name: Hashable) -> Tensor:
         self.announce(name)

@@ -22,14 +22,17 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
                 import pyarrow
 
                 data = io.BufferedReader(pyarrow.input_stream(file, compression=codec))
-            yield io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="surrogateescape")
+            encoding = json.detect_encoding(data.peek(4)[:4])
+            yield io.TextIOWrapper(data, encoding, errors="surrogateescape")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read {path}: {error}. Check that the file is there and is whole.") from error
 
 
 def kind_of(path: Path) -> str:
-    """A file's extension, under any compression."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+    """Return a file's extension under any compression, such as ".jsonl" for "books.jsonl.gz"."""
+    if path.suffix.lower() in COMPRESSED:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def is_valid(text: str) -> bool:

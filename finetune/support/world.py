@@ -22,17 +22,22 @@ T = TypeVar("T")
 
 @functools.cache
 def _group(members: tuple[tuple[int, ...], ...], seconds: float, backend: str | None, _purpose: str) -> Any:
-    """Every rank makes every group, in the same order, and gets its own."""
+    """Make a process group for each tuple in `members`, and return the group that this rank is in.
+
+    Every rank must make every group, in the same order. `_purpose` only keeps the cache's entries apart.
+    """
     timeout = timedelta(seconds=seconds)
     return dist.new_subgroups_by_enumeration([list(ranks) for ranks in members], timeout, backend)[0]
 
 
 @dataclass(frozen=True)
 class World:
+    """This rank's view of the job. All ranks must call a method that communicates together."""
+
     launch: Launch
     device: torch.device
-    timeout: float
-    save_timeout: float
+    timeout: float  # The seconds that a collective may wait.
+    save_timeout: float  # The seconds that a rank may wait while others save.
 
     @property
     def rank(self) -> int:
@@ -43,11 +48,14 @@ class World:
         return self.launch.ranks
 
     def split(self, members: Sequence[Sequence[int]], purpose: str) -> Any:
-        """This rank's group, for tensors on the device. A purpose has its own, so that its traffic never queues."""
+        """Return this rank's group among `members`, for tensors on the device.
+
+        Each purpose gets a separate group, so that its traffic never queues behind that of another purpose.
+        """
         return _group(tuple(map(tuple, members)), self.timeout, None, purpose)
 
     def on_host(self, seconds: float, purpose: str = "agree", size: int | None = None) -> Any:
-        """A gloo group of `size` neighbours, by default of all ranks. Waiting on it never waits for the GPU."""
+        """Return a gloo group of `size` neighbours, by default of all ranks. Waiting on it never waits for the GPU."""
         size = size or self.size
         members = tuple(tuple(range(start, start + size)) for start in range(0, self.size, size))
         return _group(members, seconds, "gloo", purpose)
@@ -90,12 +98,33 @@ class World:
 
     def share_cores(self) -> None:
         """Divide the node's cores among its ranks. On torchrun's one thread, an offloaded AdamW is very slow."""
-        mine = socket.gethostname(), host.core_ids()
-        sharing = self.gather(mine).count(mine)
+        cores = socket.gethostname(), host.core_ids()
+        sharing = self.gather(cores).count(cores)  # This many ranks run on the same cores.
         asked = os.environ.get("OMP_NUM_THREADS", "")
         from_torchrun = asked == "1" and self.launch.launcher == "torchrun" and self.launch.local_ranks > 1
         chosen = int(asked) if asked.isdigit() and not from_torchrun else host.cores() // sharing
         torch.set_num_threads(max(1, chosen))
+
+
+def _meet(launch: Launch, backend: str, timeout: float) -> None:
+    """Start the process group of a job that has several ranks."""
+    address, port = rendezvous(launch)
+    # accelerate reads these variables too.
+    os.environ.update(
+        MASTER_ADDR=address,
+        MASTER_PORT=str(port),
+        RANK=str(launch.rank),
+        WORLD_SIZE=str(launch.ranks),
+        LOCAL_RANK=str(launch.local_rank),
+        LOCAL_WORLD_SIZE=str(launch.local_ranks),
+    )
+    try:
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+    except RuntimeError as error:
+        raise RunError(
+            f"Not all {launch.ranks} ranks met at {address}:{port} within {timeout:.0f} s: {first_line(error)}\n"
+            "Check that every node started and can reach that address. ddp_timeout sets the wait."
+        ) from error
 
 
 def join(launch: Launch, timeout: float, save_timeout: float, use_cpu: bool = False) -> World:
@@ -104,26 +133,15 @@ def join(launch: Launch, timeout: float, save_timeout: float, use_cpu: bool = Fa
     if not dist.is_initialized():
         _group.cache_clear()
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-        backend = (
-            "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-        )
+        backend = "gloo"
+        if device.type != "cpu":
+            backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
         if launch.ranks == 1:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         else:
-            address, port = rendezvous(launch)
-            # accelerate reads these too.
-            names = "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-            values = address, port, launch.rank, launch.ranks, launch.local_rank, launch.local_ranks
-            os.environ.update(zip(names, map(str, values), strict=True))
-            try:
-                dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
-            except RuntimeError as error:
-                raise RunError(
-                    f"Not all {launch.ranks} ranks met at {address}:{port} within {timeout:.0f} s: "
-                    f"{first_line(error)}\n"
-                    "Check that every node started and can reach that address. ddp_timeout sets the wait."
-                ) from error
+            _meet(launch, backend, timeout)
     world = World(launch, device, timeout, save_timeout)
+    # Making a group takes all ranks, so these two are made now, while the ranks are together.
     world.on_host(timeout)
     world.on_host(save_timeout)
     return world
