@@ -95,7 +95,7 @@ class ModelSpec:
             values.setdefault("tie_word_embeddings", is_tied)
         if self.values["model_type"] == "gemma3":  # The multimodal class of Gemma 3 ignores this setting.
             values["final_logit_softcapping"] = None
-        if values["model_type"] == "mistral" and "layer_types" in values:  # transformers reads such a file so too.
+        if values["model_type"] == "mistral" and "layer_types" in values:  # transformers does the same.
             values["model_type"] = "ministral"
         try:
             config = AutoConfig.for_model(**values)

@@ -116,7 +116,10 @@ def with_overrides(source: dict[str, Any], changes: dict[str, Any]) -> dict[str,
     values = source | changes
     ropes = _ropes_by_layer_type(values)
     if ropes:
-        rope_changes = {key: values.pop(key) for key in ("rope_theta", "rope_scaling") if key in changes}
+        rope_changes: dict[str, Any] = {}
+        for key in ("rope_theta", "rope_scaling"):
+            if key in changes:
+                rope_changes[key] = values.pop(key)
         changed = with_overrides(plain_rope({"rope_parameters": ropes.get(_GLOBAL)}), rope_changes)
         scaling = changed.pop("rope_scaling", None) or {"rope_type": "default"}
         global_rope = scaling | changed
