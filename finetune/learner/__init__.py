@@ -1,1 +1,1 @@
-"""A sharded model that learns from documents. It knows nothing of shards, of an order of rows or of a run folder."""
+"""The Learner is a sharded model that learns from documents. It knows no shards, order of rows or run folder."""

@@ -1,5 +1,6 @@
-"""Examples as a script gives them -> documents. They have the form of the token records that `finetune pack` reads."""
+"""Turns a script's examples into documents. An example has the form of a token record that `finetune pack` reads."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,38 +18,52 @@ def _numbers(value: Any) -> np.ndarray:
     return np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value)
 
 
-def _parts(example: Any, vocabulary: int, marker: tuple[int, ...]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each of its documents' ids, and the positions of their targets."""
+def _documents_of(example: Any, vocabulary: int, marker: tuple[int, ...]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return the ids and the target positions of each document in an example. A bad example raises `ValueError`."""
     if not isinstance(example, Mapping) or "input_ids" not in example:
         raise ValueError('it should be a mapping such as {"input_ids": [...], "mask": [...]}')
     ids = _numbers(example["input_ids"])
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise ValueError("its 'input_ids' should be a flat list of whole numbers")
-    spans, mask = documents_and_targets(ids, {name: _numbers(example[name]) for name in COLUMNS if name in example})
-    if mask is None and (others := [name for name in example if may_mark_targets(name, [])]):
-        raise ValueError(f"its '{others[0]}' may say which tokens are targets. Give them as 'mask' or 'labels'")
-    parts = []
+    columns = {name: _numbers(example[name]) for name in COLUMNS if name in example}
+    spans, mask = documents_and_targets(ids, columns)
+    if mask is None:
+        possible_masks = [name for name in example if may_mark_targets(name, [])]
+        if possible_masks:
+            raise ValueError(
+                f"its '{possible_masks[0]}' may say which tokens are targets. Give them as 'mask' or 'labels'"
+            )
+    documents = []
     for start, end in spans:
-        own, targets = ids[start:end], np.arange(1, end - start)
-        targets = targets if mask is None else targets[mask[start + 1 : end]]
-        if not 0 <= own.min() <= own.max() < vocabulary:
+        tokens = ids[start:end]
+        targets = np.arange(1, end - start)  # Nothing predicts a document's first token.
+        if mask is not None:
+            targets = targets[mask[start + 1 : end]]
+        if not 0 <= tokens.min() <= tokens.max() < vocabulary:
             raise ValueError(f"it has ids beyond the model's vocabulary of {vocabulary:,}. Use the model's tokenizer")
-        if marker and len(targets) and targets[0] <= marker_start(own, marker):
+        if marker and len(targets) and targets[0] <= marker_start(tokens, marker):
             raise ValueError("the adapter's marker does not come before all of its targets. Move it, or mask them")
-        parts.append((own.astype(np.int32), targets))
-    return parts
+        documents.append((tokens.astype(np.int32), targets))
+    return documents
 
 
 def read_examples(
     examples: Sequence[Any], vocabulary: int, marker: tuple[int, ...]
 ) -> tuple[list[Document], list[int]]:
-    """The documents that have targets, weighted for the mean; and the number of targets in each example."""
-    each = []
+    """Return the documents that have targets, and the number of targets in each example.
+
+    The documents are weighted so that the loss is the mean over all targets.
+    """
+    by_example = []
     for number, example in enumerate(examples):
         try:
-            each.append(_parts(example, vocabulary, marker))
+            by_example.append(_documents_of(example, vocabulary, marker))
         except ValueError as error:
             raise UserError(f"Example {number}: {error}.") from None
-    counts = [sum(len(targets) for _, targets in parts) for parts in each]
-    in_turn, weight = (part for parts in each for part in parts), 1 / max(1, sum(counts))
-    return [Document(ids, targets, weight, n) for n, (ids, targets) in enumerate(in_turn) if len(targets)], counts
+    counts = [sum(len(targets) for _, targets in of_example) for of_example in by_example]
+    weight = 1 / max(1, sum(counts))
+    documents = []
+    for number, (ids, targets) in enumerate(itertools.chain.from_iterable(by_example)):
+        if len(targets):
+            documents.append(Document(ids, targets, weight, number))
+    return documents, counts

@@ -1,4 +1,4 @@
-"""The optimizer: the default one, the checks on a user's own, and its state in a checkpoint."""
+"""Builds the default optimizer, checks a user's optimizer, and carries the state of either through a checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ Parameters = dict[str, nn.Parameter]
 
 
 class AdamSettings(Protocol):
-    """A recipe has these, and so do the stock Trainer's arguments."""
+    """The settings of AdamW. A recipe has them, and so do the stock Trainer's arguments."""
 
     learning_rate: float
     adam_beta1: float
@@ -42,7 +42,10 @@ def decayed_names(model: nn.Module) -> list[str]:
 
 
 def parameter_groups(parameters: Parameters, decayed: Iterable[str], weight_decay: float) -> list[dict[str, Any]]:
-    """Frozen parameters are included, and get no state, so that they can be unfrozen later."""
+    """Return one group with weight decay and one without.
+
+    Frozen parameters are included, and get no state, so that they can be unfrozen later.
+    """
     decayed = set(decayed)
     return [
         {"params": [each for name, each in parameters.items() if name in decayed], "weight_decay": weight_decay},
@@ -99,6 +102,7 @@ def take_first_step(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _is_like(value: object, parameter: Any) -> bool:
+    """Return whether a value is an fp32 tensor with the parameter's shape and sharding."""
     is_sharded_alike = isinstance(value, DTensor) and value.placements == parameter.placements
     return (
         is_sharded_alike
@@ -111,7 +115,7 @@ def _is_like(value: object, parameter: Any) -> bool:
 
 
 def _is_scalar(value: object) -> bool:
-    """Whether an entry of an optimizer's state is stored in the manifest, and not as a sharded tensor."""
+    """Return whether an entry of an optimizer's state is stored in the manifest, and not as a sharded tensor."""
     return isinstance(value, int | float | None) or (type(value) is Tensor and value.ndim == 0)
 
 
@@ -137,7 +141,7 @@ def state_tensors(parameters: Parameters, optimizer: torch.optim.Optimizer) -> d
 
 
 def describe_optimizer(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Return the rest of the state, for the manifest. Each parameter has its own step, since some may be frozen."""
+    """Return the optimizer's class and scalars, for the manifest. Step counts differ, since parameters may be frozen."""
     scalars: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, key, value in _entries(parameters, optimizer):
         if _is_scalar(value):
@@ -159,7 +163,8 @@ def load_optimizer(checkpoint: Checkpoint, parameters: Parameters, optimizer: to
     """Give the optimizer the state that the checkpoint has, in place of its own."""
     check_optimizer_class(checkpoint, optimizer)
     tensor_keys: dict[str, list[str]] = defaultdict(list)
-    for key, _, name in (entry.partition("/") for entry in checkpoint.manifest["tensors"]):
+    for entry in checkpoint.manifest["tensors"]:
+        key, _, name = entry.partition("/")
         if key != "weight":
             tensor_keys[name].append(key)
     groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}

@@ -1,9 +1,9 @@
-"""A step's micro-batches through the engine, under any objective.
+"""Takes a step's micro-batches through the engine, under any objective.
 
 A loss that is a function of the targets' log-probabilities is differentiated on the host. The cross-entropy with the
 weights -dL/dlogp then has its gradient, and adds up over ranks and micro-batches as any other does. Those weights need
 the log-probabilities of all documents that the loss couples. So a micro-batch that is coupled with a later one first
-runs forward only, and comes again at the end. So does one whose own chunks are coupled.
+runs forward only, and comes again at the end. So does a micro-batch whose chunks are coupled with each other.
 
     micro-batch     1        2        3                        1           2
     runs            forward  forward  forward and backward     both again  both again
@@ -26,57 +26,76 @@ from finetune.support.errors import UserError
 
 @dataclass(frozen=True)
 class Outcome:
-    shares: list[Tensor]  # their sum over all ranks is the loss
+    """What this rank knows of a step's loss after the step has run."""
+
+    shares: list[Tensor]  # The loss is the sum of these scalars over all ranks.
     metrics: dict[str, float] = field(default_factory=dict)
 
 
+def _count_targets(step: Step) -> int:
+    return sum(len(document.targets) for document in step.documents)
+
+
 class _LogProbs:
-    """In an objective's place, it collects every target's log-probability on every rank."""
+    """Stands in for an objective in the engine, and collects every target's log-probability on every rank."""
 
     def __init__(self, engine: Engine, step: Step, objective: Objective) -> None:
-        self.world, self.documents, self.objective = engine.mesh.world, step.documents, objective
-        self.values = np.zeros(sum(len(document.targets) for document in step.documents), np.float32)
+        self.world = engine.mesh.world
+        self.documents = step.documents
+        self.objective = objective
+        # Both arrays have the shape (targets,). A target's weight is -dL/dlogp.
+        self.values = np.zeros(_count_targets(step), np.float32)
         self.weights = np.zeros_like(self.values)
-        self.is_complete = False
+        self.is_complete = False  # True once every target is scored, and the weights are final.
 
     def differentiate(self) -> None:
-        """Terms whose documents have not all been scored get wrong weights, which are not yet used."""
+        """Compute the step's loss from the values so far, and set `weights` and `outcome`.
+
+        A term of the loss whose documents have not all been scored gets wrong weights, which are not used yet.
+        """
         leaf = torch.tensor(self.values, requires_grad=True)
+        counts = [len(document.targets) for document in self.documents]
         with torch.enable_grad():
-            found = self.objective.step_loss(list(leaf.split([len(d.targets) for d in self.documents])), self.documents)
-            loss, metrics = found if isinstance(found, tuple) else (found, {})
+            result = self.objective.step_loss(list(leaf.split(counts)), self.documents)
+            loss, metrics = result if isinstance(result, tuple) else (result, {})
             if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
                 raise UserError(
                     "The loss must be a tensor of one number, computed from log_probs by torch's functions."
                 )
-            self.weights = -torch.autograd.grad(loss, leaf, materialize_grads=True)[0].numpy()
-        share = loss.detach().reshape(()).float().to(self.world.device) * (self.world.rank == 0)
+            (gradient,) = torch.autograd.grad(loss, leaf, materialize_grads=True)
+            self.weights = -gradient.numpy()
+        # Every rank has the whole loss, so only rank 0's copy counts in the sum over ranks.
+        factor = 1 if self.world.rank == 0 else 0
+        share = loss.detach().reshape(()).float().to(self.world.device) * factor
         self.outcome = Outcome([share], {name: torch.as_tensor(value).item() for name, value in metrics.items()})
 
     def _weights(self, predictions: Predictions) -> Tensor:
-        own, labels = predictions.targets, predictions.labels
-        return to_device(
-            np.bincount(own.prediction, self.weights[own.entry], len(labels)), labels.device, torch.float32
-        )
+        """Return each prediction's weight, which is the sum over the targets that share the prediction."""
+        targets = predictions.targets
+        labels = predictions.labels
+        sums = np.bincount(targets.prediction, self.weights[targets.entry], len(labels))
+        return to_device(sums, labels.device, torch.float32)
 
     def loss(self, head: Head, hidden: Tensor, predictions: Predictions) -> Tensor:
+        """Return a scalar that has the gradient of the step's loss. Its value is not that loss."""
         if self.is_complete:
             return head.cross_entropy(hidden, predictions.labels, self._weights(predictions))
-        found, own = head.log_probabilities(hidden, predictions.labels), predictions.targets
-        mine = np.zeros_like(self.values)
-        mine[own.entry] = found.detach().cpu().numpy()[own.prediction]
-        self.values += self.world.add_up(mine)  # one rank has each, and the others have 0
+        log_probs = head.log_probabilities(hidden, predictions.labels)
+        targets = predictions.targets
+        on_this_rank = np.zeros_like(self.values)
+        on_this_rank[targets.entry] = log_probs.detach().cpu().numpy()[targets.prediction]
+        self.values += self.world.add_up(on_this_rank)  # One rank has each value, and the others have 0.
         if not torch.is_grad_enabled():
-            return found.sum()
+            return log_probs.sum()
         self.differentiate()
-        return -(found * self._weights(predictions)).sum()
+        return -(log_probs * self._weights(predictions)).sum()
 
 
 class _States:
-    """Likewise, it collects every target's last hidden state."""
+    """Stands in for an objective in the engine, and collects the last hidden state of each of this rank's targets."""
 
     def __init__(self, step: Step, width: int) -> None:
-        self.values = np.zeros((sum(len(document.targets) for document in step.documents), width), np.float32)
+        self.values = np.zeros((_count_targets(step), width), np.float32)
 
     def loss(self, head: Head, hidden: Tensor, predictions: Predictions) -> Tensor:
         self.values[predictions.targets.entry] = hidden.float().cpu().numpy()[predictions.targets.prediction]
@@ -85,7 +104,7 @@ class _States:
 
 @torch.no_grad()
 def score(engine: Engine, step: Step, before_pass: BeforePass, states: bool = False) -> np.ndarray:
-    """The log-probability of every target in turn, or its last hidden state."""
+    """Return every target's log-probability, (targets,), or with `states` its last hidden state, (targets, width)."""
     width = engine.model.get_output_embeddings().weight.shape[1]
     collector: _States | _LogProbs = _States(step, width) if states else _LogProbs(engine, step, Objective())
     for batch in step.micro_batches:
@@ -94,11 +113,12 @@ def score(engine: Engine, step: Step, before_pass: BeforePass, states: bool = Fa
 
 
 def run_step(engine: Engine, step: Step, objective: Objective, before_pass: BeforePass) -> Outcome:
-    """With gradients on, the step's are added to those that are there."""
+    """Run a step's micro-batches. If gradients are enabled, add the step's gradient to the gradient so far."""
     if not objective.has_step_loss or not step.documents:
         return Outcome([engine.run(batch, objective, before_pass, step.documents) for batch in step.micro_batches])
 
-    log_probs, waiting = _LogProbs(engine, step, objective), step.waiting(objective.terms)
+    log_probs = _LogProbs(engine, step, objective)
+    waiting = step.waiting(objective.terms)
     for batch, waits in zip(step.micro_batches, waiting, strict=True):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not waits):
             engine.run(batch, log_probs, before_pass)

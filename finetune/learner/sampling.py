@@ -1,4 +1,4 @@
-"""What it takes to sample from a model while it trains."""
+"""Prepares the prompts and the sharded weights for sampling from a model while it trains."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,7 +18,8 @@ from finetune.support.errors import UserError
 def prompt_ids(number: int, given: Any, encoder: ChatEncoder, vocabulary: int) -> np.ndarray:
     """Return the tokens of a prompt that is given as a question, a chat, a record or token ids."""
     if isinstance(given, str | dict) or (len(given) and isinstance(given[0], dict)):
-        record = Record(f"Prompt {number}", {"prompt": given} if isinstance(given, str) else given, 0)
+        value = {"prompt": given} if isinstance(given, str) else given
+        record = Record(f"Prompt {number}", value, 0)
         return read_prompts([record], Fields(), encoder)[0].ids
     ids = np.array(given.tolist() if hasattr(given, "tolist") else given)
     if ids.ndim != 1 or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocabulary:
@@ -36,7 +37,8 @@ def decoding(engine: Engine, has_room: bool, fsdp: str) -> Iterator[Callable[[li
     usually_kept = "shard_grad_op" in fsdp
 
     def agree(tokens: list[int]) -> list[int]:
-        return [int(token) for token in world.all_max(tokens if world.rank == 0 else [0] * len(tokens))]
+        offered = tokens if world.rank == 0 else [0] * len(tokens)
+        return [int(token) for token in world.all_max(offered)]
 
     def keep_weights(keep: bool) -> None:
         keep_gathered(engine.decoder, keep or usually_kept)

@@ -26,6 +26,7 @@ _OTHER_KEYS = (
 
 
 def learner_recipe(model: str | os.PathLike[str], settings: dict[str, Any]) -> Recipe:
+    """Return the recipe of a Learner, and refuse settings that only the training loop would use."""
     for key in settings:
         name = known_key(key)
         if section_of(KEYS[name]) not in (MODEL, ADAPTER, LAYOUT) and name not in _OTHER_KEYS:
@@ -41,6 +42,7 @@ def check_model(model: Model, training: bool = True) -> Weights:
 
 
 def join_for(recipe: Recipe, launch: Launch) -> World:
+    """Meet the other ranks, with the recipe's timeouts and its choice of device."""
     return join(launch, recipe.ddp_timeout, recipe.save_timeout, recipe.trainer_args.get("use_cpu", False))
 
 
@@ -63,5 +65,12 @@ def make_planner(recipe: Recipe, layout: Layout, spec: ModelSpec, max_tokens: in
     shape = shape_of(spec)
     cost = pair_cost(shape)
     return Planner(
-        layout, max_tokens, recipe.share_prefixes, cost, shape.window, spec.marker, recipe.chunk_tokens, True
+        layout,
+        max_tokens,
+        recipe.share_prefixes,
+        cost,
+        shape.window,
+        spec.marker,
+        recipe.chunk_tokens,
+        keeps_trees=True,
     )

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning, which is also the base class of every other objective."""
+"""`Objective` is the loss of supervised fine-tuning, and also the base class of every other objective."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +15,14 @@ from finetune.engine.head import Head
 from finetune.support.errors import UserError
 from finetune.support.measure import Better, Measure
 
-StepLoss = Tensor | tuple[Tensor, dict[str, Any]]  # a scalar, perhaps with metrics
+StepLoss = Tensor | tuple[Tensor, dict[str, Any]]  # A step's loss is a scalar, which may come with metrics.
 
 
 class Student(Protocol):
     """What an objective may ask of the model that trains. All ranks ask together, and get the same answers."""
 
     def losses(self, step: Step) -> np.ndarray:
-        """The cross-entropy of every target of `step.documents` in turn, under the present weights."""
+        """Return the cross-entropy of every target of `step.documents` under the present weights, as (targets,)."""
 
     def arrange(self, documents: list[Document]) -> Step:
         """Plan a step of other documents, or of the same ones with other targets or weights."""
@@ -30,9 +30,11 @@ class Student(Protocol):
 
 @dataclass(frozen=True)
 class Prepared:
-    step: Step  # to train on
-    scored: Work = field(default_factory=Work)  # what was also run forward, for the count of FLOPs
-    metrics: dict[str, float] = field(default_factory=dict)  # more figures for the step's line
+    """The result of `Objective.prepare`."""
+
+    step: Step  # This step is the one that is trained on.
+    scored: Work = field(default_factory=Work)  # This work was also run forward, and counts towards the FLOPs.
+    metrics: dict[str, float] = field(default_factory=dict)  # These figures join the step's line of metrics.
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,10 @@ class SecondModel:
     """A model that scores the data once, before training. Each document gets its scores as the column named `role`."""
 
     role: str
-    name: str | None = None  # None for the starting model
-    gives_states: bool = False  # each target's last hidden state, in place of its log-probability
-    is_wanted: Callable[[dict[str, Any]], bool] = lambda _columns: True  # for a document with these columns
+    name: str | None = None  # None means the model that the run starts from.
+    gives_states: bool = False  # If True, a target's score is its last hidden state, and not its log-probability.
+    # This function gets a document's columns, and says whether the document needs scores.
+    is_wanted: Callable[[dict[str, Any]], bool] = lambda _columns: True
 
 
 @dataclass(frozen=True)
@@ -55,55 +58,140 @@ class ColumnAdvice:
 
 
 class Objective:
-    """The weighted cross-entropy of the targets. For another loss, override either `step_loss` or `loss`."""
+    """The loss that a step minimises. This base class gives the weighted cross-entropy of the targets.
 
-    columns: tuple[str, ...] = ()  # that every document must have
+    For another loss, subclass it and override one of two methods. `step_loss` sees the log-probabilities of the whole
+    step, so it may compare documents. `loss` sees one micro-batch's hidden states, so it may use the whole vocabulary.
+
+    Attributes:
+        columns: The names of the columns that every document must have.
+        column_advice: What to tell a user whose data lacks a column, by the column's name.
+        higher_is_better: The names of the metrics that should rise. `finetune report` ranks runs only by metrics that
+            are named here or in `lower_is_better`.
+        lower_is_better: The names of the metrics that should fall.
+        independent_of_settings: The names of the metrics that mean the same under any settings of the objective.
+        terms: Which documents `step_loss` couples. It is "step" for all of them, "document" for none, or the name of
+            a column in which coupled documents agree. The fewer are coupled, the fewer micro-batches run twice.
+        second_model: A model that scores the data once before training, such as a teacher or a reference.
+        second_head: The head of a second model that gives hidden states. The run sets it before it calls `begin`.
+        scores_first: Whether `prepare` runs the whole step forward, which `finetune plan` then counts.
+
+    Example:
+        >>> class Focal(Objective):
+        ...     def loss(self, head, hidden, predictions):
+        ...         log_p = head.log_probabilities(hidden, predictions.labels)
+        ...         return -((1 - log_p.exp()) ** 2 * log_p * predictions.weights).sum()
+        >>> Trainer(load_recipe("bookclaim.yaml"), objective=Focal()).train()
+    """
+
+    columns: tuple[str, ...] = ()
     column_advice: ClassVar[dict[str, ColumnAdvice]] = {}
-    # The names of its metrics, by which way is better. `finetune report` ranks runs only by those that are named here.
     higher_is_better: tuple[str, ...] = ()
     lower_is_better: tuple[str, ...] = ()
-    independent_of_settings: tuple[str, ...] = ()  # The metrics that mean the same under any of its settings.
-    terms = "step"  # which documents `step_loss` couples, as `Step.waiting` explains. The fewer, the less is repeated
+    independent_of_settings: tuple[str, ...] = ()
+    terms = "step"
     second_model: SecondModel | None = None
-    second_head: Head | None = None  # that of a second model which gives states, from `begin` on
-    scores_first = False  # whether `prepare` runs the whole step forward, which `finetune plan` then counts
+    second_head: Head | None = None
+    scores_first = False
 
     def check_recipe(self, recipe: Recipe) -> None:
-        """Raise a `UserError` if the objective's settings, or the recipe's others, cannot work with it."""
+        """Raise a `UserError` if the objective cannot work with its settings or with the recipe. Return nothing.
+
+        This is called when the objective is built from the recipe's `objective` key.
+
+        Args:
+            recipe: All settings of the run.
+
+        Example:
+            >>> def check_recipe(self, recipe):
+            ...     if not recipe.token_scaled_loss:
+            ...         raise UserError("This objective takes its own mean. Set token_scaled_loss true.")
+        """
 
     def begin(self) -> None:
-        """Called on every rank at the start of each attempt, before the model's weights load."""
+        """Set up whatever the objective needs during training. This takes no arguments, and returns nothing.
+
+        Every rank calls it at the start of each attempt, so also on a resume, before the model's weights load.
+
+        Example:
+            >>> def begin(self):
+            ...     self.token_weights = torch.load("token_weights.pt")
+        """
 
     def prepare(self, step: Step, student: Student) -> Prepared:
-        """Called on every rank before a step's first micro-batch."""
+        """Return the step to train on, as a `Prepared`. By default that is the given step.
+
+        Every rank calls this before a step's first micro-batch, and all ranks must make the same choice.
+
+        Args:
+            step: The step as it was planned. `step.documents` holds the documents of all ranks.
+            student: The model that trains. It can score a step, and plan a step of other documents.
+
+        Example:
+            >>> def prepare(self, step, student):
+            ...     short = [document for document in step.documents if len(document.targets) <= 100]
+            ...     return Prepared(student.arrange(short))
+        """
         return Prepared(step)
 
     def step_loss(self, log_probs: list[Tensor], documents: list[Document]) -> StepLoss:
-        """The whole step's loss, from a tensor for each document. Any function is exact on any layout."""
+        """Return the whole step's loss as a scalar tensor, or a pair of that loss and a mapping of metrics.
+
+        Any differentiable function of `log_probs` is exact on any layout. The method may be called several times in a
+        step, at first with zeros for the targets that are not scored yet, so it should have no side effects.
+
+        Args:
+            log_probs: For each document, the log-probabilities of its targets: an fp32 tensor (targets,) on the host.
+            documents: The step's documents in the same order, each with its `ids`, `targets`, `weight` and `columns`.
+
+        Example:
+            >>> def step_loss(self, log_probs, documents):
+            ...     means = torch.stack([of_document.mean() for of_document in log_probs])
+            ...     return -means.mean(), {"worst_document": -means.min()}
+        """
         raise NotImplementedError
 
     def loss(self, head: Head, hidden: Tensor, predictions: Predictions) -> Tensor:
-        """One micro-batch's share of the loss. It is the same on any layout if it is a weighted sum over predictions.
+        """Return this rank's share of the loss in one micro-batch or chunk, as a scalar tensor.
 
-        `hidden` is (predictions, hidden size). Use `head` even when there are none, so that ranks stay in step.
+        The shares are summed. The total is the same on any layout if each share is a weighted sum over predictions.
+
+        Args:
+            head: The model's output layer, which makes the logits one tile at a time. Use it even when there are no
+                predictions, so that the ranks stay in step.
+            hidden: The last hidden states, (predictions, hidden size).
+            predictions: The `labels` and the `weights`, each (predictions,). The weights hold the step's divisor.
+
+        Example:
+            >>> def loss(self, head, hidden, predictions):
+            ...     log_p = head.log_probabilities(hidden, predictions.labels)
+            ...     return -(log_p.clamp(min=-10) * predictions.weights).sum()
         """
         return head.cross_entropy(hidden, predictions.labels, predictions.weights)
 
     def for_validation(self) -> "Objective":
-        """One that has a `step_loss` is validated by that, and any other by the plain cross-entropy."""
+        """Return the objective whose loss validation reports. This takes no arguments.
+
+        By default, an objective that overrides `step_loss` is validated by that loss, and any other objective by the
+        plain cross-entropy.
+
+        Example:
+            >>> def for_validation(self):
+            ...     return self  # Validate by this class's `loss`.
+        """
         return self if self.has_step_loss else Objective()
 
     def count(self, step: Step) -> float:
-        """What the step's loss is a mean over. Validation weighs its batches by that."""
+        """Return how many items the step's loss is a mean over. Validation weighs its batches by that number."""
         return step.work.targets
 
     def likely_kept(self, documents: list[Document]) -> list[Document]:
-        """Those that `prepare` will train on, or as many, for `finetune plan`."""
+        """Return the documents that `prepare` will train on, or as many others, for `finetune plan`."""
         return documents
 
     @property
     def measures(self) -> list[Measure]:
-        """Its metrics, as validation logs them."""
+        """The objective's metrics, as validation logs them."""
         directions: dict[str, Better] = dict.fromkeys(self.higher_is_better, "higher")
         directions |= dict.fromkeys(self.lower_is_better, "lower")
         return [
@@ -113,19 +201,23 @@ class Objective:
 
     @property
     def has_step_loss(self) -> bool:
+        """Whether the objective's class overrides `step_loss`."""
         return type(self).step_loss is not Objective.step_loss
 
     @property
     def is_plain(self) -> bool:
+        """Whether the objective is the plain cross-entropy, and not a subclass."""
         return type(self) is Objective
 
 
 def check_loss_types(objective: str, given: Sequence[str], known: Sequence[str]) -> None:
+    """Refuse a `loss_type` that the named objective does not have."""
     for word in given:
         if word not in known:
             raise UserError(f"loss_type {word} is not one of {objective}'s. Choose from: {', '.join(known)}.")
 
 
 def refuse_row_scaling(objective: str, recipe: Recipe) -> None:
+    """Refuse `token_scaled_loss: false` for an objective that chooses its own divisor."""
     if not recipe.token_scaled_loss:
         raise UserError(f"The objective {objective} takes a mean of its own, so set token_scaled_loss true.")

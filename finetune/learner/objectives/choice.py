@@ -1,4 +1,4 @@
-"""From a recipe's `objective` and its settings to the object, and the checks that compare the built-in objectives."""
+"""Builds the objective that a recipe names, and checks that the recipe's keys and the data's columns suit it."""
 
 import dataclasses
 import inspect
@@ -37,8 +37,9 @@ class Function(Objective):
     function: Callable[..., StepLoss]
 
     def step_loss(self, log_probs: list[Tensor], documents: list[Document]) -> StepLoss:
-        wants_them = "documents" in inspect.signature(self.function).parameters
-        return self.function(log_probs, documents=documents) if wants_them else self.function(log_probs)
+        if "documents" in inspect.signature(self.function).parameters:
+            return self.function(log_probs, documents=documents)
+        return self.function(log_probs)
 
 
 def _keys_of(name: str) -> list[str]:
@@ -58,15 +59,18 @@ def objective_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _refuse_idle_keys(recipe: Recipe) -> None:
-    own = _keys_of(recipe.objective_name)
-    for key in ("objective_args", *(key for name in BUILT_IN for key in _keys_of(name))):
-        if key not in own and getattr(recipe, key) != Recipe.model_fields[key].default:
+    """Refuse a key that is set, but that only another objective would read."""
+    used_keys = _keys_of(recipe.objective_name)
+    built_in_keys = [key for name in BUILT_IN for key in _keys_of(name)]
+    for key in ("objective_args", *built_in_keys):
+        if key not in used_keys and getattr(recipe, key) != Recipe.model_fields[key].default:
             users = " or ".join(name for name in BUILT_IN if key in _keys_of(name)) or "module:name"
             needed = "teacher_name_or_path" if users == "selective" else f"objective {users}"
             raise UserError(f"{key} does nothing without {needed}. Set that, or remove {key}.")
 
 
 def make_objective(recipe: Recipe) -> Objective:
+    """Return the objective that the recipe names, built with the recipe's settings and checked against them."""
     name = recipe.objective_name
     if name not in BUILT_IN and ":" not in name:
         raise UserError(
@@ -83,17 +87,21 @@ def make_objective(recipe: Recipe) -> Objective:
 
 
 def _users_objective(name: str, arguments: dict[str, Any]) -> Objective:
-    found = imported(name, "objective")
-    is_class = isinstance(found, type) and issubclass(found, Objective)
-    if not is_class and (isinstance(found, type) or not callable(found)):
+    """Import `module:name`, which is a subclass of `Objective` or a function, and give it the arguments."""
+    definition = imported(name, "objective")
+    is_class = isinstance(definition, type) and issubclass(definition, Objective)
+    is_function = callable(definition) and not isinstance(definition, type)
+    if not (is_class or is_function):
         raise UserError(f"The objective {name} must be a subclass of finetune.Objective, or a function of log_probs.")
-    signature = inspect.signature(found)
-    handed: dict[str, Any] = {"documents": []} if not is_class and "documents" in signature.parameters else {}
+    signature = inspect.signature(definition)
+    # Empty lists stand in for the `log_probs` and the `documents` that a function gets at each step.
+    positional: list[Any] = [[]] if is_function else []
+    keywords: dict[str, Any] = {"documents": []} if is_function and "documents" in signature.parameters else {}
     try:
-        signature.bind(*([] if is_class else [[]]), **handed, **arguments)
+        signature.bind(*positional, **keywords, **arguments)
     except TypeError as error:
         raise UserError(f"objective_args do not suit {name}: {error}. Correct them.") from None
-    return found(**arguments) if is_class else Function(partial(found, **arguments))
+    return definition(**arguments) if is_class else Function(partial(definition, **arguments))
 
 
 def check_columns(objective: Objective, datasets: list[Dataset], in_validation: bool = False) -> None:
@@ -112,7 +120,7 @@ def check_columns(objective: Objective, datasets: list[Dataset], in_validation: 
                     f"The objective needs {known.holds} throughout, which {place} does not have. {known.to_get_it}."
                 )
         if type(objective) not in BUILT_IN.values():
-            continue
+            continue  # A user's objective may read columns that it does not declare.
         unused = set(dataset.index.columns) - set(needed)
         for name in sorted(unused & advice.keys()):
             raise UserError(

@@ -1,4 +1,4 @@
-"""Distillation by the exact divergence from a teacher, over the whole vocabulary (GKD, arXiv 2306.13649).
+"""Distillation minimises the exact divergence from a teacher, over the whole vocabulary (GKD, arXiv 2306.13649).
 
 A target's last hidden state in the teacher, with the teacher's head, gives its whole distribution. So the teacher
 scores the data beforehand, and only its head stays.
@@ -19,11 +19,17 @@ from finetune.support.errors import UserError
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
+    """Return KL(first || second) for each prediction. Both are log-probabilities, (predictions, vocabulary)."""
     return (first.exp() * (first - second)).sum(-1)
 
 
 @dataclass
 class Distill(Objective):
+    """The generalised Jensen-Shannon divergence between the teacher and the student.
+
+    A `beta` of 0 gives KL(teacher || student), and a `beta` of 1 gives KL(student || teacher).
+    """
+
     teacher_name_or_path: str
     beta: float = 1.0
     temperature: float = 1.0
@@ -39,9 +45,11 @@ class Distill(Objective):
         return self
 
     def _divergence(self, teacher: Tensor, student: Tensor) -> Tensor:
-        """Both are log-probabilities, (predictions, vocabulary)."""
-        if self.beta in (0, 1):
-            return _kl(student, teacher) if self.beta else _kl(teacher, student)
+        """Return each prediction's divergence. The arguments are log-probabilities, (predictions, vocabulary)."""
+        if self.beta == 0:
+            return _kl(teacher, student)
+        if self.beta == 1:
+            return _kl(student, teacher)
         mixture = torch.logaddexp(teacher + math.log(self.beta), student + math.log(1 - self.beta))
         return self.beta * _kl(teacher, mixture) + (1 - self.beta) * _kl(student, mixture)
 
@@ -49,13 +57,17 @@ class Distill(Objective):
         teacher = self.second_head
         assert teacher
         # Targets that share a prediction have the same tokens before them, and so the same state.
-        _, firsts = np.unique(predictions.targets.prediction, return_index=True)
-        states = predictions.column("teacher")[firsts].view(teacher.weight.dtype)
-        common = min(len(head.weight), len(teacher.weight))  # the rest is padding, which no token has
+        _, first_targets = np.unique(predictions.targets.prediction, return_index=True)
+        states = predictions.column("teacher")[first_targets].view(teacher.weight.dtype)
+        # Any further weight rows of the larger head are padding, which no token uses.
+        vocabulary = min(len(head.weight), len(teacher.weight))
 
-        def of_chunk(logits: Tensor, which: slice) -> Tensor:
-            both = teacher.logits(states[which]).float(), logits
-            divergences = self._divergence(*((x[:, :common] / self.temperature).log_softmax(-1) for x in both))
-            return (divergences * predictions.weights[which]).sum()
+        def log_probs(logits: Tensor) -> Tensor:
+            return (logits[:, :vocabulary] / self.temperature).log_softmax(-1)
 
-        return head.sum_over(hidden, of_chunk)
+        def loss_of_tile(student_logits: Tensor, tile: slice) -> Tensor:
+            teacher_logits = teacher.logits(states[tile]).float()
+            divergences = self._divergence(log_probs(teacher_logits), log_probs(student_logits))
+            return (divergences * predictions.weights[tile]).sum()
+
+        return head.sum_over(hidden, loss_of_tile)

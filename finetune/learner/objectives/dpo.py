@@ -31,12 +31,21 @@ DPO_LOSSES = ("sigmoid", "sigmoid_norm", "ipo", "hinge", "apo_zero", "robust", "
 
 
 def _sides(documents: list[Document]) -> np.ndarray:
-    """For each document, twice the number of its pair, plus 1 if it is rejected. A side may be several documents."""
-    seen, pairs, sides = Counter[tuple[object, ...]](), dict[tuple[object, int], int](), []
+    """Number the side of each document. Pair n has the chosen side 2n and the rejected side 2n + 1.
+
+    A side may consist of several documents.
+    """
+    times_seen: Counter[tuple[object, ...]] = Counter()
+    pairs: dict[tuple[object, int], int] = {}
+    sides = []
     for document in documents:
-        pair, chosen = document.columns["pair"], document.columns["chosen"]
-        seen[pair, chosen, len(document.ids)] += 1  # a dataset that is repeated may bring a pair twice
-        sides.append(2 * pairs.setdefault((pair, seen[pair, chosen, len(document.ids)]), len(pairs)) + (not chosen))
+        pair = document.columns["pair"]
+        is_chosen = document.columns["chosen"]
+        # A repeated dataset may bring a pair twice, and each copy then counts as a separate pair.
+        key = pair, is_chosen, len(document.ids)
+        times_seen[key] += 1
+        number = pairs.setdefault((pair, times_seen[key]), len(pairs))
+        sides.append(2 * number if is_chosen else 2 * number + 1)
     if len(set(sides)) < 2 * len(pairs):
         raise UserError("A step holds only one side of a pair. Give both sides one value of `units`, as `pack` does.")
     return np.array(sides)
@@ -44,6 +53,8 @@ def _sides(documents: list[Document]) -> np.ndarray:
 
 @dataclass
 class Dpo(Objective):
+    """A weighted sum of the losses in `loss_type`. The reference is the starting model, unless another is named."""
+
     reference_name_or_path: str | None = None
     beta: float = 0.1
     loss_type: Sequence[str] = ("sigmoid",)
@@ -80,11 +91,14 @@ class Dpo(Objective):
         return len(set(_sides(step.documents))) / 2
 
     def _of_type(self, kind: str, log_probs: Tensor, scores: Tensor, lengths: Tensor) -> Tensor:
-        """Each is (pairs, 2), with the chosen side first."""
+        """Return the loss of one `loss_type`. Each tensor is (pairs, 2), with the chosen side first."""
         if kind == "sft":
             return -log_probs[:, 0].sum() / lengths[:, 0].sum()
-        chosen, rejected = (scores / lengths if kind in ("sigmoid_norm", "ipo") else scores).T
-        margin, wrong = self.beta * (chosen - rejected), self.label_smoothing
+        if kind in ("sigmoid_norm", "ipo"):
+            scores = scores / lengths
+        chosen, rejected = scores.T
+        margin = self.beta * (chosen - rejected)
+        wrong = self.label_smoothing  # This share of the pairs is assumed to have its labels swapped.
         match kind:
             case "ipo":
                 losses = (chosen - rejected - 1 / (2 * self.beta)) ** 2
@@ -102,12 +116,19 @@ class Dpo(Objective):
         sides = torch.from_numpy(_sides(documents))
 
         def by_side(values: list[Tensor]) -> Tensor:
+            """Sum a tensor for each document into one of the shape (pairs, 2)."""
             sums = torch.stack([value.double().sum() for value in values])
             return sums.new_zeros(int(sides.max()) + 1).index_add(0, sides, sums).view(-1, 2)
 
-        own, lengths = by_side(log_probs), by_side(list(map(torch.ones_like, log_probs)))
-        scores = own - by_side([torch.tensor(document.columns["reference"]) for document in documents])
-        weighted = zip(self.loss_type, self.loss_weights or [1.0] * len(self.loss_type), strict=True)
-        loss = torch.stack([weight * self._of_type(kind, own, scores, lengths) for kind, weight in weighted]).sum()
+        policy = by_side(log_probs)
+        lengths = by_side([torch.ones_like(of_document) for of_document in log_probs])
+        reference = by_side([torch.tensor(document.columns["reference"]) for document in documents])
+        scores = policy - reference
+        weights = self.loss_weights or [1.0] * len(self.loss_type)
+        losses = [
+            weight * self._of_type(kind, policy, scores, lengths)
+            for kind, weight in zip(self.loss_type, weights, strict=True)
+        ]
+        loss = torch.stack(losses).sum()
         margins = self.beta * (scores[:, 0] - scores[:, 1])
         return loss, {"accuracy": (margins > 0).double().mean(), "margin": margins.mean()}

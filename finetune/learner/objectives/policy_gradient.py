@@ -35,6 +35,12 @@ def _has_a_gradient(columns: dict[str, Any]) -> bool:
 
 @dataclass
 class PolicyGradient(Objective):
+    """A loss on rollouts with advantages.
+
+    `dapo` clips the ratio to between 1 - `epsilon` and 1 + `epsilon_high`, and `cispo` caps it at `epsilon_high`.
+    Without an `epsilon_high`, both use `epsilon` in its place.
+    """
+
     loss_type: Sequence[str] = ("dapo",)
     epsilon: float = 0.2
     epsilon_high: float | None = None
@@ -60,28 +66,33 @@ class PolicyGradient(Objective):
         return [document for document in documents if _has_a_gradient(document.columns)]
 
     def prepare(self, step: Step, student: Student) -> Prepared:
-        """A rollout with no advantage is not computed. Its targets still count in the others' weights."""
+        """Leave out the rollouts that have no advantage. Their targets still count in the other rollouts' weights."""
         kept = self.likely_kept(step.documents)
         return Prepared(step if len(kept) == len(step.documents) else student.arrange(kept))
 
     def step_loss(self, log_probs: list[Tensor], documents: list[Document]) -> StepLoss:
         def by_target(values: list[Any]) -> Tensor:
-            spread = (np.broadcast_to(value, len(own)) for value, own in zip(values, log_probs, strict=True))
-            return torch.from_numpy(np.concatenate(list(spread), dtype=np.float64))
+            """Join each document's value, a number or one for each target, into an fp64 tensor (targets,)."""
+            spread = [np.broadcast_to(value, len(scores)) for value, scores in zip(values, log_probs, strict=True)]
+            return torch.from_numpy(np.concatenate(spread, dtype=np.float64))
 
-        advantage, sampler = (
-            by_target([each.columns[name] for each in documents]) for name in ("advantage", "sampler")
-        )
-        own, high = torch.cat(log_probs).double(), self.epsilon_high or self.epsilon
-        ratio = (own - sampler).exp()
+        advantage = by_target([document.columns["advantage"] for document in documents])
+        sampler = by_target([document.columns["sampler"] for document in documents])
+        policy = torch.cat(log_probs).double()
+        high = self.epsilon_high or self.epsilon
+        ratio = (policy - sampler).exp()
         match self.loss_type[0]:
             case "cispo":
-                gains, clipped = ratio.detach().clamp(max=high) * advantage * own, (ratio > high) & (advantage > 0)
+                gains = ratio.detach().clamp(max=high) * advantage * policy
+                clipped = (ratio > high) & (advantage > 0)
             case "dapo":
                 gains = torch.minimum(ratio * advantage, ratio.clamp(1 - self.epsilon, 1 + high) * advantage)
                 clipped = gains < ratio * advantage
             case _:
-                gains, clipped = ratio * advantage, torch.zeros_like(ratio)
-        distance = ratio - 1 - (own - sampler)  # its mean estimates the KL divergence of the sampler from the model
+                gains = ratio * advantage
+                clipped = torch.zeros_like(ratio)
+        # The mean of this distance estimates the KL divergence of the sampler from the model.
+        distance = ratio - 1 - (policy - sampler)
         metrics = {"clipped_share": clipped.double().mean(), "sampler_distance": distance.mean()}
-        return -(gains * by_target([document.weight for document in documents])).sum(), metrics
+        weights = by_target([document.weight for document in documents])
+        return -(gains * weights).sum(), metrics
