@@ -1,4 +1,4 @@
-"""Dispatch. A command's module is imported only when it is asked for, so that `--help` is instant."""
+"""The `finetune` command. Each subcommand is a module, which is imported on demand so that `--help` is instant."""
 
 import importlib
 import io
@@ -24,6 +24,9 @@ COMMANDS = {
     "export": "Turn a checkpoint into a Hugging Face model or adapter",
     "doctor": "Check the installation, the devices and a recipe",
 }
+# Shells give these exit statuses to a process that SIGINT or SIGPIPE has ended.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
 
 
 def _usage() -> str:
@@ -34,29 +37,32 @@ def _usage() -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 0, with 2 after a mistake of the user's, or with 1 after any other failure."""
-    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Run a command and return its exit status: 0, or 2 after a user's mistake, or 1 after any other failure."""
+    words = sys.argv[1:] if argv is None else argv
+    name, *rest = words or ["--help"]
     if name in ("-h", "--help", "--version"):
         print(f"long-finetune {__version__}" if name == "--version" else _usage())
         return 0
-    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must print in any locale
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text must print in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         if name not in COMMANDS:
             raise UserError(f"There is no command '{name}'.{nearest(name, COMMANDS)} See `finetune --help`.")
-        return int(importlib.import_module(f"finetune.cli.{name}").main(rest) or 0)
+        module = importlib.import_module(f"finetune.cli.{name}")
+        return int(module.main(rest) or 0)
     except (UserError, RunError) as error:
         return report_error(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # as under `| head`
+        return _INTERRUPTED
+    except BrokenPipeError:  # The reader has gone, as under `| head`. Python's last flush must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _BROKEN_PIPE
 
 
 def report_error(error: Exception) -> int:
+    """Print an error, unless it only echoes another rank's, and return the exit status for it."""
     from finetune.support.console import printable
     from finetune.support.secrets import redact
 

@@ -1,4 +1,4 @@
-"""What `eval` and `generate` have in common: a model, and the records that it is asked."""
+"""`eval` and `generate` both put records to a model. This module has their common flags, and joins their ranks."""
 
 import itertools
 from dataclasses import dataclass
@@ -16,15 +16,19 @@ if TYPE_CHECKING:
     from finetune.models.model import Model
     from finetune.support.world import World
 
-_PATIENCE = 7 * 86400  # The ranks meet only at the start and at the end.
+_TIMEOUT_SECONDS = 1800
+_PATIENCE = 7 * 86400  # A rank waits for up to a week, since the ranks meet only at the start and at the end.
 
 
 def shared_work(command: str) -> str:
+    """Return the help text that says how a command runs on several ranks."""
     return f"Under `torchrun -m finetune {command}`, ranks share the work. Run it again to carry on."
 
 
 @dataclass(frozen=True, kw_only=True)
 class AskingFlags(RecordFlags):
+    """The flags that name a model and the records to put to it."""
+
     model: str = argument("a run, a checkpoint, a model's or an adapter's folder, or a Hub name")
     data: str = flag("the records, in any form that `finetune pack` reads", REQUIRED, metavar="FILE")
     adapter_base: str | None = flag("where an adapter's base model is, if it has moved", metavar="MODEL")
@@ -50,6 +54,7 @@ class AskingFlags(RecordFlags):
         return read_json(manifest) if data.name == HELD_OUT and manifest.exists() else {}
 
     def inputs(self) -> "Inputs":
+        """Open the data. Where the flags name no field, use the one that `pack` was given."""
         from finetune.data.files.inputs import Inputs
 
         as_packed = self._pack_manifest().get("settings", {}).get("fields", {})
@@ -89,8 +94,9 @@ class AskingFlags(RecordFlags):
 
 
 def meet(launch: Launch) -> "World":
+    """Join the other ranks, and divide the node's cores among them."""
     from finetune.support.world import join
 
-    world = join(launch, 1800, _PATIENCE)
+    world = join(launch, _TIMEOUT_SECONDS, _PATIENCE)
     world.share_cores()
     return world

@@ -54,6 +54,8 @@ class Options(AskingFlags):
 
 
 def _output_folder(options: Options, model: "Model", is_sweep: bool) -> Path:
+    """Return the folder for a model's predictions. Its default name tells apart evaluations of different kinds."""
+
     def safe(text: str) -> str:
         return re.sub(r"[^\w.-]+", "_", text)
 
@@ -61,10 +63,14 @@ def _output_folder(options: Options, model: "Model", is_sweep: bool) -> Path:
     model_name = Path(model.name).absolute().name
     is_the_runs_own = model.run and model.run.absolute().name == model_name
     label = safe(data_name if is_the_runs_own else f"{model_name}-{data_name}")
-    label += f"-{safe(options.split)}" if options.split else ""
-    label += "-loss" if options.has_no_replies else ""
-    label += f"-first-{options.limit}" if options.limit else ""
-    label += f"-overrides-{digest(model.overrides)[:6]}" if model.overrides else ""
+    if options.split:
+        label += f"-{safe(options.split)}"
+    if options.has_no_replies:
+        label += "-loss"
+    if options.limit:
+        label += f"-first-{options.limit}"
+    if model.overrides:
+        label += f"-overrides-{digest(model.overrides)[:6]}"
     if options.output_dir:
         folder = options.output_dir / (model_name if is_sweep else "")
     else:
@@ -80,7 +86,10 @@ def _model_names(name: str) -> tuple[list[str], bool]:
     from finetune.run.folder import RunFolder
 
     path = Path(name).expanduser()
-    if (path / "config.json").exists() or (runs := runs_in(path)) in ([], [path]):
+    if (path / "config.json").exists():
+        return [name], False
+    runs = runs_in(path)
+    if runs in ([], [path]):
         return [name], False
     states = {run: RunFolder(run).state() for run in runs}
     for run, state in states.items():

@@ -42,6 +42,7 @@ def _chosen_checkpoint(path: Path) -> Checkpoint:
 
 
 def _merge(options: Options) -> None:
+    """Fold an adapter into its base model, and write the result as a whole model."""
     import torch
 
     from finetune.models.adapter import adapter_folder
@@ -52,7 +53,8 @@ def _merge(options: Options) -> None:
 
     path = options.checkpoint
     model = open_model(adapter_folder(path) or _chosen_checkpoint(path), base=options.adapter_base)
-    rounding = Rounding(getattr(torch, options.dtype or model.spec.dtype), options.export_rounding != "nearest")
+    dtype = getattr(torch, options.dtype or model.spec.dtype)
+    rounding = Rounding(dtype, stochastic=options.export_rounding != "nearest")
     exported = _exported_checkpoint(path)
     if model.checkpoint:
         provenance = Provenance.of(model.checkpoint)

@@ -1,6 +1,7 @@
-"""The kinds of value that flags take, and the flags that several commands have in common."""
+"""Readers turn a flag's text into a value. This module has them, and the flags that several commands share."""
 
 import argparse
+import contextlib
 import json
 import math
 import re
@@ -20,14 +21,18 @@ if TYPE_CHECKING:
 
 
 def number(kind: type, low: float, below: float = math.inf) -> Callable[[str], Any]:
+    """Return a reader of an `int` or a `float` that is at least `low` and less than `below`."""
+
     def read(text: str) -> Any:
-        try:
-            if low <= (value := kind(text)) < below:
+        with contextlib.suppress(ValueError):
+            value = kind(text)
+            if low <= value < below:
                 return value
-        except ValueError:
-            pass
-        bounds = f"from {low:g}" + (f" and below {below:g}" if below < math.inf else "")
-        raise argparse.ArgumentTypeError(f"'{text}' is not {'a whole number' if kind is int else 'a number'} {bounds}")
+        expected = "a whole number" if kind is int else "a number"
+        bounds = f"from {low:g}"
+        if below < math.inf:
+            bounds += f" and below {below:g}"
+        raise argparse.ArgumentTypeError(f"'{text}' is not {expected} {bounds}")
 
     return read
 
@@ -36,9 +41,12 @@ count = number(int, 1)
 
 
 def mebibytes(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(?:I?B)?", text.upper())) or not float(match[1]):
+    """Read a size such as 400G or 1.5TiB, and return it in MiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(?:I?B)?", text.upper())
+    if not match or not float(match[1]):
         raise argparse.ArgumentTypeError("write it as 400G")
-    return math.ceil(float(match[1]) * 1024 ** "MGT".index(match[2]))
+    amount, unit = match.groups()
+    return math.ceil(float(amount) * 1024 ** "MGT".index(unit))
 
 
 def _delimiter(text: str) -> str:
@@ -130,12 +138,13 @@ class GpuFlags:
     gpu_tflops: float | None = flag("its dense bf16 teraFLOPs", read=number(float, 0.001), in_site_file=True)
 
     def described_gpu(self, otherwise: str | None = None) -> Gpu:
+        """Return the GPU that the flags name or describe. `otherwise` names a GPU in place of the default one."""
         name = "the GPU described" if self.gpu_memory and self.gpu_tflops else otherwise or DEFAULT_GPU
         return find_gpu(self.gpu or name, self.gpu_memory, self.gpu_tflops)
 
 
 def check_new_file(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
-    """Check a command's `--output`."""
+    """Refuse an `--output` that is not a .jsonl file, is one of the inputs, or exists and may not be overwritten."""
     if path.suffix.lower() != ".jsonl" or path.is_dir():
         raise UserError(f"--output takes the name of a .jsonl file, and not {path}.")
     if any(each.expanduser().resolve() == path.resolve() for each in inputs):

@@ -40,6 +40,7 @@ class Options(AskingFlags):
 
 
 def _generation(options: Options) -> "Generation":
+    """Read the prompts, open the model or name its server, and return the work that is to be done."""
     # The user's files are read before the slow imports, so that a mistake in them is refused at once.
     inputs = options.inputs()
     check_new_file(options.output, options.overwrite, inputs.files)
@@ -89,13 +90,13 @@ def main(argv: list[str]) -> None:
         world = meet(launch)
         world.first(lambda: held.enter_context(generation.claimed()))
         replies = generation.sample(world, torch.bfloat16 if options.uses_bf16(world) else torch.float32)
-        found = world.first(lambda: generation.write(replies, scorer, options.overwrite))
+        summary = world.first(lambda: generation.write(replies, scorer, options.overwrite))
         if launch.rank == 0 and options.json:
-            print_json(found)
+            print_json(summary)
         elif launch.rank == 0:
-            reward = f" The mean reward is {found['mean_reward']:.4g}." if scorer else ""
+            reward = f" The mean reward is {summary['mean_reward']:.4g}." if scorer else ""
             say(
-                f"Wrote {counted(found['replies'], 'line')} for {counted(found['prompts'], 'prompt')} to "
-                f"{found['output']}. {found['cut_off']:,} reached --max_new_tokens.{reward}"
+                f"Wrote {counted(summary['replies'], 'line')} for {counted(summary['prompts'], 'prompt')} to "
+                f"{summary['output']}. {summary['cut_off']:,} reached --max_new_tokens.{reward}"
             )
     leave()

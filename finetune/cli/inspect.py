@@ -1,5 +1,9 @@
-"""finetune inspect"""
+"""`finetune inspect` shows what is in shards: their statistics, one step's prefix tree, and one example's targets.
 
+The command gathers everything into one mapping, and then prints that mapping as JSON or as text.
+"""
+
+import math
 import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,10 +14,15 @@ from finetune.support.console import counted, printable, table
 from finetune.support.errors import UserError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from finetune.data.shards.mixture import Dataset
 
-_CONTEXT = 40  # tokens shown at each end of a long stretch
+_CONTEXT = 40  # So many tokens are shown at each end of a long stretch that is not trained on.
+_TARGET_CONTEXT = 8 * _CONTEXT  # So many are shown at each end of a long stretch of targets.
 _TREE_LINES = 24
+_BINS = 8
+_BAR_WIDTH = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,18 +39,19 @@ class Options:
     json: bool = switch("print JSON")
 
 
-def _histogram(lengths: Any) -> list[dict[str, int]]:
+def _histogram(lengths: "np.ndarray") -> list[dict[str, int]]:
     import numpy as np
 
-    counts, edges = np.histogram(lengths, np.unique(np.linspace(lengths.min(), lengths.max() + 1, 9).astype(int)))
+    even_edges = np.linspace(lengths.min(), lengths.max() + 1, _BINS + 1).astype(int)
+    counts, edges = np.histogram(lengths, np.unique(even_edges))
     return [
-        {"from": int(a), "to": int(b) - 1, "documents": int(n)}
-        for a, b, n in zip(edges, edges[1:], counts, strict=False)
+        {"from": int(start), "to": int(stop) - 1, "documents": int(documents)}
+        for start, stop, documents in zip(edges, edges[1:], counts, strict=False)
     ]
 
 
 def _tree(dataset: "Dataset", step: int, group_size: int) -> dict[str, Any]:
-    """The nodes of one step, with `global_batch_size` equal to `prefix_group_size` and the default seed."""
+    """Return one step's prefix tree, with `global_batch_size` equal to `prefix_group_size` and the default seed."""
     from finetune.batching.trees import find_shared, lay_out
     from finetune.config.recipe import Recipe
     from finetune.data.steps import make_order
@@ -56,7 +66,9 @@ def _tree(dataset: "Dataset", step: int, group_size: int) -> dict[str, Any]:
         "prefix_group_size": group_size,
         "rows": rows,
         "tokens": sum(map(len, documents)),
-        "nodes": [{"parent": n.parent, "tokens": n.end - n.start, "documents": len(n.documents)} for n in nodes],
+        "nodes": [
+            {"parent": node.parent, "tokens": node.end - node.start, "documents": len(node.documents)} for node in nodes
+        ],
     }
 
 
@@ -66,10 +78,13 @@ def _draw(tree: dict[str, Any]) -> str:
     children: dict[int, list[int]] = {}
     for place, node in enumerate(nodes):
         children.setdefault(node["parent"], []).append(place)
-    lines, waiting = [], [(root, "  ", "  ") for root in reversed(children.get(-1, []))]
+    lines = []
+    # Each entry of this stack has a node, the start of that node's line, and the start of the lines below it.
+    waiting = [(root, "  ", "  ") for root in reversed(children.get(-1, []))]
     while waiting:
         place, lead, indent = waiting.pop()
-        node, below = nodes[place], sorted(children.get(place, []), key=lambda child: nodes[child]["documents"])
+        node = nodes[place]
+        below = sorted(children.get(place, []), key=lambda child: nodes[child]["documents"])
         sharing = f", shared by {node['documents']:,} documents" if node["documents"] > 1 else ""
         lines.append(f"{lead}* {counted(node['tokens'], 'token')}{sharing}")
         if below and nodes[below[-1]]["documents"] > 1:
@@ -90,7 +105,8 @@ def _statistics(dataset: "Dataset", manifest: dict[str, Any]) -> dict[str, Any]:
 
     from finetune.data.steps import savings_by_group_size
 
-    index, tokens = dataset.index, int(dataset.index.length.sum())
+    index = dataset.index
+    tokens = int(index.length.sum())
     capacity = manifest.get("settings", {}).get("max_length") or int(index.row_length.max())
     return {
         "shards": len(dataset.shards.shards),
@@ -112,6 +128,7 @@ def _statistics(dataset: "Dataset", manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _example(dataset: "Dataset", row: int, document: int, tokenizer: Any, whole: bool) -> list[dict[str, Any]]:
+    """Return a document as stretches of targets and of other tokens. Unless `whole`, a long one loses its middle."""
     import numpy as np
 
     if row >= len(dataset.shards):
@@ -122,62 +139,78 @@ def _example(dataset: "Dataset", row: int, document: int, tokenizer: Any, whole:
     ids, targets = documents[document]
 
     def text(part: np.ndarray) -> str:
-        return (
-            str(tokenizer.backend_tokenizer.decode(part.tolist(), False))
-            if tokenizer
-            else " ".join(map(str, part)) + " "
-        )
+        if tokenizer:
+            return str(tokenizer.backend_tokenizer.decode(part.tolist(), False))
+        return " ".join(map(str, part)) + " "
 
-    stretches, cuts = [], np.flatnonzero(np.diff(targets)) + 1
-    for part, marks in zip(np.split(ids, cuts), np.split(targets, cuts), strict=True):
-        shown = _CONTEXT * (8 if marks[0] else 1)
-        folded = f"{text(part[:shown])} [... {len(part) - 2 * shown:,} tokens ...] {text(part[-shown:])}"
-        stretches.append(
-            {
-                "target": bool(marks[0]),
-                "tokens": len(part),
-                "text": folded if len(part) > 3 * shown and not whole else text(part),
-            }
-        )
+    stretches = []
+    boundaries = np.flatnonzero(np.diff(targets)) + 1
+    for part, mask in zip(np.split(ids, boundaries), np.split(targets, boundaries), strict=True):
+        is_target = bool(mask[0])
+        shown = _TARGET_CONTEXT if is_target else _CONTEXT
+        if whole or len(part) <= 3 * shown:
+            content = text(part)
+        else:
+            content = f"{text(part[:shown])} [... {len(part) - 2 * shown:,} tokens ...] {text(part[-shown:])}"
+        stretches.append({"target": is_target, "tokens": len(part), "text": content})
     return stretches
 
 
-def _describe(found: dict[str, Any]) -> str:
+def _describe_statistics(facts: dict[str, Any]) -> str:
     from finetune.data.steps import describe_savings
 
-    loose = f"; {number_of:,} more lie in no document" if (number_of := found["tokens_in_no_document"]) else ""
-    idle = f"; {number_of:,} documents have none" if (number_of := found["documents_without_targets"]) else ""
+    rows = (
+        f"{facts['rows']:,} in {facts['shards']:,} shard(s), {facts['fill_rate']:.0%} full of "
+        f"{facts['row_capacity']:,} tokens"
+    )
+    documents = f"{facts['documents']:,}, with {facts['tokens']:,} tokens"
+    if facts["tokens_in_no_document"]:
+        documents += f"; {facts['tokens_in_no_document']:,} more lie in no document"
+    targets = f"{facts['target_share']:.2%} of tokens"
+    if not facts["has_mask"]:
+        targets += " (there is no mask)"
+    if facts["documents_without_targets"]:
+        targets += f"; {facts['documents_without_targets']:,} documents have none"
     lines = [
-        (
-            "Rows",
-            f"{found['rows']:,} in {found['shards']:,} shard(s), {found['fill_rate']:.0%} full of "
-            f"{found['row_capacity']:,} tokens",
-        ),
-        ("Documents", f"{found['documents']:,}, with {found['tokens']:,} tokens{loose}"),
-        ("Targets", f"{found['target_share']:.2%} of tokens{'' if found['has_mask'] else ' (there is no mask)'}{idle}"),
-        ("Prefix groups", f"{found['prefix_groups']:,}; the largest has {found['largest_group']:,} document(s)"),
-        ("Tokens saved", describe_savings(found["saving_by_prefix_group_size"])),
+        ("Rows", rows),
+        ("Documents", documents),
+        ("Targets", targets),
+        ("Prefix groups", f"{facts['prefix_groups']:,}; the largest has {facts['largest_group']:,} document(s)"),
+        ("Tokens saved", describe_savings(facts["saving_by_prefix_group_size"])),
     ]
-    if "verified" in found:
-        lines.append(
-            (
-                "Verified",
-                f"every row; {found['verified']['hashes']} of {found['shards']} shard(s) list a hash, and it matches",
-            )
-        )
-    most = max(bar["documents"] for bar in found["length_histogram"])
-    bars = [
-        (f"{b['from']:,} - {b['to']:,}", f"{b['documents']:,}", "#" * -(-40 * b["documents"] // most))
-        for b in found["length_histogram"]
-    ]
+    if "verified" in facts:
+        hashes = facts["verified"]["hashes"]
+        lines.append(("Verified", f"every row; {hashes} of {facts['shards']} shard(s) list a hash, and it matches"))
+    return table(lines)
+
+
+def _describe_histogram(bars: list[dict[str, int]]) -> str:
+    most = max(bar["documents"] for bar in bars)
+    lines = []
+    for bar in bars:
+        width = math.ceil(_BAR_WIDTH * bar["documents"] / most)
+        lines.append((f"{bar['from']:,} - {bar['to']:,}", f"{bar['documents']:,}", "#" * width))
+    return f"Document lengths:\n{table(lines, '  ')}"
+
+
+def _describe_example(stretches: list[dict[str, Any]]) -> str:
+    # On a terminal, the targets are also bold and green.
     start, end = ("\x1b[1;32m[[", "]]\x1b[0m") if sys.stdout.isatty() else ("[[", "]]")
-    example = "".join(
-        f"{start}{printable(s['text'])}{end}" if s["target"] else printable(s["text"]) for s in found["example"]
-    )
-    histogram = f"Document lengths:\n{table(bars, '  ')}"
-    return "\n\n".join(
-        [table(lines), histogram, _draw(found["tree"]), f"An example, with its targets in [[ ]]:\n{example}"]
-    )
+    parts = []
+    for stretch in stretches:
+        text = printable(stretch["text"])
+        parts.append(f"{start}{text}{end}" if stretch["target"] else text)
+    return "An example, with its targets in [[ ]]:\n" + "".join(parts)
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    sections = [
+        _describe_statistics(facts),
+        _describe_histogram(facts["length_histogram"]),
+        _draw(facts["tree"]),
+        _describe_example(facts["example"]),
+    ]
+    return "\n\n".join(sections)
 
 
 def main(argv: list[str]) -> None:
@@ -191,13 +224,14 @@ def main(argv: list[str]) -> None:
 
     dataset = open_dataset(options.shards, cache_root(options.cache_dir))
     manifest = next(iter(dataset.shards.manifests()), {})
-    found = _statistics(dataset, manifest)
-    found["tree"] = _tree(dataset, options.step, options.prefix_group_size)
+    facts = _statistics(dataset, manifest)
+    facts["tree"] = _tree(dataset, options.step, options.prefix_group_size)
     if options.verify:
-        found["verified"] = {"hashes": dataset.shards.check_hashes(), "rows": len(scan(dataset.shards).row_length)}
+        facts["verified"] = {"hashes": dataset.shards.check_hashes(), "rows": len(scan(dataset.shards).row_length)}
     tokenizer = None
+    name = options.tokenizer or manifest.get("tokenizer", {}).get("name")
     try:
-        if name := options.tokenizer or manifest.get("tokenizer", {}).get("name"):
+        if name:
             tokenizer = load_tokenizer(fetch(name))
     except UserError:
         if options.tokenizer:
@@ -206,8 +240,8 @@ def main(argv: list[str]) -> None:
         log.warning(
             "The shards' tokenizer is not at hand, so the example shows token ids. Give --tokenizer to decode it."
         )
-    found["example"] = _example(dataset, options.row, options.document, tokenizer, options.whole)
+    facts["example"] = _example(dataset, options.row, options.document, tokenizer, options.whole)
     if options.json:
-        print_json(found)
+        print_json(facts)
     else:
-        print(_describe(found))
+        print(_describe(facts))

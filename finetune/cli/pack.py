@@ -1,4 +1,7 @@
-"""finetune pack"""
+"""`finetune pack` tokenizes a user's records, packs them into rows, and writes the rows as shards.
+
+This module reads the flags and reports the outcome. `finetune.data.pack` does the packing.
+"""
 
 import contextlib
 import dataclasses
@@ -13,7 +16,12 @@ from finetune.support.console import command, counted, log, say
 from finetune.support.errors import UserError
 
 if TYPE_CHECKING:
+    from finetune.data.files.inputs import Inputs
+    from finetune.data.records.fields import Fields
     from finetune.data.records.keeping import Keeping
+
+_NOTABLE_OPENING = 256  # The user is told if nearly all examples open with this many equal tokens.
+_FEW_ROWS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +50,12 @@ class Options(RecordFlags):
 
 
 def _keeping(options: Options) -> "Keeping":
+    """Return which of a record's fields go into the shards as columns, and refuse flags that contradict each other."""
     from finetune.data.records.fields import normal_name
     from finetune.data.records.keeping import OUR_COLUMNS, Keeping
 
-    reward = options.reward_field or (None if options.min_reward is None else "reward")
+    default_reward = None if options.min_reward is None else "reward"
+    reward = options.reward_field or default_reward
     keep = tuple(field_names(options.keep))
     keeping = Keeping(
         keep,
@@ -57,7 +67,8 @@ def _keeping(options: Options) -> "Keeping":
         raise UserError("--advantage_field takes the place of --reward_field and --min_reward. Remove one.")
     if reward and keeping.is_for_rollouts and not options.group_by:
         raise UserError("Rewards are compared among the rollouts of one task. Name its field with --group_by.")
-    if taken := set(keep) & set(OUR_COLUMNS):
+    taken = set(keep) & set(OUR_COLUMNS)
+    if taken:
         raise UserError(f"--keep cannot take '{min(taken)}', which is the name of one of our own columns. Rename it.")
     return keeping
 
@@ -67,31 +78,23 @@ def _report_sharing(folder: Path, cache_dir: str | None) -> None:
     from finetune.data.steps import describe_savings, savings_by_group_size
     from finetune.support.store import cache_root
 
-    dataset = open_dataset(str(folder), cache_root(cache_dir))  # training will find this index in the cache
+    dataset = open_dataset(str(folder), cache_root(cache_dir))  # Training will find this index in the cache.
     if dataset.index.shared.any():
         say(f"Tokens saved: {describe_savings(savings_by_group_size(dataset))}")
 
 
-def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
-    for name, counts in ((folder, manifest["counts"]), (folder / "validation", manifest["validation"])):
-        if counts:
-            say(
-                f"{name}: {counted(counts['documents'], 'document')} in {counted(counts['rows'], 'row')}, "
-                f"{counts['tokens']:,} tokens "
-                f"({counts['tokens'] / counts['rows'] / max_length:.0%} full), "
-                f"{counts['targets'] / counts['tokens']:.2%} targets, "
-                f"{counted(counts['prefix_groups'], 'prefix group')}"
-            )
-    seen = manifest["input"]
-    if manifest["validation"]:
-        say(f"The held-out records, for `finetune eval`, are in {folder / 'validation.jsonl'}")
-    if unused := manifest["unused_fields"]:
-        say(f"Fields that are not trained on: {', '.join(unused)}.")
-    if manifest["common_opening"] >= 256 and manifest["validation"] and not manifest["settings"]["group_by"]:
-        say(
-            f"Nearly all examples open with the same {manifest['common_opening']:,} tokens, which are on both sides "
-            "of the split."
-        )
+def _report_counts(folder: Path, counts: dict[str, int], max_length: int) -> None:
+    fill_rate = counts["tokens"] / counts["rows"] / max_length
+    target_share = counts["targets"] / counts["tokens"]
+    say(
+        f"{folder}: {counted(counts['documents'], 'document')} in {counted(counts['rows'], 'row')}, "
+        f"{counts['tokens']:,} tokens ({fill_rate:.0%} full), {target_share:.2%} targets, "
+        f"{counted(counts['prefix_groups'], 'prefix group')}"
+    )
+
+
+def _report_records(seen: dict[str, int], folder: Path) -> None:
+    """Say which records were changed or left out. `seen` has the manifest's counts of the input."""
     if seen["cut"]:
         say(f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records.")
     if seen["by_turn"]:
@@ -112,11 +115,38 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
             f"Left out {seen['bad']:,} bad and {seen['too_long']:,} too long, of {seen['records']:,} records: "
             f"see {folder / 'rejects.jsonl'}"
         )
-    if (rows := manifest["counts"]["rows"]) < min(50, manifest["counts"]["documents"] / 4):
+
+
+def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
+    for place, counts in ((folder, manifest["counts"]), (folder / "validation", manifest["validation"])):
+        if counts:
+            _report_counts(place, counts, max_length)
+    if manifest["validation"]:
+        say(f"The held-out records, for `finetune eval`, are in {folder / 'validation.jsonl'}")
+    if manifest["unused_fields"]:
+        say(f"Fields that are not trained on: {', '.join(manifest['unused_fields'])}.")
+    opening = manifest["common_opening"]
+    if opening >= _NOTABLE_OPENING and manifest["validation"] and not manifest["settings"]["group_by"]:
+        say(f"Nearly all examples open with the same {opening:,} tokens, which are on both sides of the split.")
+    _report_records(manifest["input"], folder)
+    rows = manifest["counts"]["rows"]
+    if rows < min(_FEW_ROWS, manifest["counts"]["documents"] / 4):
         log.warning(
             f"A batch counts rows, so {counted(rows, 'row')} will give few steps. For more, lower --max_length."
         )
     say(f"Check the targets with: {command('inspect', folder)}")
+
+
+def _check_first_records(records: "Inputs", fields: "Fields") -> None:
+    """Refuse a record of a wrong form near the start of the input, before transformers takes seconds to load."""
+    from finetune.data.pack import bad_record
+    from finetune.data.records.encoding import problem_of_form
+
+    first = records.peek()
+    problems = [problem_of_form(record, fields) for record in first]
+    for record, problem in zip(first, problems, strict=True):
+        if problem:
+            raise bad_record(record, problem, others_are_good=not all(problems))
 
 
 def main(argv: list[str]) -> None:
@@ -126,8 +156,8 @@ def main(argv: list[str]) -> None:
     from tqdm import tqdm
 
     from finetune.data.files.inputs import Inputs
-    from finetune.data.pack import Settings, bad_record, check_output, pack
-    from finetune.data.records.encoding import Encoder, encode_all, problem_of_form
+    from finetune.data.pack import Settings, check_output, pack
+    from finetune.data.records.encoding import Encoder, encode_all
     from finetune.data.records.fields import normal_name
     from finetune.data.records.template import TEMPLATE_DATE, template_text
     from finetune.data.records.tokens import ChatEncoder
@@ -143,29 +173,27 @@ def main(argv: list[str]) -> None:
     records = Inputs(list(options.inputs), options.split, fields)
     inputs = [*records.files, *filter(None, [options.chat_template])]
     check_output(folder, inputs, options.overwrite)
-    if not options.skip_bad:  # before transformers loads
-        first = records.peek()
-        problems = [problem_of_form(record, fields) for record in first]
-        for record, problem in zip(first, problems, strict=True):
-            if problem:
-                raise bad_record(record, problem, others_are_good=not all(problems))
-    given = options.template_text()
+    if not options.skip_bad:
+        _check_first_records(records, fields)
+
+    given_template = options.template_text()
     tokenizer = load_tokenizer(text_files_of(options.tokenizer))
     today = options.template_date or TEMPLATE_DATE
-    chat = ChatEncoder(tokenizer, given, today, options.last_turn_only, options.split_turns, special_tokens)
-    template = template_text(tokenizer, given, False) if given or tokenizer.chat_template else None
+    chat = ChatEncoder(tokenizer, given_template, today, options.last_turn_only, options.split_turns, special_tokens)
+    template = template_text(tokenizer, given_template, False) if given_template or tokenizer.chat_template else None
     settings = Settings(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)})
-    local = Path(options.tokenizer).expanduser()
+    tokenizer_path = Path(options.tokenizer).expanduser()
+    # The manifest records all of this, so that training and `eval` can tell how the shards were made.
     about = {
         "tokenizer": {
-            "name": str(local.resolve()) if local.exists() else options.tokenizer,
+            "name": str(tokenizer_path.resolve()) if tokenizer_path.exists() else options.tokenizer,
             "fingerprint": vocabulary_fingerprint(tokenizer),
             "rules": rules_fingerprint(tokenizer),
         },
         "chat_template": template and {"fingerprint": digest(template), "date": today.isoformat(), "text": template},
         "settings": {
             **dataclasses.asdict(settings),
-            "own_template": bool(given),
+            "own_template": bool(given_template),
             "last_turn_only": options.last_turn_only,
             "split_turns": options.split_turns,
             "special_tokens": special_tokens,
@@ -173,14 +201,9 @@ def main(argv: list[str]) -> None:
             "fields": dataclasses.asdict(fields) | {"ignored": sorted(fields.ignored)},
         },
     }
-    encoder = Encoder(
-        chat,
-        fields,
-        settings.max_length,
-        settings.too_long,
-        options.group_by and normal_name(options.group_by),
-        keeping,
-    )
+
+    group_by = options.group_by and normal_name(options.group_by)
+    encoder = Encoder(chat, fields, settings.max_length, settings.too_long, group_by, keeping)
     outcomes = encode_all(records, encoder, options.workers or host.cores())
     total = records.count() if sys.stderr.isatty() else None
     with (

@@ -1,4 +1,4 @@
-"""finetune plan"""
+"""`finetune plan` estimates a run's memory, disk and hours. `finetune.estimate` computes what this module prints."""
 
 import math
 from dataclasses import dataclass
@@ -28,50 +28,74 @@ class Options(GpuFlags, RecipeFlags):
     json: bool = switch("print JSON")
 
 
-def describe(plan: dict[str, Any]) -> str:
-    def parts(memory: dict[str, int]) -> list[tuple[str, str]]:
-        return [(f"  {part}", size(count)) for part, count in memory.items() if part != "total"]
+Lines = list[tuple[str, str]]  # Each line of the plan's table has a label and a text.
 
+
+def _size_lines(sizes: dict[str, int]) -> Lines:
+    return [(f"  {part}", size(amount)) for part, amount in sizes.items() if part != "total"]
+
+
+def _memory_lines(label: str, memory: dict[str, int], usable: int | None, where: str = "") -> Lines:
+    text = size(memory["total"])
+    if usable:
+        verdict = "fits" if memory["total"] <= usable else "DOES NOT FIT"
+        text += f" of {size(usable)}{where}: {verdict}"
+    return [(label, text), *_size_lines(memory)]
+
+
+def _describe_longest_row(plan: dict[str, Any]) -> str:
+    if not plan["longest_row"]:
+        return "none, in this layout"
+    needs = f"{plan['longest_row_memory_level']} and {size(plan['longest_row_host_memory'])} per host"
+    text = f"{plan['longest_row']:,} tokens in this layout, with the memory level {needs}"
+    if plan["longest_row_chunk_tokens"]:
+        text += f", in chunks of {plan['longest_row_chunk_tokens']:,}"
+    elif not plan["host_memory_usable"]:
+        text += ". For longer ones, in chunks, give --host_memory"
+    return text
+
+
+def _work_lines(plan: dict[str, Any]) -> Lines:
+    """Return the lines on tokens, FLOPs, traffic and time."""
+    tokens = f"{plan['tokens']:,}, of which {plan['computed_tokens']:,} are computed: {plan['token_saving']:.2f}x fewer"
+    lines = [("Tokens", tokens), ("FLOPs", f"{plan['flops']:.2e}")]
+    shares = plan["attention_kernels"]
+    if shares:
+        lines.append(("Attention's FLOPs", ", ".join(f"{share:.1%} on {kernel}" for kernel, share in shares.items())))
+    if plan["traffic"]:
+        lines.append(("Sent by a rank", f"{size(sum(plan['traffic'].values()))} a step"))
+        lines += _size_lines(plan["traffic"])
+    if plan["gpu"]:
+        assumed = f"at {plan['utilisation']:.0%} of the GPUs' peak, or less in a slower kernel, by the slowest rank"
+        lines.append(("Hours", f"{hours(plan['hours'])} {assumed}"))
+        lines += [(f"  {part}", hours(value)) for part, value in plan["hours_by_part"].items() if value]
+    return lines
+
+
+def describe(plan: dict[str, Any]) -> str:
+    """Return the result of `forecast` as text."""
     lines = [
         ("Layout", plan["layout"]),
         ("Steps", f"{plan['steps']:,}, each of {plan['step_holds']}"),
         *describe_mixture(plan["mixture"]),
         ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
-        *([("Chunks", plan["chunks"])] if plan["chunks"] else []),
     ]
-    for title, kind, where in (("GPU", "gpu_memory", f" usable on {plan['gpu']}"), ("host", "host_memory", "")):
-        total, usable = plan[kind]["total"], plan[f"{kind}_usable"]
-        verdict = f" of {size(usable)}{where}: {'fits' if total <= usable else 'DOES NOT FIT'}" if usable else ""
-        if usable or title == "host":
-            lines += [(f"Memory per {title}", size(total) + verdict), *parts(plan[kind])]
+    if plan["chunks"]:
+        lines.append(("Chunks", plan["chunks"]))
+    if plan["gpu_memory_usable"]:
+        where = f" usable on {plan['gpu']}"
+        lines += _memory_lines("Memory per GPU", plan["gpu_memory"], plan["gpu_memory_usable"], where)
+    lines += _memory_lines("Memory per host", plan["host_memory"], plan["host_memory_usable"])
     if plan["gpu"]:
-        needs = f"{plan['longest_row_memory_level']} and {size(plan['longest_row_host_memory'])} per host"
-        longest = f"{plan['longest_row']:,} tokens in this layout, with the memory level {needs}"
-        if chunk := plan["longest_row_chunk_tokens"]:
-            longest += f", in chunks of {chunk:,}"
-        elif not plan["host_memory_usable"]:
-            longest += ". For longer ones, in chunks, give --host_memory"
-        lines.append(("Longest row that fits", longest if plan["longest_row"] else "none, in this layout"))
-    lines += [
-        ("Disk", size(plan["disk_bytes"])),
-        (
-            "Tokens",
-            f"{plan['tokens']:,}, of which {plan['computed_tokens']:,} are computed: {plan['token_saving']:.2f}x fewer",
-        ),
-        ("FLOPs", f"{plan['flops']:.2e}"),
-    ]
-    if shares := plan["attention_kernels"]:
-        lines.append(("Attention's FLOPs", ", ".join(f"{share:.1%} on {kernel}" for kernel, share in shares.items())))
-    if plan["traffic"]:
-        lines += [("Sent by a rank", f"{size(sum(plan['traffic'].values()))} a step"), *parts(plan["traffic"])]
-    if plan["gpu"]:
-        assumed = f"at {plan['utilisation']:.0%} of the GPUs' peak, or less in a slower kernel, by the slowest rank"
-        lines.append(("Hours", f"{hours(plan['hours'])} {assumed}"))
-        lines += [(f"  {part}", hours(value)) for part, value in plan["hours_by_part"].items() if value]
-    savings = [("prefix_group_size", "batch", "fewer tokens", "fewer FLOPs")] + [
-        (s["prefix_group_size"], s["global_batch_size"], f"{s['token_saving']:.2f}x", f"{s['flop_saving']:.2f}x")
-        for s in plan["savings"]
-    ]
+        lines.append(("Longest row that fits", _describe_longest_row(plan)))
+    lines.append(("Disk", size(plan["disk_bytes"])))
+    lines += _work_lines(plan)
+
+    savings = [("prefix_group_size", "batch", "fewer tokens", "fewer FLOPs")]
+    for saving in plan["savings"]:
+        fewer_tokens = f"{saving['token_saving']:.2f}x"
+        fewer_flops = f"{saving['flop_saving']:.2f}x"
+        savings.append((saving["prefix_group_size"], saving["global_batch_size"], fewer_tokens, fewer_flops))
     sections = [
         "Estimates, from a model of memory that has been checked only on a CPU:\n" + table(lines, "  "),
         "Saving against whole documents with full recomputation and full logits:\n" + table(savings, "  "),
@@ -82,6 +106,7 @@ def describe(plan: dict[str, Any]) -> str:
 
 
 def planned_run(options: Options) -> "Run":
+    """Resolve the run that the flags describe, on its shards or on made-up books. No weights are downloaded."""
     from finetune.config.layout import resolve_layout
     from finetune.data.synthetic import TAIL, read_books
     from finetune.run.inputs import check_inputs
@@ -95,8 +120,9 @@ def planned_run(options: Options) -> "Run":
     resolve_layout(recipe, ranks, options.gpus)
     check_inputs(recipe, with_data=not books)
     for key in ("init_from_checkpoint", "branch_from_checkpoint", "resume_from_checkpoint"):
-        if getattr(recipe, key) and not Path(getattr(recipe, key)).expanduser().exists():
-            log.warning(f"{getattr(recipe, key)} is not there yet, so the plan is for a start from the model.")
+        checkpoint = getattr(recipe, key)
+        if checkpoint and not Path(checkpoint).expanduser().exists():
+            log.warning(f"{checkpoint} is not there yet, so the plan is for a start from the model.")
             recipe = recipe.model_copy(update={key: None})
 
     from finetune.run.resolve import resolve

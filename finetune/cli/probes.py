@@ -1,4 +1,4 @@
-"""finetune probes"""
+"""`finetune probes` hides facts in a user's long texts, and writes questions about those facts for `finetune eval`."""
 
 import itertools
 import json
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from finetune.data.files.inputs import Inputs
 
 _TASKS = ("needle", "similar", "values", "trace")
+_CHARACTERS_PER_TOKEN = 8  # This is generous, so that enough text is read.
+_SPARE_CHARACTERS = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,23 +37,35 @@ class Options:
 
 
 def _text(haystack: "Inputs", options: Options) -> str:
-    """Of a chat, its questions. A paragraph that comes again, as a book does with each claim, is taken once."""
+    """Return enough of the records' text for all samples. A chat gives only the user's messages.
+
+    A paragraph that comes again, as a book does with each claim, is taken once.
+    """
     from finetune.data.records.forms import conversations_of
     from finetune.data.records.record import BadRecord, refusal_of
 
     fields = haystack.fields
     paragraphs: dict[str, None] = {}
-    enough, size = 8 * options.samples * max(options.lengths) + 2**20, 0  # characters
+    enough = _CHARACTERS_PER_TOKEN * options.samples * max(options.lengths) + _SPARE_CHARACTERS
+    characters = 0
     for record in haystack:
         try:
-            if record.problem or not (chats := conversations_of(record.value, fields)):
-                raise BadRecord(record.problem or "it is tokens, and not text")
+            if record.problem:
+                raise BadRecord(record.problem)
+            chats = conversations_of(record.value, fields)
+            if not chats:
+                raise BadRecord("it is tokens, and not text")
         except BadRecord as error:
             raise refusal_of(record, str(error)) from None
-        texts = [chats[0].text] if chats[0].text else [x["content"] for x in chats[0].messages if x["role"] == "user"]
+        chat = chats[0]
+        if chat.text:
+            texts = [chat.text]
+        else:
+            texts = [message["content"] for message in chat.messages if message["role"] == "user"]
         new = dict.fromkeys(line for text in texts for line in text.splitlines() if line not in paragraphs)
         paragraphs |= new
-        if (size := size + sum(map(len, new))) > enough:
+        characters += sum(map(len, new))
+        if characters > enough:
             break
     return "\n".join(line for line in paragraphs if line.strip())
 
@@ -82,8 +96,10 @@ def main(argv: list[str]) -> None:
         raise UserError(f"There are {len(depths)} --depths. Give at most {MOST_DEPTHS}.")
     text = _text(haystack, options)
     template = read_text(options.chat_template, TEXT_CHARACTERS) if options.chat_template else None
-    haystacks, written = Haystacks(text, ChatEncoder(load_tokenizer(fetch(options.tokenizer)), template)), 0
+    tokenizer = load_tokenizer(fetch(options.tokenizer))
+    haystacks = Haystacks(text, ChatEncoder(tokenizer, template))
     haystacks.check(max(lengths))
+    written = 0
     try:
         with atomic_file(output, replace=options.overwrite) as file:
             for length, sample in tqdm(list(itertools.product(lengths, range(options.samples))), disable=None):

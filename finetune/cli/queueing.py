@@ -1,4 +1,4 @@
-"""What `submit` and `sweep` share: the flags of a job, and all the checks that come before it waits in a queue."""
+"""`submit` and `sweep` share the flags of a job, and all the checks that come before the job waits in a queue."""
 
 import argparse
 import math
@@ -24,6 +24,9 @@ _site_flag = partial(flag, in_site_file=True)
 _repeated_site_flag = partial(repeated, in_site_file=True)
 _SITE_SPELLINGS = {"module": "modules", "queue": "partition"}
 Job = TypeVar("Job", bound="JobFlags")
+_WARNING_SECONDS = 900  # By default, a job is told to stop and save this long before its time limit.
+_CORES_PER_GPU = 4
+_HOST_MEMORY_MARGIN = 1.25  # A job asks for this multiple of the host memory that the plan expects.
 
 
 def _seconds(text: str) -> int:
@@ -43,6 +46,8 @@ def scheduler_flag(help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class JobFlags(GpuFlags, RecipeFlags):
+    """The flags that say what a job asks of a scheduler. A site's file may give defaults for most of them."""
+
     scheduler: str | None = scheduler_flag("the scheduler (default: the one found here)")
     ray_address: str | None = _site_flag("the address of Ray's dashboard, as http://HEAD:8265", metavar="URL")
     site: str | None = flag("a YAML file with defaults for these flags (default: $FINETUNE_SITE)", metavar="FILE")
@@ -95,18 +100,20 @@ class JobFlags(GpuFlags, RecipeFlags):
         return Container("apptainer" if self.apptainer else "pyxis", place, self.container_python, self.mount)
 
     def resources(self, plan: dict[str, Any]) -> "Resources":
+        """Return what to ask the scheduler for. The host memory follows from the plan, unless a flag gives it."""
         from finetune.cluster.schedulers import Resources
 
-        warning = self.signal_before or min(900, self.time // 4)
+        warning = self.signal_before or min(_WARNING_SECONDS, self.time // 4)
         if not 0 < warning < self.time:
             raise UserError("--signal_before must be shorter than --time.")
+        planned_gibibytes = math.ceil(_HOST_MEMORY_MARGIN * plan["host_memory"]["total"] / 2**30)
         return Resources(
             nodes=self.nodes,
             gpus=self.gpus,
             gpu_type=self.gpu_type,
             ranks=self.ranks_per_node,
-            cpus=self.cpus or (4 * self.gpus or self.ranks_per_node),
-            memory=self.memory or 1024 * math.ceil(1.25 * plan["host_memory"]["total"] / 2**30),
+            cpus=self.cpus or _CORES_PER_GPU * self.gpus or self.ranks_per_node,
+            memory=self.memory or 1024 * planned_gibibytes,
             seconds=self.time,
             warning=warning,
             partition=self.partition,
@@ -119,7 +126,7 @@ class JobFlags(GpuFlags, RecipeFlags):
 
 
 def parse_job_flags(parser: Parser[Job], argv: list[str]) -> Job:
-    """A site's file gives defaults. The user's flags replace its values, and add to its lists."""
+    """Parse a job's flags over the defaults in a site's file. Flags replace that file's values, and add to its lists."""
     words = iter(argv)  # The value of --directive is a flag itself, so argparse needs the two as one word.
     argv = [f"{word}={next(words, '')}" if word == "--directive" else word for word in words]
     options = parser.parse(argv)
@@ -128,17 +135,20 @@ def parse_job_flags(parser: Parser[Job], argv: list[str]) -> Job:
 
 
 def _read_site(path: Path) -> dict[str, Any]:
+    """Return the defaults that a site's file gives, by the name of the flag."""
     from finetune.config.files import read_yaml
 
     flags = {name: declared for name, (declared, _) in flags_of(JobFlags).items() if declared.in_site_file}
     defaults: dict[str, Any] = {}
     for name, value in read_yaml(path, all_text=True).items():
         key = name.strip().lower().replace("-", "_")
-        key = key if key in flags else _SITE_SPELLINGS.get(key, key.removesuffix("s"))
+        if key not in flags:
+            key = _SITE_SPELLINGS.get(key, key.removesuffix("s"))
         if key not in flags:
             raise UserError(f"{path} has the key '{name}'.{nearest(key, flags)} A site has: {', '.join(flags)}.")
         takes_a_list = flags[key].takes != "one"
-        words = [word for word in (value if isinstance(value, list) else [value]) if word not in ("", "null", "~")]
+        entries = value if isinstance(value, list) else [value]
+        words = [word for word in entries if word not in ("", "null", "~")]
         if not all(isinstance(word, str) for word in words) or (len(words) > 1 and not takes_a_list):
             raise UserError(f"{path}: '{name}' should hold {'a list of text' if takes_a_list else 'one value'}.")
         try:
@@ -152,6 +162,8 @@ def _read_site(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Planned:
+    """A resolved run, with the result of `forecast` for it."""
+
     run: "Run"
     plan: dict[str, Any]
 
@@ -168,9 +180,12 @@ def plan_job(recipe: "Recipe", options: JobFlags, per_node: int, on_gpus: bool) 
 
     run = resolve(recipe, options.nodes * per_node, per_node, download=not options.dry_run)
     check_settings(run)
+    # A scheduler's name for a GPU often leaves out the size of its memory.
     names = (options.gpu_type, f"{options.gpu_type} 80GB")
     known = next((name for name in names if name and recognise(name)), None)
-    plan = forecast(run.still_to_come(), per_node, options.described_gpu(known) if on_gpus else None)
+    remaining = run.still_to_come()
+    gpu = options.described_gpu(known) if on_gpus else None
+    plan = forecast(remaining, per_node, gpu)
     if not plan["fits"] and not options.force:
         raise UserError(
             f"By the plan, {recipe.output_dir} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:1])} "
@@ -180,11 +195,17 @@ def plan_job(recipe: "Recipe", options: JobFlags, per_node: int, on_gpus: bool) 
 
 
 def note_missing_weights(run: "Run") -> None:
-    """A dry run downloads nothing, and only warns of a folder without weights. A real one stops at that."""
+    """Warn in a dry run of a local model without weights, which a real job would refuse. Nothing is downloaded."""
     from finetune.models.weight_files import WeightFiles
 
-    for model in filter(None, (run.model, None if run.second_model is run.model else run.second_model)):
-        if model.base and (folder := Path(model.base.name).expanduser()).is_dir():
+    models = [run.model]
+    if run.second_model and run.second_model is not run.model:
+        models.append(run.second_model)
+    for model in models:
+        if not model.base:
+            continue
+        folder = Path(model.base.name).expanduser()
+        if folder.is_dir():
             try:
                 WeightFiles(folder)
             except UserError as error:

@@ -1,4 +1,4 @@
-"""How a command that runs on many ranks starts, and reports a failure."""
+"""These context managers help a command that runs on many ranks to start quickly, and to report a failure once."""
 
 import contextlib
 import gc
@@ -12,10 +12,12 @@ from finetune.cli import report_error
 from finetune.support.errors import RunError, UserError
 from finetune.support.launch import detect_launch
 
+_WAIT_FOR_LAUNCHER_SECONDS = 20
+
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Keep the collector off what torch and transformers define. It lives for good, and walking it takes seconds."""
+    """Keep the garbage collector off what the block imports. Those objects never die, and walking them takes seconds."""
     gc.disable()
     try:
         yield
@@ -31,7 +33,7 @@ def speaking_once() -> Iterator[None]:
         yield
     except (UserError, RunError) as error:
         if detect_launch().local_rank and not error.settled:
-            time.sleep(20)
+            time.sleep(_WAIT_FOR_LAUNCHER_SECONDS)
         raise
 
 
@@ -43,9 +45,10 @@ def ending_promptly() -> Iterator[None]:
     except Exception as error:
         if detect_launch().ranks == 1:
             raise
-        ours = isinstance(error, UserError | RunError)
-        status = report_error(error) if ours else 1
-        if not ours:
+        if isinstance(error, UserError | RunError):
+            status = report_error(error)
+        else:
+            status = 1
             traceback.print_exc()
         sys.stdout.flush()
         sys.stderr.flush()

@@ -1,4 +1,4 @@
-"""finetune report"""
+"""`finetune report` ranks runs, plots their curves in the terminal, and says why a run failed."""
 
 import shutil
 import sys
@@ -16,8 +16,9 @@ from finetune.support.files import writing
 if TYPE_CHECKING:
     from finetune.evaluation.report.ranking import Ranking
     from finetune.evaluation.report.summary import RunSummary
+    from finetune.run.diagnosis import Diagnosis
 
-_MARKERS = "*o+x#@"
+_SYMBOLS = "*o+x#@"  # Each plotted run is drawn with one of these.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class Options:
 
 
 def _refuse_other_file(path: Path | None, is_a_report: Callable[[bytes], bool]) -> None:
-    """A report replaces an earlier report, and no other file."""
+    """Refuse to replace any file but an earlier report. `is_a_report` judges by the file's first bytes."""
     if path and path.is_file() and path.stat().st_size:
         with writing(path), path.open("rb") as file:
             if not is_a_report(file.read(2**16)):
@@ -43,45 +44,65 @@ def _refuse_other_file(path: Path | None, is_a_report: Callable[[bytes], bool]) 
 
 
 def _plot(runs: list["RunSummary"], key: str, title: str, form: str) -> str:
+    """Plot the metric `key` of some runs against the step, as text. `form` is the format of the metric's values."""
     import plotext
 
     plotext.clear_figure()
     plotext.theme("clear")
     plotext.plot_size(min(100, shutil.get_terminal_size().columns), 14)
     plotext.title(title)
-    for run, marker in zip(runs, _MARKERS, strict=False):
-        if run.curve(key)[0]:
-            plotext.plot(*run.curve(key), marker=marker if len(runs) > 1 or key == "eval_loss" else "braille")
-    plotext.xlim(0, max(run.step for run in runs))
+    for run, symbol in zip(runs, _SYMBOLS, strict=False):
+        steps, values = run.curve(key)
+        if steps:
+            plotext.plot(steps, values, marker=symbol if len(runs) > 1 or key == "eval_loss" else "braille")
     last = max(run.step for run in runs)
+    plotext.xlim(0, last)
     plotext.xticks(sorted({max(1, round(last * quarter / 4)) for quarter in range(5)}))
-    low, high = (pick(value for run in runs for value in run.curve(key)[1]) for pick in (min, max))
-    ticks = sorted({low + (high - low) * third / 3 for third in range(4)})  # on every third of the ten lines
+    all_values = [value for run in runs for value in run.curve(key)[1]]
+    low = min(all_values)
+    high = max(all_values)
+    # The plot is ten lines high, so these ticks fall on every third line.
+    ticks = sorted({low + (high - low) * third / 3 for third in range(4)})
     plotext.yticks(ticks, [format(tick, form).rjust(9) for tick in ticks])
     return str(plotext.uncolorize(plotext.build())).rstrip()
 
 
+def _plots(runs: list["RunSummary"]) -> list[str]:
+    """Return a legend and the plots of the first few runs. The plots need a terminal that can show Unicode."""
+    drawn = [run for run in runs if run.curve("loss")[0]][: len(_SYMBOLS)]
+    if not drawn or "utf" not in (sys.stdout.encoding or "").lower():
+        return []
+    sections = []
+    if len(drawn) > 1:
+        sections.append(table(zip(_SYMBOLS, (run.name for run in drawn), strict=False), "  "))
+    sections.append(_plot(drawn, "loss", "Loss by step", ".4g"))
+    if any(run.curve("eval_loss")[0] for run in drawn):
+        sections.append(_plot(drawn, "eval_loss", "Validation loss by step", ".4g"))
+    sections.append(_plot(drawn, "tokens_per_second", "Tokens per second", ",.0f"))
+    return sections
+
+
+def _describe_failure(run: "RunSummary", diagnosis: "Diagnosis") -> str:
+    outcome = "failed" if run.state == "failed" else "is dead"
+    lines = [f"{run.name} {outcome}. {diagnosis.title}.", *diagnosis.evidence.splitlines(), f"Fix: {diagnosis.advice}"]
+    if diagnosis.repeated:
+        lines.append("In its logs:")
+        lines += [f"  {count} x {line}" for count, line in diagnosis.repeated]
+    return printable("\n  ".join(filter(None, lines)))
+
+
 def _describe(ranking: "Ranking") -> str:
-    runs, sections = ranking.runs, [table(ranking.cells())]
+    runs = ranking.runs
+    sections = [table(ranking.cells())]
     if len(runs) > 1:
         sections[0] += f"\nRanked by {ranking.by.name}; --rank_by chooses another measure."
     for measure, sentences in ranking.verdicts().items():
         sections.append(printable("\n  ".join([f"By {measure}:", *sentences])))
-    drawn = [run for run in runs if run.curve("loss")[0]][: len(_MARKERS)]
-    if drawn and "utf" in (sys.stdout.encoding or "").lower():
-        if len(drawn) > 1:
-            sections.append(table(zip(_MARKERS, (run.name for run in drawn), strict=False), "  "))
-        sections.append(_plot(drawn, "loss", "Loss by step", ".4g"))
-        if any(run.curve("eval_loss")[0] for run in drawn):
-            sections.append(_plot(drawn, "eval_loss", "Validation loss by step", ".4g"))
-        sections.append(_plot(drawn, "tokens_per_second", "Tokens per second", ",.0f"))
+    sections += _plots(runs)
     for run in runs:
-        if found := run.diagnosis:
-            lines = [f"{run.name} {'failed' if run.state == 'failed' else 'is dead'}. {found.title}."]
-            lines += found.evidence.splitlines()
-            lines += [f"Fix: {found.advice}", "In its logs:" if found.repeated else ""]
-            lines += [f"  {count} x {line}" for count, line in found.repeated]
-            sections.append(printable("\n  ".join(filter(None, lines))))
+        diagnosis = run.diagnosis
+        if diagnosis:
+            sections.append(_describe_failure(run, diagnosis))
     return "\n\n".join(sections)
 
 

@@ -26,14 +26,16 @@ def main(argv: list[str]) -> None:
     if options.dry_run:
         note_missing_weights(planned.run)
         print(script, end="")
-    elif folder.state() == "finished":
+        return
+    if folder.state() == "finished":
         say(f"The run in {folder.path} is already finished. Nothing was submitted.")
-    elif (live := live_job(folder)) or folder.state() == "running":
-        how = f"Job {live[1]} is already queued or running" if live else "A process is already training"
-        raise UserError(f"{how} in {folder.path}. Cancel it first, or choose another output_dir.")
-    else:
-        job_id = submit(pinned(planned.run), scheduler, resources)
-        say(
-            f"Submitted {folder.job / 'job.sh'} to {scheduler.name} as job {job_id}. "
-            f"Follow it with: {command('report', folder.path)}"
-        )
+        return
+    live = live_job(folder)
+    if live or folder.state() == "running":
+        obstacle = f"Job {live[1]} is already queued or running" if live else "A process is already training"
+        raise UserError(f"{obstacle} in {folder.path}. Cancel it first, or choose another output_dir.")
+    job_id = submit(pinned(planned.run), scheduler, resources)
+    say(
+        f"Submitted {folder.job / 'job.sh'} to {scheduler.name} as job {job_id}. "
+        f"Follow it with: {command('report', folder.path)}"
+    )

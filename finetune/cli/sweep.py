@@ -1,10 +1,14 @@
-"""finetune sweep"""
+"""`finetune sweep` runs a grid of settings, here or through a scheduler.
+
+Each point of the grid is a run with its own folder. All points are checked before any starts, and running the command
+again carries on with the points that have not finished.
+"""
 
 import os
 import signal
 import socket
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from finetune.cli.flags import count
 from finetune.cli.queueing import (
@@ -43,16 +47,28 @@ def _parse(argv: list[str]) -> Options:
     return parse_job_flags(Parser("sweep", Options, more), argv)
 
 
+def _with_budget(recipe: "Recipe", kind: str, amount: float, epoch: dict[str, Any]) -> "Recipe":
+    """Return the recipe with as many steps as a budget of tokens or FLOPs allows. `epoch` is the plan of one epoch."""
+    cost_of_epoch = epoch["tokens" if kind == "tokens" else "flops_needed"]
+    steps = round(amount / cost_of_epoch * epoch["steps"])
+    if not steps:
+        raise UserError(f"A budget of {amount:g} {kind} is less than one step. Raise it.")
+    return recipe.model_copy(update={"max_steps": steps})
+
+
 def _check(sweep: "Sweep", recipe: "Recipe", options: Options) -> Planned:
+    """Check and plan one point, for the scheduler's nodes or else for this machine."""
     from finetune.support.host import gpus
 
-    here, visible = gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    here = gpus()
     local_gpus = here["gpu_count"] or 0
-    if visible is not None:  # which NVML does not heed
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:  # NVML counts the GPUs without heeding this variable.
         local_gpus = min(local_gpus, len(visible.replace(",", " ").split()))
-    per_node = options.ranks_per_node if options.scheduler else options.nproc_per_node or local_gpus or 1
+    per_node = options.ranks_per_node if options.scheduler else (options.nproc_per_node or local_gpus or 1)
     # A dry run is for planning, and so assumes GPUs even on a login node.
-    on_gpus = options.gpus > 0 if options.scheduler or options.dry_run else local_gpus > 0
+    gpus_per_node = options.gpus if options.scheduler or options.dry_run else local_gpus
+    on_gpus = gpus_per_node > 0
     options = replace(options, gpu_type=options.gpu_type or here["gpu"])
     try:
         if sweep.budget:
@@ -61,10 +77,7 @@ def _check(sweep: "Sweep", recipe: "Recipe", options: Options) -> Planned:
                 update={"max_steps": -1, "num_train_epochs": 1.0, "output_dir": f"{recipe.output_dir}/.one-epoch"}
             )
             epoch = plan_job(one_epoch, options, per_node, on_gpus).plan
-            steps = round(amount / epoch["tokens" if kind == "tokens" else "flops_needed"] * epoch["steps"])
-            if not steps:
-                raise UserError(f"A budget of {amount:g} {kind} is less than one step. Raise it.")
-            recipe = recipe.model_copy(update={"max_steps": steps})
+            recipe = _with_budget(recipe, kind, amount, epoch)
         return plan_job(recipe, options, per_node, on_gpus)
     except UserError as error:
         raise UserError(f"Nothing was started, because of the point {recipe.run_name}:\n{error}") from None
@@ -74,9 +87,11 @@ def _cancel(runs: list["RunFolder"]) -> None:
     from finetune.cluster.jobs import live_job
 
     for run in runs:
-        if live := live_job(run):
-            live[0].stop(live[1])
-            say(f"{run.path.name}: cancelled job {live[1]}")
+        live = live_job(run)
+        if live:
+            scheduler, job_id = live
+            scheduler.stop(job_id)
+            say(f"{run.path.name}: cancelled job {job_id}")
         elif run.state() == "running" and run.metadata()["host"] == socket.gethostname():
             os.kill(run.metadata()["pid"], signal.SIGTERM)
             say(f"{run.path.name}: asked to save and stop")
@@ -85,12 +100,18 @@ def _cancel(runs: list["RunFolder"]) -> None:
 
 
 def _tidy(run: "RunFolder") -> None:
+    """Delete a finished run's checkpoints, unless its exported model is damaged."""
     from finetune.models.export.files import model_damage
     from finetune.run.checkpoints import delete_checkpoint, saved_by
     from finetune.run.identity import Identity
 
-    saved = saved_by(run.path, Identity.from_stored(run.metadata()["identity"])) if run.state() == "finished" else []
-    if saved and (problem := model_damage(run.path, thorough=True)):
+    if run.state() != "finished":
+        return
+    saved = saved_by(run.path, Identity.from_stored(run.metadata()["identity"]))
+    if not saved:
+        return
+    problem = model_damage(run.path, thorough=True)
+    if problem:
         again = command("export", run.path, "--output_dir", f"{run.path}-again")
         log.warning(f"{run.path} keeps its checkpoints, since its model is damaged: {problem}. Run: {again}")
         return
@@ -100,15 +121,23 @@ def _tidy(run: "RunFolder") -> None:
 
 
 def _preview(points: list[Planned], states: list[str]) -> None:
+    """Print a table of the points, with the steps, hours and disk space of each and of all together."""
+
     def line(name: str, state: str, steps: int, time: float | None, disk: int) -> tuple[str, ...]:
         return name, state, f"{steps:,}", "-" if time is None else hours(time), size(disk)
 
-    figures = [(p.plan["steps"], p.plan["hours"], p.plan["disk_bytes"]) for p in points]
-    lines = [line(str(p.run.recipe.run_name), state, *f) for p, state, f in zip(points, states, figures, strict=True)]
-    steps, times, disk = zip(*figures, strict=True)
-    total = line("all", "", sum(steps), None if None in times else sum(times), sum(disk))
+    lines = []
+    for point, state in zip(points, states, strict=True):
+        plan = point.plan
+        lines.append(line(str(point.run.recipe.run_name), state, plan["steps"], plan["hours"], plan["disk_bytes"]))
+    times = [point.plan["hours"] for point in points]
+    total_time = None if None in times else sum(times)
+    total_steps = sum(point.plan["steps"] for point in points)
+    total_disk = sum(point.plan["disk_bytes"] for point in points)
+    total = line("all", "", total_steps, total_time, total_disk)
     say(table([("point", "state", "steps", "hours", "disk"), *lines, total]))
-    if plan := points[0].plan["gpu"] and points[0].plan:
+    plan = points[0].plan
+    if plan["gpu"]:
         say(
             f"Hours are estimates for {plan['layout'].partition(' =')[0]} on {plan['gpu']} at "
             f"{plan['utilisation']:.0%} of peak."
@@ -128,39 +157,49 @@ def main(argv: list[str]) -> int:
     if options.cancel:
         _cancel([RunFolder(path) for path in sorted(sweep.folder.glob("*/")) if not options.dry_run])
         return 0
-    scheduler = (
-        named_scheduler(options.scheduler, options.ray_address) if options.scheduler or options.ray_address else None
-    )
+    scheduler = None
+    if options.scheduler or options.ray_address:
+        scheduler = named_scheduler(options.scheduler, options.ray_address)
     points = [_check(sweep, recipe, options) for recipe in sweep.points]
     if not all(point.run.validation for point in points):
         log.warning("Without tokenized_mds_validation, `finetune report` cannot rank this sweep's runs.")
-    if scheduler:
+    if scheduler:  # The script is made only to refuse bad flags before anything starts.
         job_script(sweep.points[0], scheduler, options.resources(points[0].plan))
     states = [point_state(run) for run in runs]
     if options.dry_run:
-        for of_one_model in {point.run.model.name: point.run for point in points}.values():
-            note_missing_weights(of_one_model)
+        run_by_model = {point.run.model.name: point.run for point in points}
+        for resolved in run_by_model.values():
+            note_missing_weights(resolved)
         _preview(points, states)
         return 0
 
     wanted = ("new", "broken", "failed") if options.retry_failed else ("new", "broken")
-    recipes = [None if state == "finished" else pinned(p.run) for p, state in zip(points, states, strict=True)]
-    room, failed = (options.max_queued or len(runs)) - states.count("live"), []
+    recipes = [None if state == "finished" else pinned(point.run) for point, state in zip(points, states, strict=True)]
+    room = (options.max_queued or len(runs)) - states.count("live")
+    failed = []
     # Live points come last: one that an earlier, killed sweep left behind may have ended by then.
     for number in sorted(range(len(runs)), key=lambda number: states[number] == "live"):
-        point, recipe, run = points[number], recipes[number], runs[number]
-        state, name = point_state(run), run.path.name  # again, since hours may have passed
+        point = points[number]
+        recipe = recipes[number]
+        run = runs[number]
+        name = run.path.name
+        state = point_state(run)  # The state is read again, since hours may have passed.
         if not recipe or state not in wanted:
-            say(f"{name}: failed; add --retry_failed to run it again" if state == "failed" else f"{name}: {state}")
-            failed += [name] if state == "failed" else []
+            if state == "failed":
+                say(f"{name}: failed; add --retry_failed to run it again")
+                failed.append(name)
+            else:
+                say(f"{name}: {state}")
         elif not scheduler:
             say(f"{name}: {'starting' if state == 'new' else 'resuming'}")
-            failed += [] if run_here(recipe, point.run.layout.ranks) else [name]
+            if not run_here(recipe, point.run.layout.ranks):
+                failed.append(name)
         elif room <= 0:
             say(f"{name}: waits for room under --max_queued; run the sweep again later")
         else:
             try:
-                say(f"{name}: submitted as job {submit(recipe, scheduler, options.resources(point.plan))}")
+                job_id = submit(recipe, scheduler, options.resources(point.plan))
+                say(f"{name}: submitted as job {job_id}")
                 room -= 1
             except UserError as error:
                 say(f"{name}: {error}")
@@ -169,4 +208,4 @@ def main(argv: list[str]) -> int:
             _tidy(run)
     outcome = f"{len(failed)} of {len(runs)} points failed. " if failed else ""
     say(f"{outcome}Compare them with: {command('report', sweep.folder)}")
-    return int(bool(failed))
+    return 1 if failed else 0

@@ -1,4 +1,4 @@
-"""finetune train"""
+"""`finetune train` reads a recipe, makes the quick checks, and only then imports torch and runs the Trainer."""
 
 import os
 import signal
@@ -41,9 +41,10 @@ def main(argv: list[str]) -> None:
         make_parser().print_help()
         return
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # rows differ in length
+        # Rows differ in length, which would fragment memory that is allocated in fixed sizes.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # A time-limit warning that comes while the libraries load is kept for the Trainer, not fatal.
+    # A time-limit warning would kill the process while the libraries load, so it is held back for the Trainer.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     try:
         with ending_promptly():
