@@ -126,7 +126,7 @@ class JobFlags(GpuFlags, RecipeFlags):
 
 
 def parse_job_flags(parser: Parser[Job], argv: list[str]) -> Job:
-    """Parse a job's flags over the defaults in a site's file. Flags replace that file's values, and add to its lists."""
+    """Parse a job's flags over the defaults in a site's file. Flags replace the file's values, and add to its lists."""
     words = iter(argv)  # The value of --directive is a flag itself, so argparse needs the two as one word.
     argv = [f"{word}={next(words, '')}" if word == "--directive" else word for word in words]
     options = parser.parse(argv)

@@ -17,7 +17,7 @@ _WAIT_FOR_LAUNCHER_SECONDS = 20
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Keep the garbage collector off what the block imports. Those objects never die, and walking them takes seconds."""
+    """Keep the garbage collector off what the block imports. Those objects never die, and a walk takes seconds."""
     gc.disable()
     try:
         yield

@@ -141,7 +141,10 @@ def state_tensors(parameters: Parameters, optimizer: torch.optim.Optimizer) -> d
 
 
 def describe_optimizer(parameters: Parameters, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Return the optimizer's class and scalars, for the manifest. Step counts differ, since parameters may be frozen."""
+    """Return the optimizer's class and scalars, for the manifest.
+
+    Each parameter has a separate step count, since some parameters may be frozen.
+    """
     scalars: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, key, value in _entries(parameters, optimizer):
         if _is_scalar(value):

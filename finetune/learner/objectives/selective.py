@@ -81,7 +81,7 @@ class Selective(Objective):
         return [documents[number] for number in drawn]
 
     def choose(self, excess: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Return a mask of the kept targets. `excess` is (targets,), and `counts` has each document's number of them."""
+        """Return a mask of the kept targets. `excess` is (targets,), and `counts` has the targets per document."""
         if self.selection_scheme == "token":
             return highest(excess, self.selection_ratio)
         starts = np.cumsum(counts) - counts
