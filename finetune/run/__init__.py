@@ -1,1 +1,1 @@
-"""A training run: resolving a recipe, the loop, the run's folder, and the Trainer."""
+"""This package resolves a recipe into a run, and has the training loop, the run's folder and the Trainer."""

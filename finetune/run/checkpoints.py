@@ -1,4 +1,4 @@
-"""A run's own checkpoints: which one it resumes from, and which ones it may delete."""
+"""Decides which checkpoint a run resumes from, and which checkpoints the run may delete."""
 
 import contextlib
 import functools
@@ -64,11 +64,15 @@ def resume_candidates(recipe: Recipe, run: Path) -> list[Path]:
     """Return the checkpoints that the run might resume from, newest first."""
     if not recipe.resume_from_checkpoint:
         return list_checkpoints(run)
-    own = [each.path for each in readable(list_checkpoints(run)) if each.manifest["origin"] == resume_origin(recipe)]
-    if own and not Path(recipe.resume_from_checkpoint).expanduser().exists():
-        return own
+    # Checkpoints that this run has saved since it went back to the named one come first.
+    origin = resume_origin(recipe)
+    saved_since = [each.path for each in readable(list_checkpoints(run)) if each.manifest["origin"] == origin]
+    if saved_since and not Path(recipe.resume_from_checkpoint).expanduser().exists():
+        return saved_since
     named = named_checkpoint(recipe.resume_from_checkpoint).path
-    return own if named.resolve() in [path.resolve() for path in own] else [*own, named]
+    if named.resolve() in [path.resolve() for path in saved_since]:
+        return saved_since
+    return [*saved_since, named]
 
 
 def stored_work(recipe: Recipe, folder: RunFolder) -> StoredWork | None:
@@ -76,7 +80,8 @@ def stored_work(recipe: Recipe, folder: RunFolder) -> StoredWork | None:
     stored = folder.metadata()
     if stored.get("state") == "finished":
         step = stored.get("exported_step", stored["step"])
-        return StoredWork(folder.path, Identity.from_stored(stored["identity"]), stored["batch_flags"], step, True)
+        identity = Identity.from_stored(stored["identity"])
+        return StoredWork(folder.path, identity, stored["batch_flags"], step, is_finished=True)
     for path in resume_candidates(recipe, folder.path):
         for checkpoint in readable([path]):
             return StoredWork.of(checkpoint)
@@ -92,7 +97,8 @@ def find_whole_checkpoint(recipe: Recipe, run: Path, world: World) -> Checkpoint
         except BadCheckpoint as error:
             problems[path] = str(error)
             continue
-        if problem := find_damage(checkpoint, world):
+        problem = find_damage(checkpoint, world)
+        if problem:
             problems[path] = f"{path}: {problem}"
             continue
         world.first(partial(_clear_the_way, run, checkpoint, problems))
@@ -107,10 +113,12 @@ def find_whole_checkpoint(recipe: Recipe, run: Path, world: World) -> Checkpoint
 
 
 def _clear_the_way(run: Path, chosen: Checkpoint, problems: dict[Path, str]) -> None:
+    """Rename the run's checkpoints that are damaged, or that a resume from `chosen` leaves behind."""
     is_foreign = chosen.path.resolve().parent != run.resolve()
     for path in list_checkpoints(run):
         if path in problems:
-            log.warning(f"Passing over {problems[path]}. It is kept as {set_aside(path, 'damaged').name}.")
+            renamed = set_aside(path, "damaged")
+            log.warning(f"Passing over {problems[path]}. It is kept as {renamed.name}.")
         elif is_foreign or step_of(path) > chosen.step:  # Under another name, it is out of the reach of pruning.
             renamed = set_aside(path, "superseded")
             log.warning(f"Resuming from {chosen.path}, so {path.name} is kept as {renamed.name}.")
@@ -118,7 +126,10 @@ def _clear_the_way(run: Path, chosen: Checkpoint, problems: dict[Path, str]) -> 
 
 @functools.cache
 def _identity_in(path: Path, _inode: int, _changed_at: int) -> Identity | None:
-    """Each manifest is read once, and not at every save."""
+    """Return the identity in a checkpoint's manifest, or None if there is none to read.
+
+    The cache saves reading every manifest at every save. The unused arguments make a changed file miss that cache.
+    """
     with contextlib.suppress(UserError):
         return StoredWork.of(open_checkpoint(path)).identity
     return None
@@ -137,7 +148,7 @@ def saved_by(run: Path, identity: Identity) -> list[Path]:
 
 
 def delete_checkpoint(path: Path) -> None:
-    """The folder loses its name first, so that a kill never leaves a checkpoint that is half there."""
+    """Delete a checkpoint. Its folder is renamed first, so that a kill never leaves half of a checkpoint."""
     with writing(path):
         shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")))
 
@@ -146,7 +157,8 @@ def prune(run: Path, identity: Identity, limit: int, best_step: int | None) -> N
     """Delete the oldest checkpoints beyond the limit. The newest and the best always stay."""
     older = saved_by(run, identity)[1:]
     deletable = [path for path in older if step_of(path) != best_step]
-    room = limit - 1 - (len(older) - len(deletable))
+    protected = 1 + len(older) - len(deletable)  # This counts the newest, and the best if that is an older one.
+    room = limit - protected
     for path in deletable[max(0, room) :]:
         delete_checkpoint(path)
 

@@ -1,4 +1,4 @@
-"""Whether a resolved run may start. All of these checks come before the run needs its devices."""
+"""These checks decide whether a resolved run may start. All of them come before the run needs its devices."""
 
 import shutil
 from pathlib import Path
@@ -102,8 +102,9 @@ def _is_same_tokenizer(model: Model, used: dict[str, str]) -> bool:
 
 def _refuse_another_run(folder: RunFolder, continued: StoredWork) -> None:
     """Refuse to continue one run in the folder of another, whose metrics and model it would replace."""
-    for own in readable(list_checkpoints(folder.path))[:1]:
-        if changes := StoredWork.of(own).identity.changes_to(continued.identity):
+    for newest in readable(list_checkpoints(folder.path))[:1]:
+        changes = StoredWork.of(newest).identity.changes_to(continued.identity)
+        if changes:
             raise UserError(
                 f"{folder.path} holds another run than the one that saved {continued.path}:\n{changes}"
                 "Choose a new output_dir, so that nothing is overwritten."
@@ -111,7 +112,9 @@ def _refuse_another_run(folder: RunFolder, continued: StoredWork) -> None:
 
 
 def _check_branch(parent: StoredWork, branch: Identity) -> None:
-    if changes := parent.identity.as_branch(branch).changes_to(branch):
+    """Refuse a branch that changes the model or the data, or that has no step left to take."""
+    changes = parent.identity.as_branch(branch).changes_to(branch)
+    if changes:
         raise UserError(
             f"A branch goes on with the model and the data of {parent.path}, but these differ:\n{changes}"
             "Restore them, or start a new stage from its weights with init_from_checkpoint."
@@ -129,6 +132,7 @@ def _check_branch(parent: StoredWork, branch: Identity) -> None:
 
 
 def _check_stage(parent: Checkpoint, run: Run) -> None:
+    """Refuse a stage whose adapter does not match the adapter in its parent's checkpoint."""
     recipe = run.recipe
     if parent.model.adapter and recipe.init_from_checkpoint and not (recipe.lora_r or recipe.init_from_adapter):
         raise UserError(f"{parent.path} holds only an adapter. Give the same lora settings.")
@@ -136,6 +140,7 @@ def _check_stage(parent: Checkpoint, run: Run) -> None:
 
 
 def _check_second_model_of_branch(run: Run) -> None:
+    """If the second model is the starting model, refuse a branch whose starting model is not its parent's."""
     wanted = run.objective.second_model
     continued = run.start.continued
     if not (run.second_model and wanted and continued and continued.identity.weights) or wanted.name:

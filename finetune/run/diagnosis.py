@@ -1,4 +1,8 @@
-"""Why a run failed: the first real cause among its record and its logs, and what to do about it."""
+"""Says why a run failed, and what to do about it.
+
+When one rank fails, the others fail too, with errors that only echo the first. So the diagnosis is the first error
+that is no such echo, among the failure that the run recorded and the lines of its last attempt's logs.
+"""
 
 import re
 from collections import Counter
@@ -10,10 +14,12 @@ from finetune.run.folder import RunFolder
 
 @dataclass(frozen=True)
 class Cause:
+    """A known kind of failure."""
+
     title: str
-    pattern: str
+    pattern: str  # This regular expression finds the failure in an error's text.
     advice: str
-    is_echo: bool = False  # what the other ranks see after any one of them fails
+    is_echo: bool = False  # True if this is what the other ranks see after any one rank fails.
 
 
 OUT_OF_MEMORY = Cause(
@@ -62,6 +68,7 @@ CAUSES = [
 
 
 def advice_for(text: str) -> Cause | None:
+    """Return the first known cause that matches an error's text, if any does."""
     return next((cause for cause in CAUSES if re.search(cause.pattern, text, re.IGNORECASE)), None)
 
 
@@ -70,40 +77,64 @@ class Diagnosis:
     title: str
     evidence: str
     advice: str
-    repeated: list[tuple[int, str]]  # error lines that differ only in their numbers, with how many there were
+    # The most common error lines, each after its count. Lines that differ only in their numbers count as the same.
+    repeated: list[tuple[int, str]]
 
 
-ATTEMPT_MARK = "finetune: attempt started"  # each attempt's output begins with it, in every log
+ATTEMPT_MARK = "finetune: attempt started"  # Each attempt's output begins with this, in every log.
 _ERROR_LINE = re.compile(r"^(\[rank\d+\]: ?)?(Error( on rank \d+)?|[\w.]+(Error|Exception)): ")
 _TAIL_BYTES = 2**24
+_LINE_CHARACTERS = 400
+_MOST_REPEATED = 5
 
 
 def _last_attempt(path: Path) -> list[str]:
+    """Return the lines that the last attempt wrote to a log. Only the end of a large log is read."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
         return file.read().decode(errors="replace").rpartition(ATTEMPT_MARK)[2].splitlines()
 
 
 def _log_files(run: RunFolder) -> list[Path]:
-    """The newest output of a job, then the log of each rank of the last attempt."""
+    """Return the files of the newest job's output, and then the log of each rank of the last attempt."""
     outputs = [
         path for folder in (run.job, run.path) for end in ("log", "out", "err") for path in folder.glob(f"*.{end}")
     ]
     newest = max(outputs, key=lambda path: path.stat().st_mtime, default=None)
-    ranks = [run.logs / f"rank-{rank}.log" for rank in range(run.metadata().get("layout", {}).get("ranks", 0))]
-    return [path for path in outputs if newest and path.stem == newest.stem] + [path for path in ranks if path.exists()]
+    of_newest_job = [path for path in outputs if newest and path.stem == newest.stem]
+    ranks = run.metadata().get("layout", {}).get("ranks", 0)
+    rank_logs = [run.logs / f"rank-{rank}.log" for rank in range(ranks)]
+    return of_newest_job + [path for path in rank_logs if path.exists()]
+
+
+def _is_error(line: str) -> bool:
+    if "ChildFailedError" in line:  # With this, torchrun only says that some rank has failed.
+        return False
+    return bool(_ERROR_LINE.match(line) or advice_for(line))
+
+
+def _is_echo(text: str) -> bool:
+    cause = advice_for(text)
+    return cause is not None and cause.is_echo
+
+
+def _most_repeated(errors: list[str]) -> list[tuple[int, str]]:
+    """Return the count and the first line of each of the most common kinds of error."""
+    kinds = [re.sub(r"\d+", "0", line) for line in errors]
+    return [(count, errors[kinds.index(kind)]) for kind, count in Counter(kinds).most_common(_MOST_REPEATED)]
 
 
 def diagnose(run: RunFolder) -> Diagnosis:
-    lines = [line.strip()[:400] for path in _log_files(run) for line in _last_attempt(path)]
-    errors = [
-        line for line in lines if (_ERROR_LINE.match(line) or advice_for(line)) and "ChildFailedError" not in line
-    ]
-    kinds = [re.sub(r"\d+", "0", line) for line in errors]
-    repeated = [(count, errors[kinds.index(kind)]) for kind, count in Counter(kinds).most_common(5)]
-    recorded = (run.failure() or run.metadata().get("failure") or {}).get("cause")
-    found = [(text, advice_for(text)) for text in ([recorded] if recorded else []) + errors]
-    for text, cause in sorted(found, key=lambda item: bool(item[1] and item[1].is_echo)):
+    """Return the likeliest reason why a run has failed or died."""
+    lines = [line.strip()[:_LINE_CHARACTERS] for path in _log_files(run) for line in _last_attempt(path)]
+    errors = [line for line in lines if _is_error(line)]
+    repeated = _most_repeated(errors)
+    failure = run.failure() or run.metadata().get("failure") or {}
+    recorded = failure.get("cause")
+    candidates = [recorded, *errors] if recorded else errors
+    if candidates:
+        text = next((candidate for candidate in candidates if not _is_echo(candidate)), candidates[0])
+        cause = advice_for(text)
         if cause:
             return Diagnosis(cause.title, text.removesuffix(cause.advice).strip(), cause.advice, repeated)
         return Diagnosis("An error", text, f"Fix it, and run the same command again. Logs are in {run.path}.", repeated)

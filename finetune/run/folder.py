@@ -1,4 +1,8 @@
-"""A run's `output_dir`: who may write to it, its state, and its metrics."""
+"""Keeps a run's `output_dir`: who may write to the folder, the run's state, and the run's metrics.
+
+One job at a time claims the folder with a lock. While the job lives, it renews a heartbeat in `metadata.json`, so that
+other processes can tell a running job from a dead one, even on another host.
+"""
 
 import contextlib
 import errno
@@ -31,15 +35,16 @@ from finetune.support.run_metadata import METADATA, RUN_FORMAT, RUN_FORMAT_VERSI
 from finetune.support.secrets import redact
 
 JOB_VARIABLE = "FINETUNE_JOB"
-# What every step's line of metrics has. Any other figure there is the objective's own.
+# Every step's line of metrics has these. Any other figure there is the objective's own.
 STEP_METRICS = (
     "step", "epoch", "loss", "grad_norm", "learning_rate", "target_tokens", "tokens", "computed_tokens", "step_seconds",
     "tokens_per_second", "mfu", "peak_memory_bytes",
 )  # fmt: skip
 HEARTBEAT_SECONDS = 10
-STALE_SECONDS = 90
-# What may be there before a run's first attempt: a submitted job, output that the shell redirected, and what a
-# script's `save_metrics` and `save_state` wrote.
+STALE_SECONDS = 90  # A run whose heartbeat is older than this is dead.
+_START_SLACK_SECONDS = 2  # The system gives a process's start time only roughly.
+# These may be in the folder before a run's first attempt: a submitted job, output that the shell redirected, and what
+# a script's `save_metrics` and `save_state` wrote.
 _EXPECTED = (
     "job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found", "*_results.json",
     "trainer_state.json",
@@ -51,30 +56,35 @@ def _moment(stamp: str) -> float:
 
 
 def _alive(stored: dict[str, Any]) -> bool:
+    """Return whether the process in a run's metadata still lives on this host. Its id may have been reused."""
     try:
         process = psutil.Process(stored["pid"])
-        reused = process.create_time() > _moment(stored["startedAt"]) + 2
+        reused = process.create_time() > _moment(stored["startedAt"]) + _START_SLACK_SECONDS
         return process.status() != psutil.STATUS_ZOMBIE and not reused
     except psutil.Error:
         return False
 
 
 class RunFolder:
+    """The files of a run's `output_dir`. Any process may read them, and the job that trains calls `claim` first."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.metadata_file, self.metrics_file = self.path / METADATA, self.path / "metrics.jsonl"
+        self.metadata_file = self.path / METADATA
+        self.metrics_file = self.path / "metrics.jsonl"
         self.recipe_file = self.path / "recipe.yaml"
-        self.logs, self.job = self.path / "logs", self.path / "job"
+        self.logs = self.path / "logs"
         self.failure_file = self.logs / "failure.json"
-        # A job script creates the first to ask for a stop, and submits itself again if the run left the second.
-        self.stop_file, self.requeue_file = self.job / "stop", self.job / "requeue"
+        self.job = self.path / "job"
+        self.stop_file = self.job / "stop"  # A job script creates this file to ask for a stop.
+        self.requeue_file = self.job / "requeue"  # A job script submits itself again if the run has left this file.
         self._lock: IO[str] | None = None
         self._written: dict[str, Any] = {}
         self._mutex = threading.Lock()
 
     @property
     def in_job(self) -> bool:
-        """Whether this process was started by the folder's job script. Otherwise those two files mean nothing."""
+        """Whether the folder's job script started this process. If not, the stop and requeue files mean nothing."""
         return JOB_VARIABLE in os.environ and Path(os.environ[JOB_VARIABLE]).resolve() == self.job.resolve()
 
     def metadata(self) -> dict[str, Any]:
@@ -85,23 +95,27 @@ class RunFolder:
         return holds_run(self.path)
 
     def state(self) -> str | None:
-        """The recorded state, or `dead` for a run that says `running` but is not."""
+        """Return the recorded state, or `dead` for a run that says `running` but is not."""
         stored = self.metadata()
         if stored.get("state") != "running":
             return stored.get("state")
-        fresh = time.time() - _moment(stored["heartbeatAt"]) < STALE_SECONDS
-        return "running" if fresh and (stored["host"] != socket.gethostname() or _alive(stored)) else "dead"
+        if time.time() - _moment(stored["heartbeatAt"]) >= STALE_SECONDS:
+            return "dead"
+        is_on_this_host = stored["host"] == socket.gethostname()
+        return "dead" if is_on_this_host and not _alive(stored) else "running"
 
     def check_ours(self) -> None:
+        """Refuse a folder that cannot be written, or that holds files and is not a run."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
-        may_stay_as_it_is = nearest == self.path and self.metadata().get("state") == "finished"
-        if nearest != self.path and not nearest.is_dir():
+        exists = nearest == self.path
+        may_stay_as_it_is = exists and self.metadata().get("state") == "finished"
+        if not exists and not nearest.is_dir():
             raise UserError(f"output_dir {self.path} lies under the file {nearest}. Choose another.")
         if nearest.is_dir() and not may_stay_as_it_is and not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
             raise UserError(f"Cannot write to {nearest}. Mend its permissions, or choose another output_dir.")
-        if nearest == self.path and not nearest.is_dir():
+        if exists and not nearest.is_dir():
             raise UserError(f"output_dir {self.path} is a file. Choose a folder.")
-        if nearest == self.path and not self.is_run():
+        if exists and not self.is_run():
             for entry in sorted(self.path.iterdir()):
                 if not any(entry.match(pattern) for pattern in _EXPECTED):
                     raise UserError(
@@ -116,22 +130,28 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = (self.path / ".lock").open("a")
         try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by loader workers
-            trusted = self.metadata().get("host", socket.gethostname()) == socket.gethostname()
+            # Unlike a lock from flock, this one is not inherited by the loader's workers.
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_is_proof = self.metadata().get("host", socket.gethostname()) == socket.gethostname()
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise self._busy() from None
-            trusted = False
-        # Some cluster file systems have no locks, or only within a node. There, a heartbeat that moves tells.
-        if not trusted and self.state() == "running":
-            log.warning(f"{self.path} was in use moments ago. Watching its heartbeat for up to {STALE_SECONDS} s.")
-            beat = self.metadata()["heartbeatAt"]
-            while self.state() == "running":
-                if self.metadata()["heartbeatAt"] != beat:
-                    raise self._busy()
-                time.sleep(1)
+            lock_is_proof = False
+        # Some cluster file systems have no locks, or locks that hold only within a node.
+        if not lock_is_proof and self.state() == "running":
+            self._wait_until_stale()
+
+    def _wait_until_stale(self) -> None:
+        """Wait until the last job's heartbeat is too old, and refuse the folder if that heartbeat moves."""
+        log.warning(f"{self.path} was in use moments ago. Watching its heartbeat for up to {STALE_SECONDS} s.")
+        beat = self.metadata()["heartbeatAt"]
+        while self.state() == "running":
+            if self.metadata()["heartbeatAt"] != beat:
+                raise self._busy()
+            time.sleep(1)
 
     def _busy(self) -> UserError:
+        """Let go of the lock file, and return the error that says that another job has the folder."""
         self.release()
         stored = self.metadata()
         owner = f" (process {stored['pid']} on {stored['host']})" if stored else ""
@@ -143,14 +163,15 @@ class RunFolder:
             self._lock = None
 
     def begin(self, snapshot: dict[str, Any]) -> None:
-        """Start an attempt. Earlier ones stay in the snapshot."""
+        """Write the metadata of a new attempt. The metadata of earlier attempts stays, under `attempts`."""
         previous = self.metadata()
         if not previous and self.metadata_file.exists():
             moved = set_aside(self.metadata_file, "damaged")
             log.warning(f"{self.metadata_file} is damaged, so it is written anew. The old one is kept as {moved.name}.")
         attempts = previous.pop("attempts", [])
         if previous:
-            attempts.append({**previous, "state": "dead" if previous["state"] == "running" else previous["state"]})
+            state = "dead" if previous["state"] == "running" else previous["state"]
+            attempts.append({**previous, "state": state})
         with writing(self.logs):
             self.logs.mkdir(exist_ok=True)
             self.failure_file.unlink(missing_ok=True)
@@ -163,10 +184,11 @@ class RunFolder:
     def update(self, **fields: Any) -> None:
         """Change fields of the metadata, and its heartbeat. A recorded failure outranks every state but `finished`."""
         with self._mutex:
-            stored = self.metadata() or self._written  # it may have been deleted under us
+            stored = self.metadata() or self._written  # Somebody may have deleted the file during the run.
             if stored.get("state") == "finished":
                 return
-            if failure := self.failure():
+            failure = self.failure()
+            if failure:
                 fields |= {"state": "failed", "failure": failure}
             if stored:
                 self._write({**stored, **fields, "heartbeatAt": now()})
@@ -176,9 +198,10 @@ class RunFolder:
         self._written = metadata
 
     def failure(self) -> dict[str, Any] | None:
+        """Return the first failure that a rank has recorded in the last attempt, if there is one."""
         try:
             return read_json(self.failure_file)
-        except UserError:  # there is none, or its writer is not done
+        except UserError:  # There is no such file, or its writer has not finished.
             return None
 
     def fail(self, rank: int, message: str) -> bool:
@@ -189,7 +212,7 @@ class RunFolder:
                 json.dump({"rank": rank, "host": socket.gethostname(), "at": now(), "cause": redact(message)}, file)
                 file.flush()
                 os.fsync(file.fileno())
-        except OSError as error:  # on a full disk, nothing can be recorded and every rank speaks
+        except OSError as error:  # On a full disk nothing can be recorded, and so every rank reports its error.
             first = not isinstance(error, FileExistsError)
         with contextlib.suppress(UserError):
             self.update(state="failed")

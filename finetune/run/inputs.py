@@ -1,4 +1,4 @@
-"""The mistakes in a recipe that need no model. They are reported before torch loads, which takes seconds."""
+"""Finds the mistakes in a recipe that need no model. They are reported before torch loads, which takes seconds."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`profile_steps`: a torch profiler trace of a few steps, after one that warms up."""
+"""With `profile_steps`, the torch profiler traces a few steps, after one step that warms up."""
 
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,15 @@ from finetune.support.console import log
 
 
 class Profiler(TrainerCallback):
+    """Writes a Chrome trace of `steps` steps to `path`."""
+
     def __init__(self, steps: int, path: Path) -> None:
-        self.steps, self.path = steps, path
+        self.steps = steps
+        self.path = path
         self.profile: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # If only one step is left, that step is traced without a warm-up.
         self.first = min(state.global_step + 1, state.max_steps - 1)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

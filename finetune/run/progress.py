@@ -1,4 +1,4 @@
-"""What the user sees: the start-up summary, then a progress bar or plain lines."""
+"""Shows a run to the user: first a summary, and then a progress bar or plain lines."""
 
 import shutil
 import sys
@@ -19,7 +19,9 @@ from finetune.support.devices import device_name
 from finetune.support.secrets import redact
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
-_BAR_COLUMNS = 52  # left for the bar, the counts and the times
+_BAR_COLUMNS = 52  # These columns are left for the bar, the counts and the times.
+_LEAST_FIGURE_COLUMNS = 13  # Even a narrow terminal shows the loss.
+_NOTABLE_SAVING = 1.005  # A smaller saving would be printed as 1.00x.
 _FIGURES = {
     "loss": "loss {:.4f}",
     "grad_norm": "grad_norm {:.3g}",
@@ -37,14 +39,21 @@ def _describe_sharing(run: Run, saving: float) -> str:
     shared = sum(int(dataset.index.shared.sum()) for dataset in run.train)
     tokens = sum(int(dataset.index.length.sum()) for dataset in run.train)
     is_ungrouped = run.recipe.prefix_group_size == 1 and run.layout.batch < sum(run.order.counts)
-    now = f"about {saving:.2f}x fewer tokens computed" if saving >= 1.005 else "next to none shared within a step"
-    return f"{now}; prefix_group_size above 1 would save more" if is_ungrouped and shared > tokens / 2 else now
+    if saving >= _NOTABLE_SAVING:
+        text = f"about {saving:.2f}x fewer tokens computed"
+    else:
+        text = "next to none shared within a step"
+    if is_ungrouped and shared > tokens / 2:
+        text += "; prefix_group_size above 1 would save more"
+    return text
 
 
 def _describe_model(run: Run) -> str:
     whole = f"{run.recipe.model_name_or_path}, {run.shape.parameters / 1e6:,.4g}M parameters"
+    if not run.spec.adapter:
+        return whole
     kind = "an activated LoRA" if run.spec.marker else "a LoRA"
-    return f"{whole}, of which {kind} trains {run.shape.trained_parameters / 1e6:,.3g}M" if run.spec.adapter else whole
+    return f"{whole}, of which {kind} trains {run.shape.trained_parameters / 1e6:,.3g}M"
 
 
 def _describe_layout(run: Run, learner: Learner) -> str:
@@ -83,13 +92,32 @@ def summarise(run: Run, learner: Learner) -> str:
     return table([*rows[:2], *describe_mixture(run.mixture), *rows[2:]])
 
 
+def _describe_step(logs: dict[str, Any]) -> str:
+    """Return a step's figures, two spaces apart. The objective's metrics come directly after the loss."""
+    loss, *others = [form.format(logs[key]) for key, form in _FIGURES.items() if key in logs]
+    of_objective = [
+        f"{key} {value:.3g}" for key, value in logs.items() if key not in STEP_METRICS and isinstance(value, float)
+    ]
+    return "  ".join([loss, *of_objective, *others])
+
+
+def _fit_beside_bar(figures: str) -> str:
+    """Return as many whole figures as the terminal has room for."""
+    room = max(_LEAST_FIGURE_COLUMNS, shutil.get_terminal_size().columns - _BAR_COLUMNS)
+    visible = f"{figures}  "[: room + 2]
+    return visible.rpartition("  ")[0]
+
+
 class Progress(TrainerCallback):
+    """Shows a progress bar on a terminal. Elsewhere, or if `plain` is set, each logged step gets a line."""
+
     def __init__(self, plain: bool) -> None:
         self.plain = plain or not sys.stderr.isatty()
         self.bar: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.started = time.time(), state.global_step
+        self._start_time = time.time()
+        self._start_step = state.global_step
         if state.is_world_process_zero and not self.plain:
             self.bar = tqdm(total=state.max_steps, initial=state.global_step, bar_format=_BAR, dynamic_ncols=True)
 
@@ -99,21 +127,18 @@ class Progress(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         head = f"step {state.global_step}/{state.max_steps}" if state.max_steps else f"step {state.global_step}"
-        if any(key.endswith("_target_tokens") for key in logs):  # a validation, under any prefix
-            shown = [key for key, x in logs.items() if isinstance(x, float) and key != "epoch"]
+        is_validation = any(key.endswith("_target_tokens") for key in logs)  # Its keys may have any prefix.
+        if is_validation:
+            shown = [key for key, value in logs.items() if isinstance(value, float) and key != "epoch"]
             log.info("  ".join([head, *(f"{key} {logs[key]:.4f}" for key in shown)]))
         elif "loss" in logs:
-            since, first = self.started
-            left = (time.time() - since) / max(1, state.global_step - first) * (state.max_steps - state.global_step)
-            figures = [form.format(logs[key]) for key, form in _FIGURES.items() if key in logs]
-            figures[1:1] = [
-                f"{key} {x:.3g}" for key, x in logs.items() if key not in STEP_METRICS and isinstance(x, float)
-            ]
-            text = "  ".join(figures)
+            seconds_per_step = (time.time() - self._start_time) / max(1, state.global_step - self._start_step)
+            seconds_left = seconds_per_step * (state.max_steps - state.global_step)
+            figures = _describe_step(logs)
             if self.bar is not None:
-                room = max(13, shutil.get_terminal_size().columns - _BAR_COLUMNS)
-                self.bar.set_postfix_str(f"{text}  "[: room + 2].rpartition("  ")[0])  # the figures that fit whole
-            (log.info if self.plain else log.debug)(f"{head}  {text}  ETA {duration(left)}")
+                self.bar.set_postfix_str(_fit_beside_bar(figures))
+            write = log.info if self.plain else log.debug
+            write(f"{head}  {figures}  ETA {duration(seconds_left)}")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.bar is not None:

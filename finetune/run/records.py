@@ -1,4 +1,4 @@
-"""What a run writes about itself: its snapshot at the start of an attempt, its provenance, and its final model."""
+"""Writes what a run records of itself: a snapshot at the start of each attempt, its provenance and its final model."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -26,13 +26,16 @@ from finetune.support.errors import UserError
 from finetune.support.files import digest, write_lines, write_text
 from finetune.support.secrets import redact
 
+_LARGE_ROUNDING_ERROR = 0.25  # This is a share of the size of the update that training made.
+
 
 def begin_attempt(
     run: Run, identity: Identity, learner: Learner, folder: RunFolder, resumed: Checkpoint | None
 ) -> None:
     """Tidy the folder, check the disk, and write the snapshot and the resolved recipe. All ranks call it together."""
     world = learner.world
-    nodes = [node for node in world.gather(hardware() if world.launch.local_rank == 0 else None) if node]
+    of_this_node = hardware() if world.launch.local_rank == 0 else None
+    nodes = [node for node in world.gather(of_this_node) if node]
     first_step = resumed.step if resumed else 0
 
     def begin() -> None:
@@ -40,7 +43,7 @@ def begin_attempt(
         _forget_stale_metrics(run, identity, folder, first_step)
         check_disk(run, first_step)
         if run.model.base and not resumed:
-            _note_untrained_markers(run)
+            _note_untrained_turn_tokens(run)
         folder.begin(take_snapshot() | {"nodes": nodes} | _describe_attempt(run, identity, learner, first_step))
         if resumed and resumed.manifest["wandb_id"] and not folder.metadata()["wandb"]:
             folder.update(wandb={"id": resumed.manifest["wandb_id"]})
@@ -52,6 +55,7 @@ def begin_attempt(
 
 
 def _forget_stale_metrics(run: Run, identity: Identity, folder: RunFolder, first_step: int) -> None:
+    """Drop the stored metrics that do not belong to the run as it now goes on."""
     stored = folder.metadata()
     is_another = bool(stored) and not Identity.from_stored(stored["identity"]).is_same_run(identity)
     if folder.metrics() and (is_another or not run.start.earlier) and not list_checkpoints(folder.path):
@@ -65,16 +69,16 @@ def _forget_stale_metrics(run: Run, identity: Identity, folder: RunFolder, first
         write_lines(folder.metrics_file, lines)
 
 
-def _note_untrained_markers(run: Run) -> None:
-    markers = untrained_tokens(run.model, sampled_ids(run.train))
-    if not markers:
+def _note_untrained_turn_tokens(run: Run) -> None:
+    tokens = untrained_tokens(run.model, sampled_ids(run.train))
+    if not tokens:
         return
     outcome = "The model must first learn them, so an instruct model may be the better start."
     if run.spec.adapter and run.shape.head_trains:
         outcome = "So the embedding and the head train whole beside the adapter."
     elif run.spec.adapter:
         outcome = "This adapter cannot train them, and may never learn to stop. Start from the instruct model."
-    log.warning(f"The data uses {', '.join(markers)}, whose embeddings look untrained, as in a base model. {outcome}")
+    log.warning(f"The data uses {', '.join(tokens)}, whose embeddings look untrained, as in a base model. {outcome}")
 
 
 def _describe_attempt(run: Run, identity: Identity, learner: Learner, first_step: int) -> dict[str, Any]:
@@ -98,6 +102,7 @@ def _describe_attempt(run: Run, identity: Identity, learner: Learner, first_step
 
 
 def provenance_of(run: Run, step: int) -> Provenance:
+    """Return what a saved model says of its origin. Its owner is this run, in this folder."""
     recipe = run.recipe
     identity = run.identity
     summary = {
@@ -124,22 +129,22 @@ def finish_run(run: Run, learner: Learner, folder: RunFolder, step: int, exporte
     rounding = learner.export_rounding
     parent = run.start.parent
     has_its_start = not run.start.has_lost_its_parent and (not parent or parent.path.is_dir())
-    left = {}
+    survival = {}
     if rounding.dtype != torch.float32 and all(world.gather(has_its_start)):
-        left = surviving_update(learner.trained_parameters, run.model.weights.read, rounding, world)
-    if left and not rounding.stochastic and left["error"] > 0.25:
+        survival = surviving_update(learner.trained_parameters, run.model.weights.read, rounding, world)
+    if survival and not rounding.stochastic and survival["error"] > _LARGE_ROUNDING_ERROR:
         checkpoint = checkpoint_path(folder.path, exported_step)
         again = command(
             "export", checkpoint, "--export_rounding", "stochastic", "--output_dir", folder.path / "stochastic"
         )
+        dtype = str(rounding.dtype).removeprefix("torch.")
+        ending = f": {again}" if checkpoint.is_dir() else "."
         log.warning(
-            f"Rounding to {str(rounding.dtype).removeprefix('torch.')} kept {left['along']:.0%} of the update that "
-            f"training made, with an error of {left['error']:.0%} of its size. export_rounding stochastic keeps it"
-            + (f": {again}" if checkpoint.is_dir() else ".")
+            f"Rounding to {dtype} kept {survival['along']:.0%} of the update that training made, "
+            f"with an error of {survival['error']:.0%} of its size. export_rounding stochastic keeps it{ending}"
         )
-    world.first(
-        lambda: folder.update(state="finished", step=step, exported_step=exported_step, exported_update=left or None)
-    )
+    update = survival or None
+    world.first(lambda: folder.update(state="finished", step=step, exported_step=exported_step, exported_update=update))
     log.info(f"Finished. The model is in {folder.path}")
 
 

@@ -1,4 +1,4 @@
-"""The learning rate of each update, as a share of the peak."""
+"""A schedule gives the learning rate of each update, as a share of the peak rate."""
 
 import math
 from dataclasses import dataclass
@@ -10,25 +10,31 @@ from finetune.support.limits import STEPS
 
 @dataclass(frozen=True)
 class Schedule:
+    """The rate rises linearly from 0 for `warmup` steps, and then follows the curve that `kind` names."""
+
     kind: str
     steps: int
     warmup: int
-    floor: float
-    decay: int = 0  # the last steps of `warmup_stable_decay`
+    floor: float  # The rate falls to this share of the peak.
+    decay: int = 0  # Under `warmup_stable_decay`, the rate falls only in this many last steps.
 
     def factor(self, update: int) -> float:
-        """Updates count from 0."""
+        """Return an update's share of the peak rate. Updates count from 0."""
         if update < self.warmup:
             return update / self.warmup
         start = self.steps - self.decay if self.kind == "warmup_stable_decay" else self.warmup
         progress = max(0, update - start) / max(1, self.steps - start)
-        cosine = (1 + math.cos(math.pi * progress)) / 2
-        decay = {"cosine": cosine, "warmup_stable_decay": cosine, "linear": 1 - progress}.get(self.kind, 1.0)
-        return self.floor + (1 - self.floor) * decay
+        if self.kind in ("cosine", "warmup_stable_decay"):
+            height = (1 + math.cos(math.pi * progress)) / 2
+        elif self.kind == "linear":
+            height = 1 - progress
+        else:
+            height = 1.0
+        return self.floor + (1 - self.floor) * height
 
 
 def share_of(ratio: float, steps: int) -> int:
-    """Rounded up. Rounding first keeps 0.07 x 100 at 7."""
+    """Return a share of the steps, rounded up. Rounding first keeps 0.07 x 100 at 7."""
     return math.ceil(round(ratio * steps, 9))
 
 
@@ -38,9 +44,10 @@ def make_schedule(recipe: Recipe, steps_per_epoch: int) -> Schedule:
         raise UserError(
             f"The run would have {steps:,} steps, and the limit is {STEPS:,}. Lower num_train_epochs, or a budget."
         )
-    warmup, decay = recipe.warmup_steps or share_of(recipe.warmup_ratio, steps), 0
-    if steps == 1:  # warm-up begins at a rate of 0, so it would learn nothing
+    warmup = recipe.warmup_steps or share_of(recipe.warmup_ratio, steps)
+    if steps == 1:  # Warm-up begins at a rate of 0, so the run would learn nothing.
         warmup = 0
+    decay = 0
     if recipe.lr_scheduler_type == "warmup_stable_decay":
         decay = recipe.decay_steps or share_of(recipe.decay_ratio, steps)
         if warmup + decay > steps:

@@ -1,8 +1,12 @@
-"""What a Python script decides beyond the recipe. A run records it, so that it cannot be resumed without it."""
+"""Watches what a Python script decides beyond the recipe: the objective, the optimizer and the frozen weights.
+
+A run records those choices, so that it cannot be resumed without them.
+"""
 
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -34,12 +38,13 @@ def _is_plain(value: Any) -> bool:
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    """The settings among them: public numbers, words, and tuples of those."""
+    """Return the values that count as settings, as JSON: numbers, words and tuples of those, under public names."""
     settings = {key: value for key, value in values.items() if _is_plain(value) and not key.startswith("_")}
     return dict(redact(json.loads(json.dumps(settings))))
 
 
 def _describe_objective(objective: Objective | None) -> list[Any] | None:
+    """Return the name of a script's objective and its settings, or None for the plain cross-entropy."""
     if objective is None or objective.is_plain:
         return None
     classes = [kind for kind in reversed(type(objective).__mro__) if kind is not Objective]
@@ -75,35 +80,39 @@ class Script:
         return identity
 
     def note_end(self) -> None:
+        """Remember which weights are frozen now that `train` has ended."""
         self._left = frozen_names(self._learner.trained_parameters)
 
     def _choices(self, trainer: "Trainer") -> ScriptChoices:
-        homes = {name: str(getattr(trainer, name).__module__) for name in _OPTIMIZER_METHODS}
+        modules = {name: str(getattr(trainer, name).__module__) for name in _OPTIMIZER_METHODS}
+        overridden = [name for name, module in modules.items() if not module.startswith("finetune.")]
         kind, options = trainer.optimizer_cls_and_kwargs or (None, {})
         frozen = self._chosen
         return ScriptChoices(
             objective=self._objective,
             frozen_weights=f"{len(frozen)}, from {frozen[0]} on ({digest(frozen)})" if frozen else None,
             optimizer=[getattr(kind, "__name__", type(kind).__name__), _plain(options)] if kind else None,
-            optimizer_methods=[name for name, module in homes.items() if not module.startswith("finetune.")] or None,
+            optimizer_methods=overridden or None,
         )
 
 
 def describe_groups(optimizer: Any, parameters: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
-    """A new optimizer's arguments, for each group of parameters."""
+    """Return a new optimizer's arguments for each group of parameters, with a digest of the names in the group."""
     names = {parameter: name for name, parameter in parameters.items()}
-    return [
-        _plain(
-            {key: x for key, x in group.items() if key not in _ONLY_SPEED}
-            | {"lr": group.get("initial_lr", group["lr"])}
-        )
-        | {"parameters": digest(sorted(names.get(parameter, "") for parameter in group["params"]))}
-        for group in optimizer.param_groups
-    ]
+    descriptions = []
+    for group in optimizer.param_groups:
+        arguments = {key: value for key, value in group.items() if key not in _ONLY_SPEED}
+        arguments["lr"] = group.get("initial_lr", group["lr"])  # A scheduler may have changed `lr` already.
+        members = sorted(names.get(parameter, "") for parameter in group["params"])
+        descriptions.append(_plain(arguments) | {"parameters": digest(members)})
+    return descriptions
 
 
-def refuse_other_groups(where: Any, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> None:
-    """Keys that only one side has come from another version of torch."""
+def refuse_other_groups(where: Path, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> None:
+    """Refuse to resume with other optimizer arguments than the checkpoint at `where` was trained with.
+
+    A key that only one side has comes from another version of torch, and is ignored.
+    """
     changes = [f"{len(old)} groups of parameters, and now {len(new)}"] if len(old) != len(new) else []
     for was, now in zip(old, new, strict=False):
         changes += [f"{key} {was[key]}, and now {now[key]}" for key in was if now.get(key, was[key]) != was[key]]
@@ -126,8 +135,9 @@ class ModelGuard:
             parts += "|rotary_emb|mlp|block_sparse_moe|experts"
         whole = {model, body_of(model), model.get_output_embeddings(), *layers_of(model)}
         whole |= {layer.mlp for layer in layers_of(model) if hasattr(layer, "linear_attn")}
+        # The hooks that these modules have now are FSDP's and this package's, and are allowed.
         self.passed_over = {
-            name or "the model": (module, self._hooks(module))  # those of FSDP and our own
+            name or "the model": (module, self._hooks(module))
             for name, module in model.named_modules()
             if module in whole or re.search(rf"\.({parts})$", name)
         }
@@ -137,6 +147,7 @@ class ModelGuard:
         return {key for kind in _HOOKS for key in getattr(module, kind)}
 
     def check_hooks(self) -> None:
+        """Refuse a new hook on a module that training never calls."""
         for name, (module, ours) in self.passed_over.items():
             if self._hooks(module) - ours:
                 raise UserError(
@@ -145,6 +156,7 @@ class ModelGuard:
                 )
 
     def check(self) -> None:
+        """Refuse hooks that would never run, and unfrozen weights that would never train."""
         self.check_hooks()
         trained = self._learner.trained_parameters
         for name, parameter in self._learner.model.named_parameters():

@@ -1,4 +1,4 @@
-"""The scores of a teacher, a reference or a sampler. That model goes over the data once, and is then freed.
+"""A second model is a teacher, a reference or a sampler. It scores the data once, and is then freed.
 
 The scores lie on disk beside the run, where other runs find them, and a pass that was killed goes on from there on any
 layout. Each file holds the losses of a fixed set of rows, with NaN for those that no run has needed yet; or else the
@@ -38,7 +38,7 @@ SCORES_FORMAT = "long-finetune/teacher-losses"
 SCORES_FOLDER = "teacher-losses"
 SCORES_VERSION = 2  # Version 1 has no checksums, and serves only the runs that began with it.
 ROWS_PER_FILE = 64
-_STATES_AT_ONCE = 2**26  # values
+_STATES_AT_ONCE = 2**26  # At most this many numbers of hidden states are scored at once.
 
 Wanted = list[tuple[Dataset, list[int]]]  # Some rows of each of some datasets.
 
@@ -68,16 +68,22 @@ class ScoreFiles:
         return self.store.path(self.key)
 
     def targets(self, row: int) -> int:
+        """Return how many targets a row has."""
         _, span = self._locate(row)
         return int(span.stop - span.start)
 
     def unscored(self, rows: list[int]) -> list[int]:
         """Return those of the rows that have no scores yet. `rows` must be in the order of the files."""
         load = functools.lru_cache(1)(self._load)
-        places = map(self._locate, rows)
-        return [row for row, (number, span) in zip(rows, places, strict=True) if self._part(load(number), span) is None]
+        unscored = []
+        for row in rows:
+            number, span = self._locate(row)
+            if self._part(load(number), span) is None:
+                unscored.append(row)
+        return unscored
 
     def read(self, row: int) -> np.ndarray:
+        """Return a row's losses, (targets,), or its hidden states, (targets, width)."""
         number, span = self._locate(row)
         scores = self._part(self._load(number), span)
         if scores is None:
@@ -85,7 +91,7 @@ class ScoreFiles:
         return scores
 
     def write(self, rows: list[int], scores: np.ndarray) -> None:
-        """`scores` has those of each row in turn."""
+        """Store the scores of some rows. `scores` has those of one row after those of another."""
         files: dict[int, np.ndarray] = {}
         ends = np.cumsum([self.targets(row) for row in rows])
         for row, of_row in zip(rows, np.split(scores, ends[:-1]), strict=True):
@@ -108,6 +114,7 @@ class ScoreFiles:
 
     @cached_property
     def _places(self) -> np.ndarray:
+        """Each row's place in `order`."""
         return np.argsort(self.order)
 
     @cached_property
@@ -120,6 +127,7 @@ class ScoreFiles:
         return self.folder / f"{number:06}.npy"
 
     def _count(self, number: int) -> int:
+        """Return how many targets a file has."""
         first = number * self._rows_per_file
         stop = min(first + self._rows_per_file, len(self.order))
         return int(self._starts[stop] - self._starts[first])
@@ -128,7 +136,9 @@ class ScoreFiles:
         """Return the number of a row's file, and where its scores lie in that file."""
         place = int(self._places[row])
         number, within = divmod(place, self._rows_per_file)
-        return number, slice(*self._starts[place : place + 2] - self._starts[place - within])
+        start_of_file = self._starts[place - within]
+        start, stop = self._starts[place : place + 2] - start_of_file
+        return number, slice(start, stop)
 
     def _load(self, number: int) -> np.ndarray | None:
         """Map a file, so that a rank holds only the states that it uses. Returns None if it is missing or damaged."""
@@ -138,11 +148,13 @@ class ScoreFiles:
                 is_whole = self._path(number).with_suffix(".xxh3").read_text() == xxhash.xxh3_64_hexdigest(stored.data)
             else:
                 is_whole = stored.any()
-            if is_whole and stored.shape == (self._count(number), *([self.width] if self.width else [])):
+            shape = (self._count(number), self.width) if self.width else (self._count(number),)
+            if is_whole and stored.shape == shape:
                 return stored
         return None
 
     def _part(self, stored: np.ndarray | None, span: slice) -> np.ndarray | None:
+        """Return one row's scores from a loaded file, or None if the row is not scored yet."""
         if stored is None or (not self.width and np.isnan(stored[span]).any()):
             return None
         return stored[span]
@@ -155,7 +167,7 @@ class Scores:
         assert run.scoring and run.objective.second_model
         self.run = run
         self.student = student
-        self.written = 0  # How many pieces this process has scored.
+        self.written = 0  # How many batches of rows this process has scored.
         self._scoring = run.scoring
         self._wanted = run.objective.second_model
         self._role = self._wanted.role
@@ -171,7 +183,9 @@ class Scores:
             reached |= set(run.order.rows(step))
             if len(reached) == sum(len(dataset.shards) for dataset in run.train):
                 break
-        return [(dataset, [row for owner, row in reached if owner == n]) for n, dataset in enumerate(run.train)]
+        return [
+            (dataset, [row for owner, row in reached if owner == number]) for number, dataset in enumerate(run.train)
+        ]
 
     def prepare(self, wanted: Wanted) -> None:
         """Score those of these rows that are not on disk yet, and give the objective the head that it needs."""
@@ -185,14 +199,18 @@ class Scores:
         documents = iter(step.documents)
         for number, row in step.rows:
             dataset = datasets[number]
-            counts = dataset.targets[slice(*dataset.index.row.searchsorted([row, row + 1]))]
+            first, stop = dataset.index.row.searchsorted([row, row + 1])
+            counts = dataset.targets[first:stop]  # A step holds only the documents that have targets.
             of_row = [next(documents) for count in counts if count]
             if of_row and self._is_needed(dataset):
                 parts = np.split(self._files_of(dataset).read(row), np.cumsum(counts[counts > 0])[:-1])
                 for document, part in zip(of_row, parts, strict=True):
-                    document.columns.setdefault(self._role, part if self._wanted.gives_states else -np.array(part))
+                    # A file holds losses, and a column holds log-probabilities.
+                    column = part if self._wanted.gives_states else -np.array(part)
+                    document.columns.setdefault(self._role, column)
 
     def _is_needed(self, dataset: Dataset) -> bool:
+        """Return whether the model must score a dataset. The data may bring all of its scores as a column."""
         return self._role not in dataset.index.complete_columns
 
     def _files_of(self, dataset: Dataset) -> ScoreFiles:
@@ -208,13 +226,13 @@ class Scores:
         return self._files[which]
 
     def _missing(self, wanted: Wanted) -> list[tuple[int, list[int]]]:
-        """Return the pieces that are still to be scored, each as a place in `wanted` and some rows."""
+        """Return the batches that are still to be scored, each as a place in `wanted` and some rows."""
         missing = []
         for number, (dataset, rows) in enumerate(wanted):
             if self._is_needed(dataset):
                 files = self._files_of(dataset)
                 in_order = [row for row in files.order[np.isin(files.order, rows)].tolist() if files.targets(row)]
-                missing += [(number, piece) for piece in _pieces(files, files.unscored(in_order))]
+                missing += [(number, batch) for batch in _batches(files, files.unscored(in_order))]
         return missing
 
     def _compute(self, wanted: Wanted) -> None:
@@ -227,9 +245,10 @@ class Scores:
         for done, (number, rows) in enumerate(missing, 1):
             files = self._files_of(wanted[number][0])
             with contextlib.ExitStack() as held:
-                if rows := world.first(partial(_claim, held, files, rows)):
+                unscored = world.first(partial(_claim, held, files, rows))
+                if unscored:
                     learner = learner or self._load()
-                    self._score_rows(learner, files, rows)
+                    self._score_rows(learner, files, unscored)
                     log.info(f"{self._role.title()}: {done} of {len(missing)}")
         if learner:
             learner.release()
@@ -237,6 +256,7 @@ class Scores:
             gc.collect()
 
     def _load(self) -> Learner:
+        """Shard the second model over the student's ranks, and load its weights."""
         scoring = self._scoring
         model = starting_model(self.run, f"as its {self._role}") if scoring.model is self.run.model else scoring.model
         recipe = scoring.recipe.model_copy(update={"torch_compile": False})
@@ -250,13 +270,13 @@ class Scores:
         documents = plan_rows([files.dataset], [(0, row) for row in rows], self._scoring.planner, None).documents
         is_wanted = [self._role not in each.columns and self._wanted.is_wanted(each.columns) for each in documents]
         step = learner.arrange(list(itertools.compress(documents, is_wanted)))
-        found = learner.score(step, states=files.width > 0)
-        if not np.isfinite(found).all():
+        outputs = learner.score(step, states=files.width > 0)
+        if not np.isfinite(outputs).all():
             place = files.dataset.shards.where(rows[0])
             raise RunError(f"The {self._role}'s scores are not finite on {place} or after.")
         counts = [len(document.targets) for document in documents]
-        scores = np.zeros((sum(counts), *found.shape[1:]), np.float32)
-        scores[np.repeat(is_wanted, counts)] = found if files.width else -found
+        scores = np.zeros((sum(counts), *outputs.shape[1:]), np.float32)
+        scores[np.repeat(is_wanted, counts)] = outputs if files.width else -outputs
         if files.width and self.run.recipe.bf16:  # numpy lacks the type, so its bits are kept.
             scores = torch.from_numpy(scores).bfloat16().view(torch.int16).numpy()
 
@@ -291,17 +311,17 @@ def starting_model(run: Run, purpose: str) -> Model:
     return run.model
 
 
-def _pieces(files: ScoreFiles, rows: list[int]) -> Iterator[list[int]]:
-    """Divide rows into the pieces that are scored at once."""
-    piece: list[int] = []
+def _batches(files: ScoreFiles, rows: list[int]) -> Iterator[list[int]]:
+    """Divide rows into the batches that are scored at once."""
+    batch: list[int] = []
     for row in rows:
-        values = files.width and files.width * sum(map(files.targets, [*piece, row]))
-        if piece and (len(piece) == ROWS_PER_FILE or values > _STATES_AT_ONCE):
-            yield piece
-            piece = []
-        piece.append(row)
-    if piece:
-        yield piece
+        state_values = files.width * sum(map(files.targets, [*batch, row])) if files.width else 0
+        if batch and (len(batch) == ROWS_PER_FILE or state_values > _STATES_AT_ONCE):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
 
 
 def _claim(held: contextlib.ExitStack, files: ScoreFiles, rows: list[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The host snapshot in `metadata.json`: what ran, from which code, on what hardware."""
+"""Takes the snapshot in `metadata.json`, which says what ran, from which code, and on what hardware."""
 
 import contextlib
 import getpass
@@ -37,10 +37,12 @@ def package_versions() -> dict[str, str | None]:
 
 
 def hardware() -> dict[str, Any]:
-    """This node. Frequencies are in MHz, disk and memory in GiB, and a GPU's memory in bytes."""
-    frequency, per_core = None, None
-    with contextlib.suppress(OSError, NotImplementedError, AttributeError):  # virtual machines often hide them
-        frequency = overall._asdict() if (overall := psutil.cpu_freq()) else None
+    """Describe this node. Frequencies are in MHz, disk and memory in GiB, and a GPU's memory in bytes."""
+    frequency = None
+    per_core = None
+    with contextlib.suppress(OSError, NotImplementedError, AttributeError):  # Virtual machines often hide frequencies.
+        overall = psutil.cpu_freq()
+        frequency = overall._asdict() if overall else None
         per_core = [core._asdict() for core in psutil.cpu_freq(percpu=True)]
     disk = psutil.disk_usage("/")
     return {
@@ -57,6 +59,7 @@ def hardware() -> dict[str, Any]:
 
 
 def _git(folder: Path, *arguments: str) -> str | None:
+    """Return the output of a git command, or None if the command fails."""
     try:
         result = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, text=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
@@ -65,6 +68,7 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 
 def _code() -> dict[str, Any]:
+    """Describe the running program and its git repository."""
     program = Path(sys.argv[0]).absolute()
     # An installed command lies in no repository, and then the working folder's is the one that matters.
     root = _git(program.parent, "rev-parse", "--show-toplevel") or _git(Path.cwd(), "rev-parse", "--show-toplevel")
@@ -89,11 +93,12 @@ def _code() -> dict[str, Any]:
 def _username() -> str | None:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
+    except (KeyError, OSError):  # A container's user may have no name.
         return None
 
 
 def take_snapshot() -> dict[str, Any]:
+    """Describe this process, its packages, its code and its node, with secrets left out."""
     images = ("WANDB_DOCKER", "DOCKER_IMAGE", "APPTAINER_CONTAINER", "SINGULARITY_CONTAINER")
     jobs = [{"name": name, "job_id": os.environ[key]} for name, key in JOB_IDS.items() if key in os.environ]
     return {

@@ -1,4 +1,4 @@
-"""Where the loop gets its steps from. A run on shards plans them ahead of the model, in loader workers."""
+"""The loop gets its steps from a `StepSource`. A run on shards plans them ahead of the model, in loader workers."""
 
 import contextlib
 import gc
@@ -25,7 +25,11 @@ from finetune.support.host import when_orphaned
 
 
 class StepSource(Protocol):
-    """A step's `position` is its place in the order of the data. It runs ahead of the step count if an epoch is cut."""
+    """Gives the loop its steps.
+
+    A step's `position` is its place in the order of the data. The position runs ahead of the step count once an epoch
+    has been ended early.
+    """
 
     @property
     def steps_per_epoch(self) -> int: ...
@@ -94,14 +98,17 @@ class ShardSteps:
 
 @dataclass(frozen=True)
 class Steps:
-    """Step number -> this rank's plan for it. Every rank reads all of a step's rows, and so makes the same plan."""
+    """The loader's dataset, which maps a step's position to this rank's plan of the step.
+
+    Every rank reads all of a step's rows, and so makes the same plan.
+    """
 
     datasets: Sequence[Dataset]
     rows_of: Callable[[int], Sequence[tuple[int, int]]]
     planner: Planner
     token_scaled: bool
     rank: int
-    shares: Sequence[float] | None = None  # of the loss, for each dataset
+    shares: Sequence[float] | None = None  # Each dataset has this share of the loss.
 
     def plan(self, step: int) -> Step:
         return plan_rows(self.datasets, self.rows_of(step), self.planner, self.rank, self.token_scaled, self.shares)
@@ -110,7 +117,7 @@ class Steps:
         try:
             return self.plan(step)
         except UserError as error:
-            return error  # raised in a worker, it would come back wrapped in a traceback
+            return error  # If a worker raised the error, it would come back wrapped in a traceback.
 
 
 def _unchanged(step: Any) -> Any:
@@ -128,15 +135,23 @@ def make_loader(run: Run, planner: Planner, rank: int, first: int) -> DataLoader
     order = run.order
     workers = run.recipe.dataloader_num_workers
     dataset: Any = Steps(run.train, order.rows, planner, run.recipe.token_scaled_loss, rank, order.shares)
-    numbers = range(first, math.ceil(run.schedule.steps / order.steps_per_epoch) * order.steps_per_epoch)
+    epochs = math.ceil(run.schedule.steps / order.steps_per_epoch)
+    positions = range(first, epochs * order.steps_per_epoch)
     # With a generator of its own, starting the loader does not advance the global one.
     return DataLoader(
-        dataset, None, sampler=numbers, num_workers=workers, collate_fn=_unchanged, worker_init_fn=_start_worker,
-        generator=torch.Generator(), multiprocessing_context="fork" if workers else None,
-    )  # fmt: skip
+        dataset,
+        batch_size=None,
+        sampler=positions,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        worker_init_fn=_start_worker,
+        generator=torch.Generator(),
+        multiprocessing_context="fork" if workers else None,
+    )
 
 
 def _raised(step: Step | UserError) -> Step:
+    """Return a worker's step, or raise the error that the worker returned in its place."""
     if isinstance(step, UserError):
         raise step
     return step
@@ -160,5 +175,6 @@ def _planning(loader: DataLoader[Any]) -> Iterator[Iterator[Step]]:
     try:
         yield map(_raised, steps)
     finally:
-        if loader.num_workers:  # a traceback would keep them alive, and at exit they would ignore SIGTERM for ever
+        # A traceback would keep the workers alive, and at exit they would ignore SIGTERM for ever.
+        if loader.num_workers:
             steps._shutdown_workers()

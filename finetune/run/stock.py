@@ -1,4 +1,8 @@
-"""All that depends on the stock Trainer: which of its methods work here, and `trainer.args` as callbacks expect it."""
+"""This module holds all that depends on the stock Trainer of transformers.
+
+Tables say which of the stock methods and arguments work here, and what to use in place of the others. The rest of the
+module builds `trainer.args` as callbacks expect it.
+"""
 
 import contextlib
 import io
@@ -14,11 +18,13 @@ from finetune.engine.recompute import MemoryPlan
 from finetune.run.run import Run
 from finetune.support.errors import UserError, first_line
 
-with contextlib.redirect_stdout(io.StringIO()):  # with WANDB_MODE=offline, every rank would announce that on import
+# With WANDB_MODE=offline, every rank would announce that mode on this import.
+with contextlib.redirect_stdout(io.StringIO()):
     from transformers import Trainer
 
 
 def _table(advice: dict[str, str]) -> dict[str, str]:
+    """Return the advice for each single name. A key of `advice` is one or more names, with spaces between them."""
     return {name: text for names, text in advice.items() for name in names.split()}
 
 
@@ -84,6 +90,8 @@ _IGNORED_ATTRIBUTES = (
 
 
 class StockTrainer(Trainer):
+    """The stock Trainer, in which each method in `REFUSED` raises an error with advice."""
+
     def _move_model_to_device(self, model: Any, device: Any) -> None:
         """FSDP places the weights, and with offload they stay on the host. This is our one private override."""
 
@@ -101,24 +109,29 @@ for _name in REFUSED:
 
 
 def refuse_arguments(given: dict[str, Any]) -> None:
+    """Refuse the stock constructor's arguments that do not apply here, unless they have their default values."""
     for name, value in given.items():
         if name not in REFUSED_ARGUMENTS:
             raise UserError(f"Trainer takes no argument '{name}'. Settings go in the recipe: load_recipe({name}=...).")
-        if value is not None and value != (None, None):  # the stock defaults
+        if value is not None and value != (None, None):  # These two are the stock defaults.
             raise UserError(f"Trainer's argument '{name}' does not apply in long-finetune. {REFUSED_ARGUMENTS[name]}.")
 
 
 def refuse_overrides(trainer: Any) -> None:
     """Refuse whatever a subclass or an assignment has replaced, and our loop would never use."""
     subclasses = [kind for kind in type(trainer).__mro__ if kind not in StockTrainer.__mro__]
-    theirs = [vars(kind) for kind in subclasses if not kind.__module__.startswith("finetune.")]
+    namespaces = [vars(kind) for kind in subclasses if not kind.__module__.startswith("finetune.")]
     methods = {name for name in dir(Trainer) if not name.startswith("__") and callable(getattr(Trainer, name))}
     for name in sorted({*methods, *REFUSED} - WORKING):
-        if any(name in own for own in theirs) or (name in methods and name in vars(trainer)):
+        is_overridden = any(name in namespace for namespace in namespaces)
+        is_assigned = name in methods and name in vars(trainer)
+        if is_overridden or is_assigned:
             advice = (REFUSED | INFORMING).get(name, "Override one of the methods that docs/python.md lists")
             raise UserError(f"{type(trainer).__name__} overrides {name}, which long-finetune never calls. {advice}.")
     refuse_arguments({name: vars(trainer).get(name) for name in _IGNORED_ATTRIBUTES})
-    refuse_arguments({name: own[name] for own in theirs for name in _IGNORED_ATTRIBUTES if name in own})
+    refuse_arguments(
+        {name: namespace[name] for namespace in namespaces for name in _IGNORED_ATTRIBUTES if name in namespace}
+    )
 
 
 @contextlib.contextmanager
@@ -128,13 +141,13 @@ def quiet_transformers() -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "OMP_NUM_THREADS")  # we set the threads ourselves, afterwards
+            warnings.filterwarnings("ignore", "OMP_NUM_THREADS")  # The number of threads is set afterwards.
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
-# They decide the steps, which follow the recipe, so changing them on `trainer.args` would do nothing.
+# These decide the steps, which follow the recipe, so changing them on `trainer.args` would do nothing.
 FIXED = (
     "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "lr_scheduler_type",
     "max_steps", "num_train_epochs", "warmup_steps", "seed", "per_device_train_batch_size",
@@ -142,6 +155,7 @@ FIXED = (
 )  # fmt: skip
 
 
+# These go from the recipe to the stock arguments as they are.
 _COPIED = (
     "output_dir", "run_name", "seed", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
     "max_grad_norm", "lr_scheduler_type", "logging_steps", "save_total_limit", "dataloader_num_workers",
@@ -150,6 +164,7 @@ _COPIED = (
 
 
 def _of_schedule(run: Run) -> dict[str, float]:
+    """Return the stock arguments that follow from the run's schedule."""
     periodic = run.recipe.eval_steps if run.recipe.do_eval is not False else None
     return {
         "max_steps": run.schedule.steps,
@@ -160,7 +175,7 @@ def _of_schedule(run: Run) -> dict[str, float]:
 
 
 def training_arguments(run: Run, on_cpu: bool) -> Any:
-    """The arguments that the stock constructor may see. `complete_arguments` adds those that it would act on."""
+    """Return the arguments that the stock constructor may see. `complete_arguments` adds those it would act on."""
     recipe = run.recipe
     best = {"metric_for_best_model": "loss"} if recipe.load_best_model_at_end else {}
     try:
@@ -195,7 +210,7 @@ def complete_arguments(args: Any, run: Run, memory: MemoryPlan) -> dict[str, Any
         "fsdp": recipe.fsdp.split(),
         "torch_compile": recipe.torch_compile,
         "gradient_checkpointing": recomputes,
-        "activation_checkpointing": recomputes,  # its name in newer versions
+        "activation_checkpointing": recomputes,  # Newer versions of transformers use this name.
         "per_device_train_batch_size": per_device,
         "per_device_eval_batch_size": per_device,
         "gradient_accumulation_steps": math.ceil(run.layout.batch / run.layout.data / per_device),
@@ -212,7 +227,7 @@ def complete_arguments(args: Any, run: Run, memory: MemoryPlan) -> dict[str, Any
 
 
 def reporter_callbacks(names: list[str]) -> list[Any]:
-    """The stock integrations' callback classes. wandb is left out, since `callbacks/tracking.py` serves it."""
+    """Return the stock integrations' callback classes. wandb is left out, since `tracking.py` serves it."""
     from transformers.integrations import get_reporting_integration_callbacks
 
     return list(get_reporting_integration_callbacks([name for name in names if name != "wandb"]))

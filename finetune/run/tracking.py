@@ -1,4 +1,4 @@
-"""wandb, on rank 0. It never prompts, never holds up the start for long, and never ends a run of ours."""
+"""Logs to wandb from rank 0. wandb never prompts, never holds up the start for long, and never ends the training."""
 
 import contextlib
 import os
@@ -16,15 +16,17 @@ from finetune.support.errors import first_line
 from finetune.support.secrets import redact
 
 START_SECONDS = 20
+_CLOSE_SECONDS = 120
+_CLOSE_SECONDS_AFTER_FAILURE = 10
 
 
 def _user_settings() -> Any:
-    """wandb's own reading of its environment variables and settings files, which `wandb offline` and the like write."""
+    """Return what wandb reads from its environment variables, and from the files that `wandb offline` writes."""
     import wandb
 
     os.environ.setdefault("WANDB_SILENT", "true")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    wandb.teardown()  # it reads them only once
+    wandb.teardown()  # Without this, wandb would keep the settings that it read first.
     try:
         return wandb.setup().settings.model_copy()
     finally:
@@ -32,16 +34,19 @@ def _user_settings() -> Any:
 
 
 def offline_reason(settings: Any = None) -> str | None:
-    """Why a run would not log to wandb's server, if it would not."""
+    """Return why a run would not log to wandb's server, or None if it would."""
     import wandb
 
-    if (mode := (settings or _user_settings()).mode) in ("offline", "dryrun", "disabled"):
+    mode = (settings or _user_settings()).mode
+    if mode in ("offline", "dryrun", "disabled"):
         return f"your wandb settings say {mode}"
     return None if wandb.login(prompt=False, verify=False) else "there is no login (`wandb login`)"
 
 
 class Tracker:
-    run: Any = None
+    """A run's log in wandb, which keeps one id over all attempts. If it cannot start online, it starts offline."""
+
+    run: Any = None  # This is wandb's run. It is None if wandb is disabled or has failed.
 
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         self.id = (folder.metadata()["wandb"] or {}).get("id") or uuid.uuid4().hex[:12]
@@ -52,7 +57,8 @@ class Tracker:
             settings = _user_settings()
             if settings.mode == "disabled":
                 return
-            project, reason = recipe.wandb_project or settings.project or "long-finetune", offline_reason(settings)
+            project = recipe.wandb_project or settings.project or "long-finetune"
+            reason = offline_reason(settings)
             if not reason:
                 try:
                     self._start(recipe, folder, project, "online")
@@ -67,7 +73,7 @@ class Tracker:
     def _start(self, recipe: Recipe, folder: RunFolder, project: str, mode: Literal["online", "offline"]) -> None:
         import wandb
 
-        wandb.teardown()  # or a failed online start would leave its settings behind
+        wandb.teardown()  # Otherwise a failed online start would leave its settings behind.
         home = folder.path.absolute()
         self.run = wandb.init(
             id=self.id,
@@ -91,6 +97,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
+        """Turn any error within the block into a warning, and stop using wandb."""
         try:
             yield
         except Exception as error:
@@ -107,4 +114,4 @@ class Tracker:
         if self.run:
             closing = threading.Thread(target=self.run.finish, args=(int(failed),), daemon=True)
             closing.start()
-            closing.join(10 if failed else 120)
+            closing.join(_CLOSE_SECONDS_AFTER_FAILURE if failed else _CLOSE_SECONDS)

@@ -1,4 +1,4 @@
-"""Validation: the exact loss on held-out data, the objective's metrics there, sample replies, and the best so far."""
+"""Validation gives the exact loss and the objective's metrics on held-out data, sample replies, and the best step."""
 
 import itertools
 from collections import defaultdict
@@ -40,6 +40,8 @@ _SHOWN = 200  # So many characters of a prompt's end are stored, and so many of 
 
 @dataclass
 class _Sums:
+    """The totals of one dataset. Dividing the loss or a metric by `count` gives its mean."""
+
     loss: float = 0.0
     count: float = 0.0  # What the loss is a mean over.
     targets: int = 0
@@ -57,7 +59,8 @@ def validation_rows(dataset: Dataset, max_rows: int | None) -> list[list[int]]:
     units = dataset.row_units(1) if dataset.index.columns else np.arange(count)
     rows = np.flatnonzero(np.isin(units, units[rows]))
     groups = dataset.index.row_groups()
-    return sorted((rows[own].tolist() for own in members(units[rows])), key=lambda own: (groups[own[0]], own[0]))
+    sets = [rows[places].tolist() for places in members(units[rows])]
+    return sorted(sets, key=lambda together: (groups[together[0]], together[0]))
 
 
 def rows_to_score(run: Run, datasets: list[Dataset]) -> Wanted:
@@ -73,8 +76,8 @@ def metric_names(datasets: list[Dataset], prefix: str = "eval") -> list[str]:
     names = [dataset.shards.location.rstrip("/").rpartition("/")[2] for dataset in datasets]
     if len(set(names)) < len(names):
         names = [dataset.shards.location.strip("/").replace("/", "_") for dataset in datasets]
-    own = [f"{prefix}_{name}_loss" for name in names] if len(names) > 1 else []
-    return [f"{prefix}_loss", f"{prefix}_target_tokens", *own]
+    by_dataset = [f"{prefix}_{name}_loss" for name in names] if len(names) > 1 else []
+    return [f"{prefix}_loss", f"{prefix}_target_tokens", *by_dataset]
 
 
 def validate(
@@ -99,6 +102,7 @@ def validate(
 
 
 def _batches(sets: list[list[int]]) -> Iterator[list[tuple[int, int]]]:
+    """Join sets of rows into batches. An entry is (dataset, row), as `plan_rows` takes it, for a single dataset."""
     batch: list[tuple[int, int]] = []
     for number, rows in enumerate(sets, 1):
         batch += [(0, row) for row in rows]
@@ -159,6 +163,7 @@ class Samples:
         self.prompts = read_prompts(records, Fields(), learner.chat_encoder) if records else []
 
     def log(self, step: int, write: bool) -> None:
+        """Sample and print a reply to each prompt, and with `write` also store them. All ranks call this together."""
         if not self.prompts:
             return
         learner = self.learner
@@ -176,7 +181,7 @@ class Samples:
             learner.world.first(lambda: self._write(step, lines))
 
     def _write(self, step: int, lines: list[dict[str, Any]]) -> None:
-        """A resumed run takes its last steps again, so their earlier replies go."""
+        """Store a step's replies. A resumed run takes some steps again, so replies from this step on are dropped."""
         write_lines(self.file, [line for line in read_lines(self.file) if line["step"] < step] + lines)
 
 
@@ -221,10 +226,11 @@ class Best:
         return [(self.step, self.value, self.path), *others]
 
     def to_manifest(self) -> dict[str, Any]:
-        found = {"best_metric": self.value, "best_step": self.step, "best_elsewhere": self.elsewhere}
-        return found | {"best_data": self.data, "best_since": self.first_step}
+        best = {"best_metric": self.value, "best_step": self.step, "best_elsewhere": self.elsewhere}
+        return best | {"best_data": self.data, "best_since": self.first_step}
 
     def restore(self, checkpoint: Checkpoint, history: list[dict[str, Any]]) -> None:
+        """Take up the best step that a checkpoint records. `history` is the run's lines of metrics."""
         stored = checkpoint.manifest["trainer"]
         if stored["best_step"] is not None and stored.get("best_data", self.data) != self.data:
             log.warning("The validation data has changed, so the best step is sought among the later ones.")

@@ -1,4 +1,4 @@
-"""The watchdog. It updates the run's heartbeat, and ends this rank soon after any other fails or dies."""
+"""The watchdog updates the run's heartbeat, and ends this rank soon after any other fails or dies."""
 
 import contextlib
 import logging
@@ -18,19 +18,26 @@ from finetune.support.errors import Echo, RunError, UserError, first_line
 from finetune.support.secrets import redact
 from finetune.support.world import World
 
-SILENCE_SECONDS = 300  # of a rank that neither answers nor closes its connections, as when its node freezes
-GRACE_SECONDS = 15
-_RUNNING, _DONE, _FAILED = 0, 1, 2
+# A rank is lost if it neither answers nor closes its connections for this long, as when its node freezes.
+SILENCE_SECONDS = 300
+GRACE_SECONDS = 15  # After another rank's failure, this rank has this long to end by itself.
+# The ranks exchange the largest of these states, so one failure outranks all else.
+_RUNNING, _DONE, _FAILED = range(3)
 
 
 class _Watchdog(threading.Thread):
-    """Asks the other ranks for their state once a second. A rank that waits in a GPU collective cannot notice it."""
+    """Asks the other ranks for their state once a second.
+
+    This takes a thread, because a rank that waits in a GPU collective cannot notice that another rank has failed.
+    """
 
     def __init__(self, world: World, folder: RunFolder) -> None:
         super().__init__(daemon=True)
-        self.rank, self.folder = world.rank, folder
+        self.rank = world.rank
+        self.folder = folder
         self.group = world.on_host(min(world.timeout, SILENCE_SECONDS), "watch")
-        self.outcome, self.ended = _RUNNING, threading.Event()
+        self.outcome = _RUNNING
+        self.ended = threading.Event()
 
     def run(self) -> None:
         try:
@@ -51,6 +58,7 @@ class _Watchdog(threading.Thread):
             os._exit(1)
 
     def end(self, outcome: int) -> None:
+        """Tell the other ranks how this rank has ended, and wait for the thread."""
         self.outcome = outcome
         self.ended.set()
         self.join(GRACE_SECONDS)
@@ -58,7 +66,7 @@ class _Watchdog(threading.Thread):
 
 def _write_heartbeats(folder: RunFolder, ended: threading.Event) -> None:
     while not ended.wait(HEARTBEAT_SECONDS):
-        with contextlib.suppress(UserError):  # a full disk is reported by the next write that matters
+        with contextlib.suppress(UserError):  # A full disk is reported by the next write that matters.
             folder.update()
 
 
@@ -69,6 +77,7 @@ class _Redacting(logging.Formatter):
 
 @contextlib.contextmanager
 def _log_file(folder: RunFolder, rank: int) -> Iterator[None]:
+    """Within the block, also write this rank's log to a file in the run's folder, with secrets left out."""
     handler = logging.FileHandler(folder.logs / f"rank-{rank}.log", encoding="utf-8")
     handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
@@ -81,7 +90,7 @@ def _log_file(folder: RunFolder, rank: int) -> Iterator[None]:
 
 
 def _explained(error: BaseException) -> BaseException:
-    """Our own message for the failures that have a known remedy."""
+    """Return a `RunError` with advice for a failure that has a known remedy, and any other error as it is."""
     cause = OUT_OF_MEMORY if isinstance(error, MemoryError | torch.OutOfMemoryError) else advice_for(str(error))
     if cause and not isinstance(error, UserError | RunError):
         return RunError(f"{cause.title}: {first_line(error)}\n{cause.advice}")
@@ -91,7 +100,8 @@ def _explained(error: BaseException) -> BaseException:
 @contextlib.contextmanager
 def watched(world: World, folder: RunFolder) -> Iterator[None]:
     """Watch the ranks and record any failure. The first rank to fail raises the cause, and the others `Echo`."""
-    watchdog, outcome = _Watchdog(world, folder), _FAILED
+    watchdog = _Watchdog(world, folder)
+    outcome = _FAILED
     heartbeats = threading.Thread(target=_write_heartbeats, args=(folder, watchdog.ended), daemon=True)
     watchdog.start()
     if world.rank == 0:
@@ -100,14 +110,15 @@ def watched(world: World, folder: RunFolder) -> Iterator[None]:
         with _log_file(folder, world.rank):
             try:
                 yield
-                world.gather(None)  # no rank may leave while another still needs it
+                world.gather(None)  # No rank may leave while another still needs it.
                 outcome = _DONE
             except BaseException as error:
                 cause = _explained(error)
-                ours = isinstance(cause, UserError | RunError)
-                first = folder.fail(world.rank, str(cause) if ours else f"{type(cause).__name__}: {cause}")
+                is_ours = isinstance(cause, UserError | RunError)
+                message = str(cause) if is_ours else f"{type(cause).__name__}: {cause}"
+                is_first = folder.fail(world.rank, message)
                 log.debug(traceback.format_exc())
-                if not first:
+                if not is_first:
                     raise Echo(f"The run failed: see {folder.failure_file}") from error
                 if isinstance(cause, UserError | RunError):
                     cause.settled = True
