@@ -15,7 +15,7 @@ from finetune.batching.blocks import AttentionPass, Ranges, spread
 _AT_HAND = -1  # This stands for the chunk of a key that need not be read from the store.
 
 
-class Shelved:
+class StoredKeyIndex:
     """Where each stored token lies. `chunk` and `row` have shape (tokens,), and are -1 for a token that is not stored.
 
     The token at a place of the stream has the index `row[place]` in the tensor of the chunk `chunk[place]`.
@@ -62,7 +62,7 @@ def halo_of(passes: Sequence[AttentionPass], places: np.ndarray) -> np.ndarray:
     return np.setdiff1d(causal_keys, places)
 
 
-def look_back(passes: Sequence[AttentionPass], places: np.ndarray, shelved: Shelved) -> Lookback:
+def look_back(passes: Sequence[AttentionPass], places: np.ndarray, shelved: StoredKeyIndex) -> Lookback:
     """Divide the passes of the chunk whose tokens are at `places`. The passes name keys by places in the stream."""
     outside = halo_of(passes, places)
     halo_places = {chunk: outside[at] for chunk, at in _groups(shelved.chunk[outside]).items()}

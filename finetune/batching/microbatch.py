@@ -47,6 +47,10 @@ class Document:
         frozen: How many tokens lie before an activated adapter's marker. These tokens need no gradient.
         first_target: How many targets the documents before this one in `Step.documents` have.
         columns: Further data, by name. Each is one value, or an array with one value for each target.
+
+    Example:
+        >>> answer = document.ids[document.targets]
+        >>> weight = document.columns["weight"]
     """
 
     ids: np.ndarray
@@ -117,7 +121,7 @@ class MicroBatch:
     training: list[ChunkPass]
     scoring: list[ChunkPass]
 
-    def turns(self, backward: bool) -> Iterator[tuple[ChunkPass, Chunk]]:
+    def chunk_passes(self, backward: bool) -> Iterator[tuple[ChunkPass, Chunk]]:
         """Yield each pass with the tokens that it runs: for training if `backward` is set, and else for scoring."""
         for chunk_pass in self.training if backward else self.scoring:
             if chunk_pass.chunk == IDLE:

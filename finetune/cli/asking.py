@@ -46,12 +46,12 @@ class AskingFlags(RecordFlags):
 
     def _pack_manifest(self) -> dict[str, Any]:
         """Return the manifest of the `pack` that held these records out, if one did."""
-        from finetune.data.shards.listing import HELD_OUT, MANIFEST
+        from finetune.data.shards.listing import HELD_OUT_RECORDS, MANIFEST
         from finetune.support.files import read_json
 
         data = Path(self.data).expanduser().absolute()
         manifest = data.with_name(MANIFEST)
-        return read_json(manifest) if data.name == HELD_OUT and manifest.exists() else {}
+        return read_json(manifest) if data.name == HELD_OUT_RECORDS and manifest.exists() else {}
 
     def inputs(self) -> "Inputs":
         """Open the data. Where the flags name no field, use the one that `pack` was given."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from finetune.cli.asking import AskingFlags, meet, shared_work
 from finetune.cli.flags import count, field_names, number, print_json
-from finetune.cli.ranks import ending_promptly, speaking_once
+from finetune.cli.ranks import exiting_on_failure, reporting_mistakes_once
 from finetune.cli.schema import Parser, argument, flag, switch
 from finetune.support.console import command, log, say, set_console
 from finetune.support.errors import UserError
@@ -151,7 +151,7 @@ def _evaluate(options: Options, launch: Launch) -> None:
 
 def main(argv: list[str]) -> None:
     launch = detect_launch()
-    with ending_promptly(), speaking_once():
+    with exiting_on_failure(), reporting_mistakes_once():
         options = Parser("eval", Options, shared_work("eval")).parse(argv)
         set_console("warning", launch.rank)
         _evaluate(options, launch)

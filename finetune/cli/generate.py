@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from finetune.cli.asking import AskingFlags, meet, shared_work
 from finetune.cli.flags import check_new_file, count, home_path, number, print_json
-from finetune.cli.ranks import ending_promptly, speaking_once
+from finetune.cli.ranks import exiting_on_failure, reporting_mistakes_once
 from finetune.cli.schema import REQUIRED, Parser, flag, switch
 from finetune.support.console import counted, say, set_console
 from finetune.support.errors import UserError
@@ -76,7 +76,7 @@ def _generation(options: Options) -> "Generation":
 
 def main(argv: list[str]) -> None:
     launch = detect_launch()
-    with ending_promptly(), speaking_once(), contextlib.ExitStack() as held:
+    with exiting_on_failure(), reporting_mistakes_once(), contextlib.ExitStack() as held:
         options = Parser("generate", Options, shared_work("generate")).parse(argv)
         set_console("warning", launch.rank)
         generation = _generation(options)

@@ -27,7 +27,7 @@ def importing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def speaking_once() -> Iterator[None]:
+def reporting_mistakes_once() -> Iterator[None]:
     """Let each node's first rank report a mistake, while the others wait for the launcher to end them."""
     try:
         yield
@@ -38,7 +38,7 @@ def speaking_once() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ending_promptly() -> Iterator[None]:
+def exiting_on_failure() -> Iterator[None]:
     """Exit at once after a failure. A normal exit may wait for ever on a collective that other ranks have left."""
     try:
         yield

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from finetune.cli.ranks import ending_promptly, importing, speaking_once
+from finetune.cli.ranks import exiting_on_failure, importing, reporting_mistakes_once
 from finetune.cli.schema import Parser, RecipeFlags
 from finetune.support.launch import detect_launch
 
@@ -18,7 +18,7 @@ def make_parser() -> Parser[RecipeFlags]:
 
 
 def _train(argv: list[str]) -> None:
-    with speaking_once():
+    with reporting_mistakes_once():
         recipe = make_parser().parse(argv).load_recipe()
         from finetune.run.inputs import check_early
 
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> None:
     # A time-limit warning would kill the process while the libraries load, so it is held back for the Trainer.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     try:
-        with ending_promptly():
+        with exiting_on_failure():
             _train(argv)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

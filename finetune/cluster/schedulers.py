@@ -111,7 +111,7 @@ def _flux_options(name: str, resources: Resources) -> list[str | None]:
 
 
 class Scheduler(Protocol):
-    """A scheduler queues job scripts. `ByCommands` and `Ray` implement this protocol."""
+    """A scheduler queues job scripts. `CommandScheduler` and `Ray` implement this protocol."""
 
     @property
     def name(self) -> str: ...
@@ -136,7 +136,7 @@ class Scheduler(Protocol):
 
 
 @dataclass(frozen=True)
-class ByCommands:
+class CommandScheduler:
     """This kind of scheduler is driven by its command-line programs.
 
     Attributes:
@@ -217,7 +217,7 @@ class ByCommands:
 
 SCHEDULERS = {
     # Flux comes first, since it often runs inside a Slurm allocation, or offers wrappers with Slurm's names.
-    "flux": ByCommands(
+    "flux": CommandScheduler(
         name="flux",
         prefix="# flux:",
         options=_flux_options,
@@ -229,7 +229,7 @@ SCHEDULERS = {
         on_each_node="flux run --nodes={nodes} --ntasks={nodes} --cores-per-task={cpus}{flux_gpus}",
         requeue='cd "$job" && flux --parent batch job.sh >>ids',
     ),
-    "slurm": ByCommands(
+    "slurm": CommandScheduler(
         name="slurm",
         prefix="#SBATCH",
         options=_slurm_options,
@@ -241,7 +241,7 @@ SCHEDULERS = {
         on_each_node="srun --ntasks-per-node=1 --cpus-per-task={cpus} --kill-on-bad-exit=1",
         requeue='scontrol requeue "$id"',
     ),
-    "pbs": ByCommands(
+    "pbs": CommandScheduler(
         name="pbs",
         prefix="#PBS",
         options=_pbs_options,

@@ -21,7 +21,7 @@ from finetune.data.groups import common_opening, find_groups, is_named, join_mar
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
 from finetune.data.records.record import Record
-from finetune.data.shards.listing import HELD_OUT, MANIFEST, VALIDATION, read_index
+from finetune.data.shards.listing import HELD_OUT_RECORDS, MANIFEST, VALIDATION, read_index
 from finetune.data.shards.mds import write_shards
 from finetune.data.shards.reader import FORMAT, FORMAT_VERSION
 from finetune.data.spool import Spool
@@ -268,10 +268,10 @@ def pack(
             manifest["validation"] = held_counts
             write_json(folder / VALIDATION / MANIFEST, {**head, "counts": held_counts})
             held_records = set(np.array(spool.records)[held].tolist())
-            _copy_records(originals_path, folder / HELD_OUT, held_records)
+            _copy_records(originals_path, folder / HELD_OUT_RECORDS, held_records)
     tokens_path.unlink()
     originals_path.unlink()
-    record_files = [path for path in (folder / HELD_OUT, folder / REJECTS) if path.exists()]
+    record_files = [path for path in (folder / HELD_OUT_RECORDS, folder / REJECTS) if path.exists()]
     manifest["files"] = {path.name: hash_file(path, xxhash.xxh3_64()) for path in record_files}
     write_json(folder / MANIFEST, manifest)
     return manifest
@@ -299,7 +299,7 @@ def _written_by_pack(folder: Path) -> set[Path]:
     counts = manifest.get("input") or {}
     has_validation = bool(manifest.get("validation"))
     has_rejects = any(counts.get(cause) for cause in ("bad", "too_long", "below"))
-    for path, was_written in ((folder / HELD_OUT, has_validation), (folder / REJECTS, has_rejects)):
+    for path, was_written in ((folder / HELD_OUT_RECORDS, has_validation), (folder / REJECTS, has_rejects)):
         if was_written and path.is_file() and _is_unchanged(path, manifest):
             ours.add(path)
     if has_validation:

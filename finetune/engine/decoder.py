@@ -181,4 +181,4 @@ class Decoder:
         if offload:
             offload.release()
         hidden = final_norm(self.model)(hidden).index_select(0, inputs.sources)  # (predictions, hidden size)
-        return objective.loss(Head.of(self.model, self.memory.loss_chunk), hidden, inputs.predictions)
+        return objective.loss(Head.of(self.model, self.memory.loss_tile), hidden, inputs.predictions)

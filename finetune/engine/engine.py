@@ -16,7 +16,7 @@ from finetune.batching.microbatch import Document, MicroBatch
 from finetune.engine.decoder import Decoder, DeviceChunk, Loss, Predictions
 from finetune.engine.head import Head
 from finetune.engine.parallel.backend import Backend, ChunkStore, MixerFactory
-from finetune.engine.parallel.fsdp import reshard, settle_types
+from finetune.engine.parallel.fsdp import fix_gradient_types, reshard
 from finetune.engine.parallel.mesh import Mesh
 from finetune.models.build import allocate
 from finetune.models.lora import adapters_off
@@ -87,7 +87,7 @@ class Engine:
         if not self.parameters:
             allocate(self.model, torch.device("cpu") if offload else self.device, self.device)
             self.parameters = dict(self.model.named_parameters())
-            settle_types(self.decoder, list(self.own_parameters.values()))
+            fix_gradient_types(self.decoder, list(self.own_parameters.values()))
         self.drop_gathered_weights()
 
     def run(
@@ -104,7 +104,7 @@ class Engine:
         host = self.decoder.host(self.device) if layers_on_host else None
         store = ChunkStore(batch, host, layers_on_host)
         losses = []
-        for chunk_pass, chunk in batch.turns(trains):
+        for chunk_pass, chunk in batch.chunk_passes(trains):
             before_pass()
             has_graph = trains and chunk_pass.has_loss
             is_one_of_several = chunk is not batch.idle and len(batch.chunks) > 1

@@ -21,7 +21,7 @@ from finetune.engine.attention.mixer import Softmax
 from finetune.engine.attention.recurrence import Recurrence
 from finetune.engine.layers.experts import pads_experts
 from finetune.engine.parallel.apply import compute_dtype
-from finetune.engine.parallel.splitting import gathered_shape
+from finetune.engine.parallel.splitting import shape_on_one_rank
 from finetune.engine.recompute import MemoryPlan
 from finetune.engine.shape import LayerShape, Shape
 from finetune.support.pages import PAGE_BYTES
@@ -211,7 +211,7 @@ class MemoryModel:
     @functools.cached_property
     def shape(self) -> Shape:
         """The shape of the model as one rank computes with it, once FSDP has gathered the weights."""
-        return gathered_shape(self.whole, self.layout)
+        return shape_on_one_rank(self.whole, self.layout)
 
     def plan(self, levels: tuple[str, ...]) -> MemoryPlan:
         """Return a plan with the given levels, and with tiles that suit the device and the model."""
@@ -485,7 +485,7 @@ class MemoryModel:
     def _logits(self, plan: MemoryPlan, targets: int) -> int:
         """Return the bytes of one tile's logits and of all that the loss makes from them."""
         predictions = _divide_up(targets, self.layout.tensor)
-        one_copy = min(predictions, plan.loss_chunk) * self.shape.vocabulary * FP32
+        one_copy = min(predictions, plan.loss_tile) * self.shape.vocabulary * FP32
         teacher_vocabulary, teacher_width = self.second_head
         if not (self.trains and teacher_vocabulary):
             return 2 * one_copy  # The second copy is the log-softmax.

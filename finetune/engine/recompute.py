@@ -21,7 +21,7 @@ class MemoryPlan:
 
     levels: tuple[str, ...]  # Each layer's memory level. `layers/driver.py` describes the levels.
     tile: int  # How many tokens go through token-wise work at once.
-    loss_chunk: int  # How many predictions have their logits at once.
+    loss_tile: int  # How many predictions have their logits at once.
     chunk_tokens: int | None = None  # The most tokens in flight on a sequence group, if rows are divided into chunks.
     keeps_trees: bool = False  # True if a tree that is larger than a micro-batch may run in chunks.
     stores_on_host: int = 0  # How many layers, from the first, keep their stored keys and values in host memory.

@@ -16,12 +16,12 @@ from finetune.batching.lookback import look_back
 from finetune.batching.microbatch import MicroBatch
 from finetune.batching.step import Work
 from finetune.data.steps import plan_rows, sampled_steps
-from finetune.engine.attention.kernels.cudnn import Cudnn, key_pieces
+from finetune.engine.attention.kernels.cudnn import Cudnn, cudnn_key_spans
 from finetune.engine.attention.kernels.flash import Flash2
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.parallel.apply import planned_requests
 from finetune.engine.parallel.backend import ChunkStore, passes_of
-from finetune.engine.parallel.splitting import gathered_shape
+from finetune.engine.parallel.splitting import shape_on_one_rank
 from finetune.run.run import Run
 
 # These give each kernel's speed as a share of the best kernel's, by the GPU's generation. They are assumptions, not
@@ -71,7 +71,7 @@ class KernelUse:
 def _kernel_calls(batch: MicroBatch, window: int | None, is_last: bool) -> Iterator[tuple[AttentionPass, bool]]:
     """Yield each pass that one layer gives its kernel in training, and whether that pass has a backward."""
     store = ChunkStore(batch)
-    for chunk_pass, chunk in batch.turns(backward=True):
+    for chunk_pass, chunk in batch.chunk_passes(backward=True):
         if chunk_pass.chunk == IDLE:
             continue
         active_window = window if window and window < chunk.longest_document else None
@@ -97,7 +97,7 @@ def _pairs_by_kernel(plan: AttentionPass, kernel: str, width: int) -> Counter[st
         if kernel != Cudnn.name:
             pairs[kernel] += all_pairs
             continue
-        cudnn_keys = 0 if plan.window else sum(key_pieces(queries, keys, plan.causal, width))
+        cudnn_keys = 0 if plan.window else sum(cudnn_key_spans(queries, keys, plan.causal, width))
         cudnn_pairs = all_pairs * cudnn_keys // keys
         pairs.update({Cudnn.name: cudnn_pairs, Flash2.name: all_pairs - cudnn_pairs})
     return pairs
@@ -129,7 +129,7 @@ def kernel_use(run: Run, generation: int) -> KernelUse:
     if not generation:
         return KernelUse({}, Slowdown())
     requests = planned_requests(run.shape, run.recipe, run.layout, generation)
-    layers = gathered_shape(run.shape, run.layout).layers
+    layers = shape_on_one_rank(run.shape, run.layout).layers
     # Layers that attend alike have the same blocks, but for the last, in which only the targets have queries.
     alike = Counter(
         (replace(layer.mixes, sinks=None, source=None), number == len(layers))

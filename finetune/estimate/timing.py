@@ -20,7 +20,7 @@ from finetune.data.steps import Counted, estimate_work, sample_steps
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.flops import ahead_flops, forward_flops, needed_flops, recomputed_flops
 from finetune.engine.memory import FP32, Demand, MemoryModel
-from finetune.engine.parallel.splitting import gathered_shape, split_sizes
+from finetune.engine.parallel.splitting import shape_on_one_rank, split_sizes
 from finetune.engine.recompute import MemoryPlan
 from finetune.engine.shape import LayerShape, Shape
 from finetune.estimate.kernel_use import Slowdown
@@ -139,7 +139,7 @@ class Clock:
 
     @cached_property
     def _shape(self) -> Shape:
-        return gathered_shape(self.run.shape, self.run.layout)
+        return shape_on_one_rank(self.run.shape, self.run.layout)
 
     def _compute_seconds(self, flops: float) -> float:
         """Return a sequence group's seconds. Ranks beyond the number of heads hold only padding, and are no help."""

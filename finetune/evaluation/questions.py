@@ -214,7 +214,7 @@ def read_questions(
     ]
 
 
-def default_cut(questions: list[Question]) -> int:
+def default_cut_context(questions: list[Question]) -> int:
     """Return the default length of a cut context: a power of two near an eighth of the longest plain document."""
     lengths = [len(example.ids) for question in questions for example in question.examples if example.is_plain]
     longest = max(lengths, default=0)

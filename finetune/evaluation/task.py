@@ -19,7 +19,14 @@ from finetune.evaluation.calls import CallReader
 from finetune.evaluation.measures import Line, LineMeasure, broken_down
 from finetune.evaluation.models import check_prompts, describe_weights
 from finetune.evaluation.predict import Predictor
-from finetune.evaluation.questions import NO_LIMIT, HeldOut, Question, default_cut, read_questions, with_cut_contexts
+from finetune.evaluation.questions import (
+    NO_LIMIT,
+    HeldOut,
+    Question,
+    default_cut_context,
+    read_questions,
+    with_cut_contexts,
+)
 from finetune.evaluation.report.evaluations import FILES, FORMAT_VERSION
 from finetune.evaluation.score import breakdown, check_fields, preferences, summarize
 from finetune.evaluation.scorers import Scorer
@@ -124,7 +131,7 @@ class Task:
         questions = read_questions(data.records, encoder, data.fields, self.max_length, data.loss_only)
         check_prompts(model, encoder, [(question.place, question.prompt) for question in questions])
         # The first model's questions decide the default, so that both models get the same length.
-        self.cut_context = self.cut_context or default_cut(questions)
+        self.cut_context = self.cut_context or default_cut_context(questions)
         bos = encoder.tokenizer.bos_token_id
         return encoder, [with_cut_contexts(question, self.cut_context, bos) for question in questions]
 

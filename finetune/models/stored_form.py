@@ -110,7 +110,7 @@ def buffer_key(name: str, stored: Iterable[str]) -> str:
     return max(matches, key=_text_tower_first)
 
 
-def is_passenger(model: Any, key: str, body: str, multimodal: bool) -> bool:
+def is_carried_over(model: Any, key: str, body: str, multimodal: bool) -> bool:
     """Whether a stored tensor that fills no parameter still belongs in the export, as a vision tower's do."""
     if multimodal and not key.startswith(body):
         return True

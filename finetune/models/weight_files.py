@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from finetune.models.build import stored_buffers
 from finetune.models.quantized.files import Quantized, find_quantized
 from finetune.models.quantized.formats import Format
-from finetune.models.stored_form import Pieces, buffer_key, is_passenger, stored_form
+from finetune.models.stored_form import Pieces, buffer_key, is_carried_over, stored_form
 from finetune.support.errors import UserError
 from finetune.support.files import read_json
 from finetune.support.hashes import files_hash
@@ -170,7 +170,7 @@ class WeightFiles:
         spare = {key for key in spare if not key.endswith(_DERIVED) or (multimodal and not key.startswith(body))}
         buffers = {buffer_key(name, self.files) for name in stored_buffers(model)}
         for key in sorted(spare - buffers):
-            if not is_passenger(model, key, body, multimodal) or key.endswith(head):
+            if not is_carried_over(model, key, body, multimodal) or key.endswith(head):
                 raise UserError(f"{self.folder} holds {key}, for which the config has no place. {advice}")
         self.passengers = sorted(spare | buffers)
         return self

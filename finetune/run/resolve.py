@@ -57,6 +57,8 @@ def resolve(
         download: If False, weights are used only where they are at hand already.
     """
     of_recipe = make_objective(recipe)
+    if objective:
+        objective.check_recipe(recipe)
     objective = objective or of_recipe
     start = find_start(recipe, RunFolder(recipe.output_dir) if recipe.output_dir else None)
     layout = resolve_layout(recipe, ranks, ranks_per_node, _continued_batch(recipe, start))

@@ -294,7 +294,7 @@ class Scores:
         """Return the second model's head, whole, on this rank's device."""
         model = self._scoring.model
         stock = empty_model(model.spec)
-        empty = Head.of(stock, self.student.memory.loss_chunk)
+        empty = Head.of(stock, self.student.memory.loss_tile)
         name = next(name for name, parameter in stock.named_parameters() if parameter is empty.weight)
         weight = model.read(name, empty.weight.to(compute_dtype(self.run.recipe)))
         return replace(empty, weight=weight.to(self.student.world.device))

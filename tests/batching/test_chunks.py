@@ -51,22 +51,23 @@ def test_a_walk_has_each_key_when_it_is_needed_and_each_gradient_before_it_is_us
     steps = plan(with_markers(rows, seed) if more else rows, 2 * sequence, sequence, chunk_tokens=size, **more)
     for backward in (False, True):
         kinds = {
-            tuple(turn.has_loss for batch in step.micro_batches for turn, _ in batch.turns(backward)) for step in steps
+            tuple(chunk_pass.has_loss for batch in step.micro_batches for chunk_pass, _ in batch.chunk_passes(backward))
+            for step in steps
         }
         assert len(kinds) == 1, "all ranks make the same collectives"
         entries = []
         for batch in (batch for step in steps for batch in step.micro_batches):
             store, done = set(), set()
-            for turn, chunk in batch.turns(backward):
+            for chunk_pass, chunk in batch.chunk_passes(backward):
                 assert len(chunk.places) <= size
                 entries += chunk.targets.entry.tolist()
-                if turn.chunk != IDLE:
+                if chunk_pass.chunk != IDLE:
                     assert ancestors(chunk) <= store and not ancestors(chunk) & done
-                    if backward and turn.has_loss:
+                    if backward and chunk_pass.has_loss:
                         done |= set(chunk.places.tolist())
                     else:
-                        store |= set(batch.stored[turn.chunk].tolist())
-                for finished in turn.frees:
+                        store |= set(batch.stored[chunk_pass.chunk].tolist())
+                for finished in chunk_pass.frees:
                     store -= set(batch.stored[finished].tolist())
             assert not store
         assert sorted(entries) == list(range(steps[0].work.targets))
@@ -77,9 +78,9 @@ def test_the_store_holds_one_path_and_a_leaf_that_fits_runs_once():
     assert (step.work.computed_tokens, step.work.stored_tokens) == (1000 + 16 * 300, 1000)
     (step,) = plan(answers(1000, 16, 900), chunk_tokens=200)
     (batch,), held, most = step.micro_batches, 0, 0
-    for turn in batch.training:
-        held += 0 if turn.has_loss else len(batch.stored[turn.chunk])
-        most, held = max(most, held), held - sum(len(batch.stored[chunk]) for chunk in turn.frees)
+    for chunk_pass in batch.training:
+        held += 0 if chunk_pass.has_loss else len(batch.stored[chunk_pass.chunk])
+        most, held = max(most, held), held - sum(len(batch.stored[chunk]) for chunk in chunk_pass.frees)
     assert step.work.computed_tokens == 1000 + 16 * 900 and 1000 < most <= 1900
 
 

@@ -24,10 +24,10 @@ from finetune.engine.attention.choice import KERNELS, alone, choose_kernel, kern
 from finetune.engine.attention.isolated_check import Verdict
 from finetune.engine.attention.kernels.base import DETERMINISTIC, KernelNeed
 from finetune.engine.attention.kernels.cpu import CpuFlash
-from finetune.engine.attention.kernels.cudnn import Cudnn, key_pieces, padded_length
+from finetune.engine.attention.kernels.cudnn import Cudnn, cudnn_key_spans, padded_length
 from finetune.engine.attention.kernels.delta import TorchDelta
-from finetune.engine.attention.kernels.efficient import Efficient, call_cuts
-from finetune.engine.attention.kernels.flash import Flash2, Flash3, Flash4, safe_cuts
+from finetune.engine.attention.kernels.efficient import Efficient, efficient_call_starts
+from finetune.engine.attention.kernels.flash import Flash2, Flash3, Flash4, flash_call_starts
 from finetune.engine.attention.kernels.portable import Portable
 from finetune.engine.attention.selfcheck import delta_error, dense_attention, kernel_error, relative_error
 from finetune.engine.attention.softmax import BlockAttention
@@ -160,8 +160,8 @@ def test_the_stand_ins_refuse_what_the_real_kernels_do():
 def test_the_longest_rows_make_no_call_that_overflows():
     """A book of 575,000 tokens with its claims, on one GPU with 32 heads of 128."""
     bounds = [0, 575_000, 575_150, 575_300, 1_099_000, 1_099_400]
-    assert safe_cuts(Blocks(bounds, bounds, True, CPU), 32, 128) == [1, 4]
-    assert safe_cuts(Blocks(bounds, bounds, True, CPU), 4, 128) == []
+    assert flash_call_starts(Blocks(bounds, bounds, True, CPU), 32, 128) == [1, 4]
+    assert flash_call_starts(Blocks(bounds, bounds, True, CPU), 4, 128) == []
 
 
 def _ring_in_several_calls():
@@ -202,23 +202,23 @@ def test_cudnn_takes_unmasked_blocks_in_pieces_that_need_no_padding(keys):
 
 
 def test_cudnn_meets_few_unmasked_shapes():
-    assert key_pieces(32768, 91_000, False, 4096) == [65536, 16384, 8192]
-    assert key_pieces(64, 91_000, False, 4096) == [], "a few queries do not repay a plan"
-    assert key_pieces(32768, 2**20, False, 4096) == [2**18] * 4, "no piece overflows a 32-bit offset"
+    assert cudnn_key_spans(32768, 91_000, False, 4096) == [65536, 16384, 8192]
+    assert cudnn_key_spans(64, 91_000, False, 4096) == [], "a few queries do not repay a plan"
+    assert cudnn_key_spans(32768, 2**20, False, 4096) == [2**18] * 4, "no piece overflows a 32-bit offset"
     lengths = range(1, 131_072, 53)
     assert all(length <= padded_length(length, False) <= length + max(127, length / 8) for length in lengths)
     shapes = {
         (padded_length(queries, False), piece)
         for queries in lengths
         for keys in (1024, 70_000, 131_071, 131_072)
-        for piece in key_pieces(queries, keys, False, 4096)
+        for piece in cudnn_key_spans(queries, keys, False, 4096)
     }
     assert 100 < len(shapes) < 500
 
 
 def test_the_efficient_kernel_gives_a_long_block_a_call_of_its_own():
     def cuts(sizes, keys=None):
-        return call_cuts(Blocks([0, *np.cumsum(sizes)], [0, *np.cumsum(keys or sizes)], not keys, CPU))
+        return efficient_call_starts(Blocks([0, *np.cumsum(sizes)], [0, *np.cumsum(keys or sizes)], not keys, CPU))
 
     assert cuts([131_072, 150, 150, 150]) == [1]
     assert cuts([150, 150, 5000, 150]) == [2, 3]

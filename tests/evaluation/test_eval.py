@@ -39,7 +39,7 @@ def scored(asked, predictions):
 
 @pytest.mark.parity
 def test_a_book_is_read_once_with_the_same_outputs(model_dir, monkeypatch):
-    monkeypatch.setattr("finetune.engine.decoding.prefix_cache._PIECE", 7)
+    monkeypatch.setattr("finetune.engine.decoding.prefix_cache._TOKENS_READ_AT_ONCE", 7)
     records = book_chats(2, 4)
     records.append({"messages": records[-1]["messages"] + chat("and?", "yes")["messages"]})
     model, asked = plain.stock_model(model_dir), questions(records)

@@ -79,8 +79,8 @@ def _lines(correct, books):
 
 def test_intervals_and_comparisons_go_by_whole_books():
     measure, books, rng = accuracy_per("example"), np.arange(200) // 20, np.random.default_rng(0)
-    assert estimate(_lines(books < 5, range(200)), measure)["interval"] == wilson(100, 200)
-    assert estimate(_lines(books < 5, books), measure)["interval"] == pytest.approx(wilson(4.5, 9))
+    assert estimate(_lines(books < 5, range(200)), measure).interval == wilson(100, 200)
+    assert estimate(_lines(books < 5, books), measure).interval == pytest.approx(wilson(4.5, 9))
 
     def is_real(first, second, of):
         return compare(*(outcomes(_lines(x, of), measure) for x in (first, second))).is_real

@@ -141,7 +141,7 @@ def compare(trainer, rows, seen, in_step=False):
 def small_tiles():
     """So that tiny rows span several tiles, loss chunks, runs of a recurrence and frozen chunks."""
     plan = MemoryModel.plan
-    MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_chunk=37)
+    MemoryModel.plan = lambda self, levels: dataclasses.replace(plan(self, levels), tile=70, loss_tile=37)
     TorchDelta.tokens_on_cpu = TorchDelta.tokens_on_gpu = 100
     chunks.SMALLEST_FROZEN_CHUNK = 45
 

@@ -93,7 +93,8 @@ def first_step(settings, folder, **changes):
 
 
 def case(method, bf16, kind):
-    is_quick = (method, bf16) == ("whole", True) or (method, bf16, kind) in [
+    is_quick = (method, bf16, kind) in [
+        ("whole", True, "run"), ("whole", True, "unfinished"),
         ("whole", False, "checkpoint"), ("lora", False, "run"), ("lora", True, "unfinished"), ("lora", True, "hub"),
         ("qlora", False, "checkpoint"), ("qlora", True, "export"),
     ]  # fmt: skip
@@ -130,15 +131,21 @@ def test_every_user_of_a_name_gets_the_model_that_was_trained(cli, trained, on_t
         _, found = first_step(settings, tmp_path / folder / "run", **as_dpo, reference_name_or_path=reference)
         assert found["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
-    learner = Learner(name, bf16=bf16)
-    shards = stage._run.train[0]
-    examples = [{"input_ids": ids.tolist(), "mask": mask.tolist()} for ids, mask in shards.documents(0)]
-    assert -torch.cat(learner.forward(examples)).mean().item() == pytest.approx(wanted["loss"], rel=exact)
-
-    asking = ["--data", model.folder / "chats.jsonl", "--max_new_tokens", 4, *(["--bf16"] if bf16 else [])]
+    asking = [
+        "--data",
+        model.folder / "chats.jsonl",
+        "--max_new_tokens",
+        4,
+        "--dtype",
+        "bfloat16" if bf16 else "float32",
+    ]
     summary = json.loads(cli("eval", name, *asking, "--output_dir", tmp_path / "eval", "--json"))
     assert summary["model"]["loss"] == pytest.approx(wanted["loss"], rel=decoding)
     cli("generate", name, *asking, "--output", tmp_path / "replies.jsonl")
+
+    learner = Learner(name, bf16=bf16)
+    examples = [{"input_ids": ids.tolist(), "mask": mask.tolist()} for ids, mask in stage._run.train[0].documents(0)]
+    assert -torch.cat(learner.forward(examples)).mean().item() == pytest.approx(wanted["loss"], rel=exact)
     replies = read_lines(tmp_path / "replies.jsonl")
     sampled = torch.tensor([value for reply in replies for value in reply["logprobs"]])
     torch.testing.assert_close(torch.cat(learner.forward(replies)), sampled, rtol=10 * decoding, atol=0)

@@ -48,10 +48,10 @@ class Changes:
 
 
 def content(folder):
-    """Return the bytes of each file, apart from those of a writer's hidden work folder."""
-    files = (path for path in folder.rglob("*") if path.is_file())
-    found = {path.relative_to(folder): path.read_bytes() for path in files}
-    return {str(name): data for name, data in found.items() if not name.parts[0].endswith((".partial", ".replacing"))}
+    """Return the bytes of each file, apart from work in progress, which lies in hidden folders or in `parts`."""
+    names = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    shown = [name for name in names if len(name.parts) == 1 or not name.parts[0].startswith((".", "parts"))]
+    return {str(name): (folder / name).read_bytes() for name in shown}
 
 
 @dataclass

@@ -19,7 +19,7 @@ from finetune.data.files.sources import KINDS, read_batches, read_file
 from finetune.data.files.splits import choose_split, find_splits, of_one_split
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import PROSE, Record
-from finetune.data.shards.listing import HELD_OUT
+from finetune.data.shards.listing import HELD_OUT_RECORDS
 from finetune.support.console import log
 from finetune.support.errors import UserError, first_line
 from finetune.support.text import kind_of, open_text
@@ -75,7 +75,7 @@ class _Dataset:
 
 def _refuse_shards(folder: Path) -> None:
     if (folder / "index.json").exists() and any(folder.glob("*.mds*")):
-        records = [path for path in (folder / HELD_OUT, folder.parent / HELD_OUT) if path.exists()]
+        records = [path for path in (folder / HELD_OUT_RECORDS, folder.parent / HELD_OUT_RECORDS) if path.exists()]
         advice = f"Its held-out records are in {records[0]}" if records else "Give the chat file that they came from."
         raise UserError(f"{folder} holds packed shards, and this command reads records. {advice}")
 

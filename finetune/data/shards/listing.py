@@ -19,7 +19,7 @@ from finetune.support.folders import settle
 
 MANIFEST = "manifest.json"
 VALIDATION = "validation"  # This sub-folder has the held-out data as shards.
-HELD_OUT = "validation.jsonl"  # This file has the held-out data as records.
+HELD_OUT_RECORDS = "validation.jsonl"  # This file has the held-out data as records.
 _SIZE_LIMIT = 2**40
 _SCALAR_ENCODING = re.compile(r"u?int\d*|float\d*|str")
 # For a missing folder of one of these names, the error says where the shipped recipes' data comes from.

@@ -27,9 +27,11 @@ from finetune.data.columns import COLUMNS
 from finetune.support.files import atomic_file, write_json
 
 UNITS = "prefix_units"  # This column has each document's unit id.
-KEPT = "record_columns"  # This column has a JSON object for each document, with the columns kept from its record.
+RECORD_COLUMNS = (
+    "record_columns"  # This column has a JSON object for each document, with the columns kept from its record.
+)
 BASIC_COLUMNS = ("input_ids", "indices", "mask", UNITS)
-NEEDED = (*BASIC_COLUMNS, "units", KEPT, *COLUMNS)
+NEEDED = (*BASIC_COLUMNS, "units", RECORD_COLUMNS, *COLUMNS)
 SHARD_BYTES = 64 * 2**20
 # These are the library's codes for dtypes.
 _DTYPES = {
@@ -146,7 +148,7 @@ _WRITTEN: dict[str, Any] = {
     "size_limit": SHARD_BYTES,
     "version": 2,
 }
-_OPTIONAL = (Column(UNITS, "ndarray:int64", None), Column(KEPT, "json", None))
+_OPTIONAL = (Column(UNITS, "ndarray:int64", None), Column(RECORD_COLUMNS, "json", None))
 
 
 def _written(optional: int) -> dict[str, Any]:

@@ -19,7 +19,7 @@ import xxhash
 from finetune.data.columns import COLUMNS, documents_and_targets
 from finetune.data.shards.compression import unpack
 from finetune.data.shards.listing import MANIFEST, Shard, ShardFile, list_shards
-from finetune.data.shards.mds import KEPT, NEEDED, UNITS, Damaged, read_columns
+from finetune.data.shards.mds import NEEDED, RECORD_COLUMNS, UNITS, Damaged, read_columns
 from finetune.data.shards.remote import fetch_remote, is_remote
 from finetune.support.errors import UserError
 from finetune.support.files import check_version, digest, hash_file, read_json
@@ -52,7 +52,7 @@ class Row:
 def _checked_columns(given: Any, targets: int) -> dict[str, Any]:
     """Return one document's columns. Each must be one value, or a list with a number for each target."""
     if not isinstance(given, dict):
-        raise Damaged(f"'{KEPT}' should have an object for each document")
+        raise Damaged(f"'{RECORD_COLUMNS}' should have an object for each document")
     for name, value in given.items():
         is_numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
         if not (isinstance(value, str | int | float) or (is_numbers and len(value) == targets)):
@@ -123,12 +123,12 @@ def _checked_row(values: dict[str, np.ndarray]) -> Row:
     joint_mask = np.logical_and.reduce(masks) if masks else None
     row = Row(ids.astype(np.int32), spans, joint_mask, units)
 
-    if KEPT not in values:
+    if RECORD_COLUMNS not in values:
         return row
-    if values[KEPT].shape != filled.shape:
-        raise Damaged(f"'{KEPT}' should have an object for each document")
+    if values[RECORD_COLUMNS].shape != filled.shape:
+        raise Damaged(f"'{RECORD_COLUMNS}' should have an object for each document")
     counts = (int(targets.sum()) for _, targets in row.documents(use_mask=True))
-    return replace(row, columns=tuple(map(_checked_columns, values[KEPT][filled], counts)))
+    return replace(row, columns=tuple(map(_checked_columns, values[RECORD_COLUMNS][filled], counts)))
 
 
 def _is_whole(manifest: dict[str, Any]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from finetune.engine.attention.isolated_check import Verdict, check_kernel
-from finetune.engine.attention.kernels.base import BLACKWELL, HOPPER, Declared, Kernel, KernelNeed
+from finetune.engine.attention.kernels.base import BLACKWELL, HOPPER, DeclaredKernel, Kernel, KernelNeed
 from finetune.engine.attention.kernels.cpu import CpuFlash
 from finetune.engine.attention.kernels.cudnn import Cudnn
 from finetune.engine.attention.kernels.delta import FlaDelta, TorchDelta
@@ -49,14 +49,14 @@ def alone(verdict: Verdict) -> list[Verdict]:
     return [verdict]
 
 
-def _objection(kind: type[Declared], need: KernelNeed, named: bool) -> str | None:
+def _objection(kind: type[DeclaredKernel], need: KernelNeed, named: bool) -> str | None:
     """Return why a kernel should not be taken, if there is a reason. Speed is no reason if the user `named` it."""
     if kind.name == Cudnn.name and not named and need.generation not in _CUDNN_IS_FASTER:
         return "FlashAttention-2 is faster on this GPU"
     return kind.objection(need)
 
 
-def likely_kernel(name: str, need: KernelNeed, kinds: Mapping[str, type[Declared]] = KERNELS) -> str:
+def likely_kernel(name: str, need: KernelNeed, kinds: Mapping[str, type[DeclaredKernel]] = KERNELS) -> str:
     """Return the name of the kernel that `choose_kernel` will take if no self-check fails, or "" if none suits.
 
     This serves planning, where the device is not at hand.
@@ -73,7 +73,7 @@ def choose_kernel(
     name: str,
     need: KernelNeed,
     gather: Callable[[Verdict], list[Verdict]],
-    kinds: Mapping[str, type[Declared]] = KERNELS,
+    kinds: Mapping[str, type[DeclaredKernel]] = KERNELS,
 ) -> Choice:
     """Return the named kernel, or the first that suits and passes its self-check on every rank.
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import torch
 
-from finetune.engine.attention.kernels.base import DETERMINISTIC, Declared, Kernel, KernelNeed
+from finetune.engine.attention.kernels.base import DETERMINISTIC, DeclaredKernel, Kernel, KernelNeed
 from finetune.engine.attention.selfcheck import TOLERANCE, delta_error, kernel_error
 from finetune.support.console import log
 from finetune.support.errors import first_line
@@ -33,7 +33,7 @@ class Verdict:
     problem: str | None = None  # This says why the kernel may not be used. None means that it may.
 
 
-def _check_here(kind: type[Declared], need: KernelNeed) -> Verdict:
+def _check_here(kind: type[DeclaredKernel], need: KernelNeed) -> Verdict:
     """Run the self-check in this process."""
     try:
         measure_error = kernel_error if issubclass(kind, Kernel) else delta_error
@@ -63,7 +63,7 @@ def _need_from_json(text: str) -> KernelNeed:
     return KernelNeed(**fields)
 
 
-def check_in_child(kind: type[Declared], need: KernelNeed) -> Verdict:
+def check_in_child(kind: type[DeclaredKernel], need: KernelNeed) -> Verdict:
     """Run the self-check in a child process, or in this process if the device admits no second one."""
     class_path = f"{kind.__module__}:{kind.__qualname__}"
     command = [sys.executable, "-m", __name__, class_path, _need_to_json(need)]
@@ -84,7 +84,7 @@ def check_in_child(kind: type[Declared], need: KernelNeed) -> Verdict:
 
 
 @functools.cache
-def check_kernel(kind: type[Declared], need: KernelNeed) -> Verdict:
+def check_kernel(kind: type[DeclaredKernel], need: KernelNeed) -> Verdict:
     """Run the self-check, once for each kernel and need."""
     # A kernel that lists no generations of GPU is written in plain torch, and cannot poison a device.
     if kind.generations and need.device.type != "cpu":

@@ -35,7 +35,7 @@ from finetune.support.errors import UserError
 
 # With a window, or on top of a cache, the stock model builds a (new tokens x all tokens) mask. Tokens are read in
 # blocks of this size, which keeps the mask small.
-_PIECE = 512
+_TOKENS_READ_AT_ONCE = 512
 _BLOCKS_BACK = 16  # A recurrent or windowed layer can be rewound by at most this many blocks.
 _WORTHWHILE_DIVISOR = 8  # A cached prefix is kept only if it is at least an eighth of the new sequence.
 
@@ -59,7 +59,7 @@ class PrefixCache:
     def __init__(self, model: Any, marker: tuple[int, ...] = ()) -> None:
         self.model = model
         self.marker = marker
-        self.head = Head.of(model, _PIECE)
+        self.head = Head.of(model, _TOKENS_READ_AT_ONCE)
         self.device = self.head.weight.device
         self.tokens_read = 0
         # Newer versions of transformers have renamed the cache's argument.
@@ -108,8 +108,8 @@ class PrefixCache:
     def _read(self, ids: np.ndarray) -> torch.Tensor:
         """Add tokens to the cache, and return their hidden states. Either all of them are flagged, or none is."""
         length = len(self.cached)
-        before_fork = min(self.fork or length, length) - _PIECE
-        earliest_rewind = max(before_fork, length - _BLOCKS_BACK * _PIECE)
+        before_fork = min(self.fork or length, length) - _TOKENS_READ_AT_ONCE
+        earliest_rewind = max(before_fork, length - _BLOCKS_BACK * _TOKENS_READ_AT_ONCE)
         for layer in self._key_layers(self.cache):
             layer.forget_before(earliest_rewind)
         self.cached = np.r_[self.cached, ids]
@@ -156,7 +156,7 @@ class PrefixCache:
         while len(self.cached) < len(ids):
             start = len(self.cached)
             # On an empty cache the causal kernel needs no mask, so all tokens can be read at once.
-            size = _PIECE if start or self.always_in_blocks else len(ids)
+            size = _TOKENS_READ_AT_ONCE if start or self.always_in_blocks else len(ids)
             next_stop = min(stop for stop in stops if stop > start)
             end = min(start + size, next_stop)
             unwanted = max(0, first - start)

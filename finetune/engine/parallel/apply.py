@@ -15,7 +15,7 @@ from finetune.config.layout import Layout, local_heads
 from finetune.config.recipe import Recipe
 from finetune.engine.attention.choice import DELTA_KERNELS, KERNELS, Choice, choose_kernel, kernel_need, likely_kernel
 from finetune.engine.attention.isolated_check import Verdict
-from finetune.engine.attention.kernels.base import DETERMINISTIC, WINDOWS, Declared, KernelNeed
+from finetune.engine.attention.kernels.base import DETERMINISTIC, WINDOWS, DeclaredKernel, KernelNeed
 from finetune.engine.attention.mixer import Softmax
 from finetune.engine.decoder import Decoder
 from finetune.engine.parallel import fsdp, ring
@@ -23,7 +23,7 @@ from finetune.engine.parallel.backend import Backend, LayerKernel
 from finetune.engine.parallel.experts import spread_experts
 from finetune.engine.parallel.mesh import Mesh
 from finetune.engine.parallel.split_weights import SplitWeights
-from finetune.engine.parallel.splitting import gathered_shape, part_of_heads, split_sizes
+from finetune.engine.parallel.splitting import part_of_heads, shape_on_one_rank, split_sizes
 from finetune.engine.parallel.tensor import split_layer
 from finetune.engine.parallel.ulysses import Heads
 from finetune.engine.recompute import MemoryPlan
@@ -41,7 +41,7 @@ class KernelRequest:
 
     need: KernelNeed
     name: str  # This is a key of `among`, or "auto".
-    among: Mapping[str, type[Declared]]
+    among: Mapping[str, type[DeclaredKernel]]
     heads: tuple[int, int]  # Ulysses deals out this many query heads and key heads.
 
     def choose(self, gather: Callable[[Verdict], list[Verdict]]) -> Choice:
@@ -58,7 +58,7 @@ def requests(device: torch.device, shape: Shape, recipe: Recipe, layout: Layout)
     common_features = [DETERMINISTIC] if recipe.deterministic else []
     by_kind: dict[Hashable, KernelRequest] = {}
 
-    layers = gathered_shape(shape, layout).layers
+    layers = shape_on_one_rank(shape, layout).layers
     attentions = [layer.mixes for layer in layers if isinstance(layer.mixes, Softmax)]
     for kind in dict.fromkeys(attention.kind for attention in attentions):
         heads, kv_heads, dim = kind

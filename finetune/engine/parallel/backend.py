@@ -13,7 +13,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from finetune.batching.blocks import AttentionPass
-from finetune.batching.lookback import Shelved, halo_of, look_back
+from finetune.batching.lookback import StoredKeyIndex, halo_of, look_back
 from finetune.batching.microbatch import Chunk, MicroBatch
 from finetune.batching.segments import inherited_states, recurrence_waves
 from finetune.batching.windows import window_passes
@@ -78,7 +78,7 @@ class ChunkStore:
         self._host_shelf = HostShelf(host) if host else Shelf()
         self._keys: dict[int, KeyStore] = {}
         self._states: dict[int, StateStore] = {}
-        self._shelved: dict[int | None, Shelved] = {}
+        self._shelved: dict[int | None, StoredKeyIndex] = {}
 
     def _shelf(self, layer: int) -> Shelf:
         return self._host_shelf if layer < self._layers_on_host else self._device_shelf
@@ -89,7 +89,7 @@ class ChunkStore:
     def states(self, layer: int) -> StateStore:
         return self._states.setdefault(layer, StateStore(self._shelf(layer), layer))
 
-    def shelved(self, window: int | None) -> Shelved:
+    def shelved(self, window: int | None) -> StoredKeyIndex:
         """Return the tokens whose keys a layer stores. With a window, only those that a later chunk reaches count."""
         if window not in self._shelved:
             chunks = self.batch.chunks
@@ -98,7 +98,7 @@ class ChunkStore:
                 halos = [halo_of(passes_of(chunk, window, at_targets=False), chunk.places) for chunk in chunks]
                 reached = np.concatenate(halos)
                 places = [np.intersect1d(stored, reached) for stored in places]
-            self._shelved[window] = Shelved(places, chunks[0].nodes[-1].last)
+            self._shelved[window] = StoredKeyIndex(places, chunks[0].nodes[-1].last)
         return self._shelved[window]
 
     @cached_property

@@ -132,7 +132,7 @@ class _NeverCast(FSDPParam):
         self.param_dtype = None
 
 
-def settle_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None:
+def fix_gradient_types(decoder: Decoder, parameters: list[torch.nn.Parameter]) -> None:
     """Let FSDP set itself up while all of `parameters` train, even those that are frozen for now.
 
     FSDP fixes each group's gradient type once, from the weights that train at that moment. No other weight could be

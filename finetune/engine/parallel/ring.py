@@ -27,7 +27,7 @@ from finetune.batching.microbatch import zigzag
 from finetune.batching.trees import lay_out
 from finetune.engine.attention.blocks import Blocks
 from finetune.engine.attention.kernels.base import Grads, KernelNeed, join_gradients
-from finetune.engine.attention.kernels.flash import INDEX_LIMIT, safe_cuts
+from finetune.engine.attention.kernels.flash import INDEX_LIMIT, flash_call_starts
 from finetune.engine.attention.selfcheck import TOLERANCE, dense_attention, relative_error, visible
 from finetune.support.devices import to_device
 from finetune.support.errors import RunError, UserError, first_line
@@ -98,7 +98,7 @@ class RingAttention:
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float) -> Grads:
         deterministic = torch.are_deterministic_algorithms_enabled()
-        call_starts = safe_cuts(self.blocks, q.shape[1], q.shape[2], self.index_limit)
+        call_starts = flash_call_starts(self.blocks, q.shape[1], q.shape[2], self.index_limit)
         parts = []
         for tokens, _, part in self.blocks.split(call_starts):
             tensors = [x[tokens].contiguous() for x in (grad, q, k, v, out)]

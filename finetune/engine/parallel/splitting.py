@@ -90,7 +90,7 @@ def _part_of_layer(layer: LayerShape, tensor_ranks: int, expert_ranks: int) -> L
     )
 
 
-def gathered_shape(shape: Shape, layout: Layout) -> Shape:
+def shape_on_one_rank(shape: Shape, layout: Layout) -> Shape:
     """Return the model's shape with each layer as one rank computes it.
 
     The sizes of the tensors stay whole, since they say what is stored.

@@ -70,10 +70,10 @@ def _validation_columns(runs: list[RunSummary]) -> list[Column]:
         column(LAST, lambda run: run.eval_loss),
         column(BEST, lambda run: min(run.curve("eval_loss")[1], default=None)),
     ]
-    for name in dict.fromkeys(name for run in runs for name in run.own_metrics if name.startswith("eval_")):
-        measures = [run.measure(name) for run in runs if name in run.own_metrics]
+    for name in dict.fromkeys(name for run in runs for name in run.objective_metrics if name.startswith("eval_")):
+        measures = [run.measure(name) for run in runs if name in run.objective_metrics]
         declared = next((measure for measure in measures if measure.better), measures[0])
-        columns.append(column(declared, partial(RunSummary.at_its_model, key=name)))
+        columns.append(column(declared, partial(RunSummary.at_exported_step, key=name)))
     return columns
 
 
@@ -161,8 +161,8 @@ class Ranking:
         )
 
     @property
-    def own_metrics(self) -> list[str]:
-        return list(dict.fromkeys(name for run in self.runs for name in run.own_metrics))
+    def objective_metrics(self) -> list[str]:
+        return list(dict.fromkeys(name for run in self.runs for name in run.objective_metrics))
 
     def verdicts(self) -> dict[str, list[str]]:
         """Return the sentences that compare the best run with others, by measure. The ranking's measure is first."""
@@ -199,13 +199,13 @@ class Ranking:
             "steps": steps,
             "seconds_left": (run.metadata["steps"] - run.step) * sum(seconds) / len(seconds) if is_timed else None,
             "eval_loss": run.eval_loss,
-            "eval_target_tokens": run.at_its_model("eval_target_tokens"),
+            "eval_target_tokens": run.at_exported_step("eval_target_tokens"),
             "loss": run.last("loss"),
             "tokens_per_second": sum(tokens) / sum(seconds) if seconds else None,
             "best_eval_loss": min(losses, default=None),
             "best_eval_step": validated_steps[losses.index(min(losses))] if losses else None,
             "evaluated_step": run.evaluations[0].step if run.evaluations else None,
-            **{name: run.at_its_model(name) for name in self.own_metrics},
+            **{name: run.at_exported_step(name) for name in self.objective_metrics},
         }
 
     def entries(self) -> list[dict[str, Any]]:
@@ -222,7 +222,7 @@ class Ranking:
                 entry |= {"accuracy": accuracy.values.get(name), "accuracy_of": accuracy.measure.name}
             entry |= {column.measure.name: column.values.get(name) for column in self.evaluated}
             entry |= {title: counts.get(name) for title, counts in self._cut_off.items()}
-            entry |= dict.fromkeys((*self.own_metrics, "eval_target_tokens")) | of_training
+            entry |= dict.fromkeys((*self.objective_metrics, "eval_target_tokens")) | of_training
             for column in self.evaluated:
                 result = (column.results or {}).get(name)
                 low, high = result.interval if result and result.interval else (None, None)
@@ -236,7 +236,7 @@ class Ranking:
         header = ["rank", "run", "state", "progress", LAST.name, "best (step)"]
         if self.evaluated:
             header += [*(column.measure.name for column in self.evaluated), *self._cut_off, "evaluated step"]
-        cells = [[*header, *self.own_metrics, "loss", "tokens/s"]]
+        cells = [[*header, *self.objective_metrics, "loss", "tokens/s"]]
         for entry in self.entries():
             is_tied = list(self.ranks.values()).count(entry["rank"]) > 1
             left = f", {duration(entry['seconds_left'])} left" if entry["seconds_left"] else ""
@@ -253,7 +253,7 @@ class Ranking:
             if self.evaluated:
                 row += [str((column.results or {}).get(entry["run"], "-")) for column in self.evaluated]
                 row += [_plain(entry[title]) for title in (*self._cut_off, "evaluated_step")]
-            row += [_plain(entry[name], ".4g") for name in self.own_metrics]
+            row += [_plain(entry[name], ".4g") for name in self.objective_metrics]
             cells.append([*row, _plain(entry["loss"], ".4f"), _plain(entry["tokens_per_second"], ",.0f")])
         return cells
 

@@ -104,7 +104,7 @@ class RunSummary:
             return 0
         return min(attempt.get("resumed_from_step", 0) for attempt in recent)
 
-    def at_its_model(self, key: str) -> float | None:
+    def at_exported_step(self, key: str) -> float | None:
         """Return a metric at the step whose weights the run exported, or else the metric's newest value."""
         steps, values = self.curve(key)
         by_step = dict(zip(steps, values, strict=True))
@@ -112,10 +112,10 @@ class RunSummary:
 
     @property
     def eval_loss(self) -> float | None:
-        return self.at_its_model("eval_loss")
+        return self.at_exported_step("eval_loss")
 
     @property
-    def own_metrics(self) -> list[str]:
+    def objective_metrics(self) -> list[str]:
         """Return the names of the metrics that the run's objective gave, in training and in validation."""
         lines = [line for line in self.lines if "loss" in line or "eval_loss" in line]
         names = dict.fromkeys(name for line in lines for name, value in line.items() if isinstance(value, float))

@@ -97,7 +97,7 @@ class Objective:
     def check_recipe(self, recipe: Recipe) -> None:
         """Raise a `UserError` if the objective cannot work with its settings or with the recipe. Return nothing.
 
-        This is called when the objective is built from the recipe's `objective` key.
+        This is called when a run is planned, and when a Trainer is built.
 
         Args:
             recipe: All settings of the run.

@@ -38,7 +38,7 @@ class KernelNeed:
     generation: int = 0  # For example, 8 is Ampere and 9 is Hopper. A device that is no NVIDIA GPU has 0.
 
 
-class Declared:
+class DeclaredKernel:
     """Every kernel, for attention or for a recurrence, declares through this class what it can do."""
 
     name: ClassVar[str]  # The recipe's `attention_kernel` spells the kernel in this way.
@@ -79,7 +79,7 @@ class Declared:
         return cls()
 
 
-class Kernel(Declared, ABC):
+class Kernel(DeclaredKernel, ABC):
     """A kernel computes softmax attention within each of some adjacent blocks."""
 
     @abstractmethod

@@ -67,7 +67,7 @@ def padded_length(length: int, causal: bool = True) -> int:
     return length + padding
 
 
-def key_pieces(queries: int, keys: int, causal: bool, width: int, large: int = LARGE_BLOCK) -> list[int]:
+def cudnn_key_spans(queries: int, keys: int, causal: bool, width: int, large: int = LARGE_BLOCK) -> list[int]:
     """Return the lengths of the spans of a block's keys that cuDNN takes, from the first key on.
 
     The block has no window, and `width` is its heads times their size. A causal block is one span, or has none.
@@ -198,7 +198,7 @@ class Cudnn(Kernel):
         for number, (queries, keys) in enumerate(blocks):
             query_count = queries.stop - queries.start
             key_count = keys.stop - keys.start
-            spans = key_pieces(query_count, key_count, blocks.causal, width, self.large)
+            spans = cudnn_key_spans(query_count, key_count, blocks.causal, width, self.large)
             if spans:
                 spans_by_block[number] = spans
         return spans_by_block

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from finetune.engine.attention.blocks import Bounds
-from finetune.engine.attention.kernels.base import DETERMINISTIC, HOPPER, Declared, KernelNeed, join
+from finetune.engine.attention.kernels.base import DETERMINISTIC, HOPPER, DeclaredKernel, KernelNeed, join
 
 NORM_EPSILON = 1e-6  # This is added to the squared length of a query or a key before it is normalised.
 # A smaller log of a decay counts as this one, which means 1e-13. Subnormal numbers would slow a CPU many times over.
@@ -35,7 +35,7 @@ _FIRST_WRONG_TRITON = Version("3.4")
 _FIRST_FIXED_TRITON = Version("3.7.1")
 
 
-class DeltaKernel(Declared, ABC):
+class DeltaKernel(DeclaredKernel, ABC):
     """A delta kernel runs the gated delta rule over some adjacent segments."""
 
     # One call takes at most this many tokens, which bounds what backward holds.

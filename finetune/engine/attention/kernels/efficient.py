@@ -34,7 +34,7 @@ _MOST_ROOM = 2**15  # Several blocks together take room for at most this many qu
 _MOST_PADDING = 4  # Several blocks together take room for at most this many times their queries.
 
 
-def call_cuts(blocks: Blocks) -> list[int]:
+def efficient_call_starts(blocks: Blocks) -> list[int]:
     """Return the numbers of the blocks that start a new call."""
     bounds = blocks.queries.bounds
     sizes = np.diff(bounds).tolist()
@@ -128,7 +128,7 @@ class Efficient(Kernel):
         return join(outs, 1), join(lses)[:, self._places_in_room(blocks)]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> tuple[Tensor, Tensor]:
-        calls = blocks.split(call_cuts(blocks))
+        calls = blocks.split(efficient_call_starts(blocks))
         return join_outputs([self._forward(q[queries], k[keys], v[keys], part, scale) for queries, keys, part in calls])
 
     def _backward(
@@ -165,6 +165,6 @@ class Efficient(Kernel):
     ) -> Grads:
         parts = [
             self._backward(grad[queries], q[queries], k[keys], v[keys], out[queries], lse[:, queries], part, scale)
-            for queries, keys, part in blocks.split(call_cuts(blocks))
+            for queries, keys, part in blocks.split(efficient_call_starts(blocks))
         ]
         return join_gradients(parts)

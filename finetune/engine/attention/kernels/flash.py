@@ -17,7 +17,7 @@ _BLOCK_PADDING = 128  # The backward pass adds this many tokens to each block in
 _HEAD_ROUNDING = 64  # The kernel rounds the head size up, at most to a multiple of this.
 
 
-def safe_cuts(blocks: Blocks, heads: int, head_dim: int, limit: int = INDEX_LIMIT) -> list[int]:
+def flash_call_starts(blocks: Blocks, heads: int, head_dim: int, limit: int = INDEX_LIMIT) -> list[int]:
     """Return the blocks that must start a new call, so that no block's start overflows backward's 32-bit offsets.
 
     Offsets within a block are 64-bit, so one block may be of any length.
@@ -85,7 +85,7 @@ class Flash2(Kernel):
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, blocks: Blocks, scale: float
     ) -> Grads:
-        call_starts = safe_cuts(blocks, q.shape[1], q.shape[2], self.index_limit)
+        call_starts = flash_call_starts(blocks, q.shape[1], q.shape[2], self.index_limit)
         parts = []
         for queries, keys, part in blocks.split(call_starts):
             tensors = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[:, queries]
