@@ -1,6 +1,7 @@
 """Print docs/api.md, from the docstrings of the public classes. `make docs` writes it, and a test keeps it current."""
 
 import ast
+import dataclasses
 import inspect
 import re
 import textwrap
@@ -28,7 +29,7 @@ PUBLIC: dict[Any, str] = {
 def signature(name: str, thing: Any) -> str:
     """Return a function's signature as its source has it, so that the page is the same under every Python."""
     function = vars(thing).get("__init__") if inspect.isclass(thing) else thing
-    if not function or not inspect.getsourcefile(function):
+    if not function or dataclasses.is_dataclass(thing):
         return f"class {name}"
     definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     assert isinstance(definition, ast.FunctionDef)

@@ -20,6 +20,8 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
 )
 
+SCORER = "def digits(record, reply):\n    return sum(map(str.isdigit, reply)) - record.get('handicap', 0)\n"
+
 
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
@@ -62,6 +64,24 @@ def cli(capsys):
         captured = capsys.readouterr()
         assert found == status, captured.out + captured.err
         return captured.out if "--json" in argv else captured.out + captured.err
+
+    return run
+
+
+@pytest.fixture
+def generate(cli, model_dir, tmp_path, monkeypatch):
+    """Run `finetune generate` on some records. Returns its lines, or what it said if it is to fail."""
+    from tiny import write_jsonl
+
+    from finetune.support.files import read_lines
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rating.py").write_text(SCORER)
+
+    def run(records, *more, output="replies.jsonl", status=0):
+        argv = "--data", write_jsonl(tmp_path / "prompts.jsonl", records), "--output", output, "--max_new_tokens", 12
+        said = cli("generate", model_dir, *argv, *more, status=status)
+        return said if status else read_lines(tmp_path / output)
 
     return run
 

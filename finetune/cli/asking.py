@@ -41,6 +41,7 @@ class AskingFlags(RecordFlags):
     dtype: str | None = flag(
         "the compute type (default: bfloat16 on a GPU, float32 on a CPU)", choices=["bfloat16", "float32"]
     )
+    allow_long_prompts: bool = switch("also ask prompts that are longer than the model is made for")
     cache_dir: str | None = flag("as for training")
     json: bool = switch("print JSON")
 
@@ -81,6 +82,7 @@ class AskingFlags(RecordFlags):
             limit=self.limit,
             max_new_tokens=self.max_new_tokens,
             split=self.split,
+            allow_long_prompts=self.allow_long_prompts,
             packed_template=(manifest["tokenizer"]["fingerprint"], template["text"]) if had_own_template else None,
         )
 

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from finetune.support.gpus import Gpu, find_gpu
 from finetune.support.limits import TEXT_CHARACTERS
 
 if TYPE_CHECKING:
-    from finetune.data.records.fields import Fields
+    from finetune.data.records.fields import Fields, Sides
 
 
 def number(kind: type, low: float, below: float = math.inf) -> Callable[[str], Any]:
@@ -113,12 +113,43 @@ class RecordFlags:
     completion_field: str | None = flag("the same for the completion", metavar="NAME")
     text_field: str | None = flag("the same for plain text", metavar="NAME")
 
+    chosen_field: str | None = flag("the same for a pair's better answer", metavar="NAME")
+    rejected_field: str | None = flag("the same for a pair's worse answer", metavar="NAME")
+    answer_fields: tuple[str, ...] = flag(
+        "in their place, two answers of which --winner_field names one", (), takes="several", metavar="NAME"
+    )
+    winner_field: str | None = flag("holds the better answer's field name, A, B, a number, or tie", metavar="NAME")
+    winner_numbering: str | None = flag(
+        "the numbers of the two answers there; signed is above 0 for the second", choices=["0,1", "1,2", "signed"]
+    )
+
+    def _sides(self) -> "Sides | None":
+        from finetune.data.records.fields import Sides, normal_name
+
+        answers = field_names(self.answer_fields)
+        if self.winner_field or answers or self.winner_numbering:
+            if len(answers) != 2 or not self.winner_field or self.chosen_field or self.rejected_field:
+                raise UserError(
+                    "Name a pair as --answer_fields FIRST SECOND --winner_field NAME, with no --chosen_field."
+                )
+            sides = Sides(answers[0], answers[1], normal_name(self.winner_field), self.winner_numbering)
+        elif self.chosen_field or self.rejected_field:
+            sides = Sides(normal_name(self.chosen_field or "chosen"), normal_name(self.rejected_field or "rejected"))
+        else:
+            return None
+        if self.completion_field or self.text_field:
+            raise UserError("A pair has two answers, so remove --completion_field and --text_field.")
+        return sides
+
     def fields(self) -> "Fields":
         from finetune.data.records.fields import Fields
 
         names = self.messages_field, self.prompt_field, self.completion_field, self.text_field
         ignored = frozenset(field_names(self.ignore))
-        return Fields(*names, ignored, self.delimiter, self.quoting, self.chat_template_kwargs or {})
+        fields = Fields(*names, ignored, self.delimiter, self.quoting, self.chat_template_kwargs or {})
+        if sides := self._sides():  # Beside a pair, a chat is the prompt.
+            return replace(fields, sides=sides, prompt=self.prompt_field or self.messages_field, messages=None)
+        return fields
 
     def template_text(self) -> str | None:
         from finetune.support.text import read_text

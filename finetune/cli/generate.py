@@ -1,17 +1,19 @@
 """`finetune generate`: sample replies to prompts, into a file that `pack` reads."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.cli.asking import AskingFlags, meet, shared_work
-from finetune.cli.flags import check_new_file, count, home_path, number, print_json
+from finetune.cli.flags import check_new_file, home_path, number, print_json
 from finetune.cli.ranks import exiting_on_failure, reporting_mistakes_once
-from finetune.cli.schema import REQUIRED, Parser, flag, switch
+from finetune.cli.schema import REQUIRED, Parser, flag, repeated, switch
 from finetune.support.console import counted, say, set_console
 from finetune.support.errors import UserError
 from finetune.support.launch import detect_launch
+from finetune.support.limits import REPLIES_PER_PROMPT
 
 if TYPE_CHECKING:
     from finetune.evaluation.generation import Generation
@@ -20,23 +22,35 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Options(AskingFlags):
     output: Path = flag("a new .jsonl file for the replies", REQUIRED, read=home_path, metavar="FILE")
-    num_generations: int = flag("replies to each prompt", 1, read=count)
+    num_generations: int = flag("replies to each prompt", 1, read=number(int, 1, REPLIES_PER_PROMPT + 1))
     temperature: float = flag("0 takes the likeliest token", 1.0, read=number(float, 0))
     top_p: float = flag("draw from the likeliest tokens that have this share", 1.0, read=number(float, 1e-9))
+    stop: tuple[str, ...] = repeated("a reply also ends after this text, and after the model's own", metavar="TEXT")
     seed: int = flag("the same seed gives the same replies", 42, read=number(int, 0, 2**32))
     server: str | None = flag(
-        "an OpenAI-compatible server that runs the model; its key is OPENAI_API_KEY", metavar="URL"
+        "an OpenAI-compatible server that runs the model; its key is FINETUNE_SERVER_KEY", metavar="URL"
     )
     server_model: str | None = flag("the server's name for the model (default: as given here)", metavar="NAME")
+    skip_bad: bool = switch("leave out the prompts that the server refuses")
     overwrite: bool = switch("replace the output")
 
     def __post_init__(self) -> None:
         if self.top_p > 1:
             raise UserError(f"--top_p is a share, and cannot be {self.top_p:g}. Give at most 1.")
-        if self.server and not self.server.startswith(("http://", "https://")):
+        if self.server and not re.fullmatch(
+            r"https?://([^/?]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?([/?].*)?", self.server
+        ):
             raise UserError("--server takes an address such as http://127.0.0.1:8080.")
+        if not all(self.stop):
+            raise UserError("--stop is empty. For a line break, write --stop $'\\n'.")
         if self.server and self.config_overrides:
             raise UserError("--config_overrides cannot change the model that a server runs. Remove one of the two.")
+
+
+def _file_states(folder: Path) -> list[object]:
+    """Return a cheap name for a model's files, which changes when the model is written again."""
+    files = sorted(path for path in folder.glob("*") if path.name.endswith((".safetensors", "config.json")))
+    return [str(folder.resolve()), [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]]
 
 
 def _generation(options: Options) -> "Generation":
@@ -53,25 +67,32 @@ def _generation(options: Options) -> "Generation":
     from finetune.evaluation.server import Server
     from finetune.models.checkpoint.format import text_files_of
     from finetune.models.config import generation_of
-    from finetune.models.model import as_ids
+    from finetune.models.model import as_ids, stop_strings_of
 
     model = None if options.server else options.open(options.model)
     if model:
         tokenizer = model.needed_tokenizer()
         stop_ids = model.stop_ids
+        generation = model.generation
     else:  # A server may run a model that we could not, so only its tokenizer and its stop ids are read.
         files = text_files_of(options.model)
         tokenizer = load_tokenizer(files)
-        stop_ids = as_ids(generation_of(files).get("eos_token_id"))
+        generation = generation_of(files)
+        stop_ids = as_ids(generation.get("eos_token_id"))
     encoder = data.encoder(tokenizer)
     prompts = data.prompts(encoder)
-    sampling = Sampling(data.max_new_tokens, options.temperature, options.top_p, encoder.backend.get_vocab_size())
+    stop_strings = (*stop_strings_of(generation), *options.stop)
+    vocabulary = encoder.backend.get_vocab_size()
+    sampling = Sampling(data.max_new_tokens, options.temperature, options.top_p, vocabulary, stop_strings)
+    asked = encoder, prompts, set(stop_ids), options.num_generations, sampling, options.seed, options.output
     if model:
-        check_prompts(model, encoder, [(prompt.record.place, prompt.ids) for prompt in prompts])
-    source = model or Server(options.server or "", options.server_model or options.model, sampling, encoder.backend)
-    return Generation(
-        source, encoder, prompts, set(stop_ids), options.num_generations, sampling, options.seed, options.output
-    )
+        check_prompts(model, encoder, [(each.record.place, each.ids) for each in prompts], options.allow_long_prompts)
+        return Generation(model, *asked)
+    server = Server(options.server or "", options.server_model or options.model, sampling, encoder.backend)
+    server.hide_credentials()
+    if (files / "adapter_config.json").exists() and not options.server_model:
+        server.refuse_unlisted_adapter()
+    return Generation(server, *asked, _file_states(files), options.skip_bad)
 
 
 def main(argv: list[str]) -> None:
@@ -94,7 +115,9 @@ def main(argv: list[str]) -> None:
         if launch.rank == 0 and options.json:
             print_json(summary)
         elif launch.rank == 0:
-            reward = f" The mean reward is {summary['mean_reward']:.4g}." if scorer else ""
+            reward = "" if summary["mean_reward"] is None else f" The mean reward is {summary['mean_reward']:.4g}."
+            if summary["left_out"]:
+                reward += f" {summary['left_out']:,} more were refused by the server."
             say(
                 f"Wrote {counted(summary['replies'], 'line')} for {counted(summary['prompts'], 'prompt')} to "
                 f"{summary['output']}. {summary['cut_off']:,} reached --max_new_tokens.{reward}"

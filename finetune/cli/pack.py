@@ -6,7 +6,9 @@ This module reads the flags and reports the outcome. `finetune.data.pack` does t
 import contextlib
 import dataclasses
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from finetune.data.files.inputs import Inputs
     from finetune.data.records.fields import Fields
     from finetune.data.records.keeping import Keeping
+    from finetune.data.records.record import Record
 
 _NOTABLE_OPENING = 256  # The user is told if nearly all examples open with this many equal tokens.
 _FEW_ROWS = 50
@@ -41,6 +44,8 @@ class Options(RecordFlags):
     min_reward: float | None = flag(
         "in its place, keep only rollouts with this reward or more, for plain training", read=number(float, -1e300)
     )
+    make_pairs: bool = switch("with --reward_field, make a pair of each prompt's best and worst reply")
+    compare_across_prompts: bool = switch("compare the rewards of a group even where its prompts differ")
     seed: int = flag("chooses what is held out", 42, read=number(int, 0, 2**32))
     split_turns: bool = switch("where the template drops earlier reasoning, make that turn an example of its own")
     skip_bad: bool = switch("write bad records to rejects.jsonl and go on")
@@ -65,6 +70,9 @@ def _keeping(options: Options) -> "Keeping":
     )
     if reward and keeping.advantage:
         raise UserError("--advantage_field takes the place of --reward_field and --min_reward. Remove one.")
+    for name in ("make_pairs", "compare_across_prompts"):
+        if getattr(options, name) and not (keeping.reward and keeping.is_for_rollouts):
+            raise UserError(f"--{name} works on rewards. Give --reward_field and --group_by, with no --min_reward.")
     if reward and keeping.is_for_rollouts and not options.group_by:
         raise UserError("Rewards are compared among the rollouts of one task. Name its field with --group_by.")
     taken = set(keep) & set(OUR_COLUMNS)
@@ -108,6 +116,10 @@ def _report_records(seen: dict[str, int], folder: Path) -> None:
         say(f"The records are {counted(seen['pairs'], 'pair')} of a chosen and a rejected answer, for --objective dpo.")
     if seen["no_advantage"]:
         say(f"{counted(seen['no_advantage'], 'rollout')} have no advantage, and will cost nothing.")
+    if seen.get("parted_groups"):
+        say(f"{counted(seen['parted_groups'], 'group')} held different prompts, whose rewards were compared apart.")
+    if seen.get("unpaired"):
+        say(f"Left out {seen['unpaired']:,} that tie or make no pair: see {folder / 'rejects.jsonl'}")
     if seen["below"]:
         say(f"Left out {seen['below']:,} for their reward: see {folder / 'rejects.jsonl'}")
     if seen["bad"] or seen["too_long"]:
@@ -126,7 +138,7 @@ def _report(manifest: dict[str, Any], folder: Path, max_length: int) -> None:
     if manifest["unused_fields"]:
         say(f"Fields that are not trained on: {', '.join(manifest['unused_fields'])}.")
     opening = manifest["common_opening"]
-    if opening >= _NOTABLE_OPENING and manifest["validation"] and not manifest["settings"]["group_by"]:
+    if opening >= _NOTABLE_OPENING and manifest.get("common_opening_is_on_both_sides"):
         say(f"Nearly all examples open with the same {opening:,} tokens, which are on both sides of the split.")
     _report_records(manifest["input"], folder)
     rows = manifest["counts"]["rows"]
@@ -158,9 +170,11 @@ def main(argv: list[str]) -> None:
     from finetune.data.files.inputs import Inputs
     from finetune.data.pack import Settings, check_output, pack
     from finetune.data.records.encoding import Encoder, encode_all
-    from finetune.data.records.fields import normal_name
+    from finetune.data.records.fields import Fields, normal_name
+    from finetune.data.records.keeping import Keeping
     from finetune.data.records.template import TEMPLATE_DATE, template_text
     from finetune.data.records.tokens import ChatEncoder
+    from finetune.data.rollouts import BestAndWorst
     from finetune.data.tokenizer import load_tokenizer, rules_fingerprint, vocabulary_fingerprint
     from finetune.models.checkpoint.format import text_files_of
     from finetune.support import host
@@ -169,12 +183,19 @@ def main(argv: list[str]) -> None:
 
     folder = options.output_dir
     keeping = _keeping(options)
-    fields = dataclasses.replace(options.fields(), kept=keeping.fields)
+    fields = dataclasses.replace(options.fields(), kept=keeping.fields, is_rated=keeping.is_for_rollouts)
     records = Inputs(list(options.inputs), options.split, fields)
     inputs = [*records.files, *filter(None, [options.chat_template])]
     check_output(folder, inputs, options.overwrite)
     if not options.skip_bad:
         _check_first_records(records, fields)
+    group_by = options.group_by and normal_name(options.group_by)
+    to_pack: Iterable[Record] = records
+    if options.make_pairs and group_by:
+        pairing = BestAndWorst(fields, keeping, group_by, options.compare_across_prompts)
+        to_pack = pairing.records(partial(Inputs, list(options.inputs), options.split, fields))
+        keeping = Keeping(keeping.keep)
+        fields = Fields(ignored=fields.ignored, options=fields.options, kept=keeping.fields)
 
     given_template = options.template_text()
     tokenizer = load_tokenizer(text_files_of(options.tokenizer))
@@ -202,9 +223,8 @@ def main(argv: list[str]) -> None:
         },
     }
 
-    group_by = options.group_by and normal_name(options.group_by)
     encoder = Encoder(chat, fields, settings.max_length, settings.too_long, group_by, keeping)
-    outcomes = encode_all(records, encoder, options.workers or host.cores())
+    outcomes = encode_all(to_pack, encoder, options.workers or host.cores())
     total = records.count() if sys.stderr.isatty() else None
     with (
         StagedFolder(folder, lambda: check_output(folder, inputs, options.overwrite), ["index.json"]) as staging,

@@ -10,6 +10,7 @@ from finetune.cli.flags import check_new_file, count, home_path, number
 from finetune.cli.schema import REQUIRED, Parser, flag, switch
 from finetune.support.console import command, counted, say
 from finetune.support.errors import UserError
+from finetune.support.limits import PROBES_PER_SETTING
 
 if TYPE_CHECKING:
     from finetune.data.files.inputs import Inputs
@@ -25,7 +26,7 @@ class Options:
     haystack: tuple[str, ...] = flag("long texts: files, folders or globs", REQUIRED, takes="several", metavar="INPUT")
     lengths: tuple[int, ...] = flag("tokens in a record", REQUIRED, read=count, takes="several")
     output: Path = flag("a new .jsonl file", REQUIRED, read=home_path, metavar="FILE")
-    samples: int = flag("questions for each task, length and depth", 20, read=count)
+    samples: int = flag("questions for each task, length and depth", 20, read=number(int, 1, PROBES_PER_SETTING + 1))
     tasks: tuple[str, ...] = flag("which kinds of question", _TASKS, choices=_TASKS, takes="several")
     depths: tuple[int, ...] = flag(
         "where the answer lies, in per cent", (0, 25, 50, 75, 100), read=number(int, 0, 101), takes="several"

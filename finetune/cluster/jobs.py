@@ -124,7 +124,10 @@ def freeze_recipe(recipe: Recipe) -> Path:
     redacted = recipe.without_secrets()
     for key, value in recipe.model_dump().items():
         if redacted[key] != value:
-            raise UserError(f"{key} seems to hold a credential, which the run folder would keep. Remove it.")
+            raise UserError(
+                f"{key} seems to hold a credential, which the run folder would keep. Remove it, and have your code "
+                "read it from the environment."
+            )
     path = run.job / "recipe.yaml"
     write_text(path, dump_recipe(recipe.model_dump()))
     return path

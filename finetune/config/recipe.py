@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.fields import FieldInfo
 
 from finetune.support.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
-from finetune.support.secrets import redact
+from finetune.support.secrets import HIDDEN, redact, remember_secrets_in
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
 _LORA_KEYS = (
@@ -22,6 +22,7 @@ _LORA_KEYS = (
     "use_rslora",
     "alora_invocation_string",
 )
+ALLOWANCES = ("off_policy", "long_documents", "untrained_turn_tokens")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 # These options of the stock Trainer cannot change a step, and our loop honours them.
@@ -152,6 +153,12 @@ class Recipe(BaseModel):
     allow_untested_model: bool = setting(
         MODEL, False, "Take any other decoder, if a shrunken copy of it gets the stock model's gradient at start."
     )
+    allow: Words = setting(
+        MODEL,
+        [],
+        "What is refused unless it is meant: `off_policy` rollouts, `long_documents` past the model's positions, or "
+        "`untrained_turn_tokens` under an adapter that cannot train them.",
+    )
     config_name: str | None = setting(MODEL, None, "Where to find the config, if not with the model.", path=True)
     tokenizer_name: str | None = setting(MODEL, None, "Where to find the tokenizer, if not with the model.", path=True)
     chat_template: str | None = setting(
@@ -251,9 +258,17 @@ class Recipe(BaseModel):
     label_smoothing: float = setting(OBJECTIVE, 0.0, "The share of wrong pairs that `robust` assumes.", ge=0, lt=0.5)
     epsilon: float = setting(OBJECTIVE, 0.2, "`dapo` clips the ratio to the sampler at 1 minus this.", ge=0)
     epsilon_high: float | None = setting(
-        OBJECTIVE, None, "`dapo` clips it at 1 plus this, and `cispo` at this itself. Unset: `epsilon`.", gt=0
+        OBJECTIVE,
+        None,
+        "`dapo` clips it at 1 plus this, and `cispo` at this itself. Unset: `epsilon`, or 5 for `cispo`.",
+        gt=0,
     )
-    temperature: float = setting(OBJECTIVE, 1.0, "In `distill`, both models' logits are divided by this.", gt=0)
+    temperature: float = setting(
+        OBJECTIVE,
+        1.0,
+        "Divides the logits: both models' in `distill`, and in `policy_gradient` those of a sampler that did so.",
+        gt=0,
+    )
 
     global_batch_size: int | None = setting(
         BATCH,
@@ -453,6 +468,22 @@ class Recipe(BaseModel):
     @classmethod
     def _lower_case(cls, names: list[str]) -> list[str]:
         return [name.lower() for name in names]
+
+    @field_validator("allow")
+    @classmethod
+    def _known_exceptions(cls, names: list[str]) -> list[str]:
+        names = [name.lower().replace("-", "_") for name in names]
+        if unknown := set(names) - set(ALLOWANCES):
+            raise ValueError(f"'{min(unknown)}' is not one of {', '.join(ALLOWANCES)}")
+        return names
+
+    @field_validator("objective_args")
+    @classmethod
+    def _with_secrets_remembered(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if HIDDEN in repr(arguments):
+            raise ValueError(f"a secret was stored as {HIDDEN}, so give --objective_args again with its real value")
+        remember_secrets_in(arguments)
+        return arguments
 
     @field_validator("report_to")
     @classmethod

@@ -21,6 +21,7 @@ from finetune.data.groups import common_opening, find_groups, is_named, join_mar
 from finetune.data.packing import hold_out, pack_rows
 from finetune.data.records.encoding import Outcome
 from finetune.data.records.record import Record
+from finetune.data.rollouts import Rollouts
 from finetune.data.shards.listing import HELD_OUT_RECORDS, MANIFEST, VALIDATION, read_index
 from finetune.data.shards.mds import write_shards
 from finetune.data.shards.reader import FORMAT, FORMAT_VERSION
@@ -35,6 +36,7 @@ _BOOK = 1024  # A common opening of this many tokens may be a book.
 _PAST_SYSTEM_TEXT = 64  # So may a shorter opening that goes on for this many tokens after the system text.
 _LOOK_AHEAD = 20  # After a bad first record, this many more are searched for a good one.
 _MOST_UNUSED_FIELDS = 100  # The manifest lists at most this many.
+_MOST_TEMPERATURES = 4  # It lists at most this many of the temperatures that rollouts state.
 _VERSION_WITHOUT_COLUMNS = 2
 
 
@@ -47,6 +49,7 @@ class Settings:
     skip_bad: bool
     validation_fraction: float
     seed: int
+    compare_across_prompts: bool = False
 
 
 def _json_line(value: Any) -> bytes:
@@ -76,6 +79,7 @@ def _count_outcome(counts: Counter[str], outcome: Outcome) -> None:
         bad=int(bool(outcome.problem)),
         too_long=int(outcome.too_long > 0),
         below=int(outcome.is_below_min_reward),
+        unpaired=int(bool(outcome.unpaired)),
         pairs=int(is_pair),
         cut=int(outcome.was_shortened),
         split=int(outcome.was_split),
@@ -86,7 +90,7 @@ def _count_outcome(counts: Counter[str], outcome: Outcome) -> None:
 def _cause_of_rejection(outcome: Outcome) -> str:
     if outcome.is_below_min_reward:
         return f"its reward is {outcome.reward:g}"
-    return outcome.problem or f"it has {outcome.too_long:,} tokens"
+    return outcome.problem or outcome.unpaired or f"it has {outcome.too_long:,} tokens"
 
 
 def _collect(
@@ -103,6 +107,7 @@ def _collect(
         rejects: Where the records that are set aside go. The file is made only if there are any.
     """
     counts = Counter(dict.fromkeys(("records", "bad", "too_long", "cut", "split", "by_turn", "below", "pairs"), 0))
+    rollouts = Rollouts(settings.compare_across_prompts)
     longest = (0, "", True)  # These are the longest record's tokens, its place, and whether it is a chat.
     first_problem = ""
     rejects_file = None
@@ -114,11 +119,13 @@ def _collect(
                 raise bad_record(record, outcome.problem, others_are_good)
             _count_outcome(counts, outcome)
             longest = max(longest, (outcome.too_long, record.place, outcome.is_chat))
+            if outcome.reward is not None and outcome.group is not None:
+                rollouts.add(record.place, outcome.group, outcome.prompt, outcome.reward, bool(outcome.examples))
             if outcome.examples:
                 spool.add(outcome)
                 if settings.validation_fraction:
                     originals.write(_json_line(record.value))
-            elif outcome.problem or outcome.is_below_min_reward or settings.too_long == "drop":
+            elif outcome.problem or outcome.is_below_min_reward or outcome.unpaired or settings.too_long == "drop":
                 cause = _cause_of_rejection(outcome)
                 if rejects_file is None:
                     first_problem = f" The first, {record.place}: {cause}."
@@ -138,30 +145,39 @@ def _collect(
         raise UserError(f"None of the {counts['records']:,} records can be packed.{first_problem}")
     if 0 < counts["pairs"] < spool.count:
         raise UserError(f"Only {counts['pairs']:,} of the {spool.count:,} records are pairs. Pack the others apart.")
-    no_advantage = spool.compare_rewards() if spool.rewards else 0
-    return dict(counts, no_advantage=no_advantage)
+    if not rollouts.rewards:
+        return dict(counts, no_advantage=0)
+    spool.advantages = rollouts.advantages()
+    no_advantage = int(np.count_nonzero(spool.advantages == 0))
+    return dict(counts, no_advantage=no_advantage, parted_groups=rollouts.parted_groups)
 
 
-def _with_the_common_book(spool: Spool, groups: np.ndarray, units: np.ndarray) -> np.ndarray:
+def _have_common_opening(spool: Spool) -> np.ndarray:
+    """Return for each document whether it begins with the opening that nearly all of them have."""
+    documents = range(len(spool.lengths))
+    opening = common_opening(spool.ids, len(documents))
+    return np.array([np.array_equal(spool.ids(document)[: len(opening)], opening) for document in documents])
+
+
+def _with_the_common_book(spool: Spool, groups: np.ndarray, opening_length: int) -> np.ndarray:
     """Return the groups for the validation split. If the common opening is a book, its documents become one group.
 
     Prefix groups pass over an opening that nearly all documents have, since it is usually a system prompt. The opening
     is taken for a book if it is most of a document, and is either very long or reaches well past the system text. An
     opening that every document has must be very long even without the system text.
     """
-    opening = common_opening(spool.ids, len(groups))
-    has_opening = np.array(
-        [np.array_equal(spool.ids(document)[: len(opening)], opening) for document in range(len(groups))]
-    )
+    if not opening_length:
+        return groups
+    has_opening = _have_common_opening(spool)
     lengths = np.array(spool.lengths)[has_opening]
     system_tokens = np.median(np.array(spool.instructions)[has_opening] * lengths)
-    past_the_system_text = len(opening) - system_tokens
+    past_the_system_text = opening_length - system_tokens
     if has_opening.all():
         is_book = past_the_system_text >= _BOOK
     else:
-        is_book = past_the_system_text >= _PAST_SYSTEM_TEXT or len(opening) >= _BOOK
-    is_most_of_a_document = 2 * len(opening) >= np.median(lengths)
-    if not is_book or not is_most_of_a_document or is_named(units).any():
+        is_book = past_the_system_text >= _PAST_SYSTEM_TEXT or opening_length >= _BOOK
+    is_most_of_a_document = 2 * opening_length >= np.median(lengths)
+    if not is_book or not is_most_of_a_document:
         return groups
     book_groups = groups[has_opening]
     return np.where(np.isin(groups, book_groups), book_groups.min(), groups)
@@ -170,12 +186,12 @@ def _with_the_common_book(spool: Spool, groups: np.ndarray, units: np.ndarray) -
 def _joined_by_book(spool: Spool, groups: np.ndarray) -> np.ndarray:
     """Join the named groups that share a book, since a book must not lie on both sides of the validation split."""
     no_units = np.zeros(len(groups), np.int64)
-    by_text, _ = find_groups(spool.ids, np.array(spool.first_targets), no_units)
-    # Each document's two groups serve as its marks. The offset keeps the two kinds of number apart.
-    marks = np.c_[groups, by_text + len(groups)]
-    joined = join_marked(marks.tolist())
-    if np.ptp(joined):
-        return joined
+    by_text, opening_length = find_groups(spool.ids, np.array(spool.first_targets), no_units)
+    for books in (_with_the_common_book(spool, by_text, opening_length), by_text):
+        # Each document's two groups serve as its marks. The offset keeps the two kinds of number apart.
+        joined = join_marked(np.c_[groups, books + len(groups)].tolist())
+        if np.ptp(joined):
+            return joined
     log.warning("All groups share one text or prompt, so the held-out ones do too. Only their own parts are new.")
     return groups
 
@@ -184,12 +200,10 @@ def _choose_held_out(spool: Spool, groups: np.ndarray, opening_length: int, sett
     """Return for each document whether it goes to validation."""
     if not settings.validation_fraction:
         return np.zeros(len(groups), bool)
-    units = np.array(spool.units)
-    split_groups = groups
-    if opening_length:
-        split_groups = _with_the_common_book(spool, groups, units)
-    if is_named(units).any():
+    if is_named(np.array(spool.units)).any():
         split_groups = _joined_by_book(spool, groups)
+    else:
+        split_groups = _with_the_common_book(spool, groups, opening_length)
     return hold_out(split_groups, settings.validation_fraction, settings.seed)
 
 
@@ -201,6 +215,8 @@ def _manifest_head(spool: Spool, about: dict[str, Any]) -> dict[str, Any]:
     head = {"format": FORMAT, "format_version": version, **about, "stop_ids": sorted(stop_ids)}
     if not spool.has_chats:
         head["chat_template"] = None
+    if spool.temperatures:
+        head["sampler_temperatures"] = sorted(spool.temperatures)[:_MOST_TEMPERATURES]
     return head
 
 
@@ -266,6 +282,8 @@ def pack(
                 folder / VALIDATION, spool, np.flatnonzero(held), groups, settings.max_length
             )
             manifest["validation"] = held_counts
+            sides_with_opening = set(held[_have_common_opening(spool)].tolist()) if opening_length else set()
+            manifest["common_opening_is_on_both_sides"] = len(sides_with_opening) == 2
             write_json(folder / VALIDATION / MANIFEST, {**head, "counts": held_counts})
             held_records = set(np.array(spool.records)[held].tolist())
             _copy_records(originals_path, folder / HELD_OUT_RECORDS, held_records)
@@ -298,7 +316,7 @@ def _written_by_pack(folder: Path) -> set[Path]:
 
     counts = manifest.get("input") or {}
     has_validation = bool(manifest.get("validation"))
-    has_rejects = any(counts.get(cause) for cause in ("bad", "too_long", "below"))
+    has_rejects = any(counts.get(cause) for cause in ("bad", "too_long", "below", "unpaired"))
     for path, was_written in ((folder / HELD_OUT_RECORDS, has_validation), (folder / REJECTS, has_rejects)):
         if was_written and path.is_file() and _is_unchanged(path, manifest):
             ours.add(path)

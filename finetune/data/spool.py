@@ -13,12 +13,8 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from finetune.batching.order import members
 from finetune.data.groups import unit_id
 from finetune.data.records.encoding import Outcome
-from finetune.support.errors import UserError
-
-_STD_EPSILON = 1e-4  # This is added to the standard deviation of a group's rewards before dividing by it.
 
 
 class Spool:
@@ -49,8 +45,8 @@ class Spool:
         self.stop_ids: set[int] = set()
         self.inner_ids: set[int] = set()
         self.unused: Counter[str] = Counter()
-        self.rewards = array.array("d")  # This has an entry for each record, if the records have rewards.
-        self.advantages: np.ndarray | None = None
+        self.temperatures: set[float] = set()
+        self.advantages: np.ndarray | None = None  # This has an entry for each record, if the records have rewards.
 
     def add(self, outcome: Outcome) -> None:
         """Append the examples that one record gave."""
@@ -61,8 +57,8 @@ class Spool:
             content = xxhash.xxh3_64_hexdigest(examples[-1].ids.tobytes())
             record_unit = unit_id(f"{self.count} {content}", named=False)
         unit = record_unit if outcome.group is None else unit_id(outcome.group, named=True)
-        if outcome.reward is not None:
-            self.rewards.append(outcome.reward)
+        if outcome.temperature:
+            self.temperatures.add(outcome.temperature)
         for example in examples:
             columns = example.columns
             if "chosen" in columns:
@@ -89,24 +85,6 @@ class Spool:
         """Return a document's token ids, and leave the file at the start of that document's mask."""
         self.file.seek(self.starts[document])
         return np.frombuffer(self.file.read(4 * self.lengths[document]), np.int32)
-
-    def compare_rewards(self) -> int:
-        """Give each record its advantage over the others of its group. Return how many records have no advantage."""
-        rewards = np.array(self.rewards)
-        self.advantages = np.zeros(self.count)
-        _, first_documents = np.unique(self.records, return_index=True)
-        groups = np.array(self.units)[first_documents]
-        for records in members(groups):
-            group_rewards = rewards[records]
-            if np.ptp(group_rewards):
-                spread = group_rewards.std(ddof=1) + _STD_EPSILON
-                self.advantages[records] = (group_rewards - group_rewards.mean()) / spread
-        if not self.advantages.any():
-            raise UserError(
-                "In no group do the rewards differ, so there is nothing to learn. Give --group_by the field that the "
-                "rollouts of one task have in common."
-            )
-        return int(np.count_nonzero(self.advantages == 0))
 
     def rows(self, packed: list[list[int]], units: np.ndarray, optional: int) -> Iterator[tuple[Any, ...]]:
         """Yield rows as `write_shards` takes them: ids, spans, mask, and then the optional columns.

@@ -104,11 +104,6 @@ def rules_fingerprint(tokenizer: Any) -> str:
     return digest(_without_unset(rules))
 
 
-def tokens_up_to(tokenizer: Any, highest: int) -> dict[str, int]:
-    """Return the part of the vocabulary whose ids are at most `highest`."""
-    return {token: number for token, number in tokenizer.get_vocab().items() if number <= highest}
-
-
 def tokenizer_files(tokenizer: Any, max_length: int | None = None) -> dict[str, bytes]:
     """Return the tokenizer's files by name, as an export holds them.
 

@@ -1,7 +1,7 @@
 """The language-model head works on one tile of predictions at a time, so that all logits never exist at once."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -54,6 +54,10 @@ class Head:
         scale = (factor or 1.0) / (divisor or 1.0)
         return Head(model.get_output_embeddings().weight, chunk, scale, cap)
 
+    def at_temperature(self, temperature: float) -> "Head":
+        """Return a head whose logits are divided by `temperature`, after any cap."""
+        return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Compute all logits at once, without tiles. For a loss, use one of the other methods.
 
@@ -72,7 +76,8 @@ class Head:
         if self.scale != 1:
             logits = logits.float() * self.scale
         if self.cap:
-            return (logits.float() / self.cap).tanh_().mul_(self.cap)
+            logits = (logits.float() / self.cap).tanh_()
+            return logits * self.cap if logits.requires_grad else logits.mul_(self.cap)  # Backward needs tanh's result.
         return logits
 
     def cross_entropy(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:

@@ -17,16 +17,17 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from finetune.data.records.keeping import SAMPLING_TEMPERATURE
 from finetune.data.records.prompts import Prompt
 from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
 from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
 from finetune.evaluation.scorers import Scorer
-from finetune.evaluation.server import Server
+from finetune.evaluation.server import Refused, Server
 from finetune.models.model import Model
 from finetune.models.rounding import precision_name
-from finetune.support.console import log
+from finetune.support.console import counted, log
 from finetune.support.errors import UserError
 from finetune.support.files import atomic_file, digest, leftovers, writing
 from finetune.support.secrets import redact
@@ -45,6 +46,8 @@ class Generation:
     sampling: Sampling
     seed: int
     output: Path
+    served_files: object = None  # This names the local files of the model that a server is said to run.
+    skip_bad: bool = False  # If True, the prompts that a server refuses are left out.
 
     @cached_property
     def requests(self) -> list[Request]:
@@ -83,17 +86,40 @@ class Generation:
         source = self.source
         asked = [self.requests[number] for number in mine]
         if isinstance(source, Server):
-            for position, answer in source.replies(asked):
-                yield {"index": mine[position], **answer}
+            yield from self._from_server(source, mine)
             return
-        sampler = Sampler(PrefixCache(source.load(device, dtype), source.spec.marker), self.sampling)
+        cache = PrefixCache(source.load(device, dtype), source.spec.marker)
+        sampler = Sampler(cache, self.sampling, self.encoder.backend)
         for batch in sampler.replies(asked):
             for position, reply in batch.items():
                 yield {"index": mine[position], "text": reply.text(self.encoder.backend), **vars(reply)}
 
+    def _from_server(self, server: Server, mine: list[int]) -> Iterator[Line]:
+        """A prompt that the server refuses is named only once all the others have been answered."""
+        refusals = {}
+        may_all_fail = self.skip_bad or len(mine) < len(self.requests)
+        for position, answer in server.replies([self.requests[number] for number in mine], may_all_fail):
+            if isinstance(answer, Refused):
+                refusals[mine[position] // self.each] = answer
+            else:
+                yield {"index": mine[position], **answer}
+        sentences = [
+            f"{redact(server.url)} gave no reply to {self.prompts[number].record.place}: {refusals[number]}"
+            for number in sorted(refusals)
+        ]
+        if sentences and not self.skip_bad:
+            raise UserError(
+                f"{sentences[0]}\nIt refused {counted(len(sentences), 'prompt')}, and the other replies are kept. "
+                "Run the same command to ask again, or add --skip_bad to go without those."
+            )
+        for sentence in sentences:
+            log.warning(sentence)
+
     def _journal(self, dtype: torch.dtype) -> Journal:
         source = self.source
-        model = [redact(source.url), source.model] if isinstance(source, Server) else source.fingerprint
+        model = (
+            [redact(source.url), source.model, self.served_files] if isinstance(source, Server) else source.fingerprint
+        )
         prompts = fingerprint(prompt.ids for prompt in self.prompts)
         asked = (prompts, sorted(self.stop_ids), self.each, self.seed)
         return Journal(self._parts, digest([model, precision_name(dtype), asked, asdict(self.sampling)]))
@@ -108,7 +134,7 @@ class Generation:
         lines = self._sampled(mine, world.device, dtype)
         for of_rank in world.each(lambda: journal.record(lines, len(mine), world.rank, "Generating")):
             done |= {line["index"]: line for line in of_rank}
-        return [done[number] for number in numbers]
+        return [done[number] for number in numbers if number in done]
 
     def _output_line(self, sampled: Line, scorer: Scorer | None) -> dict[str, Any]:
         """Turn a line of the journal into a record that `pack` reads."""
@@ -118,6 +144,9 @@ class Generation:
         tokens = reply.after(prompt.ids) if reply.ids else {}
         line = prompt.with_reply(sampled["text"], reply.finish_reason, tokens, self.encoder)
         line["prompt_index"] = prompt_index
+        if tokens and isinstance(self.source, Server) and self.sampling.temperature not in (0, 1):
+            # Some servers take their log-probabilities after the temperature. Training finds out whether this one did.
+            line[SAMPLING_TEMPERATURE] = self.sampling.temperature
         if scorer:
             line["reward"] = scorer(prompt.record, sampled["text"])
         return line
@@ -143,6 +172,7 @@ class Generation:
             "output": str(self.output),
             "prompts": len(self.prompts),
             "replies": len(replies),
+            "left_out": len(self.requests) - len(replies),
             "cut_off": sum(sampled["cut_off"] for sampled in replies),
             "mean_reward": sum(rewards) / len(rewards) if rewards else None,
         }

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from finetune.batching.order import members
 from finetune.data.groups import join_marked, prefix_marks
-from finetune.support.files import append_line, read_lines, write_lines
+from finetune.support.files import append_line, drop_torn_line, read_lines
 
 Line = dict[str, Any]  # A line is one result. Its `index` is the number of its question or request.
 
@@ -57,12 +57,12 @@ class Journal:
     def read(self) -> dict[int, Line]:
         """Return the lines of all ranks, by their index."""
         paths = self.folder.glob(f"{self.key}-*.jsonl")
-        return {line["index"]: line for path in paths for line in read_lines(path)}
+        return {line["index"]: line for path in paths for line in read_lines(path, limit=math.inf)}
 
     def writer(self, rank: int) -> Callable[[Line], None]:
         """Return a function that appends a line to this rank's file."""
         path = self.folder / f"{self.key}-{rank}.jsonl"
-        write_lines(path, read_lines(path))  # This drops any line that a kill has torn.
+        drop_torn_line(path)
         return lambda line: append_line(path, line)
 
     def record(self, lines: Iterable[Line], count: int, rank: int, doing: str) -> list[Line]:

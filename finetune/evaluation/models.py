@@ -50,17 +50,20 @@ def describe_weights(model: Model) -> str:
     return f"{name}, with {json.dumps(model.overrides)}" if model.overrides else name
 
 
-def check_prompts(model: Model, encoder: ChatEncoder, prompts: list[tuple[str, np.ndarray]]) -> None:
+def check_prompts(model: Model, encoder: ChatEncoder, prompts: list[tuple[str, np.ndarray]], any_length: bool) -> None:
     """Check that a model can answer these prompts. `prompts` is a list of (file and line, token ids)."""
     if not model.spec.is_tested:
         check_cache(model.spec)
     context = model.spec.positions
     beyond = [place for place, ids in prompts if len(ids) > context]
     if beyond:
-        log.warning(
-            f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of {model.name}. "
-            "They are read whole."
-        )
+        finding = f"{len(beyond)} prompt(s), such as {beyond[0]}, run past the {context:,} positions of {model.name}."
+        if not any_length:
+            raise UserError(
+                f"{finding} Its replies there would mean little. Extend its rope with --config_overrides, or add "
+                "--allow_long_prompts to see how it does."
+            )
+        log.warning(f"{finding} They are read whole.")
     marker = model.spec.marker
     lacking = [place for place, ids in prompts if marker and marker_start(ids, marker) == len(ids)]
     if lacking:

@@ -17,7 +17,7 @@ from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.decoding.prefix_cache import PrefixCache
-from finetune.engine.decoding.sampler import Request, Sampler, Sampling
+from finetune.engine.decoding.sampler import Request, Sampler, Sampling, not_a_number
 from finetune.engine.parallel.apply import compute_dtype
 from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
 from finetune.evaluation.questions import Question
@@ -44,6 +44,8 @@ def _loss_fields(question: Question, scored_losses: list[np.ndarray]) -> Line:
     count = len(question.examples)
     losses = _joined(scored_losses[:count])
     other_losses = _joined(scored_losses[count:])  # These belong to the rejected side, or to the cut contexts.
+    if not (np.isfinite(losses).all() and np.isfinite(other_losses).all()):
+        raise not_a_number()
     line: Line = {"reply": None, "cut_off": False, "loss_sum": float(losses.sum()), "target_tokens": len(losses)}
     if question.rejected:
         return line | {"rejected_loss_sum": float(other_losses.sum())}
@@ -88,7 +90,8 @@ class Predictor:
                     yield example.mask
                 yield b"text" if question.reference is None else b"chat"
 
-        return digest([self.model.fingerprint, fingerprint(parts()), self.limit, precision_name(self.dtype)])
+        decoding = [self.limit, precision_name(self.dtype), *self.model.stop_strings]
+        return digest([self.model.fingerprint, fingerprint(parts()), *decoding])
 
     def _sorted_by_prompt(self, numbers: list[int]) -> list[int]:
         """Order questions so that those with a shared prefix follow each other."""
@@ -120,7 +123,7 @@ class Predictor:
             awaiting_reply[position] = losses_of(asked[position])
 
         requests = [self._request(number) for number in asked]
-        sampler = Sampler(cache, Sampling(self.limit, vocabulary=backend.get_vocab_size()))
+        sampler = Sampler(cache, Sampling(self.limit, 0, 1, backend.get_vocab_size(), self.model.stop_strings), backend)
         for batch in sampler.replies(requests, before_prompt):
             for position, reply in batch.items():
                 yield awaiting_reply.pop(position) | {"reply": reply.text(backend), "cut_off": reply.cut_off}

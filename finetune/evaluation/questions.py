@@ -52,6 +52,7 @@ class HeldOut:
     split: str | None = None
     # This is (vocabulary fingerprint, template text), if `pack` was given a custom chat template.
     packed_template: tuple[str, str] | None = None
+    allow_long_prompts: bool = False
     loss_only: bool = False
     cut_context: int | None = None
 

@@ -130,8 +130,8 @@ def _sort_key(value: Any) -> tuple[float, str]:
     """Order numbers by size, and put all other texts after them."""
     try:
         return float(value), ""
-    except ValueError:
-        return float("inf"), value
+    except (ValueError, OverflowError):
+        return float("inf"), str(value)
 
 
 def breakdown(lines: list[Line], names: list[str], measures: list[LineMeasure]) -> list[dict[str, Any]]:

@@ -129,7 +129,9 @@ class Task:
         data = self.data
         encoder = data.encoder(model.needed_tokenizer(), spare_template)
         questions = read_questions(data.records, encoder, data.fields, self.max_length, data.loss_only)
-        check_prompts(model, encoder, [(question.place, question.prompt) for question in questions])
+        # A base model is asked past its length on purpose, to show what extending it has gained.
+        any_length = data.allow_long_prompts or model is not self.models["model"]
+        check_prompts(model, encoder, [(question.place, question.prompt) for question in questions], any_length)
         # The first model's questions decide the default, so that both models get the same length.
         self.cut_context = self.cut_context or default_cut_context(questions)
         bos = encoder.tokenizer.bos_token_id

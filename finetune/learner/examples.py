@@ -10,6 +10,8 @@ import torch
 from finetune.batching.markers import marker_start
 from finetune.batching.microbatch import Document
 from finetune.data.columns import COLUMNS, documents_and_targets
+from finetune.data.records.accounting import objection_to_rating, rates_the_answer
+from finetune.data.records.fields import normal_name
 from finetune.data.records.tokenized import may_mark_targets
 from finetune.support.errors import UserError
 
@@ -18,8 +20,28 @@ def _numbers(value: Any) -> np.ndarray:
     return np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value)
 
 
-def _documents_of(example: Any, vocabulary: int, marker: tuple[int, ...]) -> list[tuple[np.ndarray, np.ndarray]]:
+def _refuse_ratings(example: Mapping[str, Any]) -> None:
+    """The plain loss would train on an example whatever its weights, its advantage or its verdict say."""
+    for name, value in example.items():
+        if name in COLUMNS or not rates_the_answer(name) or name.startswith("reference"):
+            continue
+        plain_value = value.tolist() if hasattr(value, "tolist") else value
+        if objection_to_rating(name, list(plain_value) if isinstance(value, tuple) else plain_value, is_rated=False):
+            raise ValueError(
+                f"its '{name}' rates or weights the answer, and the plain loss would pass it over. Give "
+                "forward_backward a loss that uses it, or remove it"
+            )
+
+
+def _documents_of(
+    example: Any, vocabulary: int, marker: tuple[int, ...], is_plain_loss: bool
+) -> list[tuple[np.ndarray, np.ndarray]]:
     """Return the ids and the target positions of each document in an example. A bad example raises `ValueError`."""
+    if isinstance(example, Mapping):
+        names = list(map(normal_name, example))
+        if len(set(names)) < len(names):
+            raise ValueError("two of its fields have one name, but for their case. Remove one")
+        example = {name: value for name, value in zip(names, example.values(), strict=True) if value is not None}
     if not isinstance(example, Mapping) or "input_ids" not in example:
         raise ValueError('it should be a mapping such as {"input_ids": [...], "mask": [...]}')
     ids = _numbers(example["input_ids"])
@@ -27,8 +49,11 @@ def _documents_of(example: Any, vocabulary: int, marker: tuple[int, ...]) -> lis
         raise ValueError("its 'input_ids' should be a flat list of whole numbers")
     columns = {name: _numbers(example[name]) for name in COLUMNS if name in example}
     spans, mask = documents_and_targets(ids, columns)
-    if mask is None:
-        possible_masks = [name for name in example if may_mark_targets(name, [])]
+    if is_plain_loss:
+        _refuse_ratings(example)
+    if mask is None or is_plain_loss:  # A loss of the user's may apply a further mask itself.
+        others = [name for name in example if name not in COLUMNS and (mask is None or not np.isscalar(example[name]))]
+        possible_masks = [name for name in others if may_mark_targets(name, [])]
         if possible_masks:
             raise ValueError(
                 f"its '{possible_masks[0]}' may say which tokens are targets. Give them as 'mask' or 'labels'"
@@ -48,16 +73,18 @@ def _documents_of(example: Any, vocabulary: int, marker: tuple[int, ...]) -> lis
 
 
 def read_examples(
-    examples: Sequence[Any], vocabulary: int, marker: tuple[int, ...]
+    examples: Sequence[Any], vocabulary: int, marker: tuple[int, ...], is_plain_loss: bool
 ) -> tuple[list[Document], list[int]]:
     """Return the documents that have targets, and the number of targets in each example.
 
     The documents are weighted so that the loss is the mean over all targets.
     """
+    if isinstance(examples, Mapping | str):
+        raise UserError("The examples should be a list. For one, write [example].")
     by_example = []
     for number, example in enumerate(examples):
         try:
-            by_example.append(_documents_of(example, vocabulary, marker))
+            by_example.append(_documents_of(example, vocabulary, marker, is_plain_loss))
         except ValueError as error:
             raise UserError(f"Example {number}: {error}.") from None
     counts = [sum(len(targets) for _, targets in of_example) for of_example in by_example]

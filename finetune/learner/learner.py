@@ -56,7 +56,7 @@ from finetune.learner.optimizer import (
     take_first_step,
 )
 from finetune.learner.random_state import random_state
-from finetune.learner.sampling import decoding, prompt_ids
+from finetune.learner.sampling import as_list_of_prompts, decoding, prompt_ids
 from finetune.learner.saving import Owner, model_of_state
 from finetune.learner.setup import check_model, check_ring_suits, join_for, learner_recipe, make_planner
 from finetune.models.activated import act_from_marker
@@ -79,6 +79,7 @@ from finetune.support.errors import NotFinite, RunError, UserError
 from finetune.support.files import digest
 from finetune.support.folders import Replaceable, refuse_contents
 from finetune.support.launch import detect_launch
+from finetune.support.limits import REPLIES_PER_PROMPT
 from finetune.support.world import World
 
 Examples = Sequence[dict[str, Any]]
@@ -151,6 +152,7 @@ class Learner:
         self._is_optimizer_tried = False
         self._has_partial_gradient = False
         self._is_dithered = False
+        self._samplings = 0  # How often `generate` has drawn from the Learner's own seed in this step.
         self._assets: dict[str, bytes] | None = None
         self._owner = Owner(source, recipe)
 
@@ -210,7 +212,8 @@ class Learner:
         Example:
             >>> total = learner.forward([example])[0].sum()
         """
-        step, counts = self._plan_examples(examples)
+        self._agree("forward")
+        step, counts = self._plan_examples(examples, is_plain_loss=False)
         return list(torch.from_numpy(self.score(step)).split(counts))
 
     def forward_backward(self, examples: Examples, loss: Callable[[list[Tensor]], StepLoss] | None = None) -> float:
@@ -224,7 +227,8 @@ class Learner:
         Example:
             >>> learner.forward_backward([good, bad], lambda log_probs: log_probs[1].sum() - log_probs[0].sum())
         """
-        step, counts = self._plan_examples(examples)
+        self._agree("forward_backward", loss=loss is not None)
+        step, counts = self._plan_examples(examples, is_plain_loss=not loss)
         objective = Objective()
         if loss:
             objective = Function(lambda by_document: loss(list(torch.cat(by_document).split(counts))))
@@ -233,12 +237,13 @@ class Learner:
 
     def generate(
         self,
-        prompts: Sequence[Any],
+        prompts: str | Sequence[Any],
         num_generations: int = 1,
         max_new_tokens: int = 512,
         temperature: float = 1.0,
         top_p: float = 1.0,
         seed: int | None = None,
+        stop: str | Sequence[str] = (),
     ) -> list[dict[str, Any]]:
         """Sample replies from the present weights, and return those of each prompt in turn.
 
@@ -246,27 +251,39 @@ class Learner:
         `prompt_index`.
 
         Args:
-            prompts: Each is a question, a chat, a record or a list of token ids.
+            prompts: Each is a question, a chat, a record or a list of token ids. One may also be given alone.
             num_generations: How many replies each prompt gets.
             max_new_tokens: The longest reply.
             temperature: 0 takes the likeliest token.
             top_p: Tokens are drawn from the likeliest ones that have this share.
-            seed: Replaces the Learner's own seed.
+            seed: With a seed, the same call in the same step gives the same replies. Without one, each call draws anew.
+            stop: A reply also ends after any of these texts, and after those of the model's generation config.
 
         Example:
             >>> print(learner.generate(["What is 2 + 2?"], temperature=0)[0]["text"])
         """
         if not (num_generations >= 1 and max_new_tokens >= 1 and 0 <= temperature < math.inf and 0 < top_p <= 1):
             raise UserError("generate takes counts from 1, a temperature from 0, and a top_p above 0 and up to 1.")
-        seed = self.recipe.seed if seed is None else seed
+        if num_generations > REPLIES_PER_PROMPT:
+            raise UserError(f"num_generations is {num_generations:,}, and the limit is {REPLIES_PER_PROMPT:,}.")
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise UserError(f"The seed is {seed!r}. Give a whole number from 0.")
+        prompts = as_list_of_prompts(prompts)
+        stop_strings = (*self.source.stop_strings, *filter(None, [stop] if isinstance(stop, str) else stop))
         encoder = self.chat_encoder
         asked = [prompt_ids(number, prompt, encoder, self._shape.vocabulary) for number, prompt in enumerate(prompts)]
-        if len(set(self.world.gather(digest([[ids.tolist() for ids in asked], seed])))) > 1:
-            raise UserError("The ranks gave different prompts. Give each all of them.")
+        sampling = Sampling(max_new_tokens, temperature, top_p, encoder.backend.get_vocab_size(), stop_strings)
+        self._agree(
+            "generate", prompts=digest([ids.tolist() for ids in asked]), settings=(sampling, num_generations, seed)
+        )
+        call = 0
+        if seed is None:
+            seed = self.recipe.seed
+            call = self._samplings
+            self._samplings += 1
         stop_ids = frozenset(self.source.stop_ids)
         numbers = list(itertools.product(range(len(asked)), range(num_generations)))
-        requests = [Request(asked[n], stop_ids, (seed, self.step, n, sample)) for n, sample in numbers]
-        sampling = Sampling(max_new_tokens, temperature, top_p, encoder.backend.get_vocab_size())
+        requests = [Request(asked[n], stop_ids, (seed, self.step, n, sample, call)) for n, sample in numbers]
         return [
             {
                 "prompt_index": number,
@@ -287,6 +304,7 @@ class Learner:
             >>> norm = learner.optim_step(1e-5 * min(1, (learner.step + 1) / 10))
         """
         rate = self.recipe.learning_rate if learning_rate is None else float(learning_rate)
+        self._agree("optim_step", rates=repr(rate))
         if not 0 <= rate < math.inf:
             raise UserError(f"The learning rate is {rate}. Give one of 0 or more.")
         try:
@@ -310,6 +328,7 @@ class Learner:
         Example:
             >>> learner.save_state("runs/loop/state")
         """
+        self._agree("save_state")
         if any(parameter.grad is not None for parameter in self.trained_parameters.values()):
             raise UserError("A state holds no gradient, and one is waiting. Call optim_step before save_state.")
         folder = Path(path).expanduser()
@@ -317,7 +336,8 @@ class Learner:
         replaceable = partial(self._owner.replaceable_state, folder)
         self.world.first(replaceable)
         identity = self.source.identity.to_stored() | {"seed": self.recipe.seed}
-        self.start_checkpoint(folder, provenance, {"identity": identity, "origin": None}, replaceable).commit()
+        details = {"identity": identity, "origin": None, "samplings": self._samplings}
+        self.start_checkpoint(folder, provenance, details, replaceable).commit()
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
         """Go back to a saved state, with its weights, AdamW's state, `step`, tokenizer, template and stop ids.
@@ -328,6 +348,7 @@ class Learner:
         Example:
             >>> learner.load_state("runs/loop/state")
         """
+        self._agree("load_state")
         checkpoint = self.world.first(lambda: named_checkpoint(os.fspath(path)))
         if changes := checkpoint.model.changes_to(self.source.identity):
             raise UserError(f"{checkpoint.path} is of another model:\n{changes}Build the Learner as it was then.")
@@ -336,6 +357,7 @@ class Learner:
         self.load_weights(source)
         self.load_optimizer_state(checkpoint)
         self.step = checkpoint.step
+        self._samplings = checkpoint.manifest.get("samplings", 0)
         self.source = source
         self.model.generation_config = GenerationConfig.from_dict(source.served_generation)
         self._assets = None
@@ -351,9 +373,23 @@ class Learner:
         Example:
             >>> learner.save_model("models/mine")
         """
+        self._agree("save_model")
         folder = Path(path).expanduser()
         provenance = self.world.first(lambda: self._owner.provenance(self.step))
         self.export(folder, provenance, partial(self._owner.check_model_folder, folder))
+
+    def _agree(self, call: str, **arguments: object) -> None:
+        """Refuse to go on unless every rank is making this call, with these arguments."""
+        calls = self.world.gather((call, arguments))
+        for rank, (other_call, other_arguments) in enumerate(calls):
+            if other_call != calls[0][0]:
+                raise UserError(
+                    f"Rank 0 called {calls[0][0]} while rank {rank} called {other_call}. Every rank must make the same "
+                    "calls, also those that save."
+                )
+            for name, value in calls[0][1].items():
+                if other_arguments[name] != value:
+                    raise UserError(f"The ranks gave different {name} to {call}. Give every rank the same.")
 
     # Weights.
 
@@ -456,13 +492,15 @@ class Learner:
         self.expected_peak = memory_model.footprint(plan).peak
         return plan
 
-    def _plan_examples(self, examples: Examples) -> tuple[Step, list[int]]:
+    def _plan_examples(self, examples: Examples, is_plain_loss: bool) -> tuple[Step, list[int]]:
         """Return the step of these examples, and the number of targets in each example."""
         documents: list[Document] = []
         counts: list[int] = []
 
         def read() -> str:
-            documents[:], counts[:] = read_examples(examples, self._shape.vocabulary, self.source.spec.marker)
+            documents[:], counts[:] = read_examples(
+                examples, self._shape.vocabulary, self.source.spec.marker, is_plain_loss
+            )
             hasher = xxhash.xxh3_64(repr(counts).encode())
             for document in documents:
                 hasher.update(document.ids.tobytes() + document.targets.tobytes())
@@ -474,12 +512,12 @@ class Learner:
 
     # Running a step.
 
-    def score(self, step: Step, states: bool = False) -> np.ndarray:
+    def score(self, step: Step, states: bool = False, temperature: float = 1.0) -> np.ndarray:
         """Return the log-probability of every target of `step.documents` in turn, or else its last hidden state."""
         if list(map(id, step.documents)) != list(map(id, step.planned)):
             step = self.arrange(step.documents)
         with self._rounding():
-            return passes.score(self._engine, step, self.before_pass, states)
+            return passes.score(self._engine, step, self.before_pass, states, temperature)
 
     def losses(self, step: Step) -> np.ndarray:
         """Return the cross-entropy of every target of `step.documents` in turn."""
@@ -519,7 +557,7 @@ class Learner:
         has_room = whole_bytes < self._device_room / 4
         with self._rounding(), decoding(self._engine, has_room, self.recipe.fsdp) as agree:
             cache = PrefixCache(self.model, self.source.spec.marker)
-            replies = Sampler(cache, sampling, agree).all_replies(requests)
+            replies = Sampler(cache, sampling, self.tokenizer.backend_tokenizer, agree).all_replies(requests)
         return self.world.first(lambda: replies)
 
     def end_step(self) -> int:
@@ -568,6 +606,7 @@ class Learner:
             self._is_optimizer_tried = any(parameter.grad is not None for parameter in self.model.parameters())
         self.drop_gathered_weights()
         self.step += 1
+        self._samplings = 0
 
     def clear_gradient(self) -> None:
         self.drop_gathered_weights()

@@ -23,6 +23,8 @@ from finetune.learner.objectives.base import Objective
 from finetune.support.devices import to_device
 from finetune.support.errors import UserError
 
+_ROUNDING = 1e-4  # The ranks' copies of a loss may differ by this share, since their processors may differ.
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -39,7 +41,8 @@ def _count_targets(step: Step) -> int:
 class _LogProbs:
     """Stands in for an objective in the engine, and collects every target's log-probability on every rank."""
 
-    def __init__(self, engine: Engine, step: Step, objective: Objective) -> None:
+    def __init__(self, engine: Engine, step: Step, objective: Objective, temperature: float) -> None:
+        self.temperature = temperature
         self.world = engine.mesh.world
         self.documents = step.documents
         self.objective = objective
@@ -64,10 +67,25 @@ class _LogProbs:
                 )
             (gradient,) = torch.autograd.grad(loss, leaf, materialize_grads=True)
             self.weights = -gradient.numpy()
+        self._refuse_different_losses(loss.item())
         # Every rank has the whole loss, so only rank 0's copy counts in the sum over ranks.
         factor = 1 if self.world.rank == 0 else 0
         share = loss.detach().reshape(()).float().to(self.world.device) * factor
         self.outcome = Outcome([share], {name: torch.as_tensor(value).item() for name, value in metrics.items()})
+
+    def _refuse_different_losses(self, loss: float) -> None:
+        """Each rank differentiates the whole loss. If theirs differ, the sum of their gradients is that of no loss."""
+        if self.world.size == 1:
+            return
+        # A fixed pattern of signs tells weights apart even where their sum is the same.
+        pattern = np.cos(np.arange(len(self.weights)))
+        figures = np.array(self.world.gather([loss, float(self.weights @ pattern), float(np.abs(self.weights).sum())]))
+        sizes = np.abs(figures).max(0)[[0, 2, 2]]
+        if (np.ptp(figures, axis=0) > _ROUNDING * sizes).any():
+            raise UserError(
+                f"The ranks computed different losses from the same log-probabilities: {figures[:, 0].tolist()}. "
+                "Give every rank the same rewards, and seed whatever the loss draws at random."
+            )
 
     def _weights(self, predictions: Predictions) -> Tensor:
         """Return each prediction's weight, which is the sum over the targets that share the prediction."""
@@ -78,6 +96,7 @@ class _LogProbs:
 
     def loss(self, head: Head, hidden: Tensor, predictions: Predictions) -> Tensor:
         """Return a scalar that has the gradient of the step's loss. Its value is not that loss."""
+        head = head.at_temperature(self.temperature)
         if self.is_complete:
             return head.cross_entropy(hidden, predictions.labels, self._weights(predictions))
         log_probs = head.log_probabilities(hidden, predictions.labels)
@@ -103,10 +122,12 @@ class _States:
 
 
 @torch.no_grad()
-def score(engine: Engine, step: Step, before_pass: BeforePass, states: bool = False) -> np.ndarray:
+def score(engine: Engine, step: Step, before_pass: BeforePass, states: bool, temperature: float) -> np.ndarray:
     """Return every target's log-probability, (targets,), or with `states` its last hidden state, (targets, width)."""
     width = engine.model.get_output_embeddings().weight.shape[1]
-    collector: _States | _LogProbs = _States(step, width) if states else _LogProbs(engine, step, Objective())
+    collector: _States | _LogProbs = (
+        _States(step, width) if states else _LogProbs(engine, step, Objective(), temperature)
+    )
     for batch in step.micro_batches:
         engine.run(batch, collector, before_pass)
     return engine.mesh.world.add_up(collector.values) if states else collector.values
@@ -117,7 +138,7 @@ def run_step(engine: Engine, step: Step, objective: Objective, before_pass: Befo
     if not objective.has_step_loss or not step.documents:
         return Outcome([engine.run(batch, objective, before_pass, step.documents) for batch in step.micro_batches])
 
-    log_probs = _LogProbs(engine, step, objective)
+    log_probs = _LogProbs(engine, step, objective, objective.logit_temperature)
     waiting = step.waiting(objective.terms)
     for batch, waits in zip(step.micro_batches, waiting, strict=True):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not waits):

@@ -6,13 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.records.fields import Fields
+from finetune.data.records.fields import Fields, is_turn
 from finetune.data.records.prompts import read_prompts
 from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.engine import Engine
 from finetune.engine.parallel.fsdp import keep_gathered
 from finetune.support.errors import UserError
+
+
+def as_list_of_prompts(given: Any) -> list[Any]:
+    """Put a lone question, record, chat or list of token ids into a list. Its parts are no prompts by themselves."""
+    if isinstance(given, str | dict):
+        return [given]
+    items = list(given)
+    is_one_prompt = items and (
+        is_turn(items[0]) or (not isinstance(items[0], str | dict | list) and np.ndim(items[0]) == 0)
+    )
+    return [given] if is_one_prompt else items
 
 
 def prompt_ids(number: int, given: Any, encoder: ChatEncoder, vocabulary: int) -> np.ndarray:

@@ -240,8 +240,10 @@ def refuse_other_settings(recipe: Recipe, stored: Adapter, tokenizer: Path | Non
         del given["lora_alpha"]
     if given.pop("use_rslora", False) and "lora_alpha" in given and not stored.settings.get("use_rslora"):
         given["lora_alpha"] *= math.sqrt(given["r"])  # An export folds rsLoRA into alpha.
-    if ALL_LINEAR in given.get("target_modules", ()) or isinstance(stored.settings.get("target_modules"), str):
-        given.pop("target_modules", None)  # An export spells those out, or turns them into a pattern.
+    stored_targets = stored.settings.get("target_modules")
+    is_respelt = isinstance(stored_targets, str) or "language_model" in str(stored_targets)
+    if ALL_LINEAR in given.get("target_modules", ()) or is_respelt:
+        given.pop("target_modules", None)  # An export spells those out, and gives whole names beside a vision tower.
     for key, value in given.items():
         stored_value = stored.settings.get(key)
         comparable = stored_value

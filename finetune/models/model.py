@@ -62,6 +62,12 @@ def as_ids(value: int | list[int] | None) -> list[int]:
     return [value] if isinstance(value, int) else list(value)
 
 
+def stop_strings_of(generation: dict[str, Any]) -> tuple[str, ...]:
+    """Read the `stop_strings` of a generation config."""
+    given = generation.get("stop_strings") or []
+    return tuple(filter(None, [given] if isinstance(given, str) else map(str, given)))
+
+
 def check_base(record: dict[str, Any], base: WeightFiles, adapter: str = "The adapter") -> None:
     """Refuse another base model than the one that an adapter of ours was trained on, by the adapter's record of it."""
     check_version(Path(BASE), record, BASE_RECORD_VERSION)
@@ -123,6 +129,10 @@ class Model:
         """The ids that end a reply: those that the model's configs declare, and those that end an answer in a chat."""
         of_answers = self._end_of_turn() if self.trained_stop_ids is None else self.trained_stop_ids
         return list(dict.fromkeys([*self._declared_stop_ids, *of_answers]))
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return stop_strings_of(self.generation)
 
     def _end_of_turn(self) -> Sequence[int]:
         if self.tokenizer is not None and self.tokenizer.chat_template:

@@ -11,10 +11,13 @@ from finetune.models.checkpoint.format import ASSETS, Checkpoint, list_checkpoin
 from finetune.models.export.files import holds_model
 from finetune.models.model import Model, check_base_of
 from finetune.models.opening import refuse_other_adapter
+from finetune.models.vocabulary import untrained_tokens
 from finetune.run.checkpoints import StoredWork
+from finetune.run.concerns import beyond_positions
 from finetune.run.folder import RunFolder
 from finetune.run.identity import Identity, refuse_changes
 from finetune.run.inputs import own_folder
+from finetune.run.resolve import sampled_ids
 from finetune.run.run import Run
 from finetune.run.validation import sample_records
 from finetune.support.console import log, size
@@ -39,6 +42,8 @@ def check_settings(run: Run) -> None:
         _check_branch(StoredWork.of(start.parent), identity)
     elif start.parent:
         _check_stage(start.parent, run)
+    if not start.continued and (problem := beyond_positions(run)) and "long_documents" not in run.recipe.allow:
+        raise UserError(f"{problem} To train it past that length as it is, add --allow long_documents")
     check_tokenizer_of(run.model, [*run.train, *run.validation])
     sample_records(run.recipe)
 
@@ -56,10 +61,23 @@ def check_weights(run: Run) -> None:
     if continued and base and run.spec.adapter:
         home = adapter_folder(continued.path) or continued.path / ASSETS
         check_base_of(home, base)
+    if not continued and run.spec.adapter and not run.shape.head_trains:
+        _check_turn_tokens(run)
     if run.start.kind == "branch":
         _check_second_model_of_branch(run)
     if run.start.earlier:
         refuse_changes(run.start.earlier.path, run.start.earlier.identity, run.identity)
+
+
+def _check_turn_tokens(run: Run) -> None:
+    """Refuse an adapter that cannot train the embedding and the head, on turn tokens that the model never learnt."""
+    tokens = [] if "untrained_turn_tokens" in run.recipe.allow else untrained_tokens(run.model, sampled_ids(run.train))
+    if tokens:
+        raise UserError(
+            f"The data uses {', '.join(tokens)}, whose embeddings look untrained, as in a base model. This adapter "
+            "cannot train them, and may never learn to stop. Start from the instruct model, or take a plain LoRA that "
+            "also trains embed_tokens and lm_head. If they are trained after all, add --allow untrained_turn_tokens"
+        )
 
 
 def check_disk(run: Run, first_step: int) -> str:
@@ -125,10 +143,7 @@ def _check_branch(parent: StoredWork, branch: Identity) -> None:
             "max_steps and num_train_epochs count from the start of the first run, so raise them."
         )
     if parent.identity.updates.warmup_steps <= parent.step < branch.updates.warmup_steps:
-        log.warning(
-            f"{parent.path} is past its warm-up, but the branch's lasts until step {branch.updates.warmup_steps}, so "
-            "the rate will dip. Set warmup_steps to the parent's to avoid that."
-        )
+        log.info(f"As warmup_steps asks, the branch warms up again, until step {branch.updates.warmup_steps}.")
 
 
 def _check_stage(parent: Checkpoint, run: Run) -> None:

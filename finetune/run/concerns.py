@@ -41,15 +41,22 @@ def _idle_ranks(run: Run) -> list[str]:
     ]
 
 
+def beyond_positions(run: Run) -> str | None:
+    """Say so if a document is longer than the model is made for. Raising the rope's base also extends a model."""
+    longest = run.longest_document
+    if longest <= max(run.spec.positions, run.model.extended_length or 0):
+        return None
+    return (
+        f"The longest document has {longest:,} tokens, and the model is made for {run.spec.positions:,}. "
+        "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
+    )
+
+
 def concerns(run: Run, on_cpu: bool) -> list[str]:
     """Return the text of each warning about a run."""
     warnings = [*run.assumptions, *_idle_ranks(run)]
-    longest = run.longest_document
-    if longest > run.spec.positions:
-        warnings.append(
-            f"The longest document has {longest:,} tokens, and the model is made for {run.spec.positions:,}. "
-            "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
-        )
+    if problem := beyond_positions(run):
+        warnings.append(problem)
     if run.recipe.deterministic and not on_cpu:
         warnings.append(
             "full_determinism makes flash attention's backward pass slower, by as much as 9x on long rows by "

@@ -17,6 +17,7 @@ Part = TypeVar("Part")
 _SECOND_MODEL_ROLES = ("teacher", "reference", "sampler")
 _PLAIN_OBJECTIVES = ("sft", "selective")  # Both are validated by the cross-entropy, and are stored without a name.
 _SELECTION_KEYS = ("selection_scheme", "selection_ratio")
+_CODE = "code of the objective"
 _PRESENT_RULES = {"rules": 3}  # An identity without this entry keeps some earlier rules.
 
 
@@ -92,6 +93,7 @@ class Updates:
 class ObjectiveChoice:
     name: str
     settings: dict[str, Any]
+    code: str | None = None  # A fingerprint of a user's own code. If it is not known, it is not compared.
 
     @property
     def is_plain(self) -> bool:
@@ -100,12 +102,15 @@ class ObjectiveChoice:
     @staticmethod
     def from_stored(stored: Stored) -> "ObjectiveChoice":
         if "objective" in stored:
-            return ObjectiveChoice(stored["objective"], redact(under_prefix("objective's ", stored)))
+            return ObjectiveChoice(stored["objective"], redact(under_prefix("objective's ", stored)), stored.get(_CODE))
         settings = {key: stored[key] for key in _SELECTION_KEYS if key in stored}
-        return ObjectiveChoice("selective" if settings else "sft", settings)
+        return ObjectiveChoice("selective" if settings else "sft", settings, stored.get(_CODE))
 
     def to_stored(self) -> Stored:
-        return self.settings if self.is_plain else {"objective": self.name} | with_prefix("objective's ", self.settings)
+        code = {_CODE: self.code} if self.code else {}
+        if self.is_plain:
+            return self.settings | code
+        return {"objective": self.name} | with_prefix("objective's ", self.settings) | code
 
 
 @dataclass(frozen=True)
@@ -182,7 +187,11 @@ class Identity:
         old, new = (
             replace(each, script=None, weights=each.weights if both_know_weights else None) for each in (self, new)
         )
-        return differences(old.to_stored(), new.to_stored())
+        was, now = old.to_stored(), new.to_stored()
+        if not (_CODE in was and _CODE in now):
+            was.pop(_CODE, None)
+            now.pop(_CODE, None)
+        return differences(was, now)
 
     def script_changes_to(self, new: "Identity") -> str:
         return differences(_to_stored(self.script), _to_stored(new.script)) if self.script and new.script else ""
@@ -193,6 +202,7 @@ class Identity:
     def as_branch(self, branch: "Identity") -> "Identity":
         """Return this parent's identity with the branch's choices in all that a branch may change."""
         objective = branch.objective if self.objective.is_plain and branch.objective.is_plain else self.objective
+        objective = replace(objective, code=branch.objective.code)
         script = self.script
         if script and branch.script:
             script = replace(branch.script, objective=script.objective, frozen_weights=script.frozen_weights)
@@ -203,8 +213,8 @@ def refuse_changes(where: Path, old: Identity, new: Identity) -> None:
     if changes := old.changes_to(new):
         raise UserError(
             f"{where} was trained with other settings:\n{changes}Restore them to resume. "
-            "Or take a new output_dir, with branch_from_checkpoint to go on under another rate or length, or with "
-            "init_from_checkpoint to start a new stage from its weights."
+            "Or take a new output_dir, with branch_from_checkpoint to go on under another rate, length or code, or "
+            "with init_from_checkpoint to start a new stage from its weights."
         )
 
 

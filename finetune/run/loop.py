@@ -221,6 +221,7 @@ class Loop:
         state.compute_steps(self.trainer.args, state.max_steps)
         self._seconds = stored.get("seconds", sum(line.get("step_seconds", 0.0) for line in state.log_history))
         self._saved_at = time.time()
+        self.run.objective.settled = stored.get("settled", {}) if resumed else None
         if resumed:
             state.num_input_tokens_seen = stored["tokens"]
             self._best.restore(resumed, state.log_history)
@@ -267,7 +268,10 @@ class Loop:
         trainer = self.trainer
         learner = self.learner
         self._fire("on_step_begin")
-        prepared = self.run.objective.prepare(step, learner)
+        objective = self.run.objective
+        if objective.settled is None:
+            objective.settled = objective.settle(step, learner)
+        prepared = objective.prepare(step, learner)
         self._passes = 0
         loss = learner.total(trainer.training_step(trainer.model, prepared.step))
         self._passes = None
@@ -378,6 +382,7 @@ class Loop:
             return
         of_loop = self._best.to_manifest() | {
             "skipped_steps": self._skipped,
+            "settled": self.run.objective.settled,
             "seconds": self._seconds,
             "tokens": self.state.num_input_tokens_seen,
             "frozen": frozen_names(self.learner.trained_parameters),

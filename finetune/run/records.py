@@ -10,7 +10,7 @@ from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
 from finetune.learner.learner import Learner
 from finetune.models.checkpoint.format import Checkpoint, checkpoint_path, list_checkpoints
-from finetune.models.export.files import Provenance, model_damage
+from finetune.models.export.files import LINKED_BASE, Provenance, model_damage
 from finetune.models.export.tensors import exported_from, surviving_update
 from finetune.models.export.writing import write_export
 from finetune.models.vocabulary import untrained_tokens
@@ -146,6 +146,22 @@ def finish_run(run: Run, learner: Learner, folder: RunFolder, step: int, exporte
     update = survival or None
     world.first(lambda: folder.update(state="finished", step=step, exported_step=exported_step, exported_update=update))
     log.info(f"Finished. The model is in {folder.path}")
+    if advice := _serving_advice(run, folder):
+        log.info(advice)
+
+
+def _serving_advice(run: Run, folder: RunFolder) -> str | None:
+    """Say how to serve an adapter that a server would get wrong beside the original base model."""
+    if not run.spec.adapter:
+        return None
+    if run.spec.text.get("attention_k_eq_v"):  # vLLM leaves the update out of the values that share the keys' weight.
+        merged = folder.path / "merged"
+        return (
+            f"Serve this family's adapter merged: {command('export', folder.path, '--merge', '--output_dir', merged)}"
+        )
+    if (base := folder.path / LINKED_BASE).is_dir():
+        return f"Give a server {base} as this adapter's base model. It has the weights and stop ids that training saw."
+    return None
 
 
 def mend_export(run: Run, folder: RunFolder) -> bool:

@@ -13,10 +13,10 @@ import numpy as np
 from finetune.config.layout import Layout, batch_flags, resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.data.shards.markers import with_marker
-from finetune.data.shards.mixture import Dataset, open_dataset, with_basic_columns
+from finetune.data.shards.mixture import Dataset, open_dataset, split_weight, with_basic_columns
+from finetune.data.shards.remote import fetch_remote, is_remote
 from finetune.data.steps import default_max_tokens, make_order
 from finetune.data.synthetic import synthetic_books
-from finetune.data.tokenizer import tokens_up_to
 from finetune.engine.parallel.splitting import check_split
 from finetune.engine.shape import shape_of
 from finetune.learner.objectives.base import Objective, SecondModel
@@ -33,7 +33,7 @@ from finetune.models.vocabulary import special_tokens_in, untrained_tokens, with
 from finetune.run.folder import RunFolder
 from finetune.run.inputs import check_inputs
 from finetune.run.run import Run, longest_document
-from finetune.run.schedule import make_schedule
+from finetune.run.schedule import Schedule, make_schedule
 from finetune.run.start import Start, find_start
 from finetune.support.errors import UserError
 from finetune.support.hub import has_weights
@@ -70,6 +70,7 @@ def resolve(
         train = [synthetic_books(books, model.spec.marker)]
         validation = []
     else:
+        _refresh_remote_data(recipe, start)
         train = open_datasets(recipe, recipe.tokenized_mds_train)
         validation = open_datasets(recipe, recipe.tokenized_mds_validation)
         model = with_room_for(model, _highest_id([*train, *validation]))
@@ -80,6 +81,7 @@ def resolve(
     validation = suited_datasets(validation, model, layout)
     check_columns(objective, train)
     check_columns(objective, validation, in_validation=True)
+    objective.meet_data(train, recipe, is_new_run=not start.continued)
 
     kept = start.kept
     ordered = train
@@ -100,7 +102,7 @@ def resolve(
         order=order,
         ordered=ordered,
         planner=make_planner(recipe, layout, model.spec, max_tokens),
-        schedule=make_schedule(recipe, order.steps_per_epoch),
+        schedule=_without_second_warmup(make_schedule(recipe, order.steps_per_epoch), recipe, start),
         objective=objective,
         second_model=_open_second_model(recipe, layout, start, model, objective, train, validation),
         assumptions=assumptions,
@@ -111,6 +113,17 @@ def _continued_batch(recipe: Recipe, start: Start) -> int | None:
     """Return the batch of the steps that go on, unless its flags changed. On other ranks they would give another."""
     work = start.continued
     return work.identity.order.global_batch_size if work and work.batch_flags == batch_flags(recipe) else None
+
+
+def _without_second_warmup(schedule: Schedule, recipe: Recipe, start: Start) -> Schedule:
+    """A longer branch would warm up again under `warmup_ratio`. It keeps the warm-up that its parent has finished."""
+    continued = start.continued
+    if start.kind != "branch" or recipe.warmup_steps or not continued:
+        return schedule
+    stored = continued.identity.updates.warmup_steps
+    if start.earlier:  # That was decided at the branch's first start.
+        return replace(schedule, warmup=min(stored, schedule.warmup))
+    return replace(schedule, warmup=stored) if stored <= continued.step < schedule.warmup else schedule
 
 
 # The model.
@@ -239,6 +252,16 @@ def open_datasets(recipe: Recipe, entries: Iterable[str]) -> list[Dataset]:
     return [open_dataset(entry, cache_root(recipe.cache_dir), recipe.apply_instruct_masks) for entry in entries]
 
 
+def _refresh_remote_data(recipe: Recipe, start: Start) -> None:
+    """A new run takes remote data as it is now. For a queued job, `submit` has done that, where there is a network."""
+    if start.continued or (recipe.output_dir and RunFolder(recipe.output_dir).in_job):
+        return
+    for entry in (*recipe.tokenized_mds_train, *recipe.tokenized_mds_validation):
+        location, *_ = split_weight(entry)
+        if is_remote(location):
+            fetch_remote(location, cache_root(recipe.cache_dir), refresh=True)
+
+
 def _highest_id(datasets: list[Dataset]) -> int:
     return max(int(dataset.index.row_max_id.max()) for dataset in datasets)
 
@@ -305,15 +328,22 @@ def _open_second_model(
 def _check_same_tokens(wanted: SecondModel, second: Model, model: Model, highest_id: int) -> None:
     second_size = shape_of(second.spec).vocabulary
     own_size = shape_of(model.spec).vocabulary  # The two embeddings may be padded to different sizes.
+    difference = ""
     if second.tokenizer is None or model.tokenizer is None:
-        is_same = second_size == own_size
+        difference = "" if second_size == own_size else f"it has {second_size:,} tokens, and the model {own_size:,}"
+    elif highest_id >= second_size:
+        difference = f"the data has the id {highest_id}, and it has only {second_size:,} tokens"
     else:
         last = max(second_size, own_size) if wanted.gives_states else highest_id
-        is_same = highest_id < second_size and tokens_up_to(second.tokenizer, last) == tokens_up_to(
-            model.tokenizer, last
-        )
-    if not is_same:
+        theirs, ours = ({n: token for token, n in each.tokenizer.get_vocab().items()} for each in (second, model))
+        for token_id in range(last + 1):
+            # A token that only one of them has, such as a padding token in a spare row, is in no text of the data.
+            is_spare = token_id > highest_id and not (token_id in theirs and token_id in ours)
+            if theirs.get(token_id) != ours.get(token_id) and not is_spare:
+                difference = f"its token {token_id} is {theirs.get(token_id)!r}, and the model's {ours.get(token_id)!r}"
+                break
+    if difference:
         raise UserError(
-            f"The {wanted.role} {wanted.name} has another vocabulary than the model, so its scores would be of other "
-            f"tokens. Choose a {wanted.role} with the same tokenizer."
+            f"The {wanted.role} {wanted.name} has another vocabulary than the model: {difference}. Its scores would "
+            f"be of other tokens. Choose a {wanted.role} with the same tokenizer."
         )

@@ -20,7 +20,7 @@ from finetune.engine.memory import CHECKPOINT_BYTES, Demand, MemoryModel
 from finetune.engine.shape import Shape, shape_of
 from finetune.learner.learner import Workload
 from finetune.learner.objectives.base import Objective
-from finetune.learner.objectives.choice import objective_settings
+from finetune.learner.objectives.choice import objective_code, objective_settings
 from finetune.learner.setup import make_planner
 from finetune.models.config import ModelSpec, export_dtype
 from finetune.models.identity import as_stored
@@ -112,7 +112,7 @@ class Run:
         )
         # A second model is known by its content, and not by the name that the recipe gives it.
         settings = {key: value for key, value in objective_settings(recipe).items() if key not in recipe.other_models}
-        objective = ObjectiveChoice(recipe.objective_name, as_stored(redact(settings)))
+        objective = ObjectiveChoice(recipe.objective_name, as_stored(redact(settings)), objective_code(self.objective))
         return Identity(order, self.model.identity, updates, objective, self.start.kept)
 
     @cached_property

@@ -218,7 +218,9 @@ class Scores:
         if which not in self._files:
             run = self.run
             width = run.second_head[1]
-            kind = [] if self._role == "teacher" and not width else [self._role, width]
+            kind: list[object] = [] if self._role == "teacher" and not width else [self._role, width]
+            if self._wanted.temperature != 1:
+                kind.append(self._wanted.temperature)
             precision = precision_name(torch.bfloat16) if run.recipe.bf16 else False
             version = 1 if run.start.kept.knows_weights_by_sample and not run.recipe.bf16 else SCORES_VERSION
             name = digest([run.second_model_key, precision, *kind])
@@ -270,7 +272,7 @@ class Scores:
         documents = plan_rows([files.dataset], [(0, row) for row in rows], self._scoring.planner, None).documents
         is_wanted = [self._role not in each.columns and self._wanted.is_wanted(each.columns) for each in documents]
         step = learner.arrange(list(itertools.compress(documents, is_wanted)))
-        outputs = learner.score(step, states=files.width > 0)
+        outputs = learner.score(step, states=files.width > 0, temperature=self._wanted.temperature)
         if not np.isfinite(outputs).all():
             place = files.dataset.shards.where(rows[0])
             raise RunError(f"The {self._role}'s scores are not finite on {place} or after.")

@@ -169,7 +169,9 @@ class Samples:
         learner = self.learner
         backend = learner.chat_encoder.backend
         requests = [Request(prompt.ids, prompt.stop_ids.union(learner.source.stop_ids)) for prompt in self.prompts]
-        sampling = Sampling(learner.recipe.sample_max_new_tokens, vocabulary=backend.get_vocab_size())
+        sampling = Sampling(
+            learner.recipe.sample_max_new_tokens, 0, 1, backend.get_vocab_size(), learner.source.stop_strings
+        )
         lines = []
         for prompt, reply in zip(self.prompts, learner.sample(requests, sampling), strict=True):
             asked = prompt.history[-1]["content"] if prompt.history else backend.decode(prompt.ids.tolist())

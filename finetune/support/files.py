@@ -72,7 +72,7 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def _check_size(path: Path, limit: int) -> None:
+def _check_size(path: Path, limit: float) -> None:
     size = path.stat().st_size
     if size > limit:
         raise UserError(f"{path} has {size:,} bytes, and the limit is {limit:,}. Check that it is the right file.")
@@ -89,18 +89,29 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path, limit: float = 8 * JSON_BYTES) -> list[dict[str, Any]]:
     """Return the records of a JSON-lines file that we append to. A line that a crash has torn is left out."""
     if not path.exists():
         return []
-    _check_size(path, 8 * JSON_BYTES)
+    _check_size(path, limit)
     records = []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
-        try:
-            records.append({**parse_json(line.decode())})
-        except (ValueError, TypeError):
-            log.warning(f"{path}, line {number} is damaged, and is left out.")
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.endswith(b"\n"):
+                    records.append({**parse_json(line.decode())})
+            except (ValueError, TypeError):
+                log.warning(f"{path}, line {number} is damaged, and is left out.")
     return records
+
+
+def drop_torn_line(path: Path) -> None:
+    """Make a JSON-lines file ready for appending. A kill may have left half a line at its end."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
 
 
 def write_lines(path: Path, records: list[dict[str, Any]]) -> None:

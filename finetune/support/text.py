@@ -3,13 +3,14 @@
 import contextlib
 import io
 import json
+import lzma
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from finetune.support.errors import UserError
 
-COMPRESSED = {".gz": "gzip", ".zst": "zstd"}
+COMPRESSED = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
 
 @contextlib.contextmanager
@@ -18,13 +19,16 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     try:
         with path.open("rb") as file:
             data: Any = file
-            if codec := COMPRESSED.get(path.suffix.lower()):
+            codec = COMPRESSED.get(path.suffix.lower())
+            if codec == "xz":
+                data = lzma.LZMAFile(file)  # noqa: SIM115 (It holds nothing but `file`.)
+            elif codec:
                 import pyarrow
 
                 data = io.BufferedReader(pyarrow.input_stream(file, compression=codec))
             encoding = json.detect_encoding(data.peek(4)[:4])
             yield io.TextIOWrapper(data, encoding, errors="surrogateescape")
-    except (OSError, UnicodeError) as error:
+    except (OSError, UnicodeError, EOFError, lzma.LZMAError) as error:
         raise UserError(f"Cannot read {path}: {error}. Check that the file is there and is whole.") from error
 
 

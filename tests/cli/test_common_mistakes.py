@@ -30,6 +30,17 @@ def test_a_run_of_one_step_learns(packed, settings):
 def test_documents_beyond_the_model_s_positions(cli, settings, tmp_path):
     assert "is made for" not in cli("plan", *flags(settings))
     assert "is made for 16." in cli("plan", *flags(settings), "--config_overrides", "max_position_embeddings=16")
+    short_model = make_model(tmp_path / "short", max_position_embeddings=16)
+    short = flags(settings | {"max_steps": 1, "model_name_or_path": short_model})
+    assert "--allow long_documents" in cli("train", *short, status=2)
+    assert "is made for 16." in cli("train", *short, "--allow", "long_documents")
+    asking = tmp_path / "short", "--data", write_jsonl(tmp_path / "a.jsonl", book_chats(1, 1)), "--max_new_tokens", 1
+    for command in (
+        ["eval", *asking, "--output_dir", tmp_path / "eval"],
+        ["generate", *asking, "--output", tmp_path / "b.jsonl"],
+    ):
+        assert "--allow_long_prompts" in cli(*command, status=2)
+        assert "read whole" in cli(*command, "--allow_long_prompts")
     teacher = make_model(tmp_path / "teacher", max_position_embeddings=16)
     assert "would mean nothing" in cli("plan", *flags(settings), "--teacher_name_or_path", teacher, status=2)
 

@@ -163,7 +163,7 @@ def test_wandb_goes_offline_by_itself(settings, tmp_path, server):
         }
         output = train(settings | {"report_to": "wandb"}, env=env).output()
     listener.shutdown()
-    reason = {"no login": "no login", "closed": "cannot be reached|could not log in", "refusing": "could not log in"}
+    reason = {"no login": "no login", "closed": "could not start online", "refusing": "could not start online .*401"}
     assert re.search(reason[server], output) and f"wandb sync {settings['output_dir']}/wandb/offline-run-" in output
 
 

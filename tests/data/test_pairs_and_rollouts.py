@@ -1,6 +1,8 @@
 """Packing what has a rating: pairs, rollouts with rewards, and fields that a user keeps."""
 
+import bz2
 import json
+import lzma
 
 import numpy as np
 import plain
@@ -164,3 +166,113 @@ def test_kept_fields_are_the_same_from_a_table_and_are_not_passed_over(cli, pack
         "code": "007",
     }
     assert "would pass over" in cli("train", *flags(settings | {"tokenized_mds_train": tmp_path / "data"}), status=2)
+
+
+REWARDS = "--reward_field", "reward", "--group_by", "task"
+
+
+def advantages(found):
+    return {targets.removesuffix("<|im_end|>"): columns["advantage"] for _, targets, columns in found}
+
+
+@pytest.mark.parametrize("empty", [chat("a", ""), {"prompt": "a", "completion": ""}, {"prompt": "a", "completion": []}])
+def test_an_empty_answer_is_a_legal_bad_one(pack, empty):
+    found = pack([empty | {"task": 1, "reward": 0, "success": False}, chat("a", "b", task=1, reward=1)], *REWARDS)
+    assert advantages(found) == pytest.approx({"": -0.707, "b": 0.707}, abs=1e-3)
+    assert found[0][0] == found[1][0].replace("b<|im_end|>", "<|im_end|>")
+
+
+@pytest.mark.parametrize(("worst", "flag"), [("no " * 999, "--too_long=drop"), ("<|im_start|>", "--skip_bad")])
+def test_a_rollout_that_is_skipped_changes_no_advantage(pack, worst, flag):
+    good = [chat("a", "good", task=1, reward=0.9), chat("a", "best", task=1, reward=1)]
+    wanted = advantages(pack([chat("a", "no", task=1, reward=0), *good], *REWARDS))
+    found = advantages(pack([chat("a", worst, task=1, reward=0), *good], *REWARDS, flag))
+    assert found == {name: wanted[name] for name in ("good", "best")} and found["good"] > 0
+
+
+def test_rewards_are_compared_only_on_one_prompt(pack):
+    easy = [chat("easy", "a", task=0, reward=10), chat("easy", "b", task=0, reward=11)]
+    hard = [chat("hard", "c", task=0, reward=0), chat("hard", "d", task=0, reward=0)]
+    assert advantages(pack(easy + hard, *REWARDS)) == pytest.approx({"a": -0.707, "b": 0.707, "c": 0, "d": 0}, abs=1e-3)
+    assert "2 different prompts" in pack([easy[0], hard[0]], *REWARDS, status=2)
+    assert advantages(pack([easy[0], hard[0]], *REWARDS, "--compare_across_prompts"))["c"] < 0
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("0,500", 0.5), ("1,5", 1.5), ("1,2000", 1.2), ("1,200.5", 1200.5), ("1.200,5", 1200.5), ("1,200,000", 1.2e6),
+        ("1 200", 1200), ("-1234,567", -1234.567), ("12,5 %", 0.125), ("1,200", "ambiguous"), ("-950,000", "ambiguous"),
+        (1e308, "too large"),
+    ],
+)  # fmt: skip
+def test_a_number_is_read_rightly_or_refused(pack, text, wanted):
+    argv = [chat("a", "b", gain=text)], "--advantage_field", "gain"
+    if isinstance(wanted, str):
+        assert wanted in pack(*argv, status=2)
+    else:
+        assert advantages(pack(*argv)) == {"b": wanted}
+
+
+def test_a_token_that_was_ruled_out_is_refused(pack):
+    record = {"input_ids": [5, 6], "gain": 1, "logprobs": [-9999]}
+    assert "was not sampled" in pack([record], "--advantage_field", "gain", status=2)
+
+
+def test_flags_name_the_two_answers_and_the_winner(cli, pack, model_dir, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "Ask;Left;Right;Won\nWhen?;Never.;At six.;2\nWhy?;a;b;Tie\nHow?;At six.;Never.;left\n"
+    )
+    argv = "--prompt_field", "ask", "--answer_fields", "Left", "Right", "--winner_field", "won"
+    assert "--winner_numbering" in pack(tmp_path / "a.csv", *argv, status=2)
+    found = pack(tmp_path / "a.csv", *argv, "--winner_numbering", "1,2")
+    assert {(targets, columns["chosen"]) for _, targets, columns in found} == {
+        ("At six.<|im_end|>", True),
+        ("Never.<|im_end|>", False),
+    }
+    assert len(found) == 4 and "neither answer won" in (tmp_path / "data/rejects.jsonl").read_text()
+    records = [{"prompt": question, "good": "yes", "bad": "no"} for question in ("When is it?", "Why is that?")]
+    pack(records, "--chosen_field", "good", "--rejected_field", "bad", "--validation_fraction", 0.5)
+    argv = "--data", tmp_path / "data/validation.jsonl", "--output_dir", tmp_path / "eval", "--json"
+    assert "margin" in json.loads(cli("eval", model_dir, *argv))["model"]["pairs"]
+
+
+def test_pairs_are_made_of_the_best_and_the_worst_reply(pack, tmp_path):
+    rewards = {"When?": {"fair": 0.5, "": 0, "best": 1}, "Why?": {"same": 1, "alike": 1}, "How?": {"no": 2, "yes": 3}}
+    records = [
+        {"prompt": prompt, "completion": reply, "reward": reward, "task": 0}
+        for prompt, replies in rewards.items()
+        for reply, reward in replies.items()
+    ]
+    found = pack(records, *REWARDS, "--make_pairs")
+    sides = [(targets.removesuffix("<|im_end|>"), columns["chosen"]) for _, targets, columns in found]
+    assert sides == [("best", True), ("", False), ("yes", True), ("no", False)]
+    assert len((tmp_path / "data/rejects.jsonl").read_text().splitlines()) == 3
+
+
+@pytest.mark.parametrize("more", [[], ["--group_by", "pair"]])
+def test_a_book_with_nearly_all_the_claims_stays_on_one_side(cli, model_dir, tmp_path, more):
+    records = book_chats(1, 92) + book_chats(2, 8)[8:]
+    argv = (
+        "--tokenizer",
+        model_dir,
+        "--max_length",
+        999,
+        "--output_dir",
+        tmp_path / "data",
+        "--validation_fraction",
+        0.1,
+    )
+    assert "both sides" not in cli("pack", write_jsonl(tmp_path / "a.jsonl", records), *argv, *more)
+    books = [{text[:200] for text, *_ in documents(tmp_path / name)} for name in ("data", "data/validation")]
+    assert all(books) and not books[0] & books[1]
+
+
+def test_a_folder_is_read_whole_or_refused(pack, tmp_path):
+    (tmp_path / "in").mkdir()
+    first = write_jsonl(tmp_path / "in/a.jsonl", [chat("a", "b")])
+    (tmp_path / "in/b.jsonl.xz").write_bytes(lzma.compress(first.read_bytes()))
+    (tmp_path / "in/c.jsonl.bz2").write_bytes(bz2.compress(first.read_bytes()))
+    assert len(pack(tmp_path / "in")) == 3
+    (tmp_path / "in/d.jsonl.lz4").write_bytes(b"more")
+    assert "d.jsonl.lz4, which may be data" in pack(tmp_path / "in", status=2)

@@ -11,8 +11,9 @@ import pytest
 from ranks import ROOT, train
 from tiny import assert_same_run, book_rows, flags, write_rows
 
-from finetune import UserError
+from finetune import UserError, load_recipe
 from finetune.data.shards.mixture import open_dataset
+from finetune.run.resolve import resolve
 
 pytestmark = pytest.mark.streaming
 
@@ -105,6 +106,20 @@ def bucket(monkeypatch, shards_dir):
         client.upload_file(str(path), "books", f"data/{path.name}")
     yield client
     server.stop()
+
+
+def test_a_new_run_takes_remote_data_as_it_is_now(bucket, settings, tmp_path):
+    remote = settings | {"tokenized_mds_train": "s3://books/data", "cache_dir": tmp_path / "cache"}
+
+    def rows():
+        return len(resolve(load_recipe(**remote), 1, 1).train[0].shards)
+
+    assert rows() == 12
+    for path in write_rows(tmp_path / "fewer", book_rows(2, seed=1)).iterdir():
+        bucket.upload_file(str(path), "books", f"data/{path.name}")
+    assert rows() == 8
+    bucket.delete_object(Bucket="books", Key="data/index.json")
+    assert rows() == 8
 
 
 def test_training_from_s3_and_then_from_the_cache(bucket, settings, tmp_path):

@@ -1,9 +1,8 @@
-"""Sampling: from the command, from a server, from the Learner, and in a run."""
+"""Sampling: from the command, from the Learner, and in a run."""
 
-import contextlib
-import http.server
 import json
-import threading
+import re
+import shutil
 
 import numpy as np
 import plain
@@ -12,6 +11,7 @@ import torch
 from families import WINDOW, make_family
 from parity import assert_decodes_as
 from ranks import Ranks, _command, train
+from safetensors.torch import load_file, save_file
 from tiny import TEMPLATES, book_chats, chat, make_tokenizer, write_jsonl
 
 from finetune import Learner
@@ -22,8 +22,6 @@ from finetune.engine.decoding.sampler import Request, Sampler, Sampling, _choose
 from finetune.evaluation.generation import Generation
 from finetune.evaluation.journal import Journal
 from finetune.support.files import read_lines
-
-SCORER = "def digits(record, reply):\n    return sum(map(str.isdigit, reply)) - record.get('handicap', 0)\n"
 
 
 def assert_true_logprobs(stock, lines):
@@ -109,19 +107,6 @@ def test_tokens_are_drawn_by_their_probabilities(sampling, wanted):
     assert (counts / 1000).tolist() == pytest.approx(wanted, abs=2e-3)
 
 
-@pytest.fixture
-def generate(cli, model_dir, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "rating.py").write_text(SCORER)
-
-    def run(records, *more, output="replies.jsonl", status=0):
-        argv = "--data", write_jsonl(tmp_path / "prompts.jsonl", records), "--output", output, "--max_new_tokens", 12
-        said = cli("generate", model_dir, *argv, *more, status=status)
-        return said if status else read_lines(tmp_path / output)
-
-    return run
-
-
 def test_every_form_of_prompt(generate):
     question, call = chat("why?", "so")["messages"][:1], {"name": "tide", "arguments": {"at": 6}}
     same = [
@@ -200,49 +185,6 @@ def test_a_scorer_that_fails_loses_no_reply(generate, tmp_path, monkeypatch):
     assert generate([{"prompt": "a", "handicap": 0}], "--scorer", "rating:digits")[0]["reward"] >= 0
 
 
-@contextlib.contextmanager
-def serving(answer):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            status, reply = answer(self, body)
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1"
-        server.shutdown()
-
-
-def test_a_server_is_retried_a_few_times_and_its_key_is_never_recorded(generate, tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-dummy-123")
-    monkeypatch.setattr("finetune.evaluation.server._BACKOFF", 0)
-    ids, seen, failures = [*make_tokenizer().encode("yes", add_special_tokens=False), 3], [], 2
-
-    def answer(request, body):
-        seen.append((request.path, request.headers["Authorization"], body["temperature"]))
-        if len(seen) <= failures:
-            return 503, {"error": request.headers["Authorization"]}
-        logprobs = {"token_logprobs": [-0.5] * (len(ids) + 1)}
-        return 200, {
-            "choices": [{"text": "yes.", "finish_reason": "length", "token_ids": [*ids, dot], "logprobs": logprobs}]
-        }
-
-    dot = make_tokenizer().convert_tokens_to_ids(".")
-    with serving(answer) as url:
-        (line,) = generate([{"prompt": "a"}], "--server", url)
-        assert seen == [("/v1/completions", "Bearer sk-dummy-123", 1.0)] * 3
-        assert (line["input_ids"][-len(ids) :], line["finish_reason"]) == (ids, "stop")  # it ran past the turn's end
-        seen, failures = [], 99
-        said = generate([{"prompt": "a"}], "--server", url, output="none.jsonl", status=2)
-        assert len(seen) == 6 and "503" in said and "sk-dummy" not in said
-        failures, dot = 0, 50
-        assert "another text" in generate([{"prompt": "a"}], "--server", url, output="none.jsonl", status=2)
-    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"sk-dummy" in path.read_bytes()]
-
-
 def _sample_and_step(model, settings):
     learner, prompts = Learner(model, **settings), ["is it true?", [5, 6, 7], chat("no?", "")["messages"][:1]]
     for _ in range(2):
@@ -299,3 +241,70 @@ def test_an_output_that_another_command_writes_is_left_alone(generate, tmp_path,
     monkeypatch.setattr(Generation, "sample", meanwhile)
     assert "replies.jsonl" in generate([{"prompt": "a"}], status=2)
     assert (tmp_path / "replies.jsonl").read_text() == "mine"
+
+
+def test_a_prompt_that_ends_in_the_start_of_its_answer_is_continued(generate):
+    asked = chat("When?", "Step by step:")["messages"]
+    started, plain_one, empty, rendered = generate(
+        [
+            {"prompt": asked},
+            {"prompt": asked[:1]},
+            {"prompt": asked[:1], "completion": []},
+            {"prompt": "<|im_start|>user\nWhen?<|im_end|>\n<|im_start|>assistant\n"},
+        ]
+    )
+
+    def prompt_of(line):
+        return make_tokenizer().decode(line["input_ids"][: line["mask"].index(1)])
+
+    assert prompt_of(started) == prompt_of(plain_one) + "Step by step:"
+    assert prompt_of(empty) == prompt_of(plain_one) == prompt_of(rendered)
+    assert len(started["messages"]) == 2 and started["messages"][1]["content"].startswith("Step by step:")
+
+
+def test_stop_strings_end_a_reply_where_transformers_does(cli, model_dir, tmp_path):
+    model = shutil.copytree(model_dir, tmp_path / "model")
+    tokenizer = make_tokenizer()
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "When?"}])
+
+    def reply(*more):
+        argv = "--data", data, "--output", tmp_path / "b.jsonl", "--overwrite", "--max_new_tokens", 30
+        cli("generate", model, *argv, "--temperature", 0, *more)
+        return read_lines(tmp_path / "b.jsonl")[0]
+
+    whole = reply()
+    stop = re.search(r"[ -~]{2}", whole["messages"][-1]["content"][2:])[0]
+    by_flag = reply(f"--stop={stop}")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 1, "stop_strings": [stop]}))
+    prompt = torch.tensor([whole["input_ids"][: whole["mask"].index(1)]])
+    wanted = plain.stock_model(model).generate(prompt, max_new_tokens=30, tokenizer=tokenizer)[0].tolist()
+    assert reply()["input_ids"] == by_flag["input_ids"] == wanted != whole["input_ids"]
+    assert by_flag["finish_reason"] == "stop" and stop in by_flag["messages"][-1]["content"]
+    (sampled,) = Learner(model).generate("When?", temperature=0, max_new_tokens=30)
+    assert sampled["input_ids"] == wanted
+
+
+def test_a_model_that_gives_nan_is_an_error(cli, generate, model_dir, tmp_path):
+    weights = load_file(model_dir / "model.safetensors")
+    weights["model.norm.weight"][0] = torch.nan
+    model = shutil.copytree(model_dir, tmp_path / "model")
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    data = write_jsonl(tmp_path / "a.jsonl", [chat("a", "b")])
+    assert "gives NaN" in cli("generate", model, "--data", data, "--output", tmp_path / "b.jsonl", status=2)
+    assert "gives NaN" in cli("eval", model, "--data", data, "--output_dir", tmp_path / "eval", "--loss_only", status=2)
+    cold, greedy = (generate([{"prompt": "a"}], "--temperature", value, "--overwrite") for value in (1e-40, 0))
+    assert cold == greedy
+
+
+def test_an_edited_completion_is_not_packed_from_its_old_tokens(cli, generate, model_dir, tmp_path):
+    (line,) = generate([{"text": "the book says"}])
+    argv = "--tokenizer", model_dir, "--max_length", 99, "--output_dir", tmp_path / "data", "--overwrite"
+    cli("pack", tmp_path / "replies.jsonl", *argv)
+    edited = write_jsonl(tmp_path / "edited.jsonl", [line | {"completion": "mine"}])
+    assert "no longer spell its 'completion'" in cli("pack", edited, *argv, status=2)
+
+
+def test_the_number_of_replies_has_a_limit(cli, generate, model_dir, tmp_path):
+    assert "below 4097" in generate([{"prompt": "a"}], "--num_generations", 10**9, status=2)
+    argv = "--tokenizer", model_dir, "--haystack", "a.txt", "--lengths", 300, "--output", tmp_path / "p.jsonl"
+    assert "below 10001" in cli("probes", *argv, "--samples", 10**9, status=2)

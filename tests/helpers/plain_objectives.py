@@ -156,6 +156,8 @@ def settings_for(folder, model, other, objective, seed, **more):
     rows = KINDS[objective][0](seed)
     data = write_rated(folder / "data", rows)
     own = {key: other if value == "other" else value for key, value in SETTINGS[objective][seed].items()}
+    if objective == "policy_gradient":  # The rollouts' log-probabilities are made up, so that some ratios are clipped.
+        own["allow"] = "off_policy"
     return rows, {
         "model_name_or_path": model, "tokenized_mds_train": data, "tokenized_mds_validation": data,
         "output_dir": folder / "run", "objective": objective, "global_batch_size": 5, "max_steps": 2,

@@ -209,3 +209,52 @@ def test_an_exception_in_a_loss_changes_no_later_figure(model_dir, fsdp):
         return found
 
     assert figures(fails=True) == figures(fails=False)
+
+
+def test_calls_of_generate_are_independent_and_repeat_after_a_resume(model_dir, tmp_path):
+    def draw(learner, **options):
+        return tuple(learner.generate("Hi?", max_new_tokens=4, **options)[0]["input_ids"])
+
+    learner = Learner(model_dir)
+    first = draw(learner)
+    learner.save_state(tmp_path / "state")
+    later = [draw(learner) for _ in range(5)]
+    assert len({first, *later}) == 6 and draw(learner, seed=1) == draw(learner, seed=1)
+    resumed = Learner(model_dir)
+    resumed.load_state(tmp_path / "state")
+    assert [draw(resumed) for _ in range(5)] == later
+    with pytest.raises(UserError, match="whole number from 0"):
+        draw(learner, seed=-1)
+
+
+@pytest.mark.parametrize("prompt", ["Hi?", {"prompt": "Hi?"}, [{"role": "user", "content": "Hi?"}], [5, 6, 7]])
+def test_a_lone_prompt_is_one_prompt(model_dir, prompt):
+    learner = Learner(model_dir)
+    assert learner.generate(prompt, 1, 2, temperature=0) == learner.generate([prompt], 1, 2, temperature=0)
+
+
+def test_fields_are_read_or_refused_as_by_pack(model_dir):
+    learner = Learner(model_dir)
+    example = {"input_ids": [1, 2, 3, 4]}
+    assert len(learner.forward([example | {"Labels": [-100, -100, -100, 4]}])[0]) == 1
+    for field in ({"weights": [0, 0, 0, 1]}, {"loss_weights": torch.zeros(4)}, {"advantage": -1}, {"reward": 0}):
+        with pytest.raises(UserError, match="the plain loss would pass it over"):
+            learner.forward_backward([example | field])
+        learner.forward_backward([example | field], mean)
+
+
+def _with_slips_on_one_rank(model, folder):
+    learner = Learner(model)
+    examples = [{"input_ids": [5, 6, 7]}, {"input_ids": [5, 8, 9]}]
+    with pytest.raises(UserError, match="computed different losses"):
+        learner.forward_backward(examples, lambda log_probs: (1 + learner.rank) * log_probs[0].sum())
+    learner.forward_backward(examples)
+    with pytest.raises(UserError, match="different rates to optim_step"):
+        learner.optim_step(1e-3 * (1 + learner.rank))
+    with pytest.raises(UserError, match="Rank 0 called save_model while rank 1 called forward"):
+        learner.forward(examples) if learner.rank else learner.save_model(folder)
+    assert learner.optim_step(1e-3) > 0
+
+
+def test_ranks_must_give_the_same_loss_rate_and_calls(model_dir, tmp_path):
+    Ranks(2, _with_slips_on_one_rank, model_dir, tmp_path).wait()

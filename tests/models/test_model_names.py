@@ -147,7 +147,7 @@ def test_every_user_of_a_name_gets_the_model_that_was_trained(cli, trained, on_t
     examples = [{"input_ids": ids.tolist(), "mask": mask.tolist()} for ids, mask in stage._run.train[0].documents(0)]
     assert -torch.cat(learner.forward(examples)).mean().item() == pytest.approx(wanted["loss"], rel=exact)
     replies = read_lines(tmp_path / "replies.jsonl")
-    sampled = torch.tensor([value for reply in replies for value in reply["logprobs"]])
+    sampled = torch.cat([torch.tensor(reply["logprobs"])[torch.tensor(reply["mask"]).bool()] for reply in replies])
     torch.testing.assert_close(torch.cat(learner.forward(replies)), sampled, rtol=10 * decoding, atol=0)
     assert replies[0]["input_ids"][:20] == examples[0]["input_ids"][:20]
 

@@ -92,3 +92,24 @@ def test_an_adapter_that_peft_made_with_added_tokens_merges(cli, model_dir, tmp_
     cli("export", tmp_path / "adapter", "--merge", "--output_dir", tmp_path / "merged")
     merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(len(tokenizer))[None]
     torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_an_adapter_that_cannot_learn_its_turn_tokens_is_refused(cli, settings, tmp_path):
+    base = make_model(tmp_path / "base")
+    weights = load_file(base / "model.safetensors")
+    weights["model.embed_tokens.weight"][3] = 0
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    settings |= _pack(cli, tmp_path, base) | {"model_name_or_path": base, "lora_r": 2, "max_steps": 1}
+    settings["alora_invocation_string"] = "<|im_start|>"
+    assert "may never learn to stop" in cli("train", *flags(settings), status=2)
+    cli("train", *flags(settings), "--allow", "untrained_turn_tokens")
+
+
+def test_a_teacher_may_lack_a_token_that_no_text_has(cli, model_dir, settings, tmp_path):
+    student = make_model(tmp_path / "student")
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+    tokenizer.save_pretrained(student)
+    settings |= _pack(cli, tmp_path, student) | {"model_name_or_path": student, "objective": "distill", "max_steps": 1}
+    cli("train", *flags(settings), "--teacher_name_or_path", model_dir)
+    assert metrics_of(tmp_path / "run")[0]["loss"] == pytest.approx(0, abs=1e-6)

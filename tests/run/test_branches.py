@@ -43,7 +43,7 @@ def test_a_branch_from_a_run_folder_resumes_after_that_run_has_moved_on(cli, set
     own = settings | {"branch_from_checkpoint": tmp_path / "run", "output_dir": tmp_path / "branch"}
     train_with(parent, KillAt(3), ok=False)
     assert json.loads(cli("plan", *flags(own), "--json"))["steps"] == 4
-    assert "will dip" in cli("submit", *flags(own | {"warmup_steps": 4}), "--scheduler", "slurm", "--dry_run")
+    assert "warms up again" in cli("submit", *flags(own | {"warmup_steps": 4}), "--scheduler", "slurm", "--dry_run")
     train_with(own, KillAt(5), ok=False)
     train(parent)
     train(own)
@@ -62,3 +62,12 @@ def test_warmup_stable_decay_is_that_of_transformers():
     recipe = load_recipe(lr_scheduler_type="warmup_stable_decay", max_steps=20, warmup_steps=3, decay_ratio=0.3)
     stock = get_wsd_schedule(torch.optim.SGD([torch.zeros(1)]), 3, 6, 20).lr_lambdas[0]
     assert list(map(make_schedule(recipe, 5).factor, range(20))) == pytest.approx(list(map(stock, range(20))))
+
+
+def test_a_longer_branch_does_not_warm_up_again(cli, settings, tmp_path):
+    settings |= {"lr_scheduler_type": "constant", "warmup_ratio": 0.5, "max_steps": 2}
+    cli("train", *flags(settings))
+    branch = settings | {"branch_from_checkpoint": tmp_path / "run", "output_dir": tmp_path / "branch", "max_steps": 8}
+    train_with(branch | {"save_steps": 1}, KillAt(4), ok=False)
+    cli("train", *flags(branch))
+    assert {line["learning_rate"] for line in metrics_of(tmp_path / "branch")} == {settings["learning_rate"]}

@@ -22,8 +22,9 @@ from finetune.data.records.record import PROSE, Record
 from finetune.data.shards.listing import HELD_OUT_RECORDS
 from finetune.support.console import log
 from finetune.support.errors import UserError, first_line
-from finetune.support.text import kind_of, open_text
+from finetune.support.text import COMPRESSED, kind_of, open_text
 
+_OTHER_DATA = (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".ods", ".arrow", ".feather", ".avro", ".pkl")
 _NOTES = re.compile(r"(readme|licen[cs]e)\.", re.IGNORECASE)
 _METADATA = ("dataset_info.json", "dataset_infos.json")
 _FEW_NOTES = 2**12  # Text files of up to this many bytes in all may be notes, even beside fewer bytes of records.
@@ -93,6 +94,17 @@ def _glob_for(folder: Path, example: Path) -> str:
     return shlex.quote(f"{glob.escape(str(folder))}/**/*{example.suffix}")
 
 
+def _refuse_unread_data(others: list[Path], place: str) -> None:
+    """Refuse a folder in which some file that cannot be read looks like more of the data."""
+    for file in others:
+        *earlier, last = (suffix.lower() for suffix in file.suffixes or [""])
+        if last in _OTHER_DATA or (last not in (*KINDS, *COMPRESSED) and set(earlier) & set(KINDS) - set(PROSE)):
+            raise UserError(
+                f"{place} also holds {file.name}, which may be data, and cannot be read. Unpack or convert it to one "
+                f"of {', '.join(KINDS)}. Or name the files to read, as in '*.jsonl'."
+            )
+
+
 def _files_in(folder: Path) -> list[Path]:
     """Return a folder's data: its files of records or, if it has none, its text files.
 
@@ -115,6 +127,7 @@ def _files_in(folder: Path) -> list[Path]:
         )
     files = records or texts
     others = sorted(set(every_file) - set(files))
+    _refuse_unread_data(others if files else [], str(folder))
     if files and others:
         log.warning(f"Not reading {len(others)} file(s) of other types in {folder}, such as {others[0].name}.")
     return files

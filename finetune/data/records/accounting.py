@@ -36,8 +36,10 @@ _VERDICTS = _names(
 _BAD_WORDS = _names(r"bad rejected wrong incorrect undesirable fail(ed|ure)?")
 # These fields rule an answer out if they are true.
 _OBJECTIONS = _names(r"(is_)?(undesirable|incorrect|bad|negative|rejected|wrong) skip excluded? masked")
+_EXCLUSIONS = _names(r"skip excluded? masked (is_)?valid")  # These count even where a reward rates the answer.
 WEIGHTS = _names(r"(\w+_)?weights? loss(_scale|_mask)? train(ing|able|_on)? advantages? mask")
 _PREFERENCES = _names(r"(\w+_)?(chosen|rejected)(_\w+)? non_preferred_\w+ train_detail")
+_NOTES_ON_A_SIDE = _names(r"(\w+_)?(model|source|generator|author|id|name|rating|score|rank)s?(_\w+)?")
 _MEDIA = _names(r"(image|img|picture|photo|video|audio|file|attachment)s?(_(url|path|data|byte)s?)?")
 _CHOICES = _names(r"(option|choice)_[a-e1-5] (op)?[a-e]")
 _CONTEXTS = _names(
@@ -74,8 +76,10 @@ def _repeats(value: Any, shown: list[str]) -> bool:
     return is_short and all(paragraph in value for paragraph in paragraphs)
 
 
-def _objection_to_rating(name: str, value: Any) -> str | None:
+def objection_to_rating(name: str, value: Any, is_rated: bool) -> str | None:
     """Return the objection to a field that rules an answer out or weights it."""
+    if is_rated and not WEIGHTS.fullmatch(name) and not _EXCLUSIONS.fullmatch(name):
+        return None
     single = value[0] if isinstance(value, list) and len(value) == 1 else value
     number = as_number(single) if isinstance(single, str | int | float) else None
     word = single.strip().lower() if isinstance(single, str) else ""
@@ -99,22 +103,25 @@ def _objection_to_lost_output(name: str, value: Any, shown: list[str]) -> str | 
     return None
 
 
-def _objection_about_answer(name: str, value: Any, shown: list[str]) -> str | None:
-    return _objection_to_rating(name, value) or _objection_to_lost_output(name, value, shown)
+def _objection_about_answer(name: str, value: Any, shown: list[str], is_rated: bool) -> str | None:
+    return objection_to_rating(name, value, is_rated) or _objection_to_lost_output(name, value, shown)
 
 
-def _objection(name: str, value: Any, shown: list[str], prompt_length: int | None) -> str | None:
+def _objection(name: str, value: Any, shown: list[str], prompt_length: int | None, is_rated: bool) -> str | None:
     """Return why a field may not be left out, or None if it may."""
-    if objection := _objection_about_answer(name, value, shown):
+    if objection := _objection_about_answer(name, value, shown, is_rated):
         return objection
     if isinstance(value, dict):  # An object such as `metadata` may hold a rating too.
         for key, item in value.items():
-            if objection := _objection_about_answer(normal_name(key), item, shown):
+            if objection := _objection_about_answer(normal_name(key), item, shown, is_rated):
                 return f"has '{key}', which {objection}"
 
     is_number = isinstance(value, str | int | float) and as_number(value) is not None
-    if _PREFERENCES.fullmatch(name) and not is_number:
-        return "holds a preference or a part to train, which would be passed over. Put the wanted answer in the chat"
+    if _PREFERENCES.fullmatch(name) and not is_number and not _NOTES_ON_A_SIDE.fullmatch(name):
+        return (
+            "holds a preference or a part to train, which would be passed over. Name a pair's two answers with "
+            "--chosen_field and --rejected_field, put the wanted answer in the chat"
+        )
     is_file_name = name.startswith("file") and isinstance(value, str)
     if _MEDIA.fullmatch(name) and not is_file_name:
         return "holds something that the model would not see. Only text can be trained on"
@@ -132,7 +139,7 @@ def _objection(name: str, value: Any, shown: list[str], prompt_length: int | Non
 
 
 def account_for(
-    unused: list[UnusedField], shown: list[str], prompt_length: int | None, ignored: frozenset[str]
+    unused: list[UnusedField], shown: list[str], prompt_length: int | None, ignored: frozenset[str], is_rated: bool
 ) -> frozenset[str]:
     """Refuse the record if an unused field matters. Otherwise return the names of the unused fields that are filled.
 
@@ -141,12 +148,13 @@ def account_for(
         shown: The texts that the model sees.
         prompt_length: The prompt's characters, or None if the user has named the prompt's field.
         ignored: The names that the user has passed to --ignore.
+        is_rated: True if a reward or a pair rates the answer, so that a verdict on it changes nothing.
     """
     objections = []
     for owner, name, value in unused:
         if name in ignored or is_empty(value):
             continue
-        if objection := _objection(name, value, shown, prompt_length):
+        if objection := _objection(name, value, shown, prompt_length, is_rated):
             objections.append((owner, name, value, objection))
     if not objections:
         return frozenset(name for _, name, value in unused if not is_empty(value))
@@ -163,6 +171,14 @@ def account_for(
 def ignoring(name: str) -> str:
     """Return the flag that ignores a field, quoted for a shell."""
     return shlex.join(["--ignore", name])
+
+
+def may_be_a_question(name: str, value: Any, shown: list[str]) -> bool:
+    """Return whether a field that is left out holds a sentence, or turns, that the model would not see."""
+    if _BOOKKEEPING.fullmatch(name) or _NOTES_ON_A_SIDE.fullmatch(name) or _repeats(value, shown):
+        return False
+    is_sentence = isinstance(value, str) and (len(value.split()) > 1 or not value.isascii() or "?" in value)
+    return is_sentence or (isinstance(value, list) and any(map(is_turn, value)))
 
 
 def rates_the_answer(name: str) -> bool:

@@ -22,13 +22,13 @@ from finetune.data.records.fields import (
     is_turn,
     listed,
     lowered,
-    normal_name,
     parsed,
     take,
 )
 from finetune.data.records.record import BadRecord, NoAnswer
+from finetune.data.records.repeats import after_turns, ends_in_an_answer, is_repeated_whole, opens_a_chat
 from finetune.data.records.tools import take_tools
-from finetune.data.records.turns import ROLES, Turn, as_text, read_turns
+from finetune.data.records.turns import Part, Turn, as_text, read_turns
 
 _TEMPLATE_OPTIONS = ("documents", "enable_thinking", "reasoning_effort")  # A template may read these fields.
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
@@ -52,6 +52,8 @@ class Conversation:
         unused: The names of the record's fields that were left out and do not matter.
         ignored: The names of what the user allows to go unshown.
         cut_off: The answers that a length limit ended.
+        parts: The `Turn.parts` of each answer of which only some is trained.
+        is_rated: True if a reward or a pair rates the answer.
     """
 
     messages: list[dict[str, Any]] = field(default_factory=list)
@@ -63,6 +65,8 @@ class Conversation:
     unused: frozenset[str] = frozenset()
     ignored: frozenset[str] = frozenset()
     cut_off: frozenset[int] = frozenset()
+    parts: dict[int, list[Part]] = field(default_factory=dict)
+    is_rated: bool = False
 
     @property
     def trained_turns(self) -> list[int]:
@@ -88,7 +92,7 @@ class Conversation:
             keys = ("reasoning_content", "content")
             shown = [message[key] for message in self.messages for key in keys if message.get(key)]
             prompt_length = sum(len(message["content"]) for message in self.messages if message["role"] != "assistant")
-        return account_for(unused, shown, prompt_length if long_matters else None, self.ignored)
+        return account_for(unused, shown, prompt_length if long_matters else None, self.ignored, self.is_rated)
 
 
 def is_chat(value: Any) -> bool:
@@ -185,6 +189,7 @@ def _chat(record: RecordFields, turns: list[Turn], fields: Fields) -> Conversati
         options=options,
         extras={number: turn.extras for number, turn in enumerate(turns) if turn.extras},
         cut_off=frozenset(cut_off),
+        parts={number: turn.parts for number, turn in enumerate(turns) if turn.parts},
     )
 
 
@@ -223,29 +228,32 @@ def _from_pair(record: RecordFields, fields: Fields, prompt_name: str, completio
     else:
         answers = [{"role": "assistant", "content": as_text(answer, f"'{completion_name}'")}]
 
-    # Preference data often repeats the prompt at the start of each answer. The first two cases look for that.
     if is_chat(asked):
-        repeats_prompt = answers[: len(asked)] == asked
-        values = answers if repeats_prompt else asked + answers
-        turns = read_turns(values, fields.ignored, context=len(asked))
-    elif any(isinstance(turn, dict) and asked in turn.values() for turn in answers[:-1]):
-        turns = read_turns(answers, fields.ignored)
+        values, context = after_turns(asked, answers, fields.ignored, prompt_name)
+    elif opens_a_chat(answers, fields.ignored):
+        values, context = answers, 0
+        if not is_repeated_whole(as_text(asked, f"'{prompt_name}'"), answers, fields.ignored, prompt_name):
+            record[f"{prompt_name} (a transcript of the turns)"] = True  # The summary then lists it.
     else:
         question = {"role": "user", "content": _whole_question(record, asked, prompt_name)}
-        turns = read_turns([*_take_history(record), question, *answers], fields.ignored)
-    return _chat(record, turns, fields)
+        values, context = [*_take_history(record), question, *answers], 0
+    return _chat(record, read_turns(values, fields.ignored, context, fields.is_rated), fields)
 
 
 def _from_turns(record: RecordFields, fields: Fields, name: str) -> Conversation:
-    """Read a list of turns. If the user speaks last, the answer may be in another field."""
+    """Read a list of turns. If the assistant does not speak last, the answer may be in another field."""
     turns = listed(_take_side(record, name, CHATS), f"'{name}'")
-    last = lowered(turns[-1], "a turn") if turns and is_turn(turns[-1]) else {}
-    last_speaker = last.get("role") or last.get("from")
-    completion_name = first_filled(record, COMPLETIONS)
-    if completion_name and ROLES.get(normal_name(last_speaker)) == "user":
+    completion_name = _completion_name(record, fields)
+    if completion_name and turns and not ends_in_an_answer(turns, fields.ignored):
         record[name] = turns
         return _from_pair(record, fields, name, completion_name)
-    return _chat(record, read_turns(turns, fields.ignored), fields)
+    return _chat(record, read_turns(turns, fields.ignored, may_be_empty=fields.is_rated), fields)
+
+
+def _completion_name(record: RecordFields, fields: Fields) -> str | None:
+    """Return the usual field that holds the record's answer. Only a rated answer may be empty."""
+    present = (name for name in COMPLETIONS if name in record)
+    return first_filled(record, COMPLETIONS) or (next(present, None) if fields.is_rated else None)
 
 
 def _from_text(record: RecordFields, fields: Fields, name: str) -> Conversation:
@@ -263,6 +271,7 @@ _FORMS: list[tuple[tuple[str, ...], Callable[..., Conversation]]] = [
     (("text",), _from_text),
 ]
 _USUAL_NAMES = {"messages": CHATS, "prompt": PROMPTS, "completion": COMPLETIONS, "text": ("text",)}
+_FOR_PAIRS = ". For a chosen and a rejected answer, see --chosen_field and --winner_field"
 _PAIR = ("prompt", "completion")
 
 
@@ -288,8 +297,14 @@ def _find_fields(record: RecordFields, fields: Fields, present: str) -> dict[str
             if record.get(name, "") != "":
                 names.setdefault(kind, name)
                 break
-    if names.keys() == {"completion"} and (prompt_name := first_filled(record, ("input", *CHATS))):
-        names["prompt"] = prompt_name
+    if "completion" in sought and fields.is_rated and (empty_name := _completion_name(record, fields)):
+        names.setdefault("completion", empty_name)
+    if names.keys() == {"completion"}:
+        answer = as_turns(record[names["completion"]], names["completion"])
+        if prompt_name := first_filled(record, ("input", *CHATS)):
+            names["prompt"] = prompt_name
+        elif is_chat(answer) and opens_a_chat(answer, fields.ignored):  # The answer brings its own question.
+            return {"messages": names["completion"]}
 
     halves = names.keys() & _PAIR
     if "messages" not in names and len(halves) == 1:
@@ -298,7 +313,7 @@ def _find_fields(record: RecordFields, fields: Fields, present: str) -> dict[str
         plain = "" if is_empty(record.get("text")) else ". To train on plain text, add --text_field text"
         problem = f"it has '{names[half]}' but no {missing}"
         refusal = NoAnswer if missing == "completion" else BadRecord
-        raise refusal(f"{problem}. Its fields: {present}. Name yours with --{missing}_field{plain}")
+        raise refusal(f"{problem}. Its fields: {present}. Name yours with --{missing}_field{plain}{_FOR_PAIRS}")
     return names
 
 
@@ -321,12 +336,12 @@ def to_conversation(value: Any, fields: Fields) -> Conversation:
     for kinds, read in _FORMS:
         if names.keys() >= set(kinds):
             chat = read(record, fields, *(names[kind] for kind in kinds))
-            chat = replace(chat, ignored=fields.ignored)
+            chat = replace(chat, ignored=fields.ignored, is_rated=fields.is_rated)
             unread = [("its", name, item) for name, item in record.items()]
             # Naming the fields confirms that the others are not wanted, however long they are.
             unused = chat.account_for(unread, long_matters=not fields.named())
             return replace(chat, unused=unused | unwanted)
     raise BadRecord(
         f"its form is not known. Its fields: {present}. "
-        "Name yours with --messages_field, --prompt_field and --completion_field, or --text_field"
+        f"Name yours with --messages_field, --prompt_field and --completion_field, or --text_field{_FOR_PAIRS}"
     )

@@ -5,6 +5,7 @@ processes. It keeps the records' order, and has a bounded amount of text in flig
 """
 
 import collections
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -12,12 +13,16 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import xxhash
 
 from finetune.data.records.conversations import Conversation
-from finetune.data.records.fields import Fields
+from finetune.data.records.fields import Fields, listed
 from finetune.data.records.forms import conversations_of, examples_of
-from finetune.data.records.keeping import Keeping, required
-from finetune.data.records.record import BadRecord, Record
+from finetune.data.records.keeping import Keeping, required, temperature_of
+from finetune.data.records.record import BadRecord, NoPair, Record
+from finetune.data.records.tokenized import CHECKSUM
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.support.errors import UserError
 from finetune.support.host import when_orphaned
@@ -43,6 +48,9 @@ class Outcome:
         instructions: The fraction of the record's text that is system text and tools.
         reward: The record's reward, if it is a rollout or is below --min_reward.
         is_below_min_reward: True if the reward is below --min_reward.
+        unpaired: Why a sound record gives no pair.
+        prompt: A name for a rollout's prompt, if it is known. Only rollouts of one prompt are compared.
+        temperature: The temperature of a rollout that brings its sampler's log-probabilities, if it states one.
     """
 
     examples: list[Example] = field(default_factory=list)
@@ -55,6 +63,32 @@ class Outcome:
     instructions: float = 0.0
     reward: float | None = None
     is_below_min_reward: bool = False
+    unpaired: str | None = None
+    prompt: int | None = None
+    temperature: float | None = None
+
+
+def group_of(value: Any, group_by: str) -> str:
+    name = required(value, group_by, "--group_by")
+    if isinstance(name, float) and name.is_integer():  # 7.0 and 7 name the same group.
+        name = int(name)
+    return str(name).strip()
+
+
+def name_of_prompt(messages: list[dict[str, Any]]) -> int:
+    """Return a hash of what some turns say, however they are spaced."""
+    words = [(message["role"], message["content"].split()) for message in messages]
+    return xxhash.xxh3_64_intdigest(repr(words).encode())
+
+
+def _prompt_of(value: Any, chats: list[Conversation], first: Example) -> int | None:
+    """Return a name for all that a rollout was given before its first answer. Plain text has no prompt."""
+    if chats and chats[0].text is None:
+        return name_of_prompt(chats[0].messages[: chats[0].trained_turns[0]])
+    if isinstance(value, dict) and CHECKSUM in value and "messages" in value:
+        # A line of `generate` may have its tokens or only its text, and both must get the same name.
+        return name_of_prompt(listed(value["messages"], "'messages'")[:-1])
+    return None if first.is_plain else xxhash.xxh3_64_intdigest(first.ids[: first.mask.argmax()].tobytes())
 
 
 def _instruction_fraction(chat: Conversation) -> float:
@@ -75,12 +109,7 @@ class Encoder:
     keeping: Keeping = field(default_factory=Keeping)
 
     def _group(self, record: Record) -> str | None:
-        if not self.group_by:
-            return None
-        value = required(record.value, self.group_by, "--group_by")
-        if isinstance(value, float) and value.is_integer():  # 7.0 and 7 name the same group.
-            value = int(value)
-        return str(value).strip()
+        return group_of(record.value, self.group_by) if self.group_by else None
 
     def _fitted(self, whole: Outcome) -> Outcome:
         """Apply the limit on length, in the way that --too_long asks for."""
@@ -90,11 +119,10 @@ class Encoder:
         if longest <= limit:
             return whole
         if self.too_long in ("error", "drop"):
-            return Outcome(too_long=longest, is_chat=not is_plain)
+            return replace(whole, examples=[], too_long=longest, is_chat=not is_plain)
         if any(example.columns for example in whole.examples) or whole.reward is not None:
-            return Outcome(
-                problem=f"it has {longest:,} tokens, and what has a rating is never cut. Use --too_long drop"
-            )
+            problem = f"it has {longest:,} tokens, and what has a rating is never cut. Use --too_long drop"
+            return replace(whole, examples=[], problem=problem)
         if self.too_long == "split":
             if not is_plain:
                 return Outcome(problem=f"it has {longest:,} tokens, and only plain text can be split. Pack it apart")
@@ -137,15 +165,30 @@ class Encoder:
         whole = Outcome(examples, group=self._group(record), reward=reward if self.keeping.is_for_rollouts else None)
         if chats:
             whole = replace(whole, is_chat=chats[0].text is None, instructions=_instruction_fraction(chats[0]))
+        if whole.reward is not None:
+            whole = replace(whole, prompt=_prompt_of(record.value, chats, examples[0]))
+        if "sampler" in examples[0].columns:
+            whole = replace(whole, temperature=temperature_of(record.value))
         return self._fitted(whole)
+
+    def _refused(self, record: Record, problem: str) -> Outcome:
+        """A rollout that is set aside keeps its reward, since the others of its group are still compared with it."""
+        if self.keeping.is_for_rollouts:
+            with contextlib.suppress(BadRecord):
+                return Outcome(problem=problem, group=self._group(record), reward=self.keeping.reward_of(record.value))
+        return Outcome(problem=problem)
 
     def __call__(self, record: Record) -> Outcome:
         if record.problem:
             return Outcome(problem=record.problem)
+        if record.unpaired:
+            return Outcome(unpaired=record.unpaired)
         try:
             return self._outcome(record)
+        except NoPair as tie:
+            return Outcome(unpaired=str(tie))
         except BadRecord as error:
-            return Outcome(problem=str(error))
+            return self._refused(record, str(error))
 
 
 def problem_of_form(record: Record, fields: Fields) -> str | None:
@@ -153,6 +196,8 @@ def problem_of_form(record: Record, fields: Fields) -> str | None:
     try:
         if not record.problem:
             conversations_of(record.value, fields)
+    except NoPair:
+        return None
     except BadRecord as error:
         return str(error)
     return record.problem

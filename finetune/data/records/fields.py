@@ -3,6 +3,7 @@
 A parameter named `what` says how an error message refers to the value, such as "turn 2".
 """
 
+import math
 import re
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
@@ -26,7 +27,27 @@ _COMPOUNDS = {
     name.replace("_", ""): name
     for name in (*SYSTEMS, "tool_calls", "tool_call_id", "reasoning_content", "input_ids", *_API_NAMES)
 }
+# These patterns are numbers whose digits are set in groups of three.
+_COMMAS_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_POINTS_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}((\.\d{3})+,\d+|(\.\d{3}){2,})")
+_SPACES_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}([ '\u00a0\u202f]\d{3})+([.,]\d+)?")
+AMBIGUOUS_NUMBER = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _YES_OR_NO = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The names of the two fields that hold a pair's answers.
+
+    Attributes:
+        winner: The field that says which answer won. Without one, the first is chosen and the second is rejected.
+        numbering: How a number in that field is read: "0,1" or "1,2" for the first and the second answer, or "signed".
+    """
+
+    first: str
+    second: str
+    winner: str | None = None
+    numbering: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +65,9 @@ class Fields:
     options: dict[str, Any] = field(default_factory=dict)
     # These fields become columns, or choose records. A path such as `meta.task` names a field inside another.
     kept: tuple[str, ...] = ()
+    sides: Sides | None = None
+    # True if a reward or a pair rates each answer. An answer may then be empty, or be marked as wrong.
+    is_rated: bool = False
 
     def named(self) -> dict[str, str]:
         """Return the names that the user has given, by the kind of field, such as {"prompt": "query"}."""
@@ -52,21 +76,27 @@ class Fields:
 
     def beside(self, stored: dict[str, Any]) -> "Fields":
         """Return these settings, with their gaps filled from the settings that a manifest has stored."""
-        if not self.named():
+        if not self.named() and not self.sides:
             kinds = ["messages", "prompt", "completion", "text"]
-        elif self.prompt or self.completion:
+        elif self.prompt or self.completion or self.sides:
             kinds = ["prompt", "completion"]
         else:
             kinds = []
-        names = {kind: getattr(self, kind) or stored.get(kind) for kind in kinds}
+        names: dict[str, Any] = {kind: getattr(self, kind) or stored.get(kind) for kind in kinds}
         ignored = self.ignored | set(stored.get("ignored", ()))
         options = stored.get("options", {}) | self.options
-        return replace(self, **names, ignored=ignored, options=options, kept=tuple(stored.get("kept", ())))
+        merged = replace(self, **names, ignored=ignored, options=options, kept=tuple(stored.get("kept", ())))
+        merged = replace(merged, is_rated=bool(stored.get("is_rated")))
+        if stored.get("sides") and not (self.sides or self.completion or self.messages or self.text):
+            merged = replace(merged, sides=Sides(**stored["sides"]))
+        return merged
 
     def heads(self) -> set[str]:
         """Return the column names by which a table's header line is recognised."""
         given = {name for kind, name in self.named().items() if kind != "completion"}
-        return given or {*CHATS, *PROMPTS, "text", "input_ids", "chosen"}
+        if self.sides:
+            given.add(self.sides.first)
+        return given or {*CHATS, *PROMPTS, "text", "input_ids", "chosen", "response1", "conversation_a"}
 
 
 def normal_name(name: Any) -> str:
@@ -161,13 +191,29 @@ def listed(value: Any, what: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def has_digit_groups(text: str) -> bool:
+    return any(pattern.fullmatch(text) for pattern in (_COMMAS_GROUP, _POINTS_GROUP, _SPACES_GROUP))
+
+
 def as_number(value: Any) -> float | None:
-    """Read a number, a percentage, or a yes or no, however it is spelt. Return None for anything else."""
-    text = str(value).strip().lower().replace(",", ".")
+    """Read a number, a percentage, or a yes or no, however it is spelt. Return None for anything else.
+
+    A number such as "1,200" has two readings, and gives NaN.
+    """
+    text = str(value).strip().lower()
     if text in _YES_OR_NO:
         return _YES_OR_NO[text]
+    digits = text.rstrip("% ").replace("\u2212", "-")
+    if AMBIGUOUS_NUMBER.fullmatch(digits):
+        return math.nan
+    if _COMMAS_GROUP.fullmatch(digits):
+        digits = digits.replace(",", "")
+    elif _POINTS_GROUP.fullmatch(digits):
+        digits = digits.replace(".", "")
+    elif _SPACES_GROUP.fullmatch(digits):
+        digits = re.sub(r"[\s']", "", digits)
     try:
-        number = float(text.rstrip("%"))
+        number = float(digits.replace(",", "."))
     except ValueError:
         return None
     return number / 100 if "%" in text else number

@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.records.fields import as_number, is_empty, parsed, take_path
+from finetune.data.records.fields import AMBIGUOUS_NUMBER, as_number, has_digit_groups, is_empty, parsed, take_path
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import Example
 
 OUR_COLUMNS = ("pair", "chosen", "advantage", "sampler", "reference", "teacher")
+SAMPLING_TEMPERATURE = "sampling_temperature"
 _LOGPROBS = "logprobs"
+_MIN_LOGPROB = -100  # No token this unlikely is ever sampled. Servers write -9999 for one that was ruled out.
+_LARGEST = 1e30  # A column's numbers, and the squares of rewards, must stay finite.
 _MAX_LOGPROB = 1e-3  # Rounding may leave a log-probability a little above 0.
 # This matches a number that is written as text, but not an id such as 007.
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE)
@@ -34,8 +37,14 @@ def required(record: Any, path: str, flag: str) -> Any:
 def _number(value: Any, path: str) -> float:
     single = value[0] if isinstance(value, list) and len(value) == 1 else value
     number = as_number(single)
+    if AMBIGUOUS_NUMBER.fullmatch(text := str(single).strip("% ")):
+        raise BadRecord(
+            f"its '{path}' is {text}, which is ambiguous. Write {text.replace(',', '')} or {text.replace(',', '.')}"
+        )
     if number is None or not math.isfinite(number):
         raise BadRecord(f"its '{path}' should be a number, but is {str(value)[:40]!r}")
+    if abs(number) > _LARGEST:
+        raise BadRecord(f"its '{path}' is {number:g}, which is too large to compute with. Scale it below {_LARGEST:g}")
     return number
 
 
@@ -45,6 +54,8 @@ def _by_target(values: list[Any], path: str, examples: list[Example], tokens: in
     `tokens` is the length of the record's `input_ids`, if it has them. Such a record may give a number for each token.
     """
     counts = [int(example.mask.sum()) for example in examples]
+    if len(values) == 1 and isinstance(values[0], list):  # It is a batch of one, as the tokens may be.
+        values = values[0]
     if len(values) == tokens:
         values = [values[at] for example in examples for at in example.start + np.flatnonzero(example.mask)]
     if len(values) != sum(counts):
@@ -68,12 +79,29 @@ def _by_example(column: str, path: str, value: Any, examples: list[Example], tok
     if isinstance(value, dict):
         raise BadRecord(f"its '{path}' should be one value")
     # A number that a table holds as text is still a number.
-    is_number_as_text = isinstance(value, str) and _DECIMAL.fullmatch(value.strip())
+    text = value.strip() if isinstance(value, str) else ""
+    is_number_as_text = _DECIMAL.fullmatch(text) or ("," in text and has_digit_groups(text))
     if column == "advantage" or isinstance(value, float) or is_number_as_text:
         value = _number(value, path)
     elif not isinstance(value, int):
         value = str(value)
     return [value] * len(examples)
+
+
+def _check_log_probabilities(values: np.ndarray, path: str) -> None:
+    if values.max(initial=0) > _MAX_LOGPROB:
+        raise BadRecord(f"its '{path}' has values above 0. Give log-probabilities, and not losses or probabilities")
+    if values.min(initial=0) < _MIN_LOGPROB:
+        raise BadRecord(
+            f"its '{path}' gives a target {values.min():g}, so that token was not sampled. Mask it, or remove '{path}'"
+        )
+
+
+def temperature_of(record: Any) -> float | None:
+    """Return the temperature at which a record says that it was sampled, unless that was 0."""
+    value = take_path(record, SAMPLING_TEMPERATURE)[0] or take_path(record, "temperature")[0]
+    number = as_number(value)
+    return number if number and 0 < number < math.inf else None
 
 
 @dataclass(frozen=True)
@@ -127,10 +155,8 @@ class Keeping:
         all_columns = [dict(example.columns) for example in examples]
         for column, (path, value) in self._sources(record, is_tokens).items():
             entries = _by_example(column, path, value, examples, tokens)
-            if column == "sampler" and max(max(entry, default=0) for entry in entries) > _MAX_LOGPROB:
-                raise BadRecord(
-                    f"its '{path}' has values above 0. Give log-probabilities, and not losses or probabilities"
-                )
+            if column == "sampler":
+                _check_log_probabilities(np.concatenate(entries), path)
             for columns, entry in zip(all_columns, entries, strict=True):
                 columns[column] = entry
         return [replace(example, columns=columns) for example, columns in zip(examples, all_columns, strict=True)]

@@ -1,7 +1,7 @@
 """This module reads records as prompts to sample from, and writes a model's reply back into its record.
 
 A record need not have an answer. A chat that ends in one is answered again from just before it, and the old answer
-becomes the reference. Plain text is continued.
+becomes the reference. A `prompt` that ends in the start of an answer is continued from there. Plain text is continued.
 """
 
 from collections.abc import Iterable
@@ -13,14 +13,17 @@ import numpy as np
 from finetune.data.records.accounting import is_about_the_answer, rates_the_answer
 from finetune.data.records.conversations import ENDINGS, Conversation
 from finetune.data.records.fields import CHATS, Fields, normal_name
-from finetune.data.records.forms import SIDES, conversations_of, examples_of
-from finetune.data.records.record import BadRecord, NoAnswer, Record, refusal_of
+from finetune.data.records.forms import conversations_of, examples_of
+from finetune.data.records.keeping import SAMPLING_TEMPERATURE
+from finetune.data.records.pairs import USUAL_SIDES
+from finetune.data.records.record import BadRecord, EmptyAnswer, NoAnswer, Record, refusal_of
 from finetune.data.records.tokenized import CHECKSUM, checksum, may_mark_targets
 from finetune.data.records.tokens import ChatEncoder
 
 _PLACEHOLDER = {"role": "assistant", "content": "(no answer)"}  # This stands in for an answer that is still to come.
 # A new reply makes these fields of a record out of date.
-_STALE = (*CHATS, *(name for pair in SIDES for name in pair), *ENDINGS, "input_ids", "attention_mask", "position_ids")
+_OF_PAIRS = [name for sides in USUAL_SIDES for name in (sides.first, sides.second)]
+_STALE = (*CHATS, *_OF_PAIRS, *ENDINGS, "input_ids", "attention_mask", "position_ids", SAMPLING_TEMPERATURE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Prompt:
     stop_ids: frozenset[int] = frozenset()  # The template ends an answer with these tokens.
     history: list[dict[str, Any]] | None = None  # If the record is a chat, these are the turns before the answer.
     reference: Any = None  # This is the answer that the record had, if any.
+    opening: str = ""  # The prompt ends in this start of the answer.
 
     def _lasting_fields(self) -> dict[str, Any]:
         """Return the record's fields. Those that describe its old answer are dropped, or get another name."""
@@ -42,7 +46,7 @@ class Prompt:
             name = normal_name(key)
             if name in (*_STALE, "logprobs", CHECKSUM) or may_mark_targets(name, value):
                 continue
-            if self.reference and rates_the_answer(name):
+            if rates_the_answer(name):
                 lasting[f"reference_{name}"] = value
             else:
                 lasting[key] = value
@@ -59,7 +63,10 @@ class Prompt:
         if self.history is None:
             line["completion"] = text
         else:
-            line["messages"] = [*self.history, {"role": "assistant", "content": text}]
+            line["messages"] = [*self.history, {"role": "assistant", "content": self.opening + text}]
+            if not tokens:  # Such a line is packed from its text, and only the new reply may be trained.
+                for number, turn in enumerate(self.history):
+                    line["messages"][number] = turn | {"weight": 0} if turn["role"] == "assistant" else turn
         proof = {CHECKSUM: checksum(line, tokens["input_ids"], encoder)} if tokens else {}
         return line | {"finish_reason": finish_reason} | proof | tokens
 
@@ -68,10 +75,11 @@ def _conversations(value: Any, fields: Fields) -> list[Conversation]:
     """Read a record as training does. A record without an answer is given a placeholder for one."""
     try:
         return conversations_of(value, fields)
-    except NoAnswer as refusal:
+    except (NoAnswer, EmptyAnswer) as refusal:
         record = value if isinstance(value, dict) else {"messages": value}
         unanswered = {key: item for key, item in record.items() if normal_name(key) != "completion"}
-        as_pair = replace(fields, prompt=fields.messages or fields.prompt, messages=None)
+        # A chat may also end in an empty answer, which is answered again like any other.
+        as_pair = replace(fields, prompt=fields.messages or fields.prompt, messages=None, is_rated=True)
         try:
             return conversations_of(unanswered | {"completion": _PLACEHOLDER}, as_pair)
         except NoAnswer:
@@ -82,18 +90,23 @@ def _prompt_of_chat(record: Record, chat: Conversation, encoder: ChatEncoder) ->
     if chat.messages[-1]["role"] != "assistant":
         chat = replace(chat, messages=[*chat.messages, _PLACEHOLDER])
     *history, answer = chat.messages
-    asked = replace(chat, messages=[*history, _PLACEHOLDER], cut_off=frozenset()).up_to(len(history))
+    turn = len(history)
+    first_part, is_trained = chat.parts.get(turn, [(answer, True)])[0]
+    opening = "" if is_trained or "tool_calls" in first_part else first_part["content"]
+    stand_in = _PLACEHOLDER | {"content": opening + _PLACEHOLDER["content"]}
+    parts = {turn: [(_PLACEHOLDER | {"content": opening}, False), (stand_in, True)]} if opening else {}
+    asked = replace(chat, messages=[*history, stand_in], cut_off=frozenset(), parts=parts).up_to(turn)
     # Encoding gives the stop ids, and also checks that the template shows all of the prompt.
     example = encoder.encode(asked)[-1]
     reference: Any
     if "tool_calls" in answer:
         reference = answer
-    elif answer == _PLACEHOLDER:
+    elif answer == stand_in:
         reference = None
     else:
-        reference = answer["content"]
-    turns = [chat.extras.get(number, {}) | turn for number, turn in enumerate(history)]
-    return Prompt(record, encoder.prompt(asked, len(history)), example.stop_ids, turns, reference)
+        reference = answer["content"].removeprefix(opening)
+    turns = [chat.extras.get(number, {}) | message for number, message in enumerate(history)]
+    return Prompt(record, encoder.prompt(asked, turn), example.stop_ids, turns, reference, opening)
 
 
 def _fields_about_answer(value: Any) -> set[str]:

@@ -21,6 +21,14 @@ class NoAnswer(BadRecord):
     """The record is only a prompt, so it can be sampled from but not trained on."""
 
 
+class EmptyAnswer(BadRecord):
+    """An answer is empty. That is allowed only where something rates it as a bad one."""
+
+
+class NoPair(BadRecord):
+    """The record is sound, but says that neither of its answers is the better one."""
+
+
 @dataclass(frozen=True)
 class Record:
     """One item of a file, parsed but not yet interpreted."""
@@ -29,6 +37,7 @@ class Record:
     value: Any
     size: int  # This is about the number of characters in the record.
     problem: str | None = None  # If the record could not be parsed, this says why.
+    unpaired: str | None = None  # If the record is a scored reply that goes into no pair, this says why.
 
 
 def refusal_of(record: Record, cause: str) -> UserError:

@@ -162,7 +162,7 @@ class Rendering:
         functions = set()
         marked_tools = list(tools)
         for number, tool in enumerate(tools):
-            if isinstance(tool, dict) and "name" in tool.get("function", {}):
+            if isinstance(tool, dict) and "name" in (tool.get("function") or {}):
                 functions.add(number)
                 marked_tools[number] = with_function(tool, name=f"{tool['function']['name']}{mark(number)}")
         missing = functions - shown_marks(self.render(self.chat.messages, tools=marked_tools))

@@ -14,7 +14,7 @@ separate example, which ends with that answer.
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from finetune.data.records.accounting import ignoring
 from finetune.data.records.pieces import TAG, last_mark, marks_of, unmark
@@ -181,6 +181,33 @@ class Replies:
             return Reply(prompt, body, ends=False, rest="")
         return Reply(prompt, body + ending, ends=True, rest=rest)
 
+    def trained_spans(self, turn: int, reply: Reply) -> list[Span]:
+        """Return the stretches of a reply that are targets. That is all of it, unless some of its entries are masked.
+
+        An entry ends where the reply, rendered only up to that entry, parts from the whole reply.
+        """
+        parts = self.chat.parts.get(turn)
+        if not parts:
+            return [reply.span]
+        spans = []
+        start = len(reply.prompt)
+        for number, (message, is_trained) in enumerate(parts, 1):
+            is_last = number == len(parts)
+            end = reply.span.end if is_last else len(reply.prompt) + self._length_so_far(turn, message, reply)
+            if is_trained and end > start:
+                spans.append(Span(start, end, is_last and reply.ends))
+            start = max(start, end)
+        return spans
+
+    def _length_so_far(self, turn: int, message: Message, reply: Reply) -> int:
+        if not (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}):
+            return 0
+        so_far = replace(self.chat.up_to(turn), messages=[*self.chat.messages[:turn], message], cut_off=frozenset())
+        shorter = Replies(Rendering(self.template, so_far)).reply(turn).text
+        common = _common_prefix(shorter, reply.text)
+        is_in_own_text = "tool_calls" not in message and common.endswith(message["content"].strip())
+        return len(common if is_in_own_text else _UNFINISHED_TAG.sub("", common))
+
     def _guess_span(self, turn: int) -> Span | None:
         """Make the reply that a turn would be in a chat of two turns, and look for it in the whole chat's text."""
         try:
@@ -213,7 +240,7 @@ class Replies:
         guess_was_right: dict[str, bool] = {}
         for turn in reversed(turns):
             situation = self._situation(turn, last_question)
-            may_guess = len(turns) > _FEW_TURNS and guess_was_right.get(situation, True)
+            may_guess = len(turns) > _FEW_TURNS and not self.chat.parts and guess_was_right.get(situation, True)
             guess = self._guess_span(turn) if may_guess else None
             if guess and situation in guess_was_right:
                 whole_chat.spans.append(guess)
@@ -228,7 +255,7 @@ class Replies:
             if home is None:
                 home = _Draft(reply.prompt + reply.text + reply.rest, [])
                 drafts.append(home)
-            home.spans.append(reply.span)
+            home.spans.extend(reversed(self.trained_spans(turn, reply)))
             guess_was_right.setdefault(situation, guess == reply.span and home is whole_chat)
 
         used = [draft for draft in drafts if draft.spans]

@@ -25,6 +25,8 @@ INSIDE_ANSWERS = re.compile(r"think|thought|reason|tool|function|call|arg|answer
 Message = dict[str, Any]
 
 _GOOD_ID = re.compile(r"[A-Za-z0-9]{9}")  # Every template takes a call id of this form.
+_ANY_TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Za-z_]{3,20}\]")
+_OPENS_A_THOUGHT = re.compile(r"<[^<>\s]*(?:think|thought|channel)")
 _MATCHES_NOTHING = "(?!)"
 _ASK = {"role": "user", "content": "ask1"}
 _ANSWER = {"role": "assistant", "content": "say1"}
@@ -238,6 +240,30 @@ class Template:
         exchange = self._try(self.dialect, [_ASK, _ANSWER])
         continued = self._try(self.dialect, [_ASK, _ANSWER, _ASK | {"content": "ask2"}])
         return exchange, continued
+
+    @cached_property
+    def _around_a_question(self) -> tuple[str, str]:
+        """The text before a lone question, and the text after it, with the generation prompt."""
+        try:
+            before, _, after = self.render([_ASK], prompt=True).partition("ask1")
+        except BadRecord:
+            return "", ""
+        return before, after
+
+    def has_made(self, prompt: str, answer: str) -> bool:
+        """Return whether a prompt is text that this template has rendered already, and not a user's own words."""
+        _, after_question = self._around_a_question
+        # What follows the assistant's header depends on options, such as whether thinking is on.
+        hand_over = _OPENS_A_THOUGHT.split(after_question)[0].strip()
+        opens_with_a_tag = self.control.match(prompt.lstrip()) or _ANY_TAG.match(prompt.lstrip())
+        return bool(opens_with_a_tag and _ANY_TAG.search(hand_over) and hand_over in prompt + answer)
+
+    def with_start_token(self, prompt: str) -> str:
+        """Return a rendered prompt with one start token if this template writes one. Some tools take it off."""
+        start = self.tokenizer.bos_token
+        before_question, _ = self._around_a_question
+        is_missing = start and before_question.startswith(start) and not prompt.startswith(start)
+        return start + prompt if is_missing else prompt
 
     @cached_property
     def closes_turns(self) -> bool:

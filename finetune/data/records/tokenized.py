@@ -19,6 +19,7 @@ from finetune.support.files import digest
 
 _FROM_THE_TOKENIZER = ("token_type_ids", "special_tokens_mask", "word_ids")
 CHECKSUM = "sampled_as"  # `finetune generate` writes this field into its lines.
+SAMPLED_VERSION = 2
 _CHECKSUM_TOKENS = 256  # The checksum covers this many of the last tokens.
 _PROMPT_LENGTH = re.compile(r"(prompt|source|context)_len(gth)?|(response|answer|completion)_start\w*")
 
@@ -56,18 +57,27 @@ def is_tokenized(value: Any, fields: Fields) -> bool:
     return "text" not in record or any(may_mark_targets(name, item) for name, item in record.items())
 
 
-def checksum(record: dict[str, Any], ids: list[int], encoder: ChatEncoder) -> str:
+def checksum(record: dict[str, Any], ids: list[int], encoder: ChatEncoder, version: int = SAMPLED_VERSION) -> str:
     """Return a digest of a sampled record's text and of what its last tokens spell, to detect a change in either."""
     turns = parsed(record.get("messages") or [], "'messages'")
     texts = [(turn.get("content") or "") if isinstance(turn, dict) else "" for turn in turns]
+    if version > 1 and not turns:  # A record that is no chat has its text in these fields.
+        texts = [str(lowered(record, "a record").get(name, "")) for name in ("text", "completion")]
     spelt = encoder.backend.decode(ids[-_CHECKSUM_TOKENS:], skip_special_tokens=False)
-    return "v1-" + digest([texts, spelt])
+    return f"v{version}-{digest([texts, spelt])}"
 
 
 def _check_unedited(record: dict[str, Any], ids: np.ndarray, encoder: ChatEncoder) -> None:
-    if CHECKSUM in record and record[CHECKSUM] != checksum(record, ids.tolist(), encoder):
+    if CHECKSUM not in record:
+        return
+    versions = range(1, SAMPLED_VERSION + 1)
+    version = next((each for each in versions if str(record[CHECKSUM]).startswith(f"v{each}-")), None)
+    if not version:
+        raise BadRecord(f"its '{CHECKSUM}' is of a format that this release does not know. Upgrade long-finetune")
+    if record[CHECKSUM] != checksum(record, ids.tolist(), encoder, version):
+        text = "messages" if "messages" in record else "completion"
         raise BadRecord(
-            "its 'input_ids' no longer spell its 'messages': those were edited, or it was sampled with another "
+            f"its 'input_ids' no longer spell its '{text}': that was edited, or it was sampled with another "
             "tokenizer. To train on the text, add --ignore input_ids,mask,logprobs"
         )
 
@@ -119,7 +129,7 @@ def _check_unread(unread: dict[str, Any], fields: Fields) -> None:
                 f"its field '{name}' may say which tokens are targets. Give them as 'labels' or 'loss_mask', or go "
                 f"ahead without it: {ignoring(name)}"
             )
-    account_for([("its", name, item) for name, item in unread.items()], [], None, fields.ignored)
+    account_for([("its", name, item) for name, item in unread.items()], [], None, fields.ignored, fields.is_rated)
 
 
 def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder, was_sampled: bool) -> list[Example]:

@@ -23,6 +23,8 @@ from finetune.support.limits import levels
 
 # This is a Unicode non-character. Put inside a special token's text, it keeps the tokenizer from seeing that token.
 _BREAK = "\ufdd0"
+# This non-character stands in for an empty answer while a chat is rendered, so that the answer's place can be found.
+_NOTHING = "\ufdd1"
 _LONG_PROMPT = 4096  # Offsets are not tracked through a prompt if that saves more than this many characters.
 _LEAD_IN = 256  # Tracking then starts this many characters before the first reply.
 _ROUNDING_STEPS = 128  # `cut_middle` removes a multiple of the limit divided by this.
@@ -65,8 +67,8 @@ def _broken(value: Any, tokens: re.Pattern[str]) -> Any:
     """Return a JSON value with a `_BREAK` after the first character of each of the tokens in its texts."""
     if isinstance(value, dict):
         return {key: _broken(item, tokens) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_broken(item, tokens) for item in value]
+    if isinstance(value, list | tuple):
+        return type(value)(_broken(item, tokens) for item in value)
     if isinstance(value, str):
         return tokens.sub(lambda match: match[0][0] + _BREAK + match[0][1:], value)
     return value
@@ -80,6 +82,24 @@ def _tokens_spelt_in(chat: Conversation, tokens: re.Pattern[str]) -> set[str]:
             if isinstance(value, str):
                 spelt.update(tokens.findall(value))
     return spelt
+
+
+def _is_empty_answer(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and not message["content"].strip() and "tool_calls" not in message
+
+
+def _with_stand_ins(chat: Conversation) -> Conversation:
+    messages = [
+        each | {"content": each["content"] + _NOTHING} if _is_empty_answer(each) else each for each in chat.messages
+    ]
+    return replace(chat, messages=messages)
+
+
+def _without_stand_ins(text: str, spans: list[Span]) -> tuple[str, list[Span]]:
+    def moved(offset: int) -> int:
+        return offset - text.count(_NOTHING, 0, offset)
+
+    return text.replace(_NOTHING, ""), [Span(moved(span.start), moved(span.end), span.ends) for span in spans]
 
 
 class ChatEncoder:
@@ -163,6 +183,7 @@ class ChatEncoder:
             tools=_broken(chat.tools, turn_tokens),
             options=_broken(chat.options, turn_tokens),
             extras=_broken(chat.extras, turn_tokens),
+            parts=_broken(chat.parts, turn_tokens),
         )
 
     def _mark(self, text: str, spans: list[Span]) -> Example:
@@ -207,7 +228,12 @@ class ChatEncoder:
         text_positions = [position for position, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         added_before = probe.ids[: text_positions[0]]
         added_after = probe.ids[text_positions[-1] + 1 :]
-        ids = np.r_[added_before, tokenize(self.backend, text)[:, 0], added_after]
+        own_ids = tokenize(self.backend, text)[:, 0]
+        if own_ids[: len(added_before)].tolist() == added_before:  # The text spells its start token itself.
+            added_before = []
+        if added_after and own_ids[-len(added_after) :].tolist() == added_after:
+            added_after = []
+        ids = np.r_[added_before, own_ids, added_after]
         if self.tokenizer.eos_token_id not in (None, ids[-1]):
             ids = np.r_[ids, self.tokenizer.eos_token_id]
         ids = ids.astype(np.int32)
@@ -227,23 +253,63 @@ class ChatEncoder:
                     "follows. Add --split_turns to train such a turn as an example of its own, or --last_turn_only"
                 )
 
+    def _rendered_already(self, chat: Conversation) -> str | None:
+        """Return the whole prompt if the chat's one question is text that the template has made, and else None."""
+        template = self.template(bool(chat.tools))
+        *context, answer = chat.messages
+        question = context[-1] if context else answer
+        if self.special_tokens == "text" or question["role"] != "user":
+            return None
+        if not template.has_made(question["content"], answer["content"]):
+            return None
+        if len(context) > 1 or chat.tools or answer.keys() != {"role", "content"}:
+            raise BadRecord(
+                "its question already has the chat template, so no other turn, tool or reasoning can go with it. "
+                "Give the question as the user wrote it"
+            )
+        return template.with_start_token(question["content"])
+
+    def _after_rendered_prompt(self, prompt: str, chat: Conversation) -> Example:
+        """Tokenize a prompt that the template has made, and its answer, which gets an end token unless it has one."""
+        endings = self.template(with_tools=False).endings or [self.tokenizer.eos_token]
+        answer = chat.messages[-1]["content"]
+        ends = 1 not in chat.cut_off
+        if answer.rstrip().endswith((*endings, self.tokenizer.eos_token or endings[0])):
+            answer = answer.rstrip()
+        elif ends:
+            answer += endings[0]
+        example = self._mark(prompt + answer, [Span(len(prompt), len(prompt) + len(answer), ends)])
+        return replace(example, unused=chat.unused)
+
     def encode(self, chat: Conversation) -> list[Example]:
         """Return a conversation's example, and one more wherever the template later rewrites a turn or its prompt."""
         if chat.text is not None:
             return [replace(self._plain(chat.text), unused=chat.unused)]
+        if prompt := self._rendered_already(chat):
+            return [self._after_rendered_prompt(prompt, chat)]
         template = self.template(bool(chat.tools))
-        chat = self._guarded(chat)
+        has_empty_answer = any(map(_is_empty_answer, chat.messages))
+        chat = self._guarded(_with_stand_ins(chat) if has_empty_answer else chat)
         rendering = Rendering(template, chat)
         unused = chat.unused | rendering.check_context()
         turns = chat.trained_turns[-1:] if self.last_turn_only else chat.trained_turns
         self._check_answers(rendering, chat, turns)
-        return [replace(self._mark(text, spans), unused=unused) for text, spans in Replies(rendering).examples(turns)]
+        texts = Replies(rendering).examples(turns)
+        if has_empty_answer:
+            texts = [_without_stand_ins(text, spans) for text, spans in texts]
+        if not texts:
+            raise BadRecord("all of its answer is masked, so there is nothing to train")
+        return [replace(self._mark(text, spans), unused=unused) for text, spans in texts]
 
     def prompt(self, chat: Conversation, turn: int) -> np.ndarray:
-        """Return the ids [tokens] that a model is given before it writes a turn."""
-        template = self.template(bool(chat.tools))
-        so_far = self._guarded(chat).up_to(turn)
-        text = Replies(Rendering(template, so_far)).reply(turn).prompt
+        """Return the ids [tokens] that a model is given before it writes a turn, with any masked start of that turn."""
+        so_far = chat.up_to(turn)
+        text = self._rendered_already(so_far)
+        if text is None:
+            replies = Replies(Rendering(self.template(bool(chat.tools)), self._guarded(_with_stand_ins(so_far))))
+            reply = replies.reply(turn)
+            first_target = min((span.start for span in replies.trained_spans(turn, reply)), default=len(reply.prompt))
+            text = (reply.prompt + reply.text)[:first_target].replace(_NOTHING, "")
         return tokenize(self._backend_for(text), text)[:, 0].copy()
 
     def cut_middle(self, example: Example, limit: int) -> Example | None:

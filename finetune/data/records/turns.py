@@ -15,7 +15,7 @@ from typing import Any
 
 from finetune.data.records.accounting import WEIGHTS, ignoring
 from finetune.data.records.fields import COMPLETIONS, PROMPTS, as_number, is_empty, listed, lowered, normal_name, take
-from finetune.data.records.record import BadRecord
+from finetune.data.records.record import BadRecord, EmptyAnswer
 from finetune.data.records.tools import order_of_results, read_call
 from finetune.support.limits import text_size
 from finetune.support.text import is_valid
@@ -53,6 +53,9 @@ _SHORT_THOUGHT = 20  # Reasoning of at most this many characters may occur in an
 _MOST_FIELDS_OF_A_PART = 3  # An object with more fields in a tool's result is data, and not a typed part.
 
 
+Part = tuple[dict[str, Any], bool]
+
+
 @dataclass
 class Turn:
     """One turn of a chat.
@@ -62,12 +65,15 @@ class Turn:
         trained: False if the turn is only context.
         extras: The fields that we do not know. A template may know them.
         is_item: True if the turn may be one of several entries that make up a reply.
+        parts: Set if only some of the turn is trained. It has the message as it stood after each of the entries that
+            make it up, and whether that entry is trained.
     """
 
     message: dict[str, Any]
     trained: bool = True
     extras: dict[str, Any] = field(default_factory=dict)
     is_item: bool = False
+    parts: list[Part] = field(default_factory=list)
 
 
 def _text_of(part: Any, what: str) -> str:
@@ -329,8 +335,6 @@ def _is_one_reply(first: Turn, second: Turn, results_follow: bool) -> bool:
     """
     if first.message["role"] != "assistant" or second.message["role"] != "assistant":
         return False
-    if first.trained != second.trained:
-        return False
     second_has_text = second.message["content"].strip()
     if "tool_calls" in first.message:
         return results_follow or not second_has_text
@@ -347,21 +351,30 @@ def _results_follow(turns: list[Turn], start: int) -> bool:
     return False
 
 
-def _extend_reply(reply: Turn, more: Turn) -> None:
+def _extend_reply(reply: Turn, more: Turn, separator: str = "\n\n") -> None:
+    """Add a later entry to a reply. The reply is trained if any of its entries is."""
+    if not reply.parts and reply.trained != more.trained:
+        reply.parts.append((dict(reply.message), reply.trained))
     for key in ("content", "reasoning_content"):
         if key in more.message:
             texts = (reply.message.get(key), more.message[key])
-            reply.message[key] = "\n\n".join(filter(None, texts))
+            reply.message[key] = separator.join(filter(None, texts))
     if "tool_calls" in more.message:
         reply.message["tool_calls"] = reply.message.get("tool_calls", []) + more.message["tool_calls"]
     reply.extras |= more.extras
+    reply.trained |= more.trained
+    if reply.parts:
+        reply.parts.append((dict(reply.message), more.trained))
 
 
-def _joined(turns: list[Turn]) -> list[Turn]:
-    """Merge the entries that make up one reply."""
+def _joined(turns: list[Turn], prompt_turns: int) -> list[Turn]:
+    """Merge the entries that make up one reply. The prompt, which is the first turns, may end in that reply's start."""
     joined: list[Turn] = []
     for index, turn in enumerate(turns):
-        if joined and _is_one_reply(joined[-1], turn, _results_follow(turns, index)):
+        is_continued = index == prompt_turns > 0 and joined[-1].message["role"] == turn.message["role"] == "assistant"
+        if is_continued and "tool_calls" not in joined[-1].message:
+            _extend_reply(joined[-1], turn, separator="")
+        elif joined and _is_one_reply(joined[-1], turn, _results_follow(turns, index)):
             _extend_reply(joined[-1], turn)
         else:
             joined.append(turn)
@@ -381,15 +394,31 @@ def _order_results(turns: list[Turn], caller: int) -> None:
         turns[start:stop] = [results[index] for index in order]
 
 
-def read_turns(values: list[Any], ignored: frozenset[str], context: int = 0) -> list[Turn]:
-    """Read a chat's entries into turns. The first `context` entries are not trained."""
-    turns = []
+def gist_of(value: Any, ignored: frozenset[str]) -> list[tuple[str, str, str]]:
+    """Return who speaks in one entry, what they say and what they call, in a form that no spelling changes."""
+    messages = [turn.message for turn in _read_turn(value, "a turn", ignored)]
+    return [
+        (each["role"], " ".join(each["content"].split()), str([x["function"] for x in each.get("tool_calls", ())]))
+        for each in messages
+    ]
+
+
+def read_turns(values: list[Any], ignored: frozenset[str], context: int = 0, may_be_empty: bool = False) -> list[Turn]:
+    """Read a chat's entries into turns.
+
+    Args:
+        context: This many entries, from the first, are the prompt and are not trained.
+        may_be_empty: If True, an answer may be empty.
+    """
+    turns: list[Turn] = []
+    prompt_turns = 0
     for number, value in enumerate(values, 1):
         for turn in _read_turn(value, f"turn {number}", ignored):
             if number <= context:
                 turn.trained = False
+                prompt_turns += 1
             turns.append(turn)
-    turns = _joined(turns)
+    turns = _joined(turns, prompt_turns)
 
     for index, turn in enumerate(turns):
         message = turn.message
@@ -397,9 +426,10 @@ def read_turns(values: list[Any], ignored: frozenset[str], context: int = 0) -> 
             _order_results(turns, index)
             if "text_beside_calls" in ignored:
                 message["content"] = ""
-        elif message["role"] in ("user", "assistant") and not message["content"].strip():
-            kind = "question" if message["role"] == "user" else "answer"
-            raise BadRecord(f"turn {index + 1} is an empty {kind}")
+        elif message["role"] == "user" and not message["content"].strip():
+            raise BadRecord(f"turn {index + 1} is an empty question")
+        elif message["role"] == "assistant" and not message["content"].strip() and not may_be_empty:
+            raise EmptyAnswer(f"turn {index + 1} is an empty answer")
         if "calls" in ignored:
             removed_calls = message.pop("tool_calls", None)
             if removed_calls and not message["content"].strip():

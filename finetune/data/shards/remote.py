@@ -1,5 +1,6 @@
 """This module fetches remote shards whole into the cache, with the downloaders of mosaicml-streaming."""
 
+import tempfile
 import time
 import urllib.parse
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from finetune.data.shards.listing import MANIFEST, read_index
 from finetune.support.console import log
 from finetune.support.errors import UserError, first_line
+from finetune.support.files import digest, read_json, write_text
 from finetune.support.store import KeyedStore, existing
 
 TRIES = 4
@@ -29,15 +31,17 @@ def _is_missing(error: Exception) -> bool:
     return isinstance(error, FileNotFoundError) or 404 in statuses
 
 
-def _download(downloader: Any, url: str, path: Path, size: int | None = None, optional: bool = False) -> None:
-    """Download one file, in up to `TRIES` tries. The file appears at `path` only once it is whole.
+def _download(
+    downloader: Any, url: str, path: Path, size: int | None = None, optional: bool = False, tries: int = TRIES
+) -> None:
+    """Download one file, in up to `tries` tries. The file appears at `path` only once it is whole.
 
     Args:
         size: The bytes that the file must have, if they are known.
         optional: If True, a file that does not exist is no error.
     """
     partial = path.with_name(f".{path.name}.partial")
-    for attempt in range(TRIES):
+    for attempt in range(tries):
         try:
             partial.unlink(missing_ok=True)
             downloader.download(url, str(partial))
@@ -48,7 +52,7 @@ def _download(downloader: Any, url: str, path: Path, size: int | None = None, op
         except Exception as error:  # Each cloud's client raises other classes.
             if optional and _is_missing(error):
                 return
-            if _is_missing(error) or attempt == TRIES - 1:
+            if _is_missing(error) or attempt == tries - 1:
                 raise UserError(
                     f"Cannot download {url}: {first_line(error)}\nCheck the address and your credentials. "
                     "Where nodes have no network, `finetune submit` or `finetune inspect` fetches the shards first."
@@ -56,7 +60,7 @@ def _download(downloader: Any, url: str, path: Path, size: int | None = None, op
             time.sleep(2**attempt)
 
 
-def _download_all(url: str, folder: Path) -> None:
+def _downloader(url: str) -> Any:
     try:
         from streaming.base.storage.download import CloudDownloader
     except ImportError as error:
@@ -65,9 +69,13 @@ def _download_all(url: str, folder: Path) -> None:
             "In the checkout, run: pip install '.[streaming]'"
         ) from None
     try:
-        downloader = CloudDownloader.get(url)
+        return CloudDownloader.get(url)
     except ValueError as error:
         raise UserError(f"{error}. Use a folder, or an address such as s3://, gs:// or hf://.") from None
+
+
+def _download_all(url: str, folder: Path) -> None:
+    downloader = _downloader(url)
     log.warning(f"Downloading {url} to {folder}")
     _download(downloader, f"{url}/index.json", folder / "index.json")
     _download(downloader, f"{url}/{MANIFEST}", folder / MANIFEST, optional=True)
@@ -78,8 +86,25 @@ def _download_all(url: str, folder: Path) -> None:
     downloader.clean_up()
 
 
-def fetch_remote(url: str, cache: Path) -> Path:
-    """Return the folder with a remote dataset's local copy. Once the copy is whole, the network is not asked again."""
+def _listing(folder: Path) -> str:
+    """Return a name for what a dataset's index and manifest say."""
+    return digest([read_json(folder / name) for name in ("index.json", MANIFEST) if (folder / name).exists()])
+
+
+def _listing_at_source(url: str) -> str:
+    downloader = _downloader(url)
+    with tempfile.TemporaryDirectory() as folder:
+        _download(downloader, f"{url}/index.json", Path(folder, "index.json"), tries=1)
+        _download(downloader, f"{url}/{MANIFEST}", Path(folder, MANIFEST), optional=True, tries=1)
+        return _listing(Path(folder))
+
+
+def fetch_remote(url: str, cache: Path, refresh: bool = False) -> Path:
+    """Return the folder with the newest local copy of a remote dataset.
+
+    With `refresh`, the source is asked whether the dataset has changed. A changed one gets a new folder, since a run
+    may still be reading the old one.
+    """
     parts = urllib.parse.urlsplit(url)
     if parts.password or parts.query:
         raise UserError(
@@ -88,6 +113,17 @@ def fetch_remote(url: str, cache: Path) -> Path:
         )
     url = url.rstrip("/")
     store = KeyedStore(cache / "remote")
-    folder = store.path(url)
-    store.get(url, "/.complete", lambda _: _download_all(url, folder), existing)
+    newest = store.path(url, ".newest")  # This file holds the listing of the newest copy, unless that is the first.
+    key = [url, newest.read_text()] if newest.exists() else url
+    if refresh and store.path(key, "/.complete").exists():
+        try:
+            listing = _listing_at_source(url)
+        except UserError as error:
+            log.warning(f"The copy of {url} in the cache is used, though it may be outdated. {first_line(error)}")
+        else:
+            key = key if listing == _listing(store.path(key)) else [url, listing]
+    folder = store.path(key)
+    store.get(key, "/.complete", lambda _: _download_all(url, folder), existing)
+    if key != url and refresh:
+        write_text(newest, key[1])
     return folder

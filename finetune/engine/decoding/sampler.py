@@ -4,6 +4,7 @@ It sorts the prompts, so that those with a common opening are decoded in one bat
 generator, so its draws do not depend on what shares its batch.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,9 @@ from torch import Tensor
 from finetune.batching.trees import common_length
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.support.devices import to_device
+from finetune.support.errors import UserError
 
+_COLDEST = 1e-6  # Below this temperature, decoding is greedy. The logits would otherwise overflow.
 _MOST_SEQUENCES = 64
 _MOST_TOKENS = 2**16  # A batch's sequences together hold at most this many tokens beyond their common opening.
 
@@ -28,6 +31,17 @@ class Sampling:
     temperature: float = 0.0  # At 0, decoding is greedy.
     top_p: float = 1.0
     vocabulary: int | None = None  # The tokenizer's size. A model may have more weight rows, which spell nothing.
+    stop_strings: tuple[str, ...] = ()  # A reply also ends with the token that completes one of these.
+
+    def ends_in_stop_string(self, ids: list[int], backend: Any, length: int | None = None) -> bool:
+        """Return whether a stop string lies in the last few of a reply's first `length` tokens."""
+        if not self.stop_strings:
+            return False
+        length = length or len(ids)
+        # Each token spells at least a byte. One more is read, since a decoder may drop the first one's space.
+        reach = 1 + max(len(stop.encode()) for stop in self.stop_strings)
+        tail = backend.decode(ids[max(0, length - reach) : length], False)
+        return any(stop in tail for stop in self.stop_strings)
 
 
 @dataclass(frozen=True)
@@ -41,11 +55,12 @@ class Request:
 class Reply:
     ids: list[int] = field(default_factory=list)  # These include the token that ended the reply.
     logprobs: list[float] = field(default_factory=list)  # These are the model's, before temperature and top_p.
-    cut_off: bool = True  # True unless a stop token ended the reply.
+    cut_off: bool = True  # True unless a stop token or a stop string ended the reply.
+    has_end_token: bool = True  # False if a reply that is not cut off ends in its own text.
 
     def text(self, backend: Any) -> str:
         """Decode the reply without its stop token. Other special tokens stay."""
-        ids = self.ids if self.cut_off else self.ids[:-1]
+        ids = self.ids[:-1] if self.has_end_token and not self.cut_off else self.ids
         return str(backend.decode(ids, False))
 
     @property
@@ -61,13 +76,20 @@ class Reply:
         }
 
 
+def not_a_number() -> UserError:
+    return UserError(
+        "The model gives NaN, so its weights are damaged or its training has diverged. Take an earlier checkpoint. "
+        "If it ran in bf16, try float32."
+    )
+
+
 def _choose(logits: Tensor, draws: list[float], sampling: Sampling) -> Tensor:
     """Choose each sequence's token: the one at which the running sum of its probabilities passes its draw.
 
     `logits` is (sequences, vocabulary), and `draws` has a number from [0, 1) for each sequence.
     """
     logits = logits[:, : sampling.vocabulary]
-    if not sampling.temperature:
+    if sampling.temperature < _COLDEST:
         return logits.argmax(1)
     chances = (logits / sampling.temperature).softmax(1)
     order = None
@@ -77,7 +99,7 @@ def _choose(logits: Tensor, draws: list[float], sampling: Sampling) -> Tensor:
         chances = chances * (chances.cumsum(1) - chances < sampling.top_p)
     sums = chances.cumsum(1, dtype=torch.float64)
     thresholds = sums[:, -1:] * to_device(draws, sums.device)[:, None]
-    chosen = torch.searchsorted(sums, thresholds, right=True)
+    chosen = torch.searchsorted(sums, thresholds, right=True).clamp_(max=sums.shape[1] - 1)  # NaN would give one more.
     if order is not None:
         chosen = order.gather(1, chosen)
     return chosen[:, 0]
@@ -87,6 +109,7 @@ def _choose(logits: Tensor, draws: list[float], sampling: Sampling) -> Tensor:
 class Sampler:
     cache: PrefixCache
     sampling: Sampling
+    backend: Any = None  # The tokenizer's backend, which stop strings need.
     # Ranks that run one model together use this to agree on each step's tokens.
     agree: Callable[[list[int]], list[int]] = list
 
@@ -138,12 +161,17 @@ class Sampler:
             scores = logits.log_softmax(1).gather(1, chosen[:, None])[:, 0]
             # Tokens and scores are read back together, so that the host waits only once in each step.
             local_tokens, logprobs = torch.stack([chosen.double(), scores.double()]).tolist()
+            if not all(map(math.isfinite, logprobs)):
+                raise not_a_number()
             tokens = self.agree([int(token) for token in local_tokens])
             for number, token, logprob in zip(unfinished, tokens, logprobs, strict=True):
                 reply = replies[number]
                 reply.ids.append(token)
                 reply.logprobs.append(logprob)
                 reply.cut_off = token not in requests[number].stop_ids
+                if reply.cut_off and self.sampling.ends_in_stop_string(reply.ids, self.backend):
+                    reply.cut_off = False
+                    reply.has_end_token = False
             kept = np.flatnonzero([replies[number].cut_off for number in unfinished])
             is_at_limit = len(replies[unfinished[0]].ids) == self.sampling.max_new_tokens
             if not len(kept) or is_at_limit:

@@ -10,6 +10,7 @@ from torch import Tensor
 from finetune.batching.microbatch import Document
 from finetune.batching.step import Step, Work
 from finetune.config.recipe import Recipe
+from finetune.data.shards.mixture import Dataset
 from finetune.engine.decoder import Predictions
 from finetune.engine.head import Head
 from finetune.support.errors import UserError
@@ -18,11 +19,18 @@ from finetune.support.measure import Better, Measure
 StepLoss = Tensor | tuple[Tensor, dict[str, Any]]  # A step's loss is a scalar, which may come with metrics.
 
 
+# A setting with this in its field's metadata is left out of a run's identity while it has its default.
+UNRECORDED_AT_DEFAULT = "unrecorded at its default"
+
+
 class Student(Protocol):
     """What an objective may ask of the model that trains. All ranks ask together, and get the same answers."""
 
     def losses(self, step: Step) -> np.ndarray:
         """Return the cross-entropy of every target of `step.documents` under the present weights, as (targets,)."""
+
+    def score(self, step: Step, states: bool = False, temperature: float = 1.0) -> np.ndarray:
+        """Return the log-probability of every target in turn, from logits that are divided by `temperature`."""
 
     def arrange(self, documents: list[Document]) -> Step:
         """Plan a step of other documents, or of the same ones with other targets or weights."""
@@ -46,6 +54,7 @@ class SecondModel:
     gives_states: bool = False  # If True, a target's score is its last hidden state, and not its log-probability.
     # This function gets a document's columns, and says whether the document needs scores.
     is_wanted: Callable[[dict[str, Any]], bool] = lambda _columns: True
+    temperature: float = 1.0  # Its logits are divided by this.
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,7 @@ class Objective:
             a column in which coupled documents agree. The fewer are coupled, the fewer micro-batches run twice.
         second_model: A model that scores the data once before training, such as a teacher or a reference.
         second_head: The head of a second model that gives hidden states. The run sets it before it calls `begin`.
+        settled: What the objective has decided from the starting model. The loop sets it.
         scores_first: Whether `prepare` runs the whole step forward, which `finetune plan` then counts.
 
     Example:
@@ -93,6 +103,7 @@ class Objective:
     second_model: SecondModel | None = None
     second_head: Head | None = None
     scores_first = False
+    settled: dict[str, Any] | None = None
 
     def check_recipe(self, recipe: Recipe) -> None:
         """Raise a `UserError` if the objective cannot work with its settings or with the recipe. Return nothing.
@@ -107,6 +118,21 @@ class Objective:
             ...     if not recipe.token_scaled_loss:
             ...         raise UserError("This objective takes its own mean. Set token_scaled_loss true.")
         """
+
+    def meet_data(self, datasets: list[Dataset], recipe: Recipe, is_new_run: bool) -> None:
+        """Take note of the training data, and refuse what a run must not begin with. Resolving a run calls this."""
+
+    def settle(self, step: Step, student: Student) -> dict[str, Any] | None:
+        """Check the starting model against a step, and return what that has decided, or None to be asked again.
+
+        The loop stores the result in each checkpoint, and sets it as `settled`.
+        """
+        return {}
+
+    @property
+    def logit_temperature(self) -> float:
+        """The logits are divided by this before `step_loss` gets their log-probabilities."""
+        return 1.0
 
     def begin(self) -> None:
         """Set up whatever the objective needs during training. This takes no arguments, and returns nothing.

@@ -13,13 +13,14 @@ from finetune.batching.microbatch import Document
 from finetune.config.recipe import Recipe
 from finetune.data.records.accounting import rates_the_answer
 from finetune.data.shards.mixture import Dataset
-from finetune.learner.objectives.base import ColumnAdvice, Objective, StepLoss
+from finetune.learner.objectives.base import UNRECORDED_AT_DEFAULT, ColumnAdvice, Objective, StepLoss
 from finetune.learner.objectives.distill import Distill
 from finetune.learner.objectives.dpo import Dpo
 from finetune.learner.objectives.policy_gradient import PolicyGradient
 from finetune.learner.objectives.selective import Selective
 from finetune.support.errors import UserError, nearest
 from finetune.support.imports import imported
+from finetune.support.source import code_fingerprint
 
 BUILT_IN: dict[str, type[Objective]] = {
     "sft": Objective,
@@ -46,8 +47,12 @@ def _keys_of(name: str) -> list[str]:
     """Return the recipe keys that an objective takes. A built-in one declares them as the fields of its class."""
     if name not in BUILT_IN:
         return ["objective_args"]
+    return [each.name for each in _fields_of(name)]
+
+
+def _fields_of(name: str) -> tuple[dataclasses.Field[Any], ...]:
     kind = BUILT_IN[name]
-    return [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    return dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
 
 
 def objective_settings(recipe: Recipe) -> dict[str, Any]:
@@ -55,7 +60,17 @@ def objective_settings(recipe: Recipe) -> dict[str, Any]:
     if recipe.objective_name not in BUILT_IN:
         return recipe.objective_args
     values = {key: getattr(recipe, key) for key in _keys_of(recipe.objective_name)}
+    for each in _fields_of(recipe.objective_name):
+        if each.metadata.get(UNRECORDED_AT_DEFAULT) and values[each.name] == each.default:
+            del values[each.name]
     return {key: value for key, value in values.items() if value not in (None, [])}
+
+
+def objective_code(objective: Objective) -> str | None:
+    """Return a fingerprint of the code of a user's objective, or None for a built-in one."""
+    if isinstance(objective, Function):
+        return code_fingerprint(getattr(objective.function, "func", objective.function))
+    return None if type(objective) in BUILT_IN.values() else code_fingerprint(type(objective))
 
 
 def _refuse_idle_keys(recipe: Recipe) -> None:

@@ -4,8 +4,9 @@ Each target's loss follows from its rollout's advantage, and from the ratio of i
 model which sampled it. The rollouts of a task share their prompt, so it is computed once.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +16,9 @@ from torch import Tensor
 from finetune.batching.microbatch import Document
 from finetune.batching.step import Step
 from finetune.config.recipe import Recipe
+from finetune.data.shards.mixture import Dataset
 from finetune.learner.objectives.base import (
+    UNRECORDED_AT_DEFAULT,
     ColumnAdvice,
     Objective,
     Prepared,
@@ -24,9 +27,17 @@ from finetune.learner.objectives.base import (
     Student,
     check_loss_types,
 )
+from finetune.support.console import log
 from finetune.support.errors import UserError
 
 POLICY_LOSSES = ("dapo", "cispo", "importance_sampling")
+
+_CISPO_CAP = 5.0
+# Fresh replies differ from the model by rounding alone, which gives a distance of about 0.001 in bf16.
+_FAR_DISTANCE = 0.02
+_FAR_SHARE = 0.1  # Rollouts are also far if this share of their targets has a ratio beyond 0.8 to 1.25.
+_FAR_LOG_RATIO = math.log(1.25)
+_LARGEST_LOG_RATIO = 3  # In the check, a few wild targets must not decide the mean.
 
 
 def _has_a_gradient(columns: dict[str, Any]) -> bool:
@@ -38,12 +49,16 @@ class PolicyGradient(Objective):
     """A loss on rollouts with advantages.
 
     `dapo` clips the ratio to between 1 - `epsilon` and 1 + `epsilon_high`, and `cispo` caps it at `epsilon_high`.
-    Without an `epsilon_high`, both use `epsilon` in its place.
+
+    A sampler's stored log-probabilities are either the model's own, or were taken after its temperature. Before the
+    first step, `settle` finds out which: it tries each temperature that the data states, on the starting model. If
+    none fits, the rollouts came from another model, and the run stops.
     """
 
     loss_type: Sequence[str] = ("dapo",)
     epsilon: float = 0.2
     epsilon_high: float | None = None
+    temperature: float = field(default=1.0, metadata={UNRECORDED_AT_DEFAULT: True})
     columns = ("advantage",)
     column_advice: ClassVar = {
         "advantage": ColumnAdvice(
@@ -55,12 +70,60 @@ class PolicyGradient(Objective):
     lower_is_better = ("clipped_share", "sampler_distance")
     independent_of_settings = ("sampler_distance",)
     terms = "document"
-    second_model = SecondModel("sampler", is_wanted=_has_a_gradient)
+
+    def __post_init__(self) -> None:
+        self.second_model = SecondModel("sampler", is_wanted=_has_a_gradient, temperature=self.temperature)
+        self._possible_temperatures: list[float] = []  # This is empty if the data stores no log-probabilities.
+        self._may_be_off_policy = False
 
     def check_recipe(self, recipe: Recipe) -> None:
         check_loss_types("policy_gradient", self.loss_type, POLICY_LOSSES)
         if len(self.loss_type) > 1:
             raise UserError("policy_gradient takes one loss_type. Remove the others.")
+
+    def meet_data(self, datasets: list[Dataset], recipe: Recipe, is_new_run: bool) -> None:
+        if is_new_run and self.loss_type[0] == "cispo" and (self.epsilon_high or _CISPO_CAP) <= 1:
+            raise UserError(
+                f"cispo caps every ratio at epsilon_high, and {self.epsilon_high:g} would cap even those of fresh "
+                "replies. Set it above 1, such as --epsilon_high 5"
+            )
+        self._may_be_off_policy = "off_policy" in recipe.allow
+        if any("sampler" in dataset.index.columns for dataset in datasets):
+            manifests = [manifest for dataset in datasets for manifest in dataset.shards.manifests()]
+            stated = {value for manifest in manifests for value in manifest.get("sampler_temperatures", ())}
+            self._possible_temperatures = [1.0, *sorted(stated - {1})] if self.temperature == 1 else [self.temperature]
+
+    def settle(self, step: Step, student: Student) -> dict[str, Any] | None:
+        temperatures = self._possible_temperatures
+        if not temperatures or (self._may_be_off_policy and len(temperatures) == 1):
+            return {}
+        rollouts = self.likely_kept(step.documents)
+        if not rollouts:
+            return None
+        stored = np.concatenate([np.broadcast_to(each.columns["sampler"], len(each.targets)) for each in rollouts])
+        arranged = student.arrange(rollouts)
+        fits = []
+        for temperature in temperatures:
+            log_ratios = student.score(arranged, temperature=temperature) - stored
+            log_ratios = log_ratios.clip(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+            distance = np.mean(np.expm1(log_ratios) - log_ratios)
+            fits.append((distance, np.mean(np.abs(log_ratios) > _FAR_LOG_RATIO), temperature))
+        distance, far_share, temperature = min(fits)
+        if (distance > _FAR_DISTANCE or far_share > _FAR_SHARE) and not self._may_be_off_policy:
+            raise UserError(
+                f"The starting model is far from the sampler whose logprobs the data holds: their distance is "
+                f"{distance:.3f}, and {far_share:.0%} of the first step's targets are over a fifth off. Either the "
+                "server ran other weights, such as a base without its adapter, or the logprobs were taken after a "
+                "temperature or a top_p. For a temperature, give it as --temperature. If the rollouts are meant to "
+                "come from another model, add --allow off_policy"
+            )
+        if temperature != self.temperature:
+            log.info(f"The data's logprobs were taken at the temperature {temperature:g}, so the loss uses it too.")
+        return {"temperature": temperature}
+
+    @property
+    def logit_temperature(self) -> float:
+        return float((self.settled or {}).get("temperature", self.temperature))
 
     def likely_kept(self, documents: list[Document]) -> list[Document]:
         return [document for document in documents if _has_a_gradient(document.columns)]
@@ -79,7 +142,7 @@ class PolicyGradient(Objective):
         advantage = by_target([document.columns["advantage"] for document in documents])
         sampler = by_target([document.columns["sampler"] for document in documents])
         policy = torch.cat(log_probs).double()
-        high = self.epsilon_high or self.epsilon
+        high = self.epsilon_high or (_CISPO_CAP if self.loss_type[0] == "cispo" else self.epsilon)
         ratio = (policy - sampler).exp()
         match self.loss_type[0]:
             case "cispo":

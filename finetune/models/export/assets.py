@@ -111,9 +111,9 @@ def _peft_settings(spec: ModelSpec, stock: Any) -> dict[str, Any]:
     settings: dict[str, Any] = spec.adapter.resolved | {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
     settings["target_modules"] = target_modules(spec.adapter, layers_of(stock))
     if spec.is_multimodal and settings["target_modules"]:
-        # A pattern matches neither the vision tower, nor a class that has none.
-        tails = "|".join(re.escape(name.removeprefix("model.")) for name in settings["target_modules"])
-        settings["target_modules"] = rf"model\.language_model\.(.*\.)?({tails})"
+        # Whole names match neither the vision tower, nor a class that has none. SGLang takes no pattern.
+        adapted = [name for name, module in lora_modules(stock).items() if not hasattr(module, "parameter_name")]
+        settings["target_modules"] = [_name_in_own_class(spec, name) for name in adapted]
         for key in settings.keys() & PATTERNS:
             settings[key] = {_name_in_own_class(spec, name): value for name, value in settings[key].items()}
     if settings.pop("use_rslora", False):  # Some servers ignore the flag, so it is folded into alpha.

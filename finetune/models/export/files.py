@@ -257,6 +257,9 @@ def model_damage(folder: Path, thorough: bool = False) -> str | None:
             safe_open(folder / adapters.WEIGHTS, "pt")
             if (folder / LINKED_BASE / RECORD).exists():
                 return model_damage(folder / LINKED_BASE, thorough)
+            named_base = Path(str(read_json(folder / adapters.CONFIG).get("base_model_name_or_path")))
+            if named_base == folder.resolve() / LINKED_BASE and not named_base.is_dir():
+                return f"{LINKED_BASE}/ is missing"
         else:
             WeightFiles(folder)
     except (UserError, SafetensorError, OSError):

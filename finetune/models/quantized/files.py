@@ -135,6 +135,11 @@ def find_quantized(settings: dict[str, Any] | None, shapes: Shapes, read: Read) 
         if method == "fp8" and stored.endswith("_scale_inv"):
             key = stored.removesuffix("_scale_inv")
             weights[key] = _fp8(key, shapes, read, settings)
+        elif method == "fp8" and stored.endswith(".weight_scale"):
+            raise UserError(
+                f"The model has {stored}, so it is in an older form of FP8, which is not read. Take its release in "
+                "bf16, or one in block FP8."
+            )
         elif method == "mxfp4" and stored.endswith("_blocks"):
             key = stored.removesuffix("_blocks")
             weights[key] = _mxfp4(key, shapes, read)

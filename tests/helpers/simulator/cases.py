@@ -69,6 +69,8 @@ class Bench:
         return self._made("chats.jsonl", lambda path: tiny.write_jsonl(path, tiny.book_chats(1, 3)))
 
     def recipe(self, folder, kind="llama", rows=None, **changes):
+        if changes.get("objective") == "policy_gradient":  # The rollouts' log-probabilities are made up.
+            changes["allow"] = "off_policy"
         if changes.get("objective") in plain_objectives.KINDS:
             rows = changes["objective"]
         shards = self.shards(rows or ("marked" if "alora_invocation_string" in changes else "books"))
