@@ -6,8 +6,8 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.cli.flags import RecordFlags, count, mapping
-from finetune.cli.schema import REQUIRED, argument, flag, switch
+from finetune.config.data_flags import RecordFlags
+from finetune.config.flags import REQUIRED, argument, count, flag, mapping, switch
 from finetune.support.launch import Launch
 
 if TYPE_CHECKING:
@@ -57,12 +57,14 @@ class AskingFlags(RecordFlags):
     def inputs(self) -> "Inputs":
         """Open the data. Where the flags name no field, use the one that `pack` was given."""
         from finetune.data.files.inputs import Inputs
+        from finetune.data.options import fields_of
 
         as_packed = self._pack_manifest().get("settings", {}).get("fields", {})
-        return Inputs([self.data], self.split, self.fields().beside(as_packed))
+        return Inputs([self.data], self.split, fields_of(self).beside(as_packed))
 
     def held_out(self, inputs: "Inputs") -> "HeldOut":
         """Read the records. The flags come first, and what they leave open is read as `pack` read it."""
+        from finetune.data.options import given_template
         from finetune.data.records.template import TEMPLATE_DATE
         from finetune.evaluation.questions import HeldOut
 
@@ -74,7 +76,7 @@ class AskingFlags(RecordFlags):
             name=self.data,
             records=list(itertools.islice(inputs, self.limit)),
             fields=inputs.fields,
-            template=self.template_text(),
+            template=given_template(self),
             today=self.template_date or (date.fromisoformat(template["date"]) if template else TEMPLATE_DATE),
             last_turn_only=self.last_turn_only or packed.get("last_turn_only", False),
             special_tokens=self.special_tokens or packed.get("special_tokens", "refuse"),

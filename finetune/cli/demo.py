@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune import cli
-from finetune.cli.flags import count
-from finetune.cli.schema import Parser, flag
+from finetune.cli.schema import Parser
+from finetune.config.flags import count, flag
 from finetune.support.console import say
 from finetune.support.errors import RunError, UserError
 

@@ -5,8 +5,9 @@ import sys
 from dataclasses import asdict, dataclass
 
 from finetune.cli.flags import print_json
-from finetune.cli.schema import Parser, RecipeFlags, switch
+from finetune.cli.schema import Parser, RecipeFlags
 from finetune.cluster.doctor import check_installation, check_machine, check_recipe
+from finetune.config.flags import switch
 from finetune.support.launch import detect_launch
 
 _MORE = "Run it under your launcher to try the network. Takes --recipe and the flags of `train`."

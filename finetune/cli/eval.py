@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.cli.asking import AskingFlags, meet, shared_work
-from finetune.cli.flags import count, field_names, number, print_json
+from finetune.cli.flags import print_json
 from finetune.cli.ranks import exiting_on_failure, reporting_mistakes_once
-from finetune.cli.schema import Parser, argument, flag, switch
+from finetune.cli.schema import Parser
+from finetune.config.flags import argument, count, flag, number, switch
 from finetune.support.console import command, log, say, set_console
 from finetune.support.errors import UserError
 from finetune.support.files import digest
@@ -30,7 +31,10 @@ def _pattern(text: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Options(AskingFlags):
     model: str = argument("a run, a sweep's folder, a checkpoint, a model's or an adapter's folder, or a Hub name")
-    base_model: str | None = flag("a second model to evaluate, for comparison")
+    data: str = flag(
+        "the records, in any form that `pack` reads (default: the run's held-out ones)", "", metavar="FILE"
+    )
+    base_model: str | None = flag("a second model, for comparison (default without --data: the run's starting model)")
     answer_pattern: str | None = flag(
         "a regex that picks out the answer (default: <answer> tags, or all)", read=_pattern
     )
@@ -102,6 +106,29 @@ def _model_names(name: str) -> tuple[list[str], bool]:
     return [str(run) for run, state in states.items() if state == "finished"], True
 
 
+def _with_the_runs_own(options: Options, name: str) -> Options:
+    """Without `--data`, take the records that a run held out, and compare with the model that it started from."""
+    from finetune.run.folder import RunFolder
+    from finetune.support.hub import fetch
+
+    path = Path(name).expanduser()
+    run = RunFolder(path) if RunFolder(path).is_run() else RunFolder(path.parent)  # A checkpoint lies in its run.
+    records = run.held_out_records() if path.is_dir() else None
+    if not records:
+        raise UserError(f"{name} is not a run with held-out records. Name the records with --data FILE.")
+    started = run.metadata().get("started_from") or {}
+    base = options.base_model or started.get("model")
+    if (
+        not options.base_model
+        and base
+        and base == started.get("base")
+        and not Path(base).exists()
+        and started.get("commit")
+    ):
+        base = str(fetch(base, started["commit"], weights=True))
+    return replace(options, data=str(records), base_model=base)
+
+
 def _evaluate(options: Options, launch: Launch) -> None:
     from finetune.config.files import load_recipe
     from finetune.support.hub import fetch
@@ -110,6 +137,8 @@ def _evaluate(options: Options, launch: Launch) -> None:
     if options.has_no_replies and options.scorer:
         raise UserError("--scorer rates replies, and with only losses there are none. Remove one of the two.")
     names, is_sweep = _model_names(options.model)
+    if not options.data:
+        options = _with_the_runs_own(options, names[0])
     data = options.held_out(options.inputs())
     max_length = options.max_length or data.max_length
     data = replace(data, max_length=max_length, loss_only=options.has_no_replies, cut_context=options.cut_context)
@@ -117,6 +146,7 @@ def _evaluate(options: Options, launch: Launch) -> None:
         fetch(name)
     layout = load_recipe(seq_parallel_size=options.seq_parallel_size, fsdp=options.fsdp)
 
+    from finetune.data.options import field_names
     from finetune.data.records.fields import normal_name
     from finetune.evaluation.describe import describe
     from finetune.evaluation.scorers import Scorer

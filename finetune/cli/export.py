@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from finetune.cli.flags import home_path
-from finetune.cli.schema import REQUIRED, Parser, argument, flag, switch
+from finetune.cli.schema import Parser
+from finetune.config.flags import REQUIRED, argument, flag, home_path, switch
 from finetune.config.recipe import DTYPES
 from finetune.models.checkpoint.format import Checkpoint, checkpoint_path, named_checkpoint
 from finetune.support.console import say

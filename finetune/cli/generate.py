@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.cli.asking import AskingFlags, meet, shared_work
-from finetune.cli.flags import check_new_file, home_path, number, print_json
+from finetune.cli.flags import check_new_file, print_json
 from finetune.cli.ranks import exiting_on_failure, reporting_mistakes_once
-from finetune.cli.schema import REQUIRED, Parser, flag, repeated, switch
+from finetune.cli.schema import Parser
+from finetune.config.flags import REQUIRED, flag, home_path, number, repeated, switch
 from finetune.support.console import counted, say, set_console
 from finetune.support.errors import UserError
 from finetune.support.launch import detect_launch

@@ -8,8 +8,9 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from finetune.cli.flags import count, number, print_json
-from finetune.cli.schema import Parser, argument, flag, switch
+from finetune.cli.flags import print_json
+from finetune.cli.schema import Parser
+from finetune.config.flags import argument, count, flag, number, switch
 from finetune.support.console import counted, printable, table
 from finetune.support.errors import UserError
 

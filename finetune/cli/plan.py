@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.cli.flags import GpuFlags, count, mebibytes, number, print_json
-from finetune.cli.schema import Parser, RecipeFlags, flag, switch
+from finetune.cli.flags import GpuFlags, mebibytes, print_json
+from finetune.cli.schema import Parser, RecipeFlags
+from finetune.config.flags import count, flag, number, switch
 from finetune.support.console import describe_mixture, hours, log, say, size, table
 from finetune.support.limits import PLANNED_EXAMPLES
 
@@ -78,6 +79,7 @@ def describe(plan: dict[str, Any]) -> str:
         ("Layout", plan["layout"]),
         ("Steps", f"{plan['steps']:,}, each of {plan['step_holds']}"),
         *describe_mixture(plan["mixture"]),
+        *(("Chosen", text) for text in plan["chosen"]),
         ("Memory level", f"{plan['memory_level']}, for micro-batches of up to {plan['micro_batch_tokens']:,} tokens"),
     ]
     if plan["chunks"]:
@@ -114,10 +116,13 @@ def planned_run(options: Options) -> "Run":
     # The user's files are read before the slow imports, so that a mistake in them is refused at once.
     recipe = options.load_recipe()
     books = read_books(options.books) if options.books else None
-    if options.max_length and not books:
+    if options.max_length and recipe.data:
+        recipe = recipe.model_copy(update={"data_options": recipe.data_options | {"max_length": options.max_length}})
+    elif options.max_length and not books:
         books = [(options.max_length - TAIL, 1)] * options.rows
     ranks = options.nodes * options.gpus
-    resolve_layout(recipe, ranks, options.gpus)
+    if not recipe.data:
+        resolve_layout(recipe, ranks, options.gpus)
     check_inputs(recipe, with_data=not books)
     for key in ("init_from_checkpoint", "branch_from_checkpoint", "resume_from_checkpoint"):
         checkpoint = getattr(recipe, key)
@@ -125,9 +130,11 @@ def planned_run(options: Options) -> "Run":
             log.warning(f"{checkpoint} is not there yet, so the plan is for a start from the model.")
             recipe = recipe.model_copy(update={key: None})
 
+    from finetune.estimate.layouts import with_layout
     from finetune.run.resolve import resolve
 
-    return resolve(recipe, ranks, options.gpus, books=books, download=False)
+    run = resolve(recipe, ranks, options.gpus, books=books, download=False)
+    return with_layout(run, options.gpus, options.described_gpu())[0] if recipe.data else run
 
 
 def main(argv: list[str]) -> None:

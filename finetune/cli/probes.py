@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finetune.cli.flags import check_new_file, count, home_path, number
-from finetune.cli.schema import REQUIRED, Parser, flag, switch
+from finetune.cli.flags import check_new_file
+from finetune.cli.schema import Parser
+from finetune.config.flags import REQUIRED, count, flag, home_path, number, switch
 from finetune.support.console import command, counted, say
 from finetune.support.errors import UserError
 from finetune.support.limits import PROBES_PER_SETTING

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from finetune.cli.flags import GpuFlags, count, mebibytes, number
-from finetune.cli.schema import Parser, RecipeFlags, flag, flags_of, read_value, repeated, switch
+from finetune.cli.flags import GpuFlags, mebibytes
+from finetune.cli.schema import Parser, RecipeFlags
+from finetune.config.flags import count, flag, flags_of, number, read_value, repeated, switch
 from finetune.support.console import log
 from finetune.support.errors import UserError, nearest
 from finetune.support.gpus import recognise
@@ -175,6 +176,7 @@ def plan_job(recipe: "Recipe", options: JobFlags, per_node: int, on_gpus: bool) 
     check_early(recipe, options.nodes * per_node, per_node)
 
     from finetune.estimate.forecast import forecast
+    from finetune.estimate.layouts import with_layout
     from finetune.run.checks import check_settings
     from finetune.run.resolve import resolve
 
@@ -183,12 +185,13 @@ def plan_job(recipe: "Recipe", options: JobFlags, per_node: int, on_gpus: bool) 
     # A scheduler's name for a GPU often leaves out the size of its memory.
     names = (options.gpu_type, f"{options.gpu_type} 80GB")
     known = next((name for name in names if name and recognise(name)), None)
-    remaining = run.still_to_come()
     gpu = options.described_gpu(known) if on_gpus else None
-    plan = forecast(remaining, per_node, gpu)
+    if gpu and recipe.data:
+        run, _ = with_layout(run, per_node, gpu)
+    plan = forecast(run.still_to_come(), per_node, gpu)
     if not plan["fits"] and not options.force:
         raise UserError(
-            f"By the plan, {recipe.output_dir} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:1])} "
+            f"By the plan, {recipe.output_dir} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:2])} "
             "Or add --force."
         )
     return Planned(run, plan)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finetune.cli.flags import home_path
-from finetune.cli.schema import Parser, argument, flag
+from finetune.cli.schema import Parser
+from finetune.config.flags import argument, flag, home_path
 from finetune.support.console import log, printable, say, table
 from finetune.support.errors import UserError
 from finetune.support.files import writing

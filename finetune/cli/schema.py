@@ -1,24 +1,15 @@
-"""A command's flags are the fields of a dataclass. This module makes the parser and `--help` from those fields.
-
-    @dataclass(frozen=True, kw_only=True)
-    class Options:
-        shards: str = argument("a folder of shards")
-        row: int = flag("the row to show", 0, read=number(int, 0))
-        json: bool = switch("print JSON")
-
-It uses only the standard library, so that `--help` is instant and `finetune doctor` runs in a broken environment.
-"""
+"""This module makes a command's parser and its `--help` from a dataclass of flags, as `config/flags.py` declares it."""
 
 import argparse
 import copy
-import dataclasses
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from finetune.cli import COMMANDS
+from finetune.config.data_flags import DATA_OPTIONS
+from finetune.config.flags import REQUIRED, Flag, flags_of, read_value
 from finetune.support.errors import UserError, nearest
 
 if TYPE_CHECKING:
@@ -27,35 +18,6 @@ if TYPE_CHECKING:
 from typing import Generic
 
 Schema = TypeVar("Schema")
-REQUIRED: Any = dataclasses.MISSING
-
-
-@dataclass(frozen=True)
-class Flag:
-    help: str
-    read: Callable[[str], Any] = str  # It turns a word into a value, or raises argparse's ArgumentTypeError.
-    choices: Sequence[str] | None = None
-    metavar: str | None = None
-    takes: Literal["one", "none", "several", "one each time"] = "one"
-    is_positional: bool = False
-    in_site_file: bool = False
-
-
-def flag(help: str, default: Any = None, **details: Any) -> Any:
-    """Declare a flag. The `details` are the fields of `Flag`."""
-    return field(default=default, metadata={"flag": Flag(help, **details)})
-
-
-def switch(help: str) -> Any:
-    return flag(help, False, takes="none")
-
-
-def repeated(help: str, **details: Any) -> Any:
-    return flag(f"{help}; may be repeated", (), takes="one each time", **details)
-
-
-def argument(help: str, **details: Any) -> Any:
-    return flag(help, REQUIRED, is_positional=True, **details)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,21 +31,6 @@ class RecipeFlags:
         from finetune.config.files import load_recipe
 
         return load_recipe(self.recipe, **self.settings)
-
-
-def flags_of(schema: type) -> dict[str, tuple[Flag, Any]]:
-    """Return each flag of a schema, with its default. A command's own come before those that it inherits."""
-    declared = {each.name: each for each in dataclasses.fields(schema) if "flag" in each.metadata}
-    names = [name for kind in schema.__mro__ for name in vars(kind).get("__annotations__", {}) if name in declared]
-    return {name: (declared[name].metadata["flag"], declared[name].default) for name in names}
-
-
-def read_value(declared: Flag, word: str) -> Any:
-    if not declared.choices:
-        return declared.read(word)
-    if word.lower() not in declared.choices:
-        raise argparse.ArgumentTypeError(f"invalid choice: '{word}' (choose from {', '.join(declared.choices)})")
-    return word.lower()
 
 
 class Parser(argparse.ArgumentParser, Generic[Schema]):
@@ -151,6 +98,8 @@ class Parser(argparse.ArgumentParser, Generic[Schema]):
         for section, settings in describe_settings().items():
             group = self.add_argument_group(section if shown else None)
             for key, default, text in settings:
+                if key in self.flags:  # The command has a flag of its own by that name.
+                    continue
                 help = f"{text} (default: {default})" if default else text
                 _add_spellings(group, key, help if shown else None, nargs="*", action=_Setting, metavar="X")
 
@@ -180,4 +129,8 @@ class _Setting(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         from finetune.config.files import flag_value
 
-        namespace.settings = getattr(namespace, "settings", {}) | {self.dest: flag_value(self.dest, values)}
+        settings = getattr(namespace, "settings", {})
+        value = flag_value(self.dest, values)
+        if self.dest in DATA_OPTIONS and DATA_OPTIONS[self.dest].takes == "one each time":
+            value = [*settings.get(self.dest, ()), *value]
+        namespace.settings = settings | {self.dest: value}

@@ -10,7 +10,6 @@ import socket
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from finetune.cli.flags import count
 from finetune.cli.queueing import (
     JobFlags,
     Planned,
@@ -20,7 +19,8 @@ from finetune.cli.queueing import (
     plan_job,
     scheduler_flag,
 )
-from finetune.cli.schema import Parser, argument, flag, switch
+from finetune.cli.schema import Parser
+from finetune.config.flags import argument, count, flag, switch
 from finetune.support.console import command, hours, log, say, size, table
 from finetune.support.errors import UserError
 

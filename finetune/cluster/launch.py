@@ -19,13 +19,16 @@ from finetune.support.host import when_orphaned
 TORCHRUN = [sys.executable, "-m", "finetune.cluster.launch"]
 
 
+def launcher_for(ranks: int) -> list[str]:
+    """Return the start of a command that runs a Python module on so many ranks of this machine."""
+    if ranks == 1:
+        return [sys.executable]
+    return [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+
+
 def train_command(recipe: Path, ranks: int) -> list[str]:
     """Return the command that trains on this machine."""
-    if ranks > 1:
-        launcher = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    else:
-        launcher = [sys.executable]
-    return [*launcher, "-m", "finetune", "train", "--recipe", str(recipe)]
+    return [*launcher_for(ranks), "-m", "finetune", "train", "--recipe", str(recipe)]
 
 
 def _pass_on(number: int, _frame: object) -> None:

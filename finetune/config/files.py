@@ -22,10 +22,12 @@ from finetune.support.text import read_text
 _PACKAGE = Path(__file__).parent.parent
 # The shipped recipes lie inside an installed package, and beside the package in a checkout.
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
-# A run's recipe.yaml says where that run started. An override that names a new start replaces these keys of the file.
+# A recipe says where its run starts, and on what. An override that names another start replaces these keys of the file.
 _REPLACED_STARTS = {
     "branch_from_checkpoint": ("init_from_checkpoint", "init_optimizer_state", "resume_from_checkpoint"),
     "init_from_checkpoint": ("branch_from_checkpoint",),
+    "model_name_or_path": ("model",),
+    "data": ("tokenized_mds_train",),
 }
 # These keys belong to ProLong, the stock Trainer, TRL, axolotl and sweep files. Our nearest key would be bad advice for
 # them. Keys that get the same advice are separated by spaces.
@@ -44,12 +46,12 @@ _ADVICE = {
     "lora_model_dir": "Set init_from_adapter.",
     "load_in_8bit bnb_4bit_quant_type bnb_4bit_compute_dtype bnb_4bit_use_double_quant use_bnb_nested_quant "
     "bnb_4bit_quant_storage": "There is one way to quantize: load_in_4bit, which is NF4 in blocks of 64.",
-    "dataset_name datasets dataset_text_field": "Make shards with `finetune pack`, and set tokenized_mds_train.",
-    "max_length max_seq_length sequence_len": "Nothing is truncated. `finetune pack --max_length` sizes the rows.",
+    "dataset_name datasets dataset_text_field": "Set data, or make shards with `finetune pack`.",
+    "max_seq_length sequence_len": "Nothing is truncated, unless max_length and too_long ask for that.",
     "packing sample_packing padding_free pad_to_sequence_len": "Remove it. Rows are packed, and never padded.",
     "assistant_only_loss completion_only_loss train_on_inputs": "`finetune pack` marks the answers as targets. To "
     "train on every token, set apply_instruct_masks false.",
-    "val_set_size": "Give `finetune pack` --validation_fraction, and set tokenized_mds_validation.",
+    "val_set_size": "Set validation_fraction.",
     "attn_implementation flash_attention sdp_attention xformers_attention": "Remove it, or set attention_kernel.",
     "use_liger_kernel cut_cross_entropy chunked_cross_entropy": "Remove it. The loss is always taken in chunks.",
     "gradient_checkpointing_kwargs activation_offloading": "Remove it, or set memory_level.",
@@ -177,7 +179,7 @@ def known_key(key: str) -> str:
     name = key.replace("-", "_")
     if name not in KEYS:
         advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, KEYS)
-        raise UserError(f"There is no setting '{key}'.{advice} See `finetune train --help`.")
+        raise UserError(f"There is no setting '{key}'.{advice} See `finetune train --help_all`.")
     return name
 
 

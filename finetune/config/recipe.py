@@ -6,9 +6,19 @@ A flag's value arrives as text, so the types here also read the text forms of li
 import re
 from typing import Annotated, Any, Literal, cast, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
+from finetune.config.data_flags import read_data_options
 from finetune.support.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
 from finetune.support.secrets import HIDDEN, redact, remember_secrets_in
 
@@ -133,7 +143,7 @@ class Recipe(BaseModel):
     `UserError`. Calling the class itself reports them as pydantic's `ValidationError`.
 
     Args:
-        **settings: Any of the fields, each of which has a default. `finetune train --help` describes them.
+        **settings: Any of the fields, each of which has a default. `finetune train --help_all` describes them.
 
     Example:
         >>> recipe = load_recipe(model_name_or_path="Qwen/Qwen3-8B", lora_r=16, max_runtime="2h")
@@ -145,8 +155,10 @@ class Recipe(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
     )
 
+    _reasons: dict[str, str] = PrivateAttr({})  # For each setting that a rule has chosen, this says why.
+
     model_name_or_path: str = setting(
-        MODEL, "", "A Hub name, or a folder with safetensors weights. Required.", path=True
+        MODEL, "", "A Hub name, a folder with safetensors weights, an adapter or a run. Required.", path=True
     )
     model_revision: str | None = setting(MODEL, None, "The Hub branch, tag or commit of the model.")
     model_family: str | None = setting(MODEL, None, "Stop unless the model has this `model_type`, such as `llama`.")
@@ -197,10 +209,18 @@ class Recipe(BaseModel):
     )
     load_in_4bit: bool = setting(ADAPTER, False, "Hold the adapter's frozen base in NF4, as QLoRA does.")
 
+    data: Names = setting(
+        DATA,
+        [],
+        "Your own files, in any form that `finetune pack` reads. A batch then counts examples, and rules choose what "
+        "you leave unset.",
+        path=True,
+    )
+    data_options: Mapping = setting(DATA, {}, "Options of `finetune pack` for `data`. Each is also a key by itself.")
     tokenized_mds_train: Names = setting(
         DATA,
         [],
-        "Folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share. Required.",
+        "In place of `data`, folders or URLs of MDS shards. `PATH#2` repeats one; `PATH@0.7` gives it a share.",
         path=True,
     )
     mixture_unit: Literal["rows", "tokens", "targets"] = setting(
@@ -216,7 +236,7 @@ class Recipe(BaseModel):
     cache_dir: str | None = setting(
         DATA,
         None,
-        "Holds row indexes, unpacked shards and downloaded shards. Unset: `$HF_HOME/long-finetune`.",
+        "Holds packed `data`, row indexes, unpacked shards and downloaded shards. Unset: `$HF_HOME/long-finetune`.",
         path=True,
     )
     dataloader_num_workers: int = setting(
@@ -273,7 +293,8 @@ class Recipe(BaseModel):
     global_batch_size: int | None = setting(
         BATCH,
         None,
-        "Rows per step. Unset: `per_device_train_batch_size` times ranks / `seq_parallel_size`.",
+        "Rows per step, or examples with `data`. "
+        "Unset on shards: `per_device_train_batch_size` times ranks / `seq_parallel_size`.",
         ge=1,
         le=ROWS_PER_EPOCH,
     )
@@ -485,6 +506,12 @@ class Recipe(BaseModel):
         remember_secrets_in(arguments)
         return arguments
 
+    @field_validator("data_options")
+    @classmethod
+    def _options_of_pack(cls, options: dict[str, Any]) -> dict[str, Any]:
+        read_data_options(options)
+        return options
+
     @field_validator("report_to")
     @classmethod
     def _reporters(cls, names: list[str]) -> list[str]:
@@ -507,10 +534,16 @@ class Recipe(BaseModel):
         """Refuse settings that conflict, or that would silently do nothing."""
         if self.seq_parallel_size % self.ring_size:
             raise ValueError(f"ring_size {self.ring_size} must divide seq_parallel_size {self.seq_parallel_size}")
+        if self.data and self.tokenized_mds_train:
+            raise ValueError("data and tokenized_mds_train are two ways to give the training data, so remove one")
+        if self.data_options and not self.data:
+            raise ValueError(
+                f"{next(iter(self.data_options))} is for reading `data`. With shards, it belongs to `finetune pack`"
+            )
         self._check_validation_data()
         if self.init_optimizer_state and not self.init_from_checkpoint:
             raise ValueError("init_optimizer_state needs init_from_checkpoint")
-        if self.load_best_model_at_end and not (self.tokenized_mds_validation and self.save_steps):
+        if self.load_best_model_at_end and not ((self.data or self.tokenized_mds_validation) and self.save_steps):
             raise ValueError("load_best_model_at_end needs tokenized_mds_validation, and save_steps above 0")
         if self.torch_compile and max(self.tensor_parallel_size, self.expert_parallel_size) > 1:
             raise ValueError("torch_compile cannot trace the exchanges of tensor or expert parallelism, so remove it")
@@ -526,7 +559,7 @@ class Recipe(BaseModel):
         return self
 
     def _check_validation_data(self) -> None:
-        if self.tokenized_mds_validation:
+        if self.data or self.tokenized_mds_validation:  # With `data`, resolving the run finds out.
             return
         asks_for_validation = {
             "do_eval is true": self.do_eval,
@@ -567,6 +600,7 @@ class Recipe(BaseModel):
             ['Qwen/Qwen3-8B', 'runs/mine']
         """
         values = [getattr(self, key) for key, declared in Recipe.model_fields.items() if is_path(declared)]
+        values.append(self.data_options.get("documents"))
         return [each for value in values for each in _as_list(value)]
 
     def without_secrets(self) -> dict[str, Any]:
@@ -644,3 +678,14 @@ class Recipe(BaseModel):
             True
         """
         return "offload" in self.fsdp
+
+
+def with_choice(recipe: Recipe, key: str, value: Any, reason: str) -> Recipe:
+    """Return the recipe with a value that a rule has chosen, and with the reason for that value."""
+    chosen = recipe.model_copy(update={key: value})
+    chosen._reasons = recipe._reasons | {key: reason}
+    return chosen
+
+
+def describe_choices(recipe: Recipe) -> list[str]:
+    return [f"{key} {str(getattr(recipe, key)).lower()}: {reason}" for key, reason in recipe._reasons.items()]

@@ -11,6 +11,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -38,18 +39,25 @@ _LOOK_AHEAD = 20  # After a bad first record, this many more are searched for a 
 _MOST_UNUSED_FIELDS = 100  # The manifest lists at most this many.
 _MOST_TEMPERATURES = 4  # It lists at most this many of the temperatures that rollouts state.
 _VERSION_WITHOUT_COLUMNS = 2
+# Where no fraction is given, this share of the records is held out, within these bounds on their number.
+_USUAL_HELD_OUT = 0.05
+_FEWEST_HELD_OUT = 8
+_MOST_HELD_OUT = 512
+_LARGEST_USUAL_SHARE = 0.15
+_MOST_TO_SPARE = 0.25  # If whole documents come to a larger share than this, none is held out.
 
 
 @dataclass(frozen=True)
 class Settings:
     """The flags of `finetune pack` that matter once the records are encoded."""
 
-    max_length: int
+    max_length: int | None  # Only with `one_to_a_row` may there be no limit.
     too_long: str
     skip_bad: bool
-    validation_fraction: float
+    validation_fraction: float | None  # None holds out the usual share, if the data can spare it.
     seed: int
     compare_across_prompts: bool = False
+    one_to_a_row: bool = False  # Each record then has a row to itself, so that a batch counts examples.
 
 
 def _json_line(value: Any) -> bytes:
@@ -123,7 +131,7 @@ def _collect(
                 rollouts.add(record.place, outcome.group, outcome.prompt, outcome.reward, bool(outcome.examples))
             if outcome.examples:
                 spool.add(outcome)
-                if settings.validation_fraction:
+                if settings.validation_fraction != 0:
                     originals.write(_json_line(record.value))
             elif outcome.problem or outcome.is_below_min_reward or outcome.unpaired or settings.too_long == "drop":
                 cause = _cause_of_rejection(outcome)
@@ -198,13 +206,22 @@ def _joined_by_book(spool: Spool, groups: np.ndarray) -> np.ndarray:
 
 def _choose_held_out(spool: Spool, groups: np.ndarray, opening_length: int, settings: Settings) -> np.ndarray:
     """Return for each document whether it goes to validation."""
-    if not settings.validation_fraction:
-        return np.zeros(len(groups), bool)
-    if is_named(np.array(spool.units)).any():
+    none = np.zeros(len(groups), bool)
+    if settings.validation_fraction == 0:
+        return none
+    if spool.files:  # The records say which document they are about. Copies of one text are still one group.
+        split_groups = join_marked(np.c_[groups, np.array(spool.named_files) + len(groups)].tolist())
+    elif is_named(np.array(spool.units)).any():
         split_groups = _joined_by_book(spool, groups)
     else:
         split_groups = _with_the_common_book(spool, groups, opening_length)
-    return hold_out(split_groups, settings.validation_fraction, settings.seed)
+    if settings.validation_fraction:
+        return hold_out(split_groups, settings.validation_fraction, settings.seed)
+    if not np.ptp(split_groups):
+        return none
+    wanted = min(max(_USUAL_HELD_OUT * spool.count, _FEWEST_HELD_OUT), _MOST_HELD_OUT)
+    held = hold_out(split_groups, min(wanted / spool.count, _LARGEST_USUAL_SHARE), settings.seed)
+    return held if held.mean() <= _MOST_TO_SPARE else none
 
 
 def _manifest_head(spool: Spool, about: dict[str, Any]) -> dict[str, Any]:
@@ -220,8 +237,16 @@ def _manifest_head(spool: Spool, about: dict[str, Any]) -> dict[str, Any]:
     return head
 
 
+def _rows_of_one_example(spool: Spool, documents: np.ndarray) -> list[list[int]]:
+    """Give each record a row, with all its documents. Each part of a split text counts as an example."""
+    records = np.array(spool.records)[documents]
+    is_part = np.array(spool.is_part_of_text, bool)[documents]
+    row_starts = np.flatnonzero((np.diff(records) != 0) | is_part[1:]) + 1
+    return [row.tolist() for row in np.split(documents, row_starts)]
+
+
 def _write_documents(
-    folder: Path, spool: Spool, documents: np.ndarray, groups: np.ndarray, max_length: int
+    folder: Path, spool: Spool, documents: np.ndarray, groups: np.ndarray, settings: Settings
 ) -> dict[str, int]:
     """Pack the documents with the given numbers into rows, write those as shards, and return their counts."""
     lengths = np.array(spool.lengths)
@@ -233,7 +258,10 @@ def _write_documents(
         optional_columns = 1
     else:
         optional_columns = 0
-    rows = pack_rows(documents, lengths, groups, units, max_length)
+    if settings.max_length and not settings.one_to_a_row:
+        rows = pack_rows(documents, lengths, groups, units, settings.max_length)
+    else:
+        rows = _rows_of_one_example(spool, documents)
     write_shards(folder, spool.rows(rows, units, optional_columns), optional=optional_columns)
     return {
         "rows": len(rows),
@@ -268,7 +296,7 @@ def pack(
         held = _choose_held_out(spool, groups, opening_length, settings)
 
         head = _manifest_head(spool, about)
-        train_counts = _write_documents(folder, spool, np.flatnonzero(~held), groups, settings.max_length)
+        train_counts = _write_documents(folder, spool, np.flatnonzero(~held), groups, settings)
         manifest = {
             **head,
             "input": input_counts,
@@ -277,10 +305,10 @@ def pack(
             "unused_fields": dict(sorted(spool.unused.most_common(_MOST_UNUSED_FIELDS))),
             "common_opening": opening_length,
         }
+        if spool.files:
+            manifest["documents"] = [{"name": str(path), "hash": hash_file(path, sha256())} for path in spool.files]
         if held.any():
-            held_counts = _write_documents(
-                folder / VALIDATION, spool, np.flatnonzero(held), groups, settings.max_length
-            )
+            held_counts = _write_documents(folder / VALIDATION, spool, np.flatnonzero(held), groups, settings)
             manifest["validation"] = held_counts
             sides_with_opening = set(held[_have_common_opening(spool)].tolist()) if opening_length else set()
             manifest["common_opening_is_on_both_sides"] = len(sides_with_opening) == 2

@@ -7,6 +7,7 @@ import array
 import json
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class Spool:
         self.is_part_of_text = array.array("b")
         # Each is roughly the fraction of the document that is system text and tools.
         self.instructions = array.array("d")
+        self.named_files = array.array("q")  # Each is a number from `files`, or 0.
 
         # These describe the records.
         self.count = 0
@@ -46,6 +48,7 @@ class Spool:
         self.inner_ids: set[int] = set()
         self.unused: Counter[str] = Counter()
         self.temperatures: set[float] = set()
+        self.files: dict[Path, int] = {}  # This numbers the files that records name, from 1.
         self.advantages: np.ndarray | None = None  # This has an entry for each record, if the records have rewards.
 
     def add(self, outcome: Outcome) -> None:
@@ -59,7 +62,9 @@ class Spool:
         unit = record_unit if outcome.group is None else unit_id(outcome.group, named=True)
         if outcome.temperature:
             self.temperatures.add(outcome.temperature)
+        named_file = self.files.setdefault(outcome.document, len(self.files) + 1) if outcome.document else 0
         for example in examples:
+            self.named_files.append(named_file)
             columns = example.columns
             if "chosen" in columns:
                 columns = columns | {"pair": record_unit}

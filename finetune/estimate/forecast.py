@@ -15,6 +15,7 @@ from typing import Any, TypedDict
 import torch
 
 from finetune.config.layout import resolve_layout
+from finetune.config.recipe import describe_choices
 from finetune.data.steps import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
 from finetune.engine.attention.kernels.flash import Flash2
 from finetune.engine.fitting import PROCESS_BYTES, choose, describe_chunks, fitted
@@ -24,19 +25,20 @@ from finetune.engine.parallel.apply import compute_dtype, likely_kernels
 from finetune.engine.parallel.splitting import split_sizes
 from finetune.engine.recompute import MemoryPlan
 from finetune.estimate.kernel_use import KernelUse, kernel_use
-from finetune.estimate.timing import Speed, run_flops, run_hours, step_traffic
+from finetune.estimate.layouts import smaller_method
+from finetune.estimate.timing import UTILISATION, Speed, run_flops, run_hours, step_traffic
 from finetune.models.rounding import Rounding
 from finetune.run.concerns import concerns
 from finetune.run.run import Run
 from finetune.support.console import size
 from finetune.support.gpus import Gpu
 
-UTILISATION = 0.4  # The share of a GPU's peak FLOPs that a run is assumed to reach.
 _ROW_SEARCH_LIMIT = 2**27  # The longest row that fits is sought below this many tokens.
 _EXPORT_COPIES = 3  # The export holds its largest tensor as it is rounded, padded and gathered.
 _TENSOR_SIZES = (1, 2, 4, 8)
 
 # These bounds decide whether a suggestion is worth making.
+_PROPOSED_GROUP = 8
 _GROUPING_GAIN = 1.5  # Larger prefix groups must divide the compute by more than this.
 _MANY_CHECKPOINTS = 4  # The run must take more disk than this many checkpoints.
 _OFFLOAD_COST = 0.005  # Offload must cost this share of the time.
@@ -172,7 +174,7 @@ def _better_settings(run: Run, on_cpu: bool, savings: list[_Saving]) -> list[str
     if not recipe.bf16 and not on_cpu:
         advice.append("Set bf16. In fp32 a GPU has no flash attention, and takes many times the hours shown.")
     current = next(saving for saving in savings if saving["prefix_group_size"] == recipe.prefix_group_size)
-    proposed = savings[-2]  # This is the second largest size of group.
+    proposed = next(saving for saving in savings if saving["prefix_group_size"] == _PROPOSED_GROUP)
     gain = proposed["flop_saving"] / current["flop_saving"]
     if gain > _GROUPING_GAIN:
         advice.append(
@@ -282,6 +284,8 @@ def forecast(
     if speed and run.recipe.offloads:
         suggestions += _without_offload(run, model, per_node, capacity, speed, total_hours)
     suggestions += _ways_to_fit(run, model, per_node, capacity)
+    if gpu and footprint.peak > capacity and (flags := smaller_method(run, per_node, gpu)):
+        suggestions.append(f"With an adapter, which is another method, it fits as it is: {' '.join(flags)}")
     suggestions += _better_settings(run, model.on_cpu, savings)
     suggestions += _faster_kernel(run, attention)
     if speed:
@@ -290,6 +294,7 @@ def forecast(
     return {
         "gpu": gpu and gpu.name,
         "layout": str(run.layout),
+        "chosen": describe_choices(run.recipe),
         "global_batch_size": run.layout.batch,
         "step_holds": run.step_holds,
         "mixture": run.mixture,

@@ -27,6 +27,7 @@ from finetune.estimate.kernel_use import Slowdown
 from finetune.learner.objectives.base import Objective
 from finetune.run.run import Run
 
+UTILISATION = 0.4  # The share of a GPU's peak FLOPs that a run is assumed to reach.
 # These bandwidths are in bytes per second.
 WITHIN_NODE = 150e9  # Each GPU has this much.
 BETWEEN_NODES = 50e9  # Each node has this much.

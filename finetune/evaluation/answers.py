@@ -5,6 +5,8 @@ so trying another pattern or scorer costs nothing.
 """
 
 import re
+import string
+from collections import Counter
 from dataclasses import dataclass
 
 from finetune.evaluation.calls import Call, CallReader, after_thinking, same_json
@@ -42,6 +44,20 @@ def answer_in(text: str, pattern: str | None) -> str | None:
     """
     answer = _last_match(text, pattern) if pattern else after_thinking(text)
     return " ".join(answer.split()).casefold() or None
+
+
+def _words(answer: str) -> Counter[str]:
+    without_punctuation = answer.lower().translate(str.maketrans("", "", string.punctuation))
+    return Counter(re.sub(r"\b(a|an|the)\b", " ", without_punctuation).split())
+
+
+def token_f1(answer: str, expected: str) -> float:
+    """Return SQuAD's F1: the overlap of two answers' words, without case, punctuation and articles."""
+    given = _words(answer)
+    wanted = _words(expected)
+    if not given or not wanted:
+        return float(given == wanted)
+    return 2 * (given & wanted).total() / (given.total() + wanted.total())
 
 
 def _has_final_answer(question: Question) -> bool:
@@ -116,7 +132,8 @@ class AnswerKey:
             pattern = self.pattern if answer_in(reference, self.pattern) else None
             answer = answer_in(reply, pattern)
             expected = answer_in(reference, pattern)
-        return {"answer": answer, "expected": expected, "correct": answer == expected}
+        f1 = token_f1(answer, expected or "") if answer else 0.0
+        return {"answer": answer, "expected": expected, "correct": answer == expected, "f1": f1}
 
     def judge(self, question: Question, prediction: Line) -> Line:
         """Return a line of `predictions.jsonl`: the prediction, facts about its question, and the verdict."""

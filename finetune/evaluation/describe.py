@@ -1,9 +1,10 @@
 """This module prints an evaluation's summary for people: a table with a column for each model, and notes below it."""
 
 import itertools
+import textwrap
 from typing import Any
 
-from finetune.evaluation.measures import CALL_PARTS, LAST_TURNS, LOSS, SCORE, broken_down, shown
+from finetune.evaluation.measures import CALL_PARTS, F1, LAST_TURNS, LOSS, SCORE, broken_down, shown
 from finetune.support.console import printable, table
 
 _CALL_LABELS = {
@@ -13,7 +14,9 @@ _CALL_LABELS = {
 }
 _PAIR_LABELS = {"pairs": "chosen is the likelier", "pairs_against_base": "chosen has gained more"}
 _PREFIX_BY_ROLE = {"base_model": "base: ", "model": ""}
+_TITLES = {"base_model": "base", "model": "model"}
 _MOST_COMBINATIONS = 100  # A table of more combinations of fields than this is not printed.
+_COLUMNS = 80
 _MOST_ANSWERS = 4  # This many of the commonest answers are printed.
 
 
@@ -44,19 +47,20 @@ def _answer_cells(figures: dict[str, Any], group_by: str | None) -> dict[str, st
         cells[f"accuracy {name}"] = shown(LAST_TURNS, result)
     for part, result in (figures.get("calls") or {}).items():
         cells[_CALL_LABELS[part]] = shown(CALL_PARTS[part], result)
-    if figures.get("score"):
-        cells["score"] = shown(SCORE, figures["score"])
     for answer, of_class in figures["classes"].items():
         cells[f"  where the answer is {answer[:30]!r}"] = f"{of_class['accuracy']:.1%} of {of_class['examples']}"
-    cells["answers given"] = _commonest_answers(figures["answers"])
+    if figures.get("f1"):
+        cells["token F1"] = shown(F1, figures["f1"])
+    if figures.get("score"):
+        cells["score"] = shown(SCORE, figures["score"])
     cells["unparsable"] = figures["unparsable"]
     cells["cut off"] = figures["cut_off"]
     return cells
 
 
-def _column(figures: dict[str, Any], group_by: str | None) -> dict[str, str]:
+def _column(title: str, figures: dict[str, Any], group_by: str | None) -> dict[str, str]:
     """Return one model's cells of the main table, by their labels."""
-    cells = {"weights": figures["weights"], "loss": f"{figures['loss']:.4f}"}
+    cells = {"": title, "loss": f"{figures['loss']:.4f}"}
     for span in figures["loss_by_position"]:
         label = f"  at positions {span['start']:,} to {span['end'] - 1:,}"
         cells[label] = f"{span['loss']:.4f} of {span['tokens']:,} tokens"
@@ -106,7 +110,7 @@ def _breakdowns(summary: dict[str, Any]) -> list[str]:
 
 
 def _main_table(summary: dict[str, Any]) -> str:
-    columns = [_column(summary[role], summary["group_by"]) for role in ("base_model", "model") if role in summary]
+    columns = [_column(title, summary[role], summary["group_by"]) for role, title in _TITLES.items() if role in summary]
     labels = dict.fromkeys(label for column in reversed(columns) for label in column)  # The model's labels come first.
     return table([(label, *(column.get(label, "-") for column in columns)) for label in labels])
 
@@ -136,7 +140,14 @@ def _note_on_chance(figures: dict[str, Any], group_by: str | None) -> str:
 
 def describe(summary: dict[str, Any]) -> str:
     """Return the text that `finetune eval` prints for the content of a `summary.json`."""
-    lines = [_main_table(summary), _note_on_data(summary)]
+    by_title = {title: summary[role] for role, title in _TITLES.items() if role in summary}
+    # Names and answers may be long, so they stand outside the table.
+    lines = [f"The {title} is {figures['weights']}" for title, figures in by_title.items()]
+    lines.append(_main_table(summary))
+    for title, figures in by_title.items():
+        if figures["accuracy"] is not None and not figures.get("f1"):
+            lines.append(f"The {title}'s answers: {_commonest_answers(figures['answers'])}")
+    lines.append(textwrap.fill(_note_on_data(summary), _COLUMNS, break_long_words=False, break_on_hyphens=False))
     if summary["model"].get("chance") is not None:
         lines.append(_note_on_chance(summary["model"], summary["group_by"]))
     return printable("\n\n".join([*_breakdowns(summary), "\n".join(lines)]))

@@ -52,6 +52,10 @@ def _score(line: Line) -> Contribution | None:
     return (line["index"], line["score"], 1) if "score" in line else None
 
 
+def _f1(line: Line) -> Contribution | None:
+    return (line["index"], line["f1"], 1) if "f1" in line else None
+
+
 def _correct(unit: str, line: Line) -> Contribution | None:
     if "correct" not in line:
         return None
@@ -62,6 +66,7 @@ def _correct(unit: str, line: Line) -> Contribution | None:
 
 LOSS = LineMeasure("loss", "lower", of_line=_loss, form=".4f")
 SCORE = LineMeasure("score", "higher", of_line=_score, form=".4g")
+F1 = LineMeasure("token F1", "higher", of_line=_f1)
 PREFERENCES = _share("accuracy of preferences", _preference)
 LAST_TURNS = _share("accuracy of last turns", _last_turn)
 CALL_PARTS = {part: _share(f"calls {part}", partial(_call, part)) for part in ("parse", "name", "arguments")}

@@ -10,6 +10,7 @@ from typing import Any
 
 from finetune.evaluation.measures import (
     CALL_PARTS,
+    F1,
     LAST_TURNS,
     LOSS,
     PREFERENCES,
@@ -97,6 +98,7 @@ def _accuracies(lines: list[Line], group_by: str | None) -> dict[str, Any]:
         "turns": turns if len(lines) > per_example.count else None,
         "calls": calls if calls["parse"] else None,
         "score": stored(estimate(lines, SCORE)),
+        "f1": None if classes else stored(estimate(lines, F1)),
     }
 
 

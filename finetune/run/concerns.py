@@ -2,8 +2,13 @@
 
 import math
 
+from finetune.data.packer import describe_records
+from finetune.data.shards.listing import VALIDATION
 from finetune.data.steps import sample_steps
 from finetune.run.run import Run
+from finetune.support.console import counted
+
+_FEW_STEPS = 10
 
 
 def _flags_that_use_all_ranks(run: Run, busy_groups: int) -> str:
@@ -44,7 +49,9 @@ def _idle_ranks(run: Run) -> list[str]:
 def beyond_positions(run: Run) -> str | None:
     """Say so if a document is longer than the model is made for. Raising the rope's base also extends a model."""
     longest = run.longest_document
-    if longest <= max(run.spec.positions, run.model.extended_length or 0):
+    is_stated = "max_position_embeddings" in run.recipe.config_overrides
+    extended_length = 0 if is_stated else run.model.extended_length or 0
+    if longest <= max(run.spec.positions, extended_length):
         return None
     return (
         f"The longest document has {longest:,} tokens, and the model is made for {run.spec.positions:,}. "
@@ -52,9 +59,37 @@ def beyond_positions(run: Run) -> str | None:
     )
 
 
+def _few_steps(run: Run) -> list[str]:
+    if run.schedule.steps >= _FEW_STEPS or run.recipe.max_steps > 0 or not run.recipe.do_train:
+        return []
+    fix = (
+        "lower global_batch_size, or add data" if run.packed else "or train with --data, where a batch counts examples"
+    )
+    steps = counted(run.schedule.steps, "step")
+    return [f"This run has only {steps}, so the model will change little. Raise num_train_epochs, {fix}."]
+
+
+def _about_the_data(run: Run) -> list[str]:
+    """Say what packing `data` has left out, or which held-out shards the run passes over."""
+    if run.packed:
+        manifest = run.packed.manifest
+        sentences = list(describe_records(manifest["input"] | {"pairs": 0}, run.packed.folder))
+        if manifest["unused_fields"]:
+            sentences.append(f"Fields that are not trained on: {', '.join(manifest['unused_fields'])}.")
+        return sentences
+    if run.validation:
+        return []
+    held_out = [each.shards.folder / VALIDATION for each in run.train if each.shards.manifests()]
+    return [
+        f"The held-out data in {folder} is not used. To validate on it, add --tokenized_mds_validation {folder}"
+        for folder in held_out
+        if folder.is_dir()
+    ]
+
+
 def concerns(run: Run, on_cpu: bool) -> list[str]:
     """Return the text of each warning about a run."""
-    warnings = [*run.assumptions, *_idle_ranks(run)]
+    warnings = [*run.assumptions, *_idle_ranks(run), *_few_steps(run), *_about_the_data(run)]
     if problem := beyond_positions(run):
         warnings.append(problem)
     if run.recipe.deterministic and not on_cpu:

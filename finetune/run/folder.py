@@ -18,6 +18,8 @@ from typing import IO, Any
 
 import psutil
 
+from finetune.config.files import read_yaml
+from finetune.data.shards.listing import HELD_OUT_RECORDS
 from finetune.run.snapshot import now
 from finetune.support.console import log
 from finetune.support.errors import UserError
@@ -73,6 +75,7 @@ class RunFolder:
         self.metadata_file = self.path / METADATA
         self.metrics_file = self.path / "metrics.jsonl"
         self.recipe_file = self.path / "recipe.yaml"
+        self.held_out = self.path / "held_out"  # With `data`, this has the held-out records and how to read them.
         self.logs = self.path / "logs"
         self.failure_file = self.logs / "failure.json"
         self.job = self.path / "job"
@@ -93,6 +96,14 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return holds_run(self.path)
+
+    def held_out_records(self) -> Path | None:
+        """Return the file of the records that were held out of this run's data, if it is known and still there."""
+        settings = read_yaml(self.recipe_file) if self.recipe_file.is_file() else {}
+        validation = [Path(entry).expanduser().parent for entry in settings.get("tokenized_mds_validation") or ()]
+        train = [Path(entry).expanduser() for entry in settings.get("tokenized_mds_train") or ()]
+        files = [folder / HELD_OUT_RECORDS for folder in (self.held_out, *(validation or train))]
+        return next(filter(Path.is_file, files), None)
 
     def state(self) -> str | None:
         """Return the recorded state, or `dead` for a run that says `running` but is not."""

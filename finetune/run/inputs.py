@@ -24,14 +24,14 @@ def own_folder(recipe: Recipe) -> RunFolder:
     return folder
 
 
-def check_early(recipe: Recipe, ranks: int, ranks_per_node: int) -> None:
-    """Make those of `resolve`'s checks that are quick."""
+def check_early(recipe: Recipe, ranks: int | None, ranks_per_node: int) -> None:
+    """Make those of `resolve`'s checks that are quick. `ranks` is None while the GPUs have not been counted."""
     folder = own_folder(recipe)
     is_new = not list_checkpoints(folder.path) and not folder.metadata()
     start = recipe.resume_from_checkpoint or recipe.parent_checkpoint
     if is_new and start:
         named_checkpoint(start)
-    elif is_new:
+    elif is_new and ranks and not recipe.data:  # With `data`, the layout depends on a batch that is yet to be chosen.
         resolve_layout(recipe, ranks, ranks_per_node)
     check_inputs(recipe, with_model=is_new)
 
@@ -51,7 +51,7 @@ def check_inputs(recipe: Recipe, with_data: bool = True, with_model: bool = True
 
 def _check_model(recipe: Recipe) -> None:
     if not recipe.model_name_or_path:
-        raise UserError("No model is set. Give --model_name_or_path, or a --recipe that has it.")
+        raise UserError("No model is set. Give --model, or a --recipe that has it.")
     folder = fetch(recipe.model_name_or_path, recipe.model_revision)
     if (folder / "config.json").exists() and not recipe.config_name:
         read_json(folder / "config.json")
@@ -62,8 +62,12 @@ def _check_model(recipe: Recipe) -> None:
 
 
 def _check_data(recipe: Recipe) -> None:
-    if not recipe.tokenized_mds_train:
-        raise UserError("No data is set. Give --tokenized_mds_train a folder of shards; `finetune pack` makes one.")
+    if recipe.data:
+        from finetune.run.own_data import packer_for
+
+        packer_for(recipe).check_first_records()
+    elif not recipe.tokenized_mds_train:
+        raise UserError("No data is set. Give --data your files, or --tokenized_mds_train a folder of shards.")
     for location, _, _ in map(split_weight, (*recipe.tokenized_mds_train, *recipe.tokenized_mds_validation)):
         if not is_remote(location):
             check_present(Path(location).expanduser())

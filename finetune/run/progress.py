@@ -8,10 +8,11 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback
 
+from finetune.config.recipe import describe_choices
 from finetune.data.steps import estimate_work, token_saving
 from finetune.engine.fitting import describe_chunks
 from finetune.learner.learner import Learner
-from finetune.learner.objectives.choice import objective_settings
+from finetune.learner.objectives.choice import BUILT_IN, objective_settings
 from finetune.run.folder import STEP_METRICS
 from finetune.run.run import Run
 from finetune.support.console import counted, describe_mixture, duration, log, size, table
@@ -64,6 +65,31 @@ def _describe_layout(run: Run, learner: Learner) -> str:
     return text
 
 
+def _describe_held_out(run: Run) -> str:
+    if not run.packed:
+        return ""
+    held_out = run.packed.manifest["validation"]
+    if held_out:
+        return f"{counted(held_out['rows'], 'example')}, by whole documents"
+    if run.packed.manifest["settings"]["validation_fraction"] is None:
+        return "nothing, since the data has too few examples or documents to spare any"
+    return "nothing"
+
+
+def _describe_objective(run: Run) -> str:
+    """Name the objective and its settings. A default shows with its real value, and a zero is left out."""
+    settings = redact(objective_settings(run.recipe))
+    for key in ("beta", "loss_type"):
+        if run.recipe.objective_name in BUILT_IN and getattr(run.objective, key, None):
+            settings[key] = getattr(run.objective, key)
+    if not settings.get("label_smoothing"):
+        settings.pop("label_smoothing", None)
+    texts = {
+        key: " ".join(map(str, each)) if isinstance(each, list | tuple) else each for key, each in settings.items()
+    }
+    return ", ".join([run.recipe.objective_name, *(f"{key} {text}" for key, text in texts.items())])
+
+
 def summarise(run: Run, learner: Learner) -> str:
     """Return the banner that opens a run's log."""
     recipe = run.recipe
@@ -73,7 +99,9 @@ def summarise(run: Run, learner: Learner) -> str:
     epochs = schedule.steps / run.order.steps_per_epoch
     lines = {
         "Model": _describe_model(run),
-        "Data": f"{counted(sum(run.order.counts), 'row')} per epoch; longest document {run.longest_document:,} tokens",
+        "Data": f"{counted(sum(run.order.counts), run.row_noun)} per epoch; "
+        f"longest document {run.longest_document:,} tokens",
+        "Held out": _describe_held_out(run),
         "Targets": f"{target_share:.2%} of tokens",
         "Batch": f"{run.step_holds} per step",
         "Steps": f"{schedule.steps:,} ({counted(epochs, 'epoch')}), {schedule.warmup:,} of warm-up",
@@ -86,10 +114,10 @@ def summarise(run: Run, learner: Learner) -> str:
         "Output": recipe.output_dir,
     }
     if recipe.objective_name != "sft":
-        settings = (f"{key} {value}" for key, value in redact(objective_settings(recipe)).items())
-        lines["Objective"] = ", ".join([recipe.objective_name, *settings])
+        lines["Objective"] = _describe_objective(run)
     rows = [(name, text) for name, text in lines.items() if text]
-    return table([*rows[:2], *describe_mixture(run.mixture), *rows[2:]])
+    chosen = [("Chosen", text) for text in describe_choices(recipe)]
+    return table([*rows[:2], *describe_mixture(run.mixture), *rows[2:], *chosen])
 
 
 def _describe_step(logs: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Writes what a run records of itself: a snapshot at the start of each attempt, its provenance and its final model."""
 
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
+from finetune.data.shards.listing import HELD_OUT_RECORDS, MANIFEST
 from finetune.learner.learner import Learner
 from finetune.models.checkpoint.format import Checkpoint, checkpoint_path, list_checkpoints
 from finetune.models.export.files import LINKED_BASE, Provenance, model_damage
@@ -18,12 +20,13 @@ from finetune.run.checkpoints import remove_unfinished_saves, stored_work
 from finetune.run.checks import check_disk
 from finetune.run.folder import RunFolder
 from finetune.run.identity import Identity
+from finetune.run.own_data import inputs_of
 from finetune.run.resolve import sampled_ids
 from finetune.run.run import Run
 from finetune.run.snapshot import hardware, take_snapshot
 from finetune.support.console import command, log
 from finetune.support.errors import UserError
-from finetune.support.files import digest, write_lines, write_text
+from finetune.support.files import atomic_file, digest, write_lines, write_text
 from finetune.support.secrets import redact
 
 _LARGE_ROUNDING_ERROR = 0.25  # This is a share of the size of the update that training made.
@@ -49,9 +52,32 @@ def begin_attempt(
             folder.update(wandb={"id": resumed.manifest["wandb_id"]})
         # With the batch stated once, the file gives the same steps on any layout.
         batch = {"global_batch_size": run.layout.batch, "per_device_train_batch_size": None}
+        _keep_held_out(run, folder)
         write_text(folder.recipe_file, dump_recipe(run.recipe.without_secrets() | batch))
 
     world.first(begin)
+
+
+def _keep_held_out(run: Run, folder: RunFolder) -> None:
+    """Copy the held-out records of `data` into the run, so that `finetune eval` needs no cache."""
+    if run.packed and run.packed.validation:
+        folder.held_out.mkdir(exist_ok=True)
+        for name in (MANIFEST, HELD_OUT_RECORDS):
+            with (run.packed.folder / name).open("rb") as source, atomic_file(folder.held_out / name) as copy:
+                shutil.copyfileobj(source, copy)
+
+
+def _started_from(run: Run) -> dict[str, str | None]:
+    """Name the model of step 0 so that it can be found again, with the Hub's commit of its base if it has one."""
+    name = str(run.start.parent.path) if run.start.parent else run.recipe.init_from_adapter or run.model.name
+    path = Path(name).expanduser()
+    base = run.model.base
+    is_from_hub = base and not Path(base.name).expanduser().exists()
+    return {
+        "model": str(path.resolve()) if path.exists() else name,
+        "base": base.name if base else None,
+        "commit": base.folder().name if base and is_from_hub else None,
+    }
 
 
 def _forget_stale_metrics(run: Run, identity: Identity, folder: RunFolder, first_step: int) -> None:
@@ -90,6 +116,10 @@ def _describe_attempt(run: Run, identity: Identity, learner: Learner, first_step
         "kernel": learner.kernel_description,
         "memory_levels": list(learner.memory.levels),
         "chunk_tokens": learner.memory.chunk_tokens,
+        "inputs": redact(
+            [each for data in run.train for shards in data.shards.manifests() for each in inputs_of(shards)]
+        ),
+        "started_from": redact(_started_from(run)),
         "data_fingerprint": [dataset.index.fingerprint for dataset in run.train],
         "validation_fingerprint": run.validation_fingerprint,
         "validates_by_cross_entropy": run.objective.for_validation().is_plain,
@@ -109,7 +139,8 @@ def provenance_of(run: Run, step: int) -> Provenance:
         "base model": recipe.model_name_or_path,
         "parent checkpoint": recipe.parent_checkpoint,
         "config overrides": recipe.config_overrides or None,
-        "datasets": recipe.tokenized_mds_train,
+        "parent adapter": recipe.init_from_adapter,
+        "datasets": recipe.data or recipe.tokenized_mds_train,
         "objective": None if recipe.objective_name == "sft" else recipe.objective_name,
         **{key.removesuffix("_name_or_path"): name for key, name in recipe.other_models.items()},
         "longest training document": run.longest_document,
@@ -148,6 +179,26 @@ def finish_run(run: Run, learner: Learner, folder: RunFolder, step: int, exporte
     log.info(f"Finished. The model is in {folder.path}")
     if advice := _serving_advice(run, folder):
         log.info(advice)
+    if world.rank == 0:
+        _say_what_next(run, folder, exported_step)
+
+
+def _say_what_next(run: Run, folder: RunFolder, exported_step: int) -> None:
+    losses = {line["step"]: line["eval_loss"] for line in folder.metrics() if "eval_loss" in line}
+    if exported_step and 0 in losses and exported_step in losses:
+        log.info(f"The held-out loss went from {losses[0]:.4f} before training to {losses[exported_step]:.4f}.")
+    if not run.packed:
+        return
+    documents = run.packed.manifest.get("documents")
+    about_a_document = ("--document", documents[0]["name"]) if documents else ()
+    commands = [command("chat", folder.path, *about_a_document)]
+    if run.packed.validation:
+        commands.append(command("eval", folder.path))
+    commands.append(command("report", folder.path))
+    commands.append(
+        command("export", folder.path, "--output_dir", f"{folder.path}-model") + "  # The model alone, to share."
+    )
+    log.info("\n  ".join(["Next:", *commands]))
 
 
 def _serving_advice(run: Run, folder: RunFolder) -> str | None:

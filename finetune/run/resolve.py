@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from finetune.config.files import read_yaml
 from finetune.config.layout import Layout, batch_flags, resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.data.shards.markers import with_marker
@@ -30,8 +31,10 @@ from finetune.models.model import Model
 from finetune.models.opening import open_model
 from finetune.models.rope import plain_rope
 from finetune.models.vocabulary import special_tokens_in, untrained_tokens, with_room_for, with_tables_trained
+from finetune.run.choices import with_choices
 from finetune.run.folder import RunFolder
 from finetune.run.inputs import check_inputs
+from finetune.run.own_data import Packed, pack_once, refuse_changed_data
 from finetune.run.run import Run, longest_document
 from finetune.run.schedule import Schedule, make_schedule
 from finetune.run.start import Start, find_start
@@ -56,13 +59,17 @@ def resolve(
         books: For a plan without shards, the tokens and the number of examples of each book.
         download: If False, weights are used only where they are at hand already.
     """
+    folder = RunFolder(recipe.output_dir) if recipe.output_dir else None
+    packed = None
+    if recipe.data and not books:
+        recipe, packed = _on_own_data(recipe, folder, has_objective=bool(objective))
     of_recipe = make_objective(recipe)
     if objective:
         objective.check_recipe(recipe)
     objective = objective or of_recipe
-    start = find_start(recipe, RunFolder(recipe.output_dir) if recipe.output_dir else None)
+    start = find_start(recipe, folder)
     layout = resolve_layout(recipe, ranks, ranks_per_node, _continued_batch(recipe, start))
-    check_inputs(recipe, with_data=not books, with_model=not _is_named_by_its_parent(recipe, start))
+    check_inputs(recipe, with_data=not books and not packed, with_model=not _is_named_by_its_parent(recipe, start))
 
     model = _open_starting_model(recipe, start)
     assumptions: tuple[str, ...] = ()
@@ -71,8 +78,8 @@ def resolve(
         validation = []
     else:
         _refresh_remote_data(recipe, start)
-        train = open_datasets(recipe, recipe.tokenized_mds_train)
-        validation = open_datasets(recipe, recipe.tokenized_mds_validation)
+        train = open_datasets(recipe, [str(packed.folder)] if packed else recipe.tokenized_mds_train)
+        validation = open_datasets(recipe, [*recipe.tokenized_mds_validation, *(packed.validation if packed else ())])
         model = with_room_for(model, _highest_id([*train, *validation]))
         model, assumptions = _for_untrained_markers(model, recipe, start, train, download)
         model = _trained_on(model, recipe, train)
@@ -106,7 +113,39 @@ def resolve(
         objective=objective,
         second_model=_open_second_model(recipe, layout, start, model, objective, train, validation),
         assumptions=assumptions,
+        packed=packed,
     )
+
+
+def _on_own_data(recipe: Recipe, folder: RunFolder | None, has_objective: bool) -> tuple[Recipe, Packed]:
+    """Pack the recipe's `data`, and return the recipe with the choices that follow from that data."""
+    start = find_start(recipe, folder)
+    check_inputs(recipe, with_model=not _is_named_by_its_parent(recipe, start))
+    model = _open_starting_model(recipe, start)
+    packed = pack_once(recipe, model)
+    stored = {}
+    if start.continued:
+        home = folder if folder and start.earlier else RunFolder(start.continued.path.parent)
+        stored = read_yaml(home.recipe_file) if home.recipe_file.exists() else {}
+        if inputs := home.metadata().get("inputs"):
+            refuse_changed_data(packed, inputs, str(home.path))
+    validates = bool(packed.validation or recipe.tokenized_mds_validation)
+    needs_validation = (
+        recipe.do_eval,
+        recipe.eval_steps,
+        not recipe.do_train,
+        recipe.best_metric,
+        recipe.sample_prompts,
+    )
+    if any(needs_validation) and not validates:
+        raise UserError(
+            "The settings ask for validation, and nothing is held out of this data. Set validation_fraction above 0."
+        )
+    (train,) = open_datasets(recipe, [str(packed.folder)])
+    has_adapter = bool(model.spec.adapter)
+    return with_choices(
+        recipe, stored, train, validates=validates, has_adapter=has_adapter, has_objective=has_objective
+    ), packed
 
 
 def _continued_batch(recipe: Recipe, start: Start) -> int | None:

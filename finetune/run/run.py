@@ -26,6 +26,7 @@ from finetune.models.config import ModelSpec, export_dtype
 from finetune.models.identity import as_stored
 from finetune.models.model import Model
 from finetune.run.identity import Identity, ObjectiveChoice, RowOrder, Updates, WeightNames
+from finetune.run.own_data import Packed
 from finetune.run.schedule import Schedule
 from finetune.run.start import Start
 from finetune.support.console import counted
@@ -48,6 +49,7 @@ class Run:
     objective: Objective
     second_model: Model | None = None  # A teacher, a reference or a sampler, unless the data brings all its scores.
     assumptions: tuple[str, ...] = ()  # What a plan had to assume, for lack of the weights.
+    packed: Packed | None = None  # The shards that the recipe's `data` gave.
 
     @property
     def spec(self) -> ModelSpec:
@@ -185,15 +187,22 @@ class Run:
         return total
 
     @property
+    def row_noun(self) -> str:
+        """What a row is called for the user. With `data`, each row is one example."""
+        return "example" if self.packed else "row"
+
+    @property
     def step_holds(self) -> str:
         """What one step is made of, in words."""
         order = self.order
         if order.keeps_units:
             sizes = [len(order.rows(step)) for step in range(order.steps_per_epoch)]
-            rows = counted(sizes[0], "row") if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,} rows"
+            rows = counted(max(sizes), self.row_noun)
+            if min(sizes) < max(sizes):
+                rows = f"{min(sizes):,} to {rows}"
             return f"whole conversations or named groups, in {rows}"
         groups = f", in prefix groups of {order.group_size}" if order.group_size > 1 else ""
-        return counted(order.batch, "row") + groups
+        return counted(order.batch, self.row_noun) + groups
 
     # What it needs of a device.
 

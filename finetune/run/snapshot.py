@@ -20,7 +20,7 @@ from finetune.support.secrets import redact, redact_arguments
 
 PACKAGES = (
     "torch", "transformers", "accelerate", "tokenizers", "safetensors", "numpy", "wandb", "mosaicml-streaming",
-    "ring-flash-attn", "flash-attn", "flash-attn-3",
+    "ring-flash-attn", "flash-attn", "flash-attn-3", "peft", "bitsandbytes",
 )  # fmt: skip
 
 

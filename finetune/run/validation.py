@@ -148,7 +148,7 @@ def sample_records(recipe: Recipe) -> list[Record]:
             records.append(Record(f"sample_prompts, entry {number}", {"prompt": entry}, 0))
     if len(records) > MOST_SAMPLES:
         raise UserError(f"sample_prompts has over {MOST_SAMPLES} prompts. Give fewer, and run `finetune eval` on all.")
-    if records and not recipe.tokenized_mds_validation:
+    if records and not (recipe.data or recipe.tokenized_mds_validation):
         raise UserError("sample_prompts are answered at each validation. Set tokenized_mds_validation, or remove them.")
     return records
 

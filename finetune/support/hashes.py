@@ -24,7 +24,7 @@ def _read_hash(path: Path) -> str:
     return text
 
 
-def _content_hash(path: Path, cache: Path) -> str:
+def content_hash(path: Path, cache: Path) -> str:
     """Return a file's SHA-256. The Hub's cache names its files by that hash, so those files need not be read."""
     path = path.resolve()
     if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):
@@ -46,4 +46,4 @@ def files_hash(paths: Iterable[Path], cache_dir: str | None) -> str:
     """Return a hash of every byte of the files, whatever their names are and wherever they lie."""
     cache = cache_root(cache_dir)
     with ThreadPoolExecutor(host.cores()) as pool:
-        return digest(sorted(pool.map(lambda path: _content_hash(path, cache), set(paths))))
+        return digest(sorted(pool.map(lambda path: content_hash(path, cache), set(paths))))

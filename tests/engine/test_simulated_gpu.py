@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import re
+import sys
 import time
 from collections import Counter
 from unittest import mock
@@ -18,7 +19,7 @@ from quantized_models import LORA_ON_EXPERTS, PUBLISHED
 from ranks import ROOT, TORCHRUN, Ranks, run
 from simulator import cases, device
 from simulator.cases import ask, doctor, job, learn, on_card, resume, score, train
-from tiny import book_rows, flags, metadata_of, metrics_of
+from tiny import book_chats, book_rows, flags, metadata_of, metrics_of, write_jsonl
 
 from finetune import Learner, Trainer
 from finetune.engine import dither
@@ -331,3 +332,15 @@ def test_the_card_s_command_runs_on_two_devices_with_nothing_patched(settings, t
     assert "The simulated device found" not in said and "passed over" not in said, said
     assert metadata_of(own["output_dir"])["kernel"].startswith("flash2"), json.dumps(metadata_of(own["output_dir"]))
     assert [line["step"] for line in metrics_of(own["output_dir"])] == [1, 2]
+
+
+def test_one_command_on_a_chat_file_uses_both_devices_in_bf16(model_dir, tmp_path):
+    device.build()
+    data = write_jsonl(tmp_path / "chats.jsonl", book_chats(8, 8))
+    own = {"model": model_dir, "data": data, "output_dir": tmp_path / "run", "max_steps": 2, "global_batch_size": 8}
+    env = simulator.environment(tmp_path / "site") | {"CUDA_VISIBLE_DEVICES": ""}
+    said = run(sys.executable, "-m", "finetune", "train", *flags(own), env=env)
+    assert "The simulated device found" not in said and "bf16 true: " in said, said
+    metadata = metadata_of(own["output_dir"])
+    assert (metadata["state"], metadata["layout"]["ranks"]) == ("finished", 2)
+    assert metadata["kernel"].startswith("flash2")

@@ -211,7 +211,7 @@ def test_only_losses_that_measure_the_same_are_ranked(cli, settings, tmp_path):
         "dpo": {"objective": "dpo"},
         "dpo-faster": {"objective": "dpo", "learning_rate": 3e-3},
         "dpo-other-beta": {"objective": "dpo", "beta": 0.5},
-        "plain": {"objective": "sft"},
+        "plain": dict.fromkeys(("tokenized_mds_train", "tokenized_mds_validation"), settings["tokenized_mds_train"]),
     }
     for name, changes in runs.items():
         cli("train", *flags(own | changes | {"output_dir": tmp_path / name}))

@@ -1,5 +1,6 @@
 """Blocks marked `sh` and `python` in the docs run as written. Those marked `bash` need a cluster or the network."""
 
+import io
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from ranks import ROOT, Ranks, run
 from tiny import book_chats, chat, make_tokenizer, metadata_of, write_jsonl
 
 PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "evaluation", "traces", "adapters", "context"]
-PAGES += ["preferences", "rewards", "distillation", "objectives", "generating"]
+PAGES = ["own-files", *PAGES, "preferences", "rewards", "distillation", "objectives", "generating"]
 
 
 def blocks(page, language):
@@ -30,6 +31,14 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     shutil.copytree(model_dir, "Qwen/Qwen3-8B")
     make_tokenizer("qwen3").save_pretrained("Qwen/Qwen3-8B")
     write_jsonl("traces.jsonl", [json.loads(*blocks("traces", "json")) | {"task": task} for task in "abc"])
+    header, question = blocks("own-files", "csv")[0].splitlines()
+    os.mkdir("stories")
+    stories = ["one", "two", "three", "four", "five"]
+    for name in stories:
+        (tmp_path / f"stories/{name}.txt").write_text(f"The book {name} says that it is true.")
+    questions = [question.replace("one.txt,", f"{name}.txt,{number}. ") for name in stories for number in range(2)]
+    (tmp_path / "questions.csv").write_text("\n".join([header, *questions]))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Who found the ring?\n"))
     os.mkdir("books")
     for name in "abc":
         (tmp_path / f"books/{name}.txt").write_text(f"{name} says that it is true. " * 200)

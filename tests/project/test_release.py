@@ -31,7 +31,7 @@ def surface(capsys):
     flags = {}
     for name in commands.COMMANDS:
         with pytest.raises(SystemExit):
-            raise SystemExit(commands.main([name, "--help"]))
+            raise SystemExit(commands.main([name, "--help_all" if name == "train" else "--help"]))
         flags[name] = sorted(set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE)))
     callables = {
         "Trainer": finetune.Trainer,

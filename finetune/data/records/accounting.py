@@ -46,6 +46,9 @@ _CONTEXTS = _names(
     r"(context|passage|document|paragraph|choice|option|candidate|evidence|input|table|tool|function)s? "
     r"(\w+_)?(choices|options|context|history|tools) book article story excerpt schema hint " + " ".join(SYSTEMS)
 )
+# One of these that holds only numbers, such as "2, 3", says where the answer is found.
+_PLACES = _names(r"(paragraph|passage|evidence)s?")
+_NUMBERS = re.compile(r"[\d\s,;-]+")
 _QUESTIONS = _names("instructions query problem text " + " ".join(PROMPTS))
 # These fields hold what the assistant thought or did.
 _SPOKEN = _names(
@@ -126,6 +129,8 @@ def _objection(name: str, value: Any, shown: list[str], prompt_length: int | Non
     if _MEDIA.fullmatch(name) and not is_file_name:
         return "holds something that the model would not see. Only text can be trained on"
     if _BOOKKEEPING.fullmatch(name) or (is_number and not _CHOICES.fullmatch(name)):
+        return None
+    if _PLACES.fullmatch(name) and isinstance(value, str) and _NUMBERS.fullmatch(value):
         return None
 
     # A field that is longer than the prompt is more likely the passage than a note on it.

@@ -8,6 +8,7 @@ went unread.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from finetune.data.records.accounting import UnusedField, account_for
@@ -54,6 +55,7 @@ class Conversation:
         cut_off: The answers that a length limit ended.
         parts: The `Turn.parts` of each answer of which only some is trained.
         is_rated: True if a reward or a pair rates the answer.
+        document: The file whose text has been put before the first question.
     """
 
     messages: list[dict[str, Any]] = field(default_factory=list)
@@ -67,6 +69,7 @@ class Conversation:
     cut_off: frozenset[int] = frozenset()
     parts: dict[int, list[Part]] = field(default_factory=dict)
     is_rated: bool = False
+    document: Path | None = None
 
     @property
     def trained_turns(self) -> list[int]:

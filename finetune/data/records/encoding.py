@@ -13,6 +13,7 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -26,10 +27,13 @@ from finetune.data.records.tokenized import CHECKSUM
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.support.errors import UserError
 from finetune.support.host import when_orphaned
-from finetune.support.limits import text_size
+from finetune.support.limits import levels, text_size
 
 _BATCH_CHARACTERS = 2**18  # A worker is sent about this much at a time.
 _RECORD_OVERHEAD = 200  # Each record counts as this many characters more, so that a batch of tiny ones stays small.
+_NAMED_DOCUMENT = 2**13  # A record that names a document counts as this many characters more.
+# A batch grows up to this size while its records open alike, since each worker tokenizes such an opening only once.
+_SHARING_BATCH_CHARACTERS = 2**24
 _BATCHES_PER_WORKER = 2  # This bounds the batches in flight.
 
 
@@ -51,6 +55,7 @@ class Outcome:
         unpaired: Why a sound record gives no pair.
         prompt: A name for a rollout's prompt, if it is known. Only rollouts of one prompt are compared.
         temperature: The temperature of a rollout that brings its sampler's log-probabilities, if it states one.
+        document: The file that the record names under --documents.
     """
 
     examples: list[Example] = field(default_factory=list)
@@ -66,6 +71,7 @@ class Outcome:
     unpaired: str | None = None
     prompt: int | None = None
     temperature: float | None = None
+    document: Path | None = None
 
 
 def group_of(value: Any, group_by: str) -> str:
@@ -165,6 +171,7 @@ class Encoder:
         whole = Outcome(examples, group=self._group(record), reward=reward if self.keeping.is_for_rollouts else None)
         if chats:
             whole = replace(whole, is_chat=chats[0].text is None, instructions=_instruction_fraction(chats[0]))
+            whole = replace(whole, document=chats[0].document)
         if whole.reward is not None:
             whole = replace(whole, prompt=_prompt_of(record.value, chats, examples[0]))
         if "sampler" in examples[0].columns:
@@ -217,16 +224,25 @@ def _encode(batch: list[Record]) -> list[Outcome]:
     return [_encoder(record) for record in batch]
 
 
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+def _excerpt(record: Record) -> str:
+    """Return a few words from well inside a record's longest text, or nothing if that text is short."""
+    texts = [item for level in levels(record.value) for item in level if isinstance(item, str)]
+    return max(texts, key=len, default="")[4096:4160]
+
+
+def _batches(records: Iterable[Record], overhead: int) -> Iterator[list[Record]]:
     batch: list[Record] = []
     size = 0
     for record in records:
-        batch.append(record)
-        size += record.size + _RECORD_OVERHEAD
         if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch = []
-            size = 0
+            excerpt = _excerpt(record)
+            opens_alike = excerpt and excerpt == _excerpt(batch[-1])
+            if not opens_alike or size >= _SHARING_BATCH_CHARACTERS:
+                yield batch
+                batch = []
+                size = 0
+        batch.append(record)
+        size += record.size + overhead
     if batch:
         yield batch
 
@@ -240,7 +256,7 @@ def encode_all(
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder,))
     in_flight: collections.deque[tuple[list[Record], Future[list[Outcome]]]] = collections.deque()
     try:
-        for batch in _batches(records):
+        for batch in _batches(records, _NAMED_DOCUMENT if encoder.fields.documents else _RECORD_OVERHEAD):
             in_flight.append((batch, pool.submit(_encode, batch)))
             if len(in_flight) > _BATCHES_PER_WORKER * workers:
                 done, outcomes = in_flight.popleft()

@@ -68,6 +68,9 @@ class Fields:
     sides: Sides | None = None
     # True if a reward or a pair rates each answer. An answer may then be empty, or be marked as wrong.
     is_rated: bool = False
+    documents: str | None = None  # Records name files in this folder.
+    document_field: str | None = None
+    group_by: str | None = None
 
     def named(self) -> dict[str, str]:
         """Return the names that the user has given, by the kind of field, such as {"prompt": "query"}."""
@@ -86,7 +89,9 @@ class Fields:
         ignored = self.ignored | set(stored.get("ignored", ()))
         options = stored.get("options", {}) | self.options
         merged = replace(self, **names, ignored=ignored, options=options, kept=tuple(stored.get("kept", ())))
-        merged = replace(merged, is_rated=bool(stored.get("is_rated")))
+        merged = replace(merged, is_rated=bool(stored.get("is_rated")), group_by=stored.get("group_by"))
+        merged = replace(merged, documents=self.documents or stored.get("documents"))
+        merged = replace(merged, document_field=self.document_field or stored.get("document_field"))
         if stored.get("sides") and not (self.sides or self.completion or self.messages or self.text):
             merged = replace(merged, sides=Sides(**stored["sides"]))
         return merged

@@ -6,6 +6,7 @@ A record is already tokens, or one conversation, or a pair of a chosen and a rej
 from typing import Any
 
 from finetune.data.records.conversations import Conversation, to_conversation
+from finetune.data.records.documents import take_document, with_document
 from finetune.data.records.fields import Fields, take_path
 from finetune.data.records.pairs import common_length, read_pair
 from finetune.data.records.record import BadRecord
@@ -24,11 +25,14 @@ def conversations_of(value: Any, fields: Fields) -> list[Conversation]:
     if is_sampled(value, fields):
         return []
     value = _without_kept(value, fields)
-    if sides := read_pair(value, fields):
-        return sides
-    if is_tokenized(value, fields):
+    document, rest = take_document(value, fields)
+    chats = read_pair(rest, fields)
+    if not chats and is_tokenized(value, fields):
+        if document:
+            raise BadRecord("it is tokens already, so no document can go into it. Remove --documents")
         return []
-    return [to_conversation(value, fields)]
+    chats = chats or [to_conversation(rest, fields)]
+    return [with_document(chat, document) for chat in chats] if document else chats
 
 
 def examples_of(value: Any, chats: list[Conversation], fields: Fields, encoder: ChatEncoder) -> list[list[Example]]:

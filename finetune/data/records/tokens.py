@@ -1,6 +1,6 @@
 """This module turns a conversation into the chat template's exact tokens, and says which of them are targets.
 
-An example's text is tokenized as a whole, as a server would do it. `replies` gives the range of characters of each
+An example has the tokens of its whole text, as a server would make them. `replies` gives the characters of each
 reply, and every token that overlaps such a range is a target.
 """
 
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from finetune.data.openings import Openings
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.record import BadRecord
 from finetune.data.records.rendering import Rendering
@@ -135,6 +136,7 @@ class ChatEncoder:
         self.backend.no_padding()
         # These are the ids of the added tokens that are not white space.
         self.control = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self.openings = Openings()
         self._templates: dict[bool, Template] = {}
 
     def template(self, with_tools: bool) -> Template:
@@ -193,10 +195,10 @@ class ChatEncoder:
         provided that the end gives the same tokens by itself as it does within the whole.
         """
         skipped = spans[0].start - _LEAD_IN
-        if skipped > _LONG_PROMPT and len(text) < WINDOW:
+        if skipped > _LONG_PROMPT and len(text) - skipped < WINDOW:
             shifted = [Span(span.start - skipped, span.end - skipped, span.ends) for span in spans]
             tail = self._mark_by_offsets(text[skipped:], shifted)
-            ids = np.array(self._backend_for(text).encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+            ids = self.openings.tokenize(self._backend_for(text), text)
             first_target = int(tail.mask.argmax())
             count = len(tail.ids) - first_target
             if np.array_equal(ids[-count:], tail.ids[-count:]):

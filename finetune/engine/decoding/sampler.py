@@ -112,6 +112,7 @@ class Sampler:
     backend: Any = None  # The tokenizer's backend, which stop strings need.
     # Ranks that run one model together use this to agree on each step's tokens.
     agree: Callable[[list[int]], list[int]] = list
+    on_token: Callable[[Reply], None] | None = None  # It is given a reply each time that the reply has grown.
 
     def _in_prompt_order(self, requests: Sequence[Request]) -> list[tuple[int, np.ndarray]]:
         """Return each request's number and flagged prompt, sorted so that prompts that open alike are adjacent."""
@@ -172,6 +173,8 @@ class Sampler:
                 if reply.cut_off and self.sampling.ends_in_stop_string(reply.ids, self.backend):
                     reply.cut_off = False
                     reply.has_end_token = False
+                if self.on_token:
+                    self.on_token(reply)
             kept = np.flatnonzero([replies[number].cut_off for number in unfinished])
             is_at_limit = len(replies[unfinished[0]].ids) == self.sampling.max_new_tokens
             if not len(kept) or is_at_limit:

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from finetune.evaluation.measures import CALLS, LOSS, PREFERENCES, SCORE, Line, LineMeasure, Result, accuracy_per
+from finetune.evaluation.measures import CALLS, F1, LOSS, PREFERENCES, SCORE, Line, LineMeasure, Result, accuracy_per
 from finetune.evaluation.outcomes import estimate
 from finetune.run.folder import RunFolder
 from finetune.support.files import check_version, read_json, read_lines
@@ -86,6 +86,7 @@ class Evaluation:
         scorer = self.summary.get("scorer")
         stored_results = {
             accuracy_per("turn"): (figures.get("turns") or {}).get("per turn"),
+            F1: figures.get("f1"),
             CALLS: (figures.get("calls") or {}).get("arguments"),
             replace(SCORE, name=f"score by {scorer}"): figures.get("score") if scorer else None,
         }

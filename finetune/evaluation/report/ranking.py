@@ -11,11 +11,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, cast
 
 from finetune.evaluation.measures import Result
+from finetune.evaluation.report.evaluations import Evaluation
 from finetune.evaluation.report.summary import RunSummary, differing
 from finetune.evaluation.report.verdicts import Contest, contests
+from finetune.run.folder import RunFolder
 from finetune.support.console import duration
 from finetune.support.errors import UserError
 from finetune.support.measure import Better, Measure
@@ -151,14 +154,15 @@ class Ranking:
 
     @property
     def note(self) -> str:
-        """Say which runs are left out of the ranking, if any are."""
-        if not self.unlike:
-            return ""
-        return (
-            f"Not ranked by {self.by.name}: {', '.join(self.unlike)}. They were validated on different data, or by "
-            "another objective or with other settings of it, so that figure measures something else. "
-            "To compare them, run `finetune eval` on each."
-        )
+        """Say what chance would score, and which runs are left out of the ranking."""
+        sentences = self.chances()
+        if self.unlike:
+            sentences.append(
+                f"Not ranked by {self.by.name}: {', '.join(self.unlike)}. They were validated on different data, or by "
+                "another objective or with other settings of it, so that figure measures something else. "
+                "To compare them, run `finetune eval` on each."
+            )
+        return " ".join(sentences)
 
     @property
     def objective_metrics(self) -> list[str]:
@@ -208,12 +212,31 @@ class Ranking:
             **{name: run.at_exported_step(name) for name in self.objective_metrics},
         }
 
+    def _base_loss(self, evaluation: Evaluation) -> float | None:
+        """Return a base model's loss, if it was taken on a run's own held-out data and validation measures the same."""
+        run = RunFolder(evaluation.folder.parent.parent)
+        records = run.held_out_records()
+        evaluated = Path(evaluation.summary.get("data") or "")
+        is_own_data = records and evaluated.parts[-2:] == records.parts[-2:]
+        is_comparable = is_own_data and run.metadata().get("validates_by_cross_entropy")
+        return evaluation.figures.get("loss") if is_comparable else None
+
+    def chances(self) -> list[str]:
+        """Return a sentence on what guessing would score, for each data whose answers are a choice among a few."""
+        sentences = []
+        for contest in self.contests:
+            evaluation = contest.entrants[0].evaluation
+            if chance := evaluation.figures.get("chance"):
+                unit = evaluation.summary.get("group_by") or "example"
+                sentences.append(f"On {contest.label}, chance is {chance:.1%} per {unit}.")
+        return sentences
+
     def entries(self) -> list[dict[str, Any]]:
         """Return a line of the spreadsheet for each run, and then for each base model."""
         by_name = {run.name: self._of_run(run) for run in self.runs}
         for contest in self.contests:
             for entrant in contest.entrants:
-                by_name.setdefault(entrant.name, {"state": "base"})
+                by_name.setdefault(entrant.name, {"state": "base", "eval_loss": self._base_loss(entrant.evaluation)})
         accuracy = next((column for column in self.evaluated if column.measure.is_share), None)
         entries = []
         for name, of_training in by_name.items():

@@ -9,6 +9,7 @@ from finetune.evaluation.measures import Line, LineMeasure
 from finetune.evaluation.outcomes import Difference, compare, outcomes
 from finetune.evaluation.report.evaluations import Evaluation, data_labels
 from finetune.evaluation.report.summary import RunSummary
+from finetune.support.console import counted
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ def _verdict(difference: Difference, measure: LineMeasure, other: str) -> str:
     else:
         relation = "is worse than"
     if difference.resampled == difference.books:
-        drawn = f"{difference.resampled} books or unrelated records"
+        drawn = f"{difference.resampled} documents or unrelated records"
     else:
-        drawn = f"{difference.resampled} questions on only {difference.books} book(s)"
+        drawn = f"{difference.resampled} questions on only {counted(difference.books, 'document')}"
     return f"{relation} {other}: {gap}{unit} ({low} to {high}), over {drawn}"
 
 

@@ -7,6 +7,7 @@ and only if the user has not edited them since.
 import json
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -140,8 +141,11 @@ def _model_card(provenance: Provenance, dtype: str, is_adapter: bool) -> bytes:
     facts = {**provenance.summary, "steps done": provenance.step, "weights stored as": dtype}
     # As an indented block, users' names and paths stay text.
     lines = "".join(f"    {key}: {json.dumps(value)}\n" for key, value in facts.items() if value is not None)
+    base = str(provenance.summary.get("base model"))
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base) and not Path(base).exists()
+    base_line = f"base_model: {base}\n" if is_hub_name else ""  # The Hub refuses a card that has a path there.
     return (
-        f"---\nlibrary_name: {library}\ntags: [long-finetune]\n---\n\n# {title}\n\n"
+        f"---\n{base_line}library_name: {library}\ntags: [long-finetune]\n---\n\n# {title}\n\n"
         f"Trained with long-finetune {__version__}. The base model's licence applies.\n\n{lines}"
     ).encode()
 
