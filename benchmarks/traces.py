@@ -44,7 +44,8 @@ from finetune.engine.fitting import choose, fitted
 from finetune.engine.memory import USABLE_SHARE
 from finetune.engine.parallel import apply, experts
 from finetune.engine.parallel.mesh import Mesh
-from finetune.estimate.forecast import forecast, host_room
+from finetune.estimate.forecast import forecast
+from finetune.estimate.host_memory import host_room
 from finetune.learner.objectives.base import Objective
 from finetune.models.build import empty_model
 from finetune.models.quantized import packed

@@ -105,7 +105,7 @@ class Step:
                 return None
             if terms == "document":
                 return document
-            return self.documents[document].columns.get(terms)
+            return self.planned[document].columns.get(terms)
 
         last_seen = {}
         for batch, held in enumerate(self.rounds):

@@ -48,6 +48,15 @@ def _read_document(path: Path) -> str:
         raise UserError(f"--document cannot be used: {error}.") from None
 
 
+def _template_options_of(run: Path | None) -> dict[str, Any]:
+    """Return the template's variables that a run's `data` was packed with."""
+    from finetune.config.data_flags import read_data_options
+    from finetune.run.folder import RunFolder
+
+    settings = RunFolder(run).settings() if run else {}
+    return read_data_options(settings.get("data_options", {})).chat_template_kwargs or {}
+
+
 def _open_chat(options: Options) -> "Chat":
     document = _read_document(options.document) if options.document else None
 
@@ -74,7 +83,7 @@ def _open_chat(options: Options) -> "Chat":
         getattr(torch, dtype),
         system=options.system,
         document=document,
-        template_options=options.chat_template_kwargs,
+        template_options=_template_options_of(model.run) | (options.chat_template_kwargs or {}),
         keeps_history=not options.no_history,
         any_length=options.allow_long_prompts,
         seed=options.seed,

@@ -106,26 +106,28 @@ def _model_names(name: str) -> tuple[list[str], bool]:
     return [str(run) for run, state in states.items() if state == "finished"], True
 
 
+def _starting_model(started_from: dict[str, str]) -> str | None:
+    """Return the model that a run's metadata names as its start, unless that model is gone."""
+    from finetune.support.hub import fetch
+
+    name = started_from.get("model")
+    if not name or (Path(name).is_absolute() and not Path(name).exists()):
+        log.warning("The model that the run started from is not at hand. To compare with it, give --base_model.")
+        return None
+    is_from_hub = name == started_from["base"] and started_from["commit"]
+    return str(fetch(name, started_from["commit"], weights=True)) if is_from_hub else name
+
+
 def _with_the_runs_own(options: Options, name: str) -> Options:
     """Without `--data`, take the records that a run held out, and compare with the model that it started from."""
     from finetune.run.folder import RunFolder
-    from finetune.support.hub import fetch
 
     path = Path(name).expanduser()
     run = RunFolder(path) if RunFolder(path).is_run() else RunFolder(path.parent)  # A checkpoint lies in its run.
     records = run.held_out_records() if path.is_dir() else None
     if not records:
         raise UserError(f"{name} is not a run with held-out records. Name the records with --data FILE.")
-    started = run.metadata().get("started_from") or {}
-    base = options.base_model or started.get("model")
-    if (
-        not options.base_model
-        and base
-        and base == started.get("base")
-        and not Path(base).exists()
-        and started.get("commit")
-    ):
-        base = str(fetch(base, started["commit"], weights=True))
+    base = options.base_model or _starting_model(run.metadata().get("started_from") or {})
     return replace(options, data=str(records), base_model=base)
 
 

@@ -28,6 +28,10 @@ class Options(GpuFlags, RecipeFlags):
     books: Path | None = flag("with no shards: a JSON list of [tokens, examples] per book", read=Path, metavar="FILE")
     json: bool = switch("print JSON")
 
+    @property
+    def host_bytes(self) -> float:
+        return (self.host_memory or math.inf) * 2**20
+
 
 Lines = list[tuple[str, str]]  # Each line of the plan's table has a label and a text.
 
@@ -134,7 +138,7 @@ def planned_run(options: Options) -> "Run":
     from finetune.run.resolve import resolve
 
     run = resolve(recipe, ranks, options.gpus, books=books, download=False)
-    return with_layout(run, options.gpus, options.described_gpu())[0] if recipe.data else run
+    return with_layout(run, options.gpus, options.described_gpu(), options.host_bytes)[0] if recipe.data else run
 
 
 def main(argv: list[str]) -> None:
@@ -145,8 +149,7 @@ def main(argv: list[str]) -> None:
 
     from finetune.estimate.forecast import forecast
 
-    host_bytes = (options.host_memory or math.inf) * 2**20
-    plan = forecast(run.still_to_come(), options.gpus, gpu, options.utilisation, host_bytes)
+    plan = forecast(run.still_to_come(), options.gpus, gpu, options.utilisation, options.host_bytes)
     if options.json:
         print_json(plan)
     else:

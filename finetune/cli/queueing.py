@@ -187,11 +187,11 @@ def plan_job(recipe: "Recipe", options: JobFlags, per_node: int, on_gpus: bool) 
     known = next((name for name in names if name and recognise(name)), None)
     gpu = options.described_gpu(known) if on_gpus else None
     if gpu and recipe.data:
-        run, _ = with_layout(run, per_node, gpu)
+        run, _ = with_layout(run, per_node, gpu, (options.memory or math.inf) * 2**20)
     plan = forecast(run.still_to_come(), per_node, gpu)
     if not plan["fits"] and not options.force:
         raise UserError(
-            f"By the plan, {recipe.output_dir} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:2])} "
+            f"By the plan, {recipe.output_dir} does not fit on {plan['gpu']}. {' '.join(plan['suggestions'][:3])} "
             "Or add --force."
         )
     return Planned(run, plan)

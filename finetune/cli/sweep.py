@@ -77,6 +77,8 @@ def _check(sweep: "Sweep", recipe: "Recipe", options: Options) -> Planned:
                 update={"max_steps": -1, "num_train_epochs": 1.0, "output_dir": f"{recipe.output_dir}/.one-epoch"}
             )
             epoch = plan_job(one_epoch, options, per_node, on_gpus).plan
+            if recipe.data:  # The budget is counted in steps of the batch that was chosen for the epoch.
+                recipe = recipe.model_copy(update={"global_batch_size": epoch["global_batch_size"]})
             recipe = _with_budget(recipe, kind, amount, epoch)
         return plan_job(recipe, options, per_node, on_gpus)
     except UserError as error:

@@ -1,5 +1,6 @@
 """`finetune train` reads a recipe, makes the quick checks, and only then imports torch and runs the Trainer."""
 
+import math
 import os
 import signal
 import sys
@@ -51,6 +52,7 @@ def _on_these_gpus(recipe: "Recipe", launch: Launch, argv: list[str]) -> "Recipe
     from finetune.cluster.launch import launcher_for
     from finetune.estimate.layouts import smaller_method, with_layout
     from finetune.run.resolve import resolve
+    from finetune.support import host
     from finetune.support.devices import device_name, generation, pick_device
     from finetune.support.gpus import Gpu, recognise
 
@@ -64,8 +66,10 @@ def _on_these_gpus(recipe: "Recipe", launch: Launch, argv: list[str]) -> "Recipe
     gpu = Gpu(name, memory, listed.flops if listed else _UNLISTED_TERAFLOPS * 1e12, generation(device))
     per_node = launch.local_ranks if launch.launcher else torch.accelerator.device_count()
     ranks = launch.ranks if launch.launcher else per_node
-    run, fits = with_layout(resolve(recipe, ranks, per_node), per_node, gpu)
-    if not fits and (flags := smaller_method(run, per_node, gpu)):
+    # All ranks must choose alike, and several nodes may differ in their memory.
+    host_bytes = host.memory() if ranks == per_node else math.inf
+    run, fits = with_layout(resolve(recipe, ranks, per_node), per_node, gpu, host_bytes)
+    if not fits and (flags := smaller_method(run, per_node, gpu, host_bytes)):
         raise UserError(
             f"By the plan, this does not fit on {ranks} x {name}. With an adapter, or its base in 4 bits, it does:\n"
             f"  {command('train', *argv, *flags)}"

@@ -12,35 +12,32 @@ import math
 import shlex
 from typing import Any, TypedDict
 
-import torch
-
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import describe_choices
 from finetune.data.steps import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
 from finetune.engine.attention.kernels.flash import Flash2
-from finetune.engine.fitting import PROCESS_BYTES, choose, describe_chunks, fitted
+from finetune.engine.fitting import choose, describe_chunks, fitted
 from finetune.engine.flops import executed_flops, plain_flops
-from finetune.engine.memory import FP32, USABLE_SHARE, Footprint, MemoryModel
-from finetune.engine.parallel.apply import compute_dtype, likely_kernels
+from finetune.engine.memory import FP32, USABLE_SHARE, MemoryModel
+from finetune.engine.parallel.apply import likely_kernels
 from finetune.engine.parallel.splitting import split_sizes
 from finetune.engine.recompute import MemoryPlan
+from finetune.estimate.host_memory import host_memory, host_room
 from finetune.estimate.kernel_use import KernelUse, kernel_use
 from finetune.estimate.layouts import smaller_method
 from finetune.estimate.timing import UTILISATION, Speed, run_flops, run_hours, step_traffic
-from finetune.models.rounding import Rounding
 from finetune.run.concerns import concerns
 from finetune.run.run import Run
 from finetune.support.console import size
 from finetune.support.gpus import Gpu
 
 _ROW_SEARCH_LIMIT = 2**27  # The longest row that fits is sought below this many tokens.
-_EXPORT_COPIES = 3  # The export holds its largest tensor as it is rounded, padded and gathered.
 _TENSOR_SIZES = (1, 2, 4, 8)
 
 # These bounds decide whether a suggestion is worth making.
 _PROPOSED_GROUP = 8
 _GROUPING_GAIN = 1.5  # Larger prefix groups must divide the compute by more than this.
-_MANY_CHECKPOINTS = 4  # The run must take more disk than this many checkpoints.
+_MANY_CHECKPOINTS = 4  # The run must save more checkpoints than this.
 _OFFLOAD_COST = 0.005  # Offload must cost this share of the time.
 _SLOW_ATTENTION = 1.25  # Attention must take more than this many times as long as on the best kernel.
 _MESH_GAIN = 0.95  # Another mesh must take at most this share of the time.
@@ -63,26 +60,6 @@ def _total_hours(run: Run, memory: MemoryPlan, per_node: int, speed: Speed) -> f
     return sum(run_hours(run, memory, per_node, speed).values())
 
 
-def _host_memory(run: Run, footprint: Footprint, per_node: int, on_cpu: bool) -> dict[str, int]:
-    """Return the bytes that one node needs in host memory, by part and as a "total"."""
-    per_rank = {**footprint.host, "processes": PROCESS_BYTES}
-    if on_cpu:
-        per_rank["tensors"] = footprint.peak
-    rounding = Rounding(getattr(torch, run.export_dtype), run.recipe.export_rounding == "stochastic")
-    if run.validation and rounding.changes_the_model(compute_dtype(run.recipe)):
-        per_rank["copy during validation"] = FP32 * run.shape.trained_parameters // run.layout.shards
-    parts = {part: per_node * count for part, count in per_rank.items()}
-    export_width = FP32 if run.export_dtype == "float32" else 2
-    parts["export"] = _EXPORT_COPIES * max(run.shape.trained_sizes, default=0) * export_width
-    return parts | {"total": sum(parts.values())}
-
-
-def host_room(run: Run, per_node: int, host: float) -> float:
-    """Return the bytes that a node's memory leaves for each rank's tensors."""
-    without_tensors = _host_memory(run, Footprint({}, {}), per_node, on_cpu=False)["total"]
-    return (host - without_tensors) / per_node
-
-
 def _longest_row(run: Run, model: MemoryModel, per_node: int, capacity: float, host: float) -> dict[str, Any]:
     """Return the forecast's entries on the longest row that would fit.
 
@@ -95,7 +72,7 @@ def _longest_row(run: Run, model: MemoryModel, per_node: int, capacity: float, h
         longer = dataclasses.replace(model, demand=model.demand.for_row(length))
         memory = choose(longer, capacity, host_room(run, per_node, host))
         footprint = longer.footprint(memory)
-        on_host = _host_memory(run, footprint, per_node, on_cpu=False)["total"]
+        on_host = host_memory(run, footprint, per_node, on_cpu=False)["total"]
         fits = footprint.peak <= capacity and on_host <= host
         if host == math.inf:
             keys_wait_on_host = (memory.chunk_tokens or longer.demand.frozen) and memory.stores_on_host
@@ -138,6 +115,11 @@ def _savings(run: Run, levels: tuple[str, ...]) -> list[_Saving]:
     return savings
 
 
+def _offloaded_bytes(run: Run, per_node: int) -> float:
+    """Return a node's share of the trained weights, their gradients and AdamW's two moments."""
+    return 4 * FP32 * run.shape.trained_parameters * per_node / run.layout.ranks
+
+
 def _ways_to_fit(run: Run, model: MemoryModel, per_node: int, capacity: float) -> list[str]:
     """Suggest the mildest changes with which the job fits the GPUs, unless it fits already."""
     recipe = run.recipe
@@ -161,6 +143,10 @@ def _ways_to_fit(run: Run, model: MemoryModel, per_node: int, capacity: float) -
         if fits(**changes):
             flags = [f"--{key} {str(value).lower()}" for key, value in changes.items() if getattr(recipe, key) != value]
             ways.append(f"It fits with: {' '.join(flags)}")
+            if changes is offloaded and not recipe.offloads:
+                ways.append(
+                    f"Offload holds about {size(_offloaded_bytes(run, per_node))} of state in each host's memory."
+                )
             break
     if run.longest_document < run.largest_micro_batch and fits(run.longest_document):
         ways.append(f"It fits with: --per_device_max_tokens {run.longest_document}")
@@ -183,7 +169,7 @@ def _better_settings(run: Run, on_cpu: bool, savings: list[_Saving]) -> list[str
         )
     if run.layout.ring > 1:
         advice.append("Under a ring, each document computes its own prefix. Where the rows fit, use ring_size 1.")
-    if not recipe.save_total_limit and run.disk_bytes() > _MANY_CHECKPOINTS * run.checkpoint_bytes():
+    if not recipe.save_total_limit and run.saves_after(0) > _MANY_CHECKPOINTS:
         advice.append(f"Set save_total_limit: each checkpoint takes {size(run.checkpoint_bytes())}, and all are kept.")
     return advice
 
@@ -268,7 +254,7 @@ def forecast(
     memory = choose(model, capacity, host_room(run, per_node, host))
     footprint = model.footprint(memory)
     run = dataclasses.replace(run, planner=fitted(run.planner, memory))
-    on_host = _host_memory(run, footprint, per_node, on_cpu)
+    on_host = host_memory(run, footprint, per_node, on_cpu)
 
     work = estimate_work(run.train, run.order, run.planner, run.schedule.steps)
     flops = run_flops(run, memory.levels)
@@ -284,7 +270,10 @@ def forecast(
     if speed and run.recipe.offloads:
         suggestions += _without_offload(run, model, per_node, capacity, speed, total_hours)
     suggestions += _ways_to_fit(run, model, per_node, capacity)
-    if gpu and footprint.peak > capacity and (flags := smaller_method(run, per_node, gpu)):
+    is_too_large = footprint.peak > capacity or on_host["total"] > host
+    # On one GPU, offload moves all of the state to the host and back in each step.
+    is_cramped = run.layout.ranks == 1 and run.recipe.offloads and not run.spec.adapter
+    if gpu and (is_too_large or is_cramped) and (flags := smaller_method(run, per_node, gpu, host)):
         suggestions.append(f"With an adapter, which is another method, it fits as it is: {' '.join(flags)}")
     suggestions += _better_settings(run, model.on_cpu, savings)
     suggestions += _faster_kernel(run, attention)
@@ -307,7 +296,7 @@ def forecast(
         "gpu_memory_usable": int(capacity) if gpu else None,
         "host_memory": on_host,
         "host_memory_usable": host if host < math.inf else None,
-        "fits": footprint.peak <= capacity and on_host["total"] <= host,
+        "fits": not is_too_large,
         **(_longest_row(run, model, per_node, capacity, host) if gpu else {"longest_row": None}),
         "disk_bytes": run.disk_bytes(),
         "tokens": work.tokens,

@@ -1,6 +1,7 @@
 """With `data`, this module chooses the precision and the layout that the user leaves unset. No choice changes a step.
 
-It asks the memory model and the clock about each layout, and takes the fastest that fits.
+It asks the memory model and the clock about each layout, and takes the fastest that fits. Throughout, `per_node` is the
+ranks on each node, and `host` is the bytes of a node's memory.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from finetune.config.recipe import Recipe, with_choice
 from finetune.engine.fitting import choose, fitted
 from finetune.engine.memory import USABLE_SHARE
 from finetune.engine.parallel.apply import likely_kernels
+from finetune.estimate.host_memory import host_memory, host_room
 from finetune.estimate.kernel_use import kernel_use
 from finetune.estimate.timing import UTILISATION, Speed, run_hours
 from finetune.learner.setup import make_planner
@@ -34,13 +36,14 @@ def _with_recipe(run: Run, recipe: Recipe, per_node: int) -> Run:
     return dataclasses.replace(run, recipe=recipe, layout=layout, planner=planner)
 
 
-def _hours_if_it_fits(run: Run, per_node: int, gpu: Gpu) -> float:
+def _hours_if_it_fits(run: Run, per_node: int, gpu: Gpu, host: float) -> float:
     """Return the run's estimated hours, or infinity if it does not fit."""
     kernels = likely_kernels(run.shape, run.recipe, run.layout, gpu.generation)
     model = run.memory_model(False, kernels, gpu.generation)
     capacity = gpu.memory * USABLE_SHARE
-    memory = choose(model, capacity)
-    if model.footprint(memory).peak > capacity:
+    memory = choose(model, capacity, host_room(run, per_node, host))
+    footprint = model.footprint(memory)
+    if footprint.peak > capacity or host_memory(run, footprint, per_node, on_cpu=False)["total"] > host:
         return math.inf
     run = dataclasses.replace(run, planner=fitted(run.planner, memory))
     speed = Speed(gpu.flops * UTILISATION, kernel_use(run, gpu.generation).slowdown)
@@ -62,30 +65,32 @@ def _candidates(run: Run, per_node: int) -> Iterator[dict[str, Any]]:
         yield dict(zip(unset, values, strict=True))
 
 
-def _fastest(run: Run, per_node: int, gpu: Gpu) -> dict[str, Any] | None:
+def _fastest(run: Run, per_node: int, gpu: Gpu, host: float) -> dict[str, Any] | None:
     best = None
     least_hours = math.inf
     for changes in _candidates(run, per_node):
-        hours = _hours_if_it_fits(_with_recipe(run, run.recipe.model_copy(update=changes), per_node), per_node, gpu)
+        hours = _hours_if_it_fits(
+            _with_recipe(run, run.recipe.model_copy(update=changes), per_node), per_node, gpu, host
+        )
         if hours < least_hours * _WORTH_A_CHANGE:
             best = changes
             least_hours = hours
     return best
 
 
-def with_layout(run: Run, per_node: int, gpu: Gpu) -> tuple[Run, bool]:
+def with_layout(run: Run, per_node: int, gpu: Gpu, host: float) -> tuple[Run, bool]:
     """Return the run in bf16 on its fastest layout, and whether any layout fits."""
     recipe = run.recipe
     if "bf16" not in recipe.model_fields_set and not 0 < gpu.generation < _FIRST_WITH_BF16:
         recipe = with_choice(recipe, "bf16", True, f"{gpu.name} has it")
-    changes = _fastest(_with_recipe(run, recipe, per_node), per_node, gpu)
+    changes = _fastest(_with_recipe(run, recipe, per_node), per_node, gpu, host)
     for key, value in (changes or {}).items():
         if value != getattr(recipe, key):
             recipe = with_choice(recipe, key, value, f"by the plan, the fastest layout that fits on {gpu.name}")
     return _with_recipe(run, recipe, per_node), changes is not None
 
 
-def smaller_method(run: Run, per_node: int, gpu: Gpu) -> list[str]:
+def smaller_method(run: Run, per_node: int, gpu: Gpu, host: float) -> list[str]:
     """Return the flags of a LoRA, or else of one over 4 bits, with which a run fits. The list is empty if none does."""
     if run.start.kind != "model" or run.start.earlier:
         return []
@@ -102,9 +107,9 @@ def smaller_method(run: Run, per_node: int, gpu: Gpu) -> list[str]:
             continue
         smaller = dataclasses.replace(run, recipe=recipe, model=model)
         fits = (
-            with_layout(smaller, per_node, gpu)[1]
+            with_layout(smaller, per_node, gpu, host)[1]
             if recipe.data
-            else _hours_if_it_fits(smaller, per_node, gpu) < math.inf
+            else _hours_if_it_fits(smaller, per_node, gpu, host) < math.inf
         )
         if fits:
             return [word for key, value in changes.items() for word in (f"--{key}", str(value).lower())]

@@ -138,7 +138,8 @@ def read_config(config: Path) -> dict[str, Any]:
     path = config if config.is_file() else config / "config.json"
     if not path.exists():
         raise UserError(f"{config} has no config.json. Give the folder of a Hugging Face model, or set config_name.")
-    return read_json(path)
+    values = read_json(path)
+    return {key: value for key, value in values.items() if key != "text_config" or value is not None}
 
 
 def quantization_in(config: dict[str, Any]) -> dict[str, Any] | None:

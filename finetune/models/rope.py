@@ -120,6 +120,8 @@ def with_overrides(source: dict[str, Any], changes: dict[str, Any]) -> dict[str,
         for key in ("rope_theta", "rope_scaling"):
             if key in changes:
                 rope_changes[key] = values.pop(key)
+        if rope_changes and _GLOBAL not in ropes:
+            raise UserError(f"The model has no rope of {_GLOBAL} to change. Remove {', '.join(rope_changes)}.")
         changed = with_overrides(plain_rope({"rope_parameters": ropes.get(_GLOBAL)}), rope_changes)
         scaling = changed.pop("rope_scaling", None) or {"rope_type": "default"}
         global_rope = scaling | changed

@@ -81,7 +81,7 @@ class WeightFiles:
         self.vocabulary: int | None = (config.get("text_config") or config).get("vocab_size")
         self.quantization = config.get("quantization_config")
         if not self.quantization:
-            self.quantization = config.get("text_config", {}).get("quantization_config")
+            self.quantization = (config.get("text_config") or {}).get("quantization_config")
         self._raw = dict(self.files)  # This keeps the codes and scales of quantized tensors, which `files` loses.
         self.quantized: dict[str, Quantized] = find_quantized(self.quantization, self.shapes, self._read_raw)
         self._list_quantized_as_plain()

@@ -100,9 +100,13 @@ def check_tokenizer_of(model: Model, datasets: list[Dataset]) -> None:
     for dataset in datasets:
         for manifest in dataset.shards.manifests():
             if not _is_same_tokenizer(model, manifest["tokenizer"]):
+                has_same_tokens = manifest["tokenizer"]["fingerprint"] == vocabulary_fingerprint(model.tokenizer)
+                how = (
+                    "It has the same tokens, but splits text by other rules" if has_same_tokens else "Its tokens differ"
+                )
                 raise UserError(
                     f"{dataset.shards.location} was packed with the tokenizer of '{manifest['tokenizer']['name']}', "
-                    f"and the one in '{model.tokenizer_folder}' is different. "
+                    f"and the one in '{model.tokenizer_folder}' is different. {how}. "
                     "Pack the data again with this model's tokenizer."
                 )
 

@@ -97,9 +97,13 @@ class RunFolder:
     def is_run(self) -> bool:
         return holds_run(self.path)
 
+    def settings(self) -> dict[str, Any]:
+        """Return the content of `recipe.yaml`. It is empty until the first attempt has begun."""
+        return read_yaml(self.recipe_file) if self.recipe_file.is_file() else {}
+
     def held_out_records(self) -> Path | None:
         """Return the file of the records that were held out of this run's data, if it is known and still there."""
-        settings = read_yaml(self.recipe_file) if self.recipe_file.is_file() else {}
+        settings = self.settings()
         validation = [Path(entry).expanduser().parent for entry in settings.get("tokenized_mds_validation") or ()]
         train = [Path(entry).expanduser() for entry in settings.get("tokenized_mds_train") or ()]
         files = [folder / HELD_OUT_RECORDS for folder in (self.held_out, *(validation or train))]

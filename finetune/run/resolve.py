@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.config.files import read_yaml
 from finetune.config.layout import Layout, batch_flags, resolve_layout
 from finetune.config.recipe import Recipe
 from finetune.data.shards.markers import with_marker
@@ -126,7 +125,7 @@ def _on_own_data(recipe: Recipe, folder: RunFolder | None, has_objective: bool) 
     stored = {}
     if start.continued:
         home = folder if folder and start.earlier else RunFolder(start.continued.path.parent)
-        stored = read_yaml(home.recipe_file) if home.recipe_file.exists() else {}
+        stored = home.settings()
         if inputs := home.metadata().get("inputs"):
             refuse_changed_data(packed, inputs, str(home.path))
     validates = bool(packed.validation or recipe.tokenized_mds_validation)

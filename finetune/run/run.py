@@ -271,7 +271,7 @@ class Run:
     def checkpoint_bytes(self) -> int:
         return CHECKPOINT_BYTES * self.shape.trained_parameters
 
-    def _saves_after(self, step: int) -> int:
+    def saves_after(self, step: int) -> int:
         """Return a bound on the number of saves, or on the number that are kept."""
         recipe = self.recipe
         steps = self.schedule.steps
@@ -294,7 +294,7 @@ class Run:
 
     def disk_bytes(self, start: int = 0, present: int = 0) -> int:
         """Return the most that the run adds to its folder, from step `start` with `present` checkpoints there."""
-        saves = self._saves_after(start)
+        saves = self.saves_after(start)
         at_most = present + saves
         at_end = at_most
         if self.recipe.save_total_limit and saves:  # The oldest goes only after the newest is whole.

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from finetune.config.files import read_yaml
 from finetune.config.recipe import Recipe
 from finetune.models.checkpoint.format import Checkpoint, checkpoint_in, list_checkpoints, named_checkpoint, readable
 from finetune.run.checkpoints import StoredWork, stored_work
@@ -84,7 +83,7 @@ def _find_parent(name: str, folder: RunFolder | None, earlier: StoredWork | None
 
 def _first_weights(name: str, folder: RunFolder, earlier: StoredWork | None) -> str | None:
     """Return the name of the first attempt's starting weights, if its recipe named the same parent."""
-    stored = read_yaml(folder.recipe_file) if folder.recipe_file.exists() else {}
+    stored = folder.settings()
     if name not in map(stored.get, ("init_from_checkpoint", "branch_from_checkpoint", "model_name_or_path")):
         return None
     weights = earlier.identity.weights if earlier else WeightNames.from_stored(folder.metadata().get("identity", {}))
