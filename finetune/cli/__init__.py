@@ -23,6 +23,7 @@ COMMANDS = {
     "generate": "Sample replies to prompts, as a file that pack reads",
     "probes": "Write questions that test whether a long context works",
     "export": "Turn a checkpoint into a Hugging Face model or adapter",
+    "convert": "Translate a config of axolotl, LlamaFactory or TRL into a recipe",
     "doctor": "Check the installation, the devices and a recipe",
 }
 # Shells give these exit statuses to a process that SIGINT or SIGPIPE has ended.

@@ -114,8 +114,9 @@ def _starting_model(started_from: dict[str, str]) -> str | None:
     if not name or (Path(name).is_absolute() and not Path(name).exists()):
         log.warning("The model that the run started from is not at hand. To compare with it, give --base_model.")
         return None
-    is_from_hub = name == started_from["base"] and started_from["commit"]
-    return str(fetch(name, started_from["commit"], weights=True)) if is_from_hub else name
+    commit = started_from["commit"]
+    has_moved_on = name == started_from["base"] and commit and fetch(name).name != commit
+    return str(fetch(name, commit, weights=True)) if has_moved_on else name
 
 
 def _with_the_runs_own(options: Options, name: str) -> Options:

@@ -13,9 +13,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from finetune.config.foreign.table import trainer_of
+from finetune.config.mistakes import describe_problems
 from finetune.config.recipe import TRAINER_ARGS, Recipe, choices_of, section_of
-from finetune.config.spellings import KEYS, translated
+from finetune.config.spellings import KEYS, DataKeys, Spellings, keys_for, translated
 from finetune.support import limits
+from finetune.support.console import command
 from finetune.support.errors import UserError, nearest
 from finetune.support.text import read_text
 
@@ -64,6 +67,12 @@ _ADVICE = {
     "trust_remote_code": "Remove it. Code that comes with a model is never run.",
     "neftune_noise_alpha": "Remove it. Noise differs for each copy of a token, so no prefix could be shared.",
     "rl": "Set objective.",
+    "config": "Give a recipe file as --recipe.",
+    "peft_config": "Set lora_r, and any of the other keys that begin with lora_.",
+    "push_to_hub hub_model_id": "Remove it. `finetune export` writes a folder to upload.",
+    "tf32": "Remove it, and set bf16.",
+    "evals_per_epoch": "Set eval_steps.",
+    "saves_per_epoch": "Set save_steps or save_minutes.",
     "deepspeed fsdp_config": "The words of fsdp choose sharding and offload.",
     "use_auth_token token": "Run `hf auth login`, or export HF_TOKEN.",
     "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",
@@ -71,6 +80,7 @@ _ADVICE = {
 }
 _FOREIGN = {key: advice for keys, advice in _ADVICE.items() for key in keys.split()}
 _TEXT_OR_BOOL_KEYS = ("fsdp", "resume_from_checkpoint")  # These take text, but also a yes or a no.
+_SEE_HELP = "See `finetune train --help_all`."
 _NEVER_WRAP = 2**30  # No line of a recipe reaches this width.
 
 
@@ -174,30 +184,51 @@ def read_yaml(path: Path, all_text: bool = False) -> dict[str, Any]:
     return {str(key): value for key, value in (values or {}).items()}
 
 
+def _no_such_setting(key: str) -> str:
+    name = key.replace("-", "_")
+    advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, KEYS)
+    return f"There is no setting '{key}'.{advice}"
+
+
 def known_key(key: str) -> str:
     """Return a setting's name with underscores for hyphens, or refuse a key that names no setting."""
     name = key.replace("-", "_")
     if name not in KEYS:
-        advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, KEYS)
-        raise UserError(f"There is no setting '{key}'.{advice} See `finetune train --help_all`.")
+        raise UserError(f"{_no_such_setting(key)} {_SEE_HELP}")
     return name
 
 
-def _with_known_keys(values: dict[str, Any]) -> dict[str, Any]:
-    return {known_key(key): value for key, value in values.items()}
+def _with_underscores(values: dict[str, Any]) -> dict[str, Any]:
+    return {key.replace("-", "_"): value for key, value in values.items()}
 
 
-def _describe_problems(error: ValidationError) -> str:
-    """Return pydantic's complaints on one line, each with the key and the value that it is about."""
-    problems = []
-    for item in error.errors():
-        problem = item["msg"].removeprefix("Value error, ")
-        if item["loc"]:  # A conflict between settings has no location.
-            problem = f"{item['loc'][0]}: {problem}"
-            if not isinstance(item["input"], dict):
-                problem += f" (got {item['input']!r:.80})"
-        problems.append(problem)
-    return "; ".join(problems)
+def _where_to_look(path: Path | None, stored: dict[str, Any]) -> str:
+    """Return the last sentence of an error about unknown keys."""
+    trainer = trainer_of(stored)
+    if not trainer:
+        return _SEE_HELP
+    again = command("convert", path, "--output", "converted.yaml")
+    return f"The file looks like a config of {trainer}. Translate it into a recipe with: {again}"
+
+
+def _checked(values: dict[str, Any], ending: str) -> Recipe:
+    """Build a recipe, or refuse it with all of its mistakes in one message."""
+    problems = [_no_such_setting(key) for key in values if key not in KEYS]
+    has_unknown_keys = bool(problems)
+    for schema in (Recipe, DataKeys, Spellings):
+        try:
+            schema(**keys_for(schema, values))
+        except ValidationError as error:
+            problems += describe_problems(error)
+    if not problems:
+        try:
+            return translated(values)
+        except ValidationError as error:
+            problems = describe_problems(error)
+    if len(problems) == 1:
+        raise UserError(f"{problems[0]} {ending}" if has_unknown_keys else problems[0])
+    listed = "".join(f"  {problem}\n" for problem in problems)
+    raise UserError(f"The settings have {len(problems)} mistakes:\n{listed}{ending}")
 
 
 def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: Any) -> Recipe:
@@ -218,18 +249,16 @@ def load_recipe(recipe: str | os.PathLike[str] | None = None, /, **overrides: An
         >>> recipe.learning_rate, recipe.global_batch_size
         (2e-06, 2)
     """
-    stored = _with_known_keys(read_yaml(find_file(recipe))) if recipe else {}
-    given = _with_known_keys(overrides)
+    path = find_file(recipe) if recipe else None
+    stored = _with_underscores(read_yaml(path)) if path else {}
+    given = _with_underscores(overrides)
     for start, replaced_keys in _REPLACED_STARTS.items():
         if given.get(start):
             for key in replaced_keys:
                 stored.pop(key, None)
     merged = stored | given
     values = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in merged.items()}
-    try:
-        return translated(values)
-    except ValidationError as error:
-        raise UserError(f"Bad setting: {_describe_problems(error)}.") from None
+    return _checked(values, _where_to_look(path, stored))
 
 
 def flag_value(key: str, given: list[str]) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, create_model, field_validator
 
 from finetune.config.data_flags import DATA_OPTIONS
 from finetune.config.flags import Flag, mapping
@@ -30,6 +30,16 @@ class Spellings(BaseModel):
     ddp_find_unused_parameters: bool = setting(SECTION, False, "Every parameter gets a gradient on every rank.")
     per_device_eval_batch_size: int | None = setting(SECTION, None, "`per_device_max_tokens` sizes validation.", ge=1)
 
+    @field_validator("lora_dropout")
+    @classmethod
+    def _no_dropout(cls, share: float) -> float:
+        if share:
+            raise ValueError(
+                "Dropout differs for each copy of a token, so a shared prefix could not be computed once, and no two "
+                "layouts would agree. Set it to 0"
+            )
+        return share
+
 
 def _as_key(declared: Flag) -> tuple[Any, Any]:
     """Return the type and the declaration of a key that stands for a flag of `pack`. Its value stays text."""
@@ -51,24 +61,23 @@ DataKeys: type[BaseModel] = create_model("DataKeys", **_data_keys)
 KEYS = Recipe.model_fields | DataKeys.model_fields | Spellings.model_fields
 
 
+def keys_for(schema: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in schema.model_fields}
+
+
 def translated(values: dict[str, Any]) -> Recipe:
     """Build a recipe from `values`, with each of the other spellings turned into our key."""
-    theirs = Spellings(**{key: value for key, value in values.items() if key in Spellings.model_fields})
-    own_values = {key: value for key, value in values.items() if key in Recipe.model_fields}
+    theirs = Spellings(**keys_for(Spellings, values))
+    own_values = keys_for(Recipe, values)
     if theirs.model:
         own_values["model_name_or_path"] = theirs.model
     ours = Recipe(**own_values)
-    data_keys = DataKeys(**{key: value for key, value in values.items() if key in DATA_OPTIONS})
+    data_keys = DataKeys(**keys_for(DataKeys, values))
     data_options = ours.data_options | data_keys.model_dump(exclude_unset=True)
     changes: dict[str, Any] = {"config_overrides": ours.config_overrides | theirs.config_overrides_json}
     changes["data_options"] = {key: value for key, value in data_options.items() if value is not None}
     if ours.init_from_adapter and not ours.model_name_or_path:  # An adapter names its base.
         changes["model_name_or_path"] = ours.init_from_adapter
-    if theirs.lora_dropout:
-        raise UserError(
-            f"lora_dropout is {theirs.lora_dropout}. Dropout differs for each copy of a token, so a shared prefix "
-            "could not be computed once, and no two layouts would agree. Set it to 0."
-        )
     if theirs.gradient_accumulation_steps:
         rows = (ours.per_device_train_batch_size or 1) * theirs.gradient_accumulation_steps
         changes["per_device_train_batch_size"] = rows

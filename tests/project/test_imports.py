@@ -25,4 +25,4 @@ assert not {"torch", "transformers", "numpy"} & set(sys.modules)
 import finetune.batching.step, finetune.data.pack, finetune.cluster.sweeps, finetune.evaluation.report.page
 assert "torch" not in sys.modules
 """
-    assert run(sys.executable, "-c", script).count("usage:") == 14
+    assert run(sys.executable, "-c", script).count("usage:") == 15

@@ -88,8 +88,9 @@ def make_objective(recipe: Recipe) -> Objective:
     """Return the objective that the recipe names, built with the recipe's settings and checked against them."""
     name = recipe.objective_name
     if name not in BUILT_IN and ":" not in name:
+        hint = " GRPO's update is policy_gradient." if name == "grpo" else nearest(name, BUILT_IN)
         raise UserError(
-            f"There is no objective '{name}'.{nearest(name, BUILT_IN)} Choose one of {', '.join(BUILT_IN)}, "
+            f"There is no objective '{name}'.{hint} Choose one of {', '.join(BUILT_IN)}, "
             "or name your own as my_module:MyObjective."
         )
     _refuse_idle_keys(recipe)
