@@ -13,15 +13,28 @@ if TYPE_CHECKING:
     from finetune.learner.learner import Learner
     from finetune.learner.objectives.base import Objective
     from finetune.run.trainer import Trainer
+    from finetune.run.trl.trainers import DPOTrainer, SFTTrainer
     from finetune.support.errors import UserError
 
 __version__ = "0.4.0"
-__all__ = ["Learner", "Objective", "Recipe", "Trainer", "UserError", "__version__", "load_recipe"]
+__all__ = [
+    "DPOTrainer",
+    "Learner",
+    "Objective",
+    "Recipe",
+    "SFTTrainer",
+    "Trainer",
+    "UserError",
+    "__version__",
+    "load_recipe",
+]
 
 _HOMES = {
     "Learner": "learner.learner",
     "Objective": "learner.objectives.base",
     "Recipe": "config.recipe",
+    "DPOTrainer": "run.trl.trainers",
+    "SFTTrainer": "run.trl.trainers",
     "Trainer": "run.trainer",
     "UserError": "support.errors",
     "load_recipe": "config.files",

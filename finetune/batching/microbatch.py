@@ -31,6 +31,7 @@ from finetune.config.layout import Layout
 # Two numbers are packed into one int64, so that `np.unique` can sort pairs and drop the repeated ones.
 _LOW_BITS = 32
 _LOW_MASK = 2**_LOW_BITS - 1
+_HASH_MULTIPLIERS = np.array([0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)  # These are SplitMix64's.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Chunk:
     places: np.ndarray  # The places in the stream of the chunk's tokens, over all ranks of the Ulysses group.
     ids: np.ndarray  # The token ids of this rank's slice.
     positions: np.ndarray  # The position of each of `ids` within its documents.
+    keys: np.ndarray  # For each of `ids`, a hash of its documents up to and including it. Dropout follows from it.
     passes: tuple[AttentionPass, ...]
 
     # The last layer works only where the loss needs it. Any of these arrays may be empty on a rank.
@@ -153,6 +155,27 @@ def _predictors(documents: Sequence[Document], shared: Sequence[int]) -> np.ndar
     return np.concatenate(places)
 
 
+def token_hashes(ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Return an int64 hash of each token at its position. A token's key is the sum of these along its document."""
+    mixed = ((positions.astype(np.int64) + 1) << _LOW_BITS | ids).view(np.uint64)
+    for multiplier in _HASH_MULTIPLIERS:
+        mixed *= multiplier
+        mixed ^= mixed >> np.uint64(_LOW_BITS)
+    return mixed.view(np.int64)
+
+
+def _token_keys(documents: Sequence[Document], shared: Sequence[int], hashes: np.ndarray) -> np.ndarray:
+    """Return the key of each token of a stream. Each tail goes on from the key of the last token that it shares."""
+    keys = np.empty_like(hashes)
+    at_the_fork = [replace(each, targets=np.array([taken])) for each, taken in zip(documents, shared, strict=True)]
+    start = 0
+    for document, taken, fork in zip(documents, shared, _predictors(at_the_fork, shared), strict=True):
+        tail = slice(start, start + len(document.ids) - taken)
+        keys[tail] = np.cumsum(hashes[tail]) + (keys[fork] if taken else 0)
+        start = tail.stop
+    return keys
+
+
 def zigzag(nodes: list[Node], ring: int, place: int) -> np.ndarray:
     """Return the places in the stream of the tokens that the rank at `place` in a ring holds.
 
@@ -207,6 +230,7 @@ class _Stream:
         tails = [document.ids[taken:] for document, taken in zip(documents, shared, strict=True)]
         self.ids = np.concatenate(tails, dtype=np.int64)
         self.positions = spread(np.array(shared), lengths)
+        self.keys = _token_keys(documents, shared, token_hashes(self.ids, self.positions))
         self.padding = np.arange(len(self.ids) - padding, len(self.ids))
 
         # The remaining arrays have one entry for each target.
@@ -270,6 +294,7 @@ class _Stream:
             places=places,
             ids=self.ids[local_places],
             positions=self.positions[local_places],
+            keys=self.keys[local_places],
             passes=passes,
             queries=np.searchsorted(local_places, query_places),
             query_counts=tuple(np.diff(query_bounds).tolist()),

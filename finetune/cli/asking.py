@@ -1,6 +1,7 @@
 """`eval` and `generate` both put records to a model. This module has their common flags, and joins their ranks."""
 
 import itertools
+import re
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.config.data_flags import RecordFlags
 from finetune.config.flags import REQUIRED, argument, count, flag, mapping, switch
+from finetune.support.errors import UserError
 from finetune.support.launch import Launch
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from finetune.models.model import Model
     from finetune.support.world import World
 
+_ADDRESS = re.compile(r"https?://([^/?]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?([/?].*)?")
 _TIMEOUT_SECONDS = 1800
 _PATIENCE = 7 * 86400  # A rank waits for up to a week, since the ranks meet only at the start and at the end.
 
@@ -44,6 +47,17 @@ class AskingFlags(RecordFlags):
     allow_long_prompts: bool = switch("also ask prompts that are longer than the model is made for")
     cache_dir: str | None = flag("as for training")
     json: bool = switch("print JSON")
+
+    server: str | None = flag(
+        "an OpenAI-compatible server that runs the model; its key is FINETUNE_SERVER_KEY", metavar="URL"
+    )
+    server_model: str | None = flag("the server's name for the model (default: as given here)", metavar="NAME")
+
+    def __post_init__(self) -> None:
+        if self.server and not _ADDRESS.fullmatch(self.server):
+            raise UserError("--server takes an address such as http://127.0.0.1:8080.")
+        if self.server and self.config_overrides:
+            raise UserError("--config_overrides cannot change the model that a server runs. Remove one of the two.")
 
     def _pack_manifest(self) -> dict[str, Any]:
         """Return the manifest of the `pack` that held these records out, if one did."""

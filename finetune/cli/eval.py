@@ -71,6 +71,8 @@ def _output_folder(options: Options, model: "Model", is_sweep: bool) -> Path:
         label += f"-{safe(options.split)}"
     if options.has_no_replies:
         label += "-loss"
+    if options.server:
+        label += "-served"
     if options.limit:
         label += f"-first-{options.limit}"
     if model.overrides:
@@ -128,7 +130,9 @@ def _with_the_runs_own(options: Options, name: str) -> Options:
     records = run.held_out_records() if path.is_dir() else None
     if not records:
         raise UserError(f"{name} is not a run with held-out records. Name the records with --data FILE.")
-    base = options.base_model or _starting_model(run.metadata().get("started_from") or {})
+    base = options.base_model
+    if not base and not options.server:
+        base = _starting_model(run.metadata().get("started_from") or {})
     return replace(options, data=str(records), base_model=base)
 
 
@@ -140,6 +144,8 @@ def _evaluate(options: Options, launch: Launch) -> None:
     if options.has_no_replies and options.scorer:
         raise UserError("--scorer rates replies, and with only losses there are none. Remove one of the two.")
     names, is_sweep = _model_names(options.model)
+    if options.server and (options.has_no_replies or is_sweep):
+        raise UserError("A server gives the replies of one model, and no losses. Name one model, and ask for replies.")
     if not options.data:
         options = _with_the_runs_own(options, names[0])
     data = options.held_out(options.inputs())
@@ -154,6 +160,7 @@ def _evaluate(options: Options, launch: Launch) -> None:
     from finetune.evaluation.describe import describe
     from finetune.evaluation.scorers import Scorer
     from finetune.evaluation.task import Judging, Task
+    from finetune.models.opening import open_model
 
     group_by = normal_name(options.group_by) if options.group_by else None
     scorer = Scorer(options.scorer) if options.scorer else None
@@ -162,9 +169,12 @@ def _evaluate(options: Options, launch: Launch) -> None:
     world = None
     summaries = {}
     for name in names:
-        model = options.open(name)
+        served = (options.server, options.server_model) if options.server else None
+        model = open_model(name, base=options.adapter_base) if served else options.open(name)
         folder = _output_folder(options, model, is_sweep)
-        task = Task({"model": model, **base}, data, judging, folder, cache_root(options.cache_dir) / "predictions")
+        task = Task(
+            {"model": model, **base}, data, judging, folder, cache_root(options.cache_dir) / "predictions", served
+        )
         world = world or meet(launch)
         if not options.output_dir:
             world.first(task.make_way)

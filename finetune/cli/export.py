@@ -62,7 +62,8 @@ def _merge(options: Options) -> None:
         provenance = Provenance.of(named_checkpoint(exported))
     else:
         provenance = Provenance(summary={"merged adapter": path.absolute().name})
-    write_merged(model, options.output_dir, rounding, provenance, partial(refuse_contents, options.output_dir))
+    is_empty = partial(refuse_contents, options.output_dir)
+    write_merged(model, options.output_dir, rounding, provenance.without_paths(), is_empty)
     say(f"Merged the adapter into {options.output_dir}")
 
 
@@ -74,7 +75,9 @@ def _export(options: Options, checkpoint: Checkpoint) -> None:
     folder = options.output_dir
     weights = exported_from(checkpoint, options.dtype, options.export_rounding)
     is_empty = partial(refuse_contents, folder)
-    write_export(weights, folder, Provenance.of(checkpoint), options.adapter_base, check_folder=is_empty)
+    write_export(
+        weights, folder, Provenance.of(checkpoint).without_paths(), options.adapter_base, check_folder=is_empty
+    )
     say(f"Exported step {checkpoint.step} to {folder}")
 
 

@@ -1,7 +1,6 @@
 """`finetune generate`: sample replies to prompts, into a file that `pack` reads."""
 
 import contextlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,24 +27,15 @@ class Options(AskingFlags):
     top_p: float = flag("draw from the likeliest tokens that have this share", 1.0, read=number(float, 1e-9))
     stop: tuple[str, ...] = repeated("a reply also ends after this text, and after the model's own", metavar="TEXT")
     seed: int = flag("the same seed gives the same replies", 42, read=number(int, 0, 2**32))
-    server: str | None = flag(
-        "an OpenAI-compatible server that runs the model; its key is FINETUNE_SERVER_KEY", metavar="URL"
-    )
-    server_model: str | None = flag("the server's name for the model (default: as given here)", metavar="NAME")
     skip_bad: bool = switch("leave out the prompts that the server refuses")
     overwrite: bool = switch("replace the output")
 
     def __post_init__(self) -> None:
         if self.top_p > 1:
             raise UserError(f"--top_p is a share, and cannot be {self.top_p:g}. Give at most 1.")
-        if self.server and not re.fullmatch(
-            r"https?://([^/?]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?([/?].*)?", self.server
-        ):
-            raise UserError("--server takes an address such as http://127.0.0.1:8080.")
+        super().__post_init__()
         if not all(self.stop):
             raise UserError("--stop is empty. For a line break, write --stop $'\\n'.")
-        if self.server and self.config_overrides:
-            raise UserError("--config_overrides cannot change the model that a server runs. Remove one of the two.")
 
 
 def _file_states(folder: Path) -> list[object]:

@@ -23,13 +23,15 @@ from finetune.support.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, 
 from finetune.support.secrets import HIDDEN, redact, remember_secrets_in
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
-_LORA_KEYS = (
+LORA_KEYS = (
     "lora_r",
     "lora_alpha",
     "lora_target_modules",
     "lora_target_parameters",
     "lora_modules_to_save",
     "use_rslora",
+    "lora_dropout",
+    "layers_to_transform",
     "alora_invocation_string",
 )
 ALLOWANCES = ("off_policy", "long_documents", "untrained_turn_tokens")
@@ -96,6 +98,18 @@ def _split_numbers(value: Any) -> list[str]:
     return re.findall(r"[^\s,'\[\]]+", str(value or ""))
 
 
+def _layer_numbers(value: Any) -> list[int]:
+    """Read numbers and ranges, such as `0 24-31`."""
+    numbers: set[int] = set()
+    for word in _split_numbers("" if value is None else str(value)):
+        match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", word)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError("write layers as numbers or ranges, such as 24-31")
+        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(numbers)
+
+
+Layers = Annotated[list[int], BeforeValidator(_layer_numbers)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Words = Annotated[Names, AfterValidator(_split_words)]
 Numbers = Annotated[list[float], BeforeValidator(_split_numbers)]
@@ -198,6 +212,12 @@ class Recipe(BaseModel):
         ADAPTER, [], "Modules that train whole beside the adapter, such as `lm_head`."
     )
     use_rslora: bool = setting(ADAPTER, False, "Divide `lora_alpha` by the square root of the rank.")
+    lora_dropout: float = setting(
+        ADAPTER, 0.0, "The share of the adapter's inputs to drop. Every layout draws the same masks.", ge=0, lt=1
+    )
+    layers_to_transform: Layers = setting(
+        ADAPTER, [], "Adapt only these layers, from 0, as `24-31`. No backward runs below the lowest. Unset: all."
+    )
     alora_invocation_string: str | None = setting(
         ADAPTER,
         None,
@@ -575,10 +595,10 @@ class Recipe(BaseModel):
     def _check_adapter(self) -> None:
         if self.load_in_4bit and not (self.lora_r or self.init_from_adapter):
             raise ValueError("weights in 4 bits cannot train, so load_in_4bit needs an adapter: set lora_r")
-        for key in _LORA_KEYS:
+        for key in LORA_KEYS:
             if not getattr(self, key):
                 continue
-            if self.init_from_adapter:
+            if self.init_from_adapter and not self.lora_r:  # With the rank, opening the adapter compares them all.
                 raise ValueError(f"init_from_adapter brings its own settings, so remove {key}")
             if not self.lora_r:
                 raise ValueError(f"{key} does nothing without lora_r")

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, create_model, field_validator
+from pydantic import BaseModel, create_model
 
 from finetune.config.data_flags import DATA_OPTIONS
 from finetune.config.flags import Flag, mapping
@@ -24,21 +24,10 @@ class Spellings(BaseModel):
     )
     gradient_checkpointing: bool = setting(SECTION, True, "False means `memory_level: none`.")
     optim: Literal["adamw_torch", "adamw_torch_fused"] = setting(SECTION, "adamw_torch", "Both run fused AdamW.")
-    lora_dropout: float = setting(SECTION, 0.0, "Only 0, since no two layouts would draw dropout alike.")
     use_fast_tokenizer: bool = setting(SECTION, True, "Training reads token ids, and tokenizes nothing.")
     remove_unused_columns: bool = setting(SECTION, False, "Other columns are never decoded.")
     ddp_find_unused_parameters: bool = setting(SECTION, False, "Every parameter gets a gradient on every rank.")
     per_device_eval_batch_size: int | None = setting(SECTION, None, "`per_device_max_tokens` sizes validation.", ge=1)
-
-    @field_validator("lora_dropout")
-    @classmethod
-    def _no_dropout(cls, share: float) -> float:
-        if share:
-            raise ValueError(
-                "Dropout differs for each copy of a token, so a shared prefix could not be computed once, and no two "
-                "layouts would agree. Set it to 0"
-            )
-        return share
 
 
 def _as_key(declared: Flag) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ _OVERLAP = 1024  # This counts characters.
 _MARGIN_WORDS = 16  # The join has at least this many equal words on each side.
 
 
-def _common_characters(first: str, second: str) -> int:
+def common_characters(first: str, second: str) -> int:
     lengths = range(min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: not first.startswith(second[:length])) - 1
 
@@ -38,7 +38,7 @@ class Openings:
 
     def _joined(self, text: str) -> np.ndarray | None:
         """Return the text's ids from those of the last text, or None if they cannot be shown to be right."""
-        start = _common_characters(self.text, text) - _OVERLAP
+        start = common_characters(self.text, text) - _OVERLAP
         longest_tail = max(len(text), len(self.text)) - start
         if longest_tail > min(start, WINDOW):  # Too little is shared to save any time.
             return None

@@ -34,6 +34,9 @@ class _Books:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def manifests(self) -> list[dict[str, object]]:
+        return []
+
     def __getitem__(self, row: int) -> Row:
         length = int(self.lengths[row])
         ids = np.full(length, self.books[row], np.int32)

@@ -15,7 +15,7 @@ from torch import Tensor
 from finetune.batching.microbatch import Chunk, Document
 from finetune.engine.attention.mixer import Mixer, Softmax
 from finetune.engine.head import Head
-from finetune.engine.layers.driver import ChunkContext, Layer
+from finetune.engine.layers.driver import ChunkContext, Dropping, Layer
 from finetune.engine.layers.experts import route_stock_experts
 from finetune.engine.layers.llama import LlamaStack
 from finetune.engine.layers.split import Constants, LayerSplit, Stack
@@ -111,6 +111,7 @@ class DeviceChunk:
         self.sources = to_device(chunk.sources, device)
         self.predictions = Predictions(chunk, documents, device)
         self.mixer_of = mixer_of
+        self.dropping: Dropping | None = None  # This is set in a training step of an adapter that has dropout.
         # The first count is of the tokens that an inner layer finishes, and the second of those that the last one does.
         self.most_tokens = [len(chunk.ids), len(chunk.predicting)]
 
@@ -142,6 +143,10 @@ class Decoder:
             is_compiled = compiled and split is not splits[-1]
             self.layers.append(Layer(split, PackedLayer(split.module, packed), level, memory.tile, is_compiled))
 
+    @property
+    def has_dropout(self) -> bool:
+        return any(layer.dropouts for layer in self.layers)
+
     def use_levels(self, memory: MemoryPlan) -> None:
         """Switch to another plan's memory levels. The levels may change between steps."""
         self.memory = memory
@@ -168,6 +173,8 @@ class Decoder:
                 lends=number in self._sources,
                 most_tokens=inputs.most_tokens[1 if is_last else 0],
             )
+            if inputs.dropping:
+                context.drop_values(inputs.dropping)
             context.rebuild_input = rebuild
             if is_last:
                 context.only = inputs.queries, inputs.predicting

@@ -8,19 +8,21 @@ import math
 import resource
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from finetune.batching.microbatch import Document, MicroBatch
 from finetune.engine.decoder import Decoder, DeviceChunk, Loss, Predictions
 from finetune.engine.head import Head
+from finetune.engine.layers.driver import Dropping
 from finetune.engine.parallel.backend import Backend, ChunkStore, MixerFactory
 from finetune.engine.parallel.fsdp import fix_gradient_types, reshard
 from finetune.engine.parallel.mesh import Mesh
 from finetune.models.build import allocate
 from finetune.models.lora import adapters_off
 from finetune.models.shards import local, shard_of
+from finetune.support.devices import to_device
 from finetune.support.errors import RunError
 
 BeforePass = Callable[[], None]  # This is called before each pass through the model, where a run may stop.
@@ -72,6 +74,7 @@ class Engine:
         self.mesh = mesh
         self.device = mesh.world.device
         self.backward_passes = 0  # How many backward passes have begun.
+        self._draw: str | None = None  # While dropout is on, this names the seed and the step.
         self._is_inside_pass = False  # This stays True if an exception comes from inside the model.
         self.parameters: dict[str, torch.nn.Parameter] = {}  # This is empty while the model is on the meta device.
         self._own_names = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
@@ -89,6 +92,15 @@ class Engine:
             self.parameters = dict(self.model.named_parameters())
             fix_gradient_types(self.decoder, list(self.own_parameters.values()))
         self.drop_gathered_weights()
+
+    @contextlib.contextmanager
+    def training_step(self, seed: int, step: int) -> Iterator[None]:
+        """Within the block, an adapter's dropout is on. Passes without a graph get the same masks as the others."""
+        self._draw = f"{seed} {step}" if self.decoder.has_dropout else None
+        try:
+            yield
+        finally:
+            self._draw = None
 
     def run(
         self, batch: MicroBatch, objective: Loss, before_pass: BeforePass, documents: Sequence[Document] = ()
@@ -110,6 +122,9 @@ class Engine:
             is_one_of_several = chunk is not batch.idle and len(batch.chunks) > 1
             mixers = MixerFactory(self.backend, chunk, store if is_one_of_several else None, writes=not has_graph)
             inputs = DeviceChunk(chunk, documents, mixers.for_layer, self.device)
+            if self._draw:
+                part = self.mesh.world.rank % self.mesh.layout.tensor
+                inputs.dropping = Dropping(to_device(chunk.keys, self.device), self._draw, part)
             if self.mesh.layout.experts > 1:  # Experts exchange each tile's tokens, so all ranks need as many tiles.
                 inputs.most_tokens = [int(count) for count in self.mesh.world.all_max(inputs.most_tokens)]
             is_frozen = is_one_of_several and chunk.number < batch.frozen

@@ -60,10 +60,11 @@ def pair_cost(shape: Shape) -> float:
 def _flops(shape: Shape, work: Work, backward: bool) -> float:
     """Return the FLOPs of the forward pass, and of backward if asked. Frozen tokens only ever run forward."""
     frozen = work.frozen_tokens
-    mixer_passes = _MIXER_PASSES if backward else 1
     total = 0.0
     for number, layer in enumerate(shape.layers, 1):
-        passes = _matrix_passes(layer) if backward else 1
+        has_backward = backward and number > shape.forward_only
+        mixer_passes = _MIXER_PASSES if has_backward else 1
+        passes = _matrix_passes(layer) if has_backward else 1
         mixing = _mixer_flops(layer, work.computed_tokens, work.computed_pairs, work.computed_window_pairs)
         frozen_mixing = _mixer_flops(layer, frozen, work.frozen_pairs, work.frozen_window_pairs)
         for_every_token = layer.products
@@ -120,12 +121,14 @@ def _repeated_products(shape: Shape, layer: LayerShape, level: str) -> int:
 
 def recomputed_flops(shape: Shape, work: Work, levels: tuple[str, ...]) -> float:
     """Return the FLOPs that the memory levels repeat. A recurrence always runs again in backward."""
-    inner = zip(shape.layers[:-1], levels, strict=False)
+    layers = shape.layers[shape.forward_only :]
+    levels = levels[shape.forward_only :]
+    inner = zip(layers[:-1], levels, strict=False)
     products = sum(_repeated_products(shape, layer, level) for layer, level in inner)
     # Every second sparse layer finishes once more, to rebuild the input of the next.
-    sparse = [layer for layer, level in zip(shape.layers, levels, strict=False) if level == "sparse"]
+    sparse = [layer for layer, level in zip(layers, levels, strict=False) if level == "sparse"]
     products += sum(_finish_products(shape, layer) for layer in sparse[:-1:2])
-    per_token = 2.0 * products + sum(map(_flops_per_recurrent_token, shape.layers))
+    per_token = 2.0 * products + sum(map(_flops_per_recurrent_token, layers))
     return per_token * (work.computed_tokens - work.frozen_tokens)
 
 

@@ -244,6 +244,10 @@ class MemoryModel:
     def _pads_experts(self) -> bool:
         return pads_experts(self.generation, compute_dtype(self.recipe))
 
+    def _dropped(self, layer: LayerShape) -> int:
+        """Return a token's bytes in the masks of a layer's dropout, and in the copies of the values that it drops."""
+        return layer.dropped * (1 + self._width)
+
     def _kept(self, layer: LayerShape, level: str) -> int:
         """Return the bytes that one layer keeps on the device for backward, for each token that needs a gradient."""
         token = self._token(layer)
@@ -255,7 +259,7 @@ class MemoryModel:
         norm = token.norm
         if layer.trained != layer.parameters:  # A frozen norm does not keep its normalised input.
             norm -= token.hidden
-        none = light - token.hidden + layer.norms * norm + mlp + token.inner_norms
+        none = light - token.hidden + layer.norms * norm + mlp + token.inner_norms + self._dropped(layer)
         return {"none": none, "light": light, "lean": lean, "sparse": lean, "offload": 0}[level]
 
     def _kernel_work_space(self, layer: LayerShape, tokens: float) -> float:
@@ -291,7 +295,7 @@ class MemoryModel:
         token = self._token(layer)
         tiles = max(1, -(-tokens // tile))
         mlp = (self.shape.family.mlp_tensors + 2) * token.mlp  # Two of the MLP's gradients exist beside its tensors.
-        in_a_tile = mlp + token.routed + (layer.norms - 1) * token.norm + 2 * token.hidden
+        in_a_tile = mlp + token.routed + (layer.norms - 1) * token.norm + 2 * token.hidden + self._dropped(layer)
         if layer.recurrence:
             in_a_tile += token.inner_norms
         total = tokens * token.hidden + tokens / tiles * in_a_tile + self._width * layer.trained
@@ -391,6 +395,7 @@ class MemoryModel:
 
     def _kept_by_inner_layers(self, inner: list[tuple[LayerShape, str]], tokens: float) -> float:
         """Return the activations that all layers but the last keep. `inner` has each such layer with its level."""
+        inner = inner[self.shape.forward_only :]
         levels = [level for _, level in inner]
         counts = Counter(inner)
         kept = sum(count * self._kept(layer, level) for (layer, level), count in counts.items())

@@ -68,7 +68,7 @@ def last_linear(module: Any, x: Tensor, values_needed: bool) -> Tensor:
     if values_needed or has_hooks(module):
         return module(x)
     if Adapter.wraps(module):  # This is PEFT's LoRA layer, of which `models/lora.py` admits only the plain kind.
-        narrow = module.lora_A[PEFT_NAME](x) * module.scaling[PEFT_NAME]
+        narrow = module.lora_A[PEFT_NAME](module.lora_dropout[PEFT_NAME](x)) * module.scaling[PEFT_NAME]
         result = last_linear(module.base_layer, x, False) + last_linear(module.lora_B[PEFT_NAME], narrow, False)
     elif type(module) is nn.Linear:
         result = _GradientOnly.apply(x, module.weight, module.bias)

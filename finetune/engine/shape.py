@@ -18,6 +18,7 @@ from finetune.engine.layers.intercept import read_mixes
 from finetune.models.adapter import Adapter
 from finetune.models.build import empty_model, layers_of
 from finetune.models.config import ModelSpec
+from finetune.models.dropout import KeyedDropout
 from finetune.models.families import Family, family_of
 from finetune.models.lora import is_router
 from finetune.models.quantized.packed import likely_formats
@@ -43,6 +44,7 @@ class LayerShape:
     sparsity: int  # How many experts there are for each one that is chosen, or 1.
     norms: int  # How many norms act on the hidden state.
     head_norms: bool  # True if there are norms over each head.
+    dropped: int  # How many of a token's values go through a LoRA's dropout.
 
     @property
     def window(self) -> int | None:
@@ -74,6 +76,7 @@ class Shape:
     trained_sizes: tuple[int, ...]  # The number of values in each tensor that trains.
     frozen_sizes: tuple[int, ...]  # The number of values in each frozen tensor that is not quantized.
     head_trains: bool
+    forward_only: int  # So many layers, from the first, lie below all that trains, and have no backward.
     outer_parameters: int  # How many parameters lie outside the layers.
     outer_trained: int
 
@@ -167,6 +170,7 @@ def _layer_shape(layer: Any, config: Any, mixes: Softmax | Recurrence, packed: d
         sparsity=offered // chosen if chosen else 1,
         norms=len([name for name in norms if "attn." not in name]),
         head_norms=any("attn." in name for name in norms),
+        dropped=sum(module.width for module in layer.modules() if isinstance(module, KeyedDropout)),
     )
 
 
@@ -184,7 +188,10 @@ def _measured(described: str) -> Shape:
         _layer_shape(layer, config, mixes, packed) for layer, mixes in zip(layers, read_mixes(model), strict=True)
     ]
     trained_sizes = tuple(p.numel() for p in named.values() if p.requires_grad)
+    embedding_trains = any(p.requires_grad for name, p in named.items() if "embed" in name)
+    lowest_trained = next((number for number, each in enumerate(shapes) if each.trained), 0)
     return Shape(
+        forward_only=0 if embedding_trains else lowest_trained,
         layers=tuple(shapes[shapes.index(each)] for each in shapes),  # Equal layers share one object, to compare fast.
         hidden=config.hidden_size,
         heads=config.num_attention_heads,

@@ -60,7 +60,9 @@ def _answer_cells(figures: dict[str, Any], group_by: str | None) -> dict[str, st
 
 def _column(title: str, figures: dict[str, Any], group_by: str | None) -> dict[str, str]:
     """Return one model's cells of the main table, by their labels."""
-    cells = {"": title, "loss": f"{figures['loss']:.4f}"}
+    cells = {"": title}
+    if figures["loss"] is not None:
+        cells["loss"] = f"{figures['loss']:.4f}"
     for span in figures["loss_by_position"]:
         label = f"  at positions {span['start']:,} to {span['end'] - 1:,}"
         cells[label] = f"{span['loss']:.4f} of {span['tokens']:,} tokens"

@@ -29,7 +29,9 @@ def _share(name: str, of_line: Callable[[Line], Contribution | None]) -> LineMea
 
 
 def _loss(line: Line) -> Contribution | None:
-    return (line["index"], line["loss_sum"], line["target_tokens"]) if line["target_tokens"] else None
+    if "loss_sum" not in line or not line["target_tokens"]:  # A server gives no loss.
+        return None
+    return line["index"], line["loss_sum"], line["target_tokens"]
 
 
 def _preference(line: Line) -> Contribution | None:

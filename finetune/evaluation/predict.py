@@ -21,10 +21,13 @@ from finetune.engine.decoding.sampler import Request, Sampler, Sampling, not_a_n
 from finetune.engine.parallel.apply import compute_dtype
 from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
 from finetune.evaluation.questions import Question
+from finetune.evaluation.server import Refused, Server
 from finetune.learner.learner import Learner
 from finetune.models.model import Model
 from finetune.models.rounding import precision_name
+from finetune.support.errors import UserError
 from finetune.support.files import digest
+from finetune.support.secrets import redact
 from finetune.support.world import World
 
 _QUESTIONS_AT_ONCE = 64
@@ -142,6 +145,32 @@ class Predictor:
                 losses = [-next(logprobs).double().numpy() for _ in question.scored]
                 yield {"index": number, **_loss_fields(question, losses)}
         learner.release()
+
+    def from_server(self, url: str, name: str | None) -> list[Line]:
+        """Return a prediction with no loss for each question, from a server that knows the model by `name`."""
+        for question in self.questions:
+            if question.reference is None:
+                raise UserError(
+                    f"{question.place} is judged by its loss, which a server does not give. Remove --server."
+                )
+        backend = self.encoder.backend
+        sampling = Sampling(self.limit, 0, 1, backend.get_vocab_size(), self.model.stop_strings)
+        server = Server(url, name or self.model.name, sampling, backend)
+        server.hide_credentials()
+        if self.model.spec.adapter and not name:
+            server.refuse_unlisted_adapter()
+        answers = dict(server.replies([self._request(number) for number in range(len(self.questions))], False))
+        lines = []
+        for number, question in enumerate(self.questions):
+            answer = answers[number]
+            if isinstance(answer, Refused):
+                raise UserError(f"{redact(url)} gave no reply to {question.place}: {answer}")
+            targets = sum(int(example.mask.sum()) for example in question.examples)
+            lines.append(
+                {"index": number, "reply": answer["text"], "cut_off": answer["cut_off"], "target_tokens": targets}
+            )
+        self.folder.mkdir(parents=True, exist_ok=True)  # This marks the results' folder as one of ours.
+        return lines
 
     def _uses_learner(self) -> bool:
         is_sharded = self.recipe.seq_parallel_size > 1 or bool(self.recipe.fsdp)

@@ -106,12 +106,11 @@ def summarize(lines: list[Line], group_by: str | None) -> dict[str, Any]:
     """Return one model's figures over all of its judged predictions."""
     answered = [line for line in lines if "answer" in line]
     loss = estimate(lines, LOSS)
-    assert loss
     accuracies = _accuracies(answered, group_by) if answered else {"accuracy": None}
     return {
         "examples": len(set(map(record_of, lines))),
-        "loss": loss.value,
-        "loss_interval": loss.interval,
+        "loss": loss and loss.value,
+        "loss_interval": loss and loss.interval,
         **accuracies,
         "unparsable": sum(line["answer"] is None for line in answered),
         "cut_off": sum(line["cut_off"] for line in lines),

@@ -36,6 +36,7 @@ from finetune.support.console import log
 from finetune.support.errors import UserError
 from finetune.support.files import atomic_file, digest, read_json, read_lines, writing
 from finetune.support.folders import StagedFolder, settle
+from finetune.support.secrets import redact
 from finetune.support.world import World
 
 _SUMMARY = "summary.json"
@@ -94,11 +95,19 @@ class Task:
         models: The models, by role.
         folder: Where the results go.
         base_parts: Where the base model's unjudged predictions are kept.
+        served: If a server gives the model's replies, its address, and its name for the model if that is another.
     """
 
     def __init__(
-        self, models: dict[str, Model], data: HeldOut, judging: Judging, folder: Path, base_parts: Path
+        self,
+        models: dict[str, Model],
+        data: HeldOut,
+        judging: Judging,
+        folder: Path,
+        base_parts: Path,
+        served: tuple[str, str | None] | None = None,
     ) -> None:
+        self.served = served
         self.models = models
         self.data = data
         self.judging = judging
@@ -192,13 +201,22 @@ class Task:
             if not model.spec.is_tested and (recipe.seq_parallel_size > 1 or recipe.fsdp):
                 check_training(model.spec, training=False)
             predictor = Predictor(model, encoder, questions, self.data.max_new_tokens, recipe, self.parts[role])
+            if role == "model" and self.served:
+                predictions = world.first(partial(predictor.from_server, *self.served))
+                weights = f"{self.served[1] or model.name} on {redact(self.served[0])}"
+                key = fingerprint = digest(predictions)
+            else:
+                predictions = None
+                weights = describe_weights(model)
+                key = predictor.key
+                fingerprint = model.fingerprint
             if role == "model":
-                summary["predictions"] = predictor.key
-            judged[role] = self._predict_and_judge(predictor, world)
+                summary["predictions"] = key
+            judged[role] = self._predict_and_judge(predictor, world, predictions)
             summary[role] = {
                 "name": model.name,
-                "weights": describe_weights(model),
-                "fingerprint": model.fingerprint,
+                "weights": weights,
+                "fingerprint": fingerprint,
                 "vocabulary": vocabulary_fingerprint(encoder.tokenizer),
                 **self._figures(judged[role]),
             }
@@ -228,13 +246,13 @@ class Task:
             "checkpoint_step": checkpoint and checkpoint.step,
         }
 
-    def _predict_and_judge(self, predictor: Predictor, world: World) -> list[Line]:
+    def _predict_and_judge(self, predictor: Predictor, world: World, served: list[Line] | None) -> list[Line]:
         questions = predictor.questions
         has_calls = any(question.calls for question in questions)
         call_reader = CallReader.of(predictor.encoder) if has_calls else None
         answer_key = AnswerKey(self.pattern, call_reader, self.judging.scorer)
         answer_key.check(questions)
-        predictions = predictor.predict(world)
+        predictions = served or predictor.predict(world)
         # `map` is lazy, so only rank 0 judges, and the user's scorer runs once for each reply.
         return world.first(partial(list, map(answer_key.judge, questions, predictions)))
 

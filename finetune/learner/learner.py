@@ -527,8 +527,10 @@ class Learner:
         """Run a step forward, and backward too if gradients are on. Over all ranks, the result sums to the loss."""
         had_gradient = any(parameter.grad is not None for parameter in self._engine.parameters.values())
         backward_passes = self._engine.backward_passes
+        trains = torch.is_grad_enabled()
+        dropout = self._engine.training_step(self.recipe.seed, self.step) if trains else contextlib.nullcontext()
         try:
-            with self._rounding():
+            with self._rounding(), dropout:
                 outcome = passes.run_step(self._engine, step, objective, self.before_pass)
         except BaseException:
             if self._engine.backward_passes > backward_passes:  # A part of this step is in the gradient.

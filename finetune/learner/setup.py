@@ -34,6 +34,11 @@ def learner_recipe(model: str | os.PathLike[str], settings: dict[str, Any]) -> R
     return load_recipe(model_name_or_path=model, **{"log_level": "warning", **settings})
 
 
+def check_dropout(recipe: Recipe, spec: ModelSpec) -> None:
+    if recipe.torch_compile and spec.adapter and spec.adapter.settings.get("lora_dropout"):
+        raise UserError("torch_compile cannot share its code among layers that have lora_dropout. Remove one of them.")
+
+
 def check_model(model: Model, training: bool = True) -> Weights:
     """Fetch and check a model's weights, and try a family that has no tests. Do this before the ranks meet."""
     if not model.spec.is_tested:

@@ -137,16 +137,12 @@ def read_settings(folder: Path, training: bool) -> dict[str, Any]:
     if stored.get("peft_type") != "LORA" or stored.get("task_type") not in (None, "CAUSAL_LM"):
         kind = f"{stored.get('peft_type')} for {stored.get('task_type')}"
         raise UserError(f"The adapter in {folder} is {kind}. Only LORA for CAUSAL_LM is supported.")
-    if training and stored.get("lora_dropout"):
-        raise UserError(
-            f"The adapter in {folder} has lora_dropout {stored['lora_dropout']}, which no two layouts would draw "
-            f"alike. Set it to 0 in a copy's {CONFIG}; that changes nothing about what it has learnt."
-        )
     for key, value in stored.items():
         is_known = key in (*_DECISIVE, *_BOOKKEEPING, "lora_dropout")
         if value and not is_known and value not in _HARMLESS.get(key, ()):
             raise UserError(f"The adapter in {folder} has {key} = {value}, which is not supported. Use a plain LoRA.")
-    return {key: stored[key] for key in _DECISIVE if stored.get(key) not in (None, False, [], {})}
+    keys = (*_DECISIVE, "lora_dropout") if training else _DECISIVE
+    return {key: stored[key] for key in keys if stored.get(key) not in (None, False, [], {})}
 
 
 def _by_text_names(pattern: dict[str, Any], modules: list[str]) -> dict[str, Any]:
@@ -222,6 +218,8 @@ def new_adapter(recipe: Recipe, tokenizer: Path | None) -> Adapter:
         "r": recipe.lora_r,
         "lora_alpha": recipe.lora_alpha or 2 * recipe.lora_r,
         "use_rslora": recipe.use_rslora,
+        "lora_dropout": recipe.lora_dropout,
+        "layers_to_transform": recipe.layers_to_transform,
         "target_modules": [] if set(targets) == {ALL_LINEAR} else sorted(targets),
         "target_parameters": sorted(recipe.lora_target_parameters),
         "modules_to_save": sorted(recipe.lora_modules_to_save),

@@ -19,6 +19,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from finetune.models.adapter import ALL_LINEAR, PEFT_NAME, WEIGHTS, Adapter, text_model_name
+from finetune.models.dropout import KeyedDropout
 from finetune.support.errors import UserError, first_line, nearest
 
 # The input of this projection has no axis on which PEFT could find an activated adapter's marker.
@@ -119,6 +120,12 @@ def _check_target_parameters(layers: nn.ModuleList, wanted: Iterable[str]) -> No
             )
 
 
+def _check_layers(wanted: int | list[int] | None, count: int) -> None:
+    highest = max(wanted) if isinstance(wanted, list) else wanted or 0
+    if highest >= count:
+        raise UserError(f"layers_to_transform has {highest}, and the model has only {count} layers, counted from 0.")
+
+
 def _check_activated(settings: dict[str, Any]) -> None:
     """Refuse the settings that an activated adapter cannot have."""
     if settings.get("modules_to_save"):
@@ -143,6 +150,7 @@ def add_adapter(model: Any, layers: nn.ModuleList, adapter: Adapter) -> None:
     _check_target_parameters(layers, settings.get("target_parameters", ()))
     if adapter.marker:
         _check_activated(settings)
+    _check_layers(settings.get("layers_to_transform"), len(layers))
     config = LoraConfig(**settings)
     try:
         with warnings.catch_warnings():
@@ -159,6 +167,10 @@ def add_adapter(model: Any, layers: nn.ModuleList, adapter: Adapter) -> None:
                 f"LoRA on {name} is not supported, only on the linear maps inside the layers. Leave it out of "
                 "lora_target_modules. lora_modules_to_save can train the embedding and the head whole."
             )
+        if config.lora_dropout:
+            if ".experts" in name:  # An expert sees only some of the tokens, and not their keys.
+                raise UserError(f"lora_dropout cannot act on {name}. Remove it, or leave the experts out.")
+            module.lora_dropout[PEFT_NAME] = KeyedDropout(name, config.lora_dropout, module.in_features)
 
 
 @contextlib.contextmanager

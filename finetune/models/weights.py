@@ -97,7 +97,7 @@ class Weights:
         if stored == wanted:
             return read_weight(checkpoint, name, span)
         config = checkpoint.model.config
-        vocabulary = (config.get("text_config") or config).get("vocab_size")
+        vocabulary = config.get("text_config", config).get("vocab_size")
         if stored == [vocabulary, *wanted[1:]] and vocabulary < wanted[0]:  # A new stage has added tokens.
             return grown_rows(partial(read_weight, checkpoint, name), vocabulary, wanted[0], span)
         raise UserError(

@@ -55,9 +55,10 @@ class Chooser:
         reason = "the usual size" if batch == _BATCH else f"a larger one would give under {_ENOUGH_STEPS} steps"
         self.choose("global_batch_size", min(batch, examples), reason, _BATCH_KEYS)
 
+    def group(self, train: Dataset, batch: int | None) -> None:
         shared = train.index.shared.sum() / train.index.length.sum()
         if shared >= _MUCH_SHARED and self.recipe.share_prefixes:
-            group = min(_GROUP, self.recipe.global_batch_size or _GROUP)
+            group = min(_GROUP, batch or _GROUP)
             self.choose("prefix_group_size", group, f"{shared:.0%} of the tokens are in prefixes that examples share")
 
     def rate(self, has_adapter: bool) -> None:
@@ -94,6 +95,7 @@ def with_choices(
     if not has_objective:
         chooser.objective(train)
     chooser.batch(train)
+    chooser.group(train, chooser.recipe.global_batch_size)
     chooser.rate(has_adapter)
     if validates:
         chooser.validation(train)

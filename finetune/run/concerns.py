@@ -62,11 +62,11 @@ def beyond_positions(run: Run) -> str | None:
 def _few_steps(run: Run) -> list[str]:
     if run.schedule.steps >= _FEW_STEPS or run.recipe.max_steps > 0 or not run.recipe.do_train:
         return []
-    fix = (
-        "lower global_batch_size, or add data" if run.packed else "or train with --data, where a batch counts examples"
-    )
     steps = counted(run.schedule.steps, "step")
-    return [f"This run has only {steps}, so the model will change little. Raise num_train_epochs, {fix}."]
+    advice = "Raise num_train_epochs, lower the batch, or add data."
+    if any(len(dataset.index.row) > 2 * len(dataset.shards) for dataset in run.train) and not run.packed:
+        advice = "Its batch counts rows, and each row holds many examples. With --data, a batch counts examples."
+    return [f"This run has only {steps}, so the model will change little. {advice}"]
 
 
 def _about_the_data(run: Run) -> list[str]:

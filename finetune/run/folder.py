@@ -45,11 +45,11 @@ STEP_METRICS = (
 HEARTBEAT_SECONDS = 10
 STALE_SECONDS = 90  # A run whose heartbeat is older than this is dead.
 _START_SLACK_SECONDS = 2  # The system gives a process's start time only roughly.
-# These may be in the folder before a run's first attempt: a submitted job, output that the shell redirected, and what
-# a script's `save_metrics` and `save_state` wrote.
+# These may be in the folder before a run's first attempt: a submitted job, output that the shell redirected, what a
+# script's `save_metrics` and `save_state` wrote, and the objects that a TRL script starts from.
 _EXPECTED = (
     "job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found", "*_results.json",
-    "trainer_state.json",
+    "trainer_state.json", "start",
 )  # fmt: skip
 
 
@@ -76,6 +76,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.recipe_file = self.path / "recipe.yaml"
         self.held_out = self.path / "held_out"  # With `data`, this has the held-out records and how to read them.
+        self.start = self.path / "start"
         self.logs = self.path / "logs"
         self.failure_file = self.logs / "failure.json"
         self.job = self.path / "job"

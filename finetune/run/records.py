@@ -135,8 +135,10 @@ def provenance_of(run: Run, step: int) -> Provenance:
     """Return what a saved model says of its origin. Its owner is this run, in this folder."""
     recipe = run.recipe
     identity = run.identity
+    base = run.model.base.name if run.model.base else recipe.model_name_or_path
     summary = {
-        "base model": recipe.model_name_or_path,
+        "base model": base,
+        "parent model": None if base == recipe.model_name_or_path else recipe.model_name_or_path,
         "parent checkpoint": recipe.parent_checkpoint,
         "config overrides": recipe.config_overrides or None,
         "parent adapter": recipe.init_from_adapter,

@@ -21,7 +21,7 @@ from finetune.engine.parallel.splitting import check_split
 from finetune.engine.shape import shape_of
 from finetune.learner.objectives.base import Objective, SecondModel
 from finetune.learner.objectives.choice import check_columns, make_objective
-from finetune.learner.setup import check_ring_suits, make_planner
+from finetune.learner.setup import check_dropout, check_ring_suits, make_planner
 from finetune.models.adapter import ALL_LINEAR, adapter_folder
 from finetune.models.checkpoint.format import Checkpoint
 from finetune.models.families import refuse_unknown
@@ -83,6 +83,7 @@ def resolve(
         model, assumptions = _for_untrained_markers(model, recipe, start, train, download)
         model = _trained_on(model, recipe, train)
     check_split(shape_of(model.spec), layout)
+    check_dropout(recipe, model.spec)
     train = suited_datasets(train, model, layout)
     validation = suited_datasets(validation, model, layout)
     check_columns(objective, train)

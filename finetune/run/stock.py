@@ -71,8 +71,9 @@ WORKING_ARGUMENTS = frozenset({"callbacks", "optimizer_cls_and_kwargs"})
 REFUSED_ARGUMENTS = _table(
     {
         "model model_init": "Set model_name_or_path in the recipe; trainer.model is then the sharded model",
-        "args": "Give a recipe: Trainer(load_recipe(learning_rate=...))",
-        "train_dataset data_collator": "Make shards with `finetune pack`, and set tokenized_mds_train",
+        "args": "Give a recipe: Trainer(load_recipe(learning_rate=...)), or use finetune.SFTTrainer",
+        "train_dataset data_collator": "Set data or tokenized_mds_train in the recipe, or use finetune.SFTTrainer",
+        "peft_config": "Set lora_r in the recipe, or use finetune.SFTTrainer",
         "eval_dataset": "Set tokenized_mds_validation",
         "processing_class tokenizer": "Set tokenizer_name",
         "compute_loss_func": _OBJECTIVE,

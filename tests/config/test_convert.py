@@ -57,7 +57,8 @@ def test_an_axolotl_config_keeps_its_meaning_and_every_key_is_accounted_for(conv
     _, changed, carried, not_needed = text.partition("\n\n")[0].split("\n#\n")
     for key in AXOLOTL:
         assert sum(f"#   {key}: " in part for part in (changed, carried, not_needed)) == 1, key
-    assert all(key in changed for key in ("optimizer", "lora_dropout", "sample_packing", "my_own_key"))
+    assert all(key in changed for key in ("optimizer", "sample_packing", "my_own_key"))
+    assert recipe.lora_dropout == 0.05
     assert "deepspeed" in not_needed and "hunter2" not in text
 
 
@@ -101,7 +102,7 @@ def test_nothing_is_overwritten_and_train_points_to_convert(convert, cli):
 def test_all_of_a_recipe_s_mistakes_come_at_once_with_their_way_forward():
     mistakes = {"fp16": True, "lerning_rate": 1, "optim": "muon", "bf16": "auto", "warmup_steps": 0.1, "seed": -1}
     with pytest.raises(UserError) as refusal:
-        load_recipe(**mistakes, lr_scheduler_type="cosine_with_min_lr", lora_dropout=0.1, skip_bad="maybe")
+        load_recipe(**mistakes, lr_scheduler_type="cosine_with_min_lr", lora_dropout=1, skip_bad="maybe")
     message = str(refusal.value)
     advice = ["Set bf16", "'learning_rate'", "AdamW", "true or false", "warmup_ratio", "at least 0", "min_lr_ratio"]
     assert all(words in message for words in advice), message

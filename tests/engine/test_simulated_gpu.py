@@ -45,7 +45,7 @@ UNUSUAL = ["qwen3_moe", "qwen3_5_text", "gpt_oss", "gemma4", "deepseek_v3"]
 
 ONE_RANK = {
     "chunks-parked": on_card(9, job(train, **PARKED)),
-    "alora-parked": job(train, **ALORA, **PARKED),
+    "alora-parked": job(train, **ALORA, **PARKED, lora_dropout=0.2),
     "dpo-offload": job(train, objective="dpo", **OFFLOAD),
     "resume-offload": job(resume, **OFFLOAD),
     "parked-qwen3_5_text": job(train, kind="qwen3_5_text", rows="awkward", max_steps=1, **PARKED),
@@ -295,7 +295,7 @@ def _count_in_training(folder):
         touched.add(values.device.type)
         add_noise(name, shard, values)
 
-    with mock.patch.object(dither, "_add_noise", record_device):
+    with mock.patch.object(dither, "add_noise", record_device):
         _learner(folder, "llama", {}, **OFFLOAD).forward_backward(_examples(100))
     assert touched == {"sim"}, "offloaded weights get their noise on the device"
     for name, counts in found.items():

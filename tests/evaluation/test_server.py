@@ -207,3 +207,15 @@ def test_a_server_is_retried_a_few_times_and_its_key_is_never_recorded(generate,
         failures, dot = 0, 50
         assert "another text" in generate([{"prompt": "a"}], "--server", url, output="none.jsonl", status=2)
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"sk-dummy" in path.read_bytes()]
+
+
+def test_eval_judges_the_replies_of_a_server(cli, model_dir, tmp_path):
+    data = write_jsonl(tmp_path / "chats.jsonl", [chat("is it?", "yes"), chat("is it not?", "no")])
+    bodies = []
+    with serving(lambda _, body: bodies.append(body) or completion("Yes")) as url:
+        words = "eval", model_dir, "--data", data, "--server", url, "--output_dir", tmp_path / "eval"
+        figures = json.loads(cli(*words, "--server_model", "mine", "--json"))["model"]
+        assert "50.0% of 2" in cli(*words)
+        assert "no losses" in cli(*words, "--loss_only", status=2)
+    assert (figures["accuracy"], figures["loss"], figures["weights"]) == (0.5, None, f"mine on {url}")
+    assert (bodies[0]["temperature"], bodies[0]["model"]) == (0, "mine")

@@ -84,7 +84,8 @@ def _starting_model(recipe, new_adapter):
         task_type="CAUSAL_LM", r=recipe.lora_r, lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
         target_modules=targets, use_rslora=recipe.use_rslora, modules_to_save=recipe.lora_modules_to_save or None,
         exclude_modules=".*vision.*", target_parameters=recipe.lora_target_parameters or None,
-        alora_invocation_tokens=marker or None,
+        alora_invocation_tokens=marker or None, lora_dropout=recipe.lora_dropout,
+        layers_to_transform=recipe.layers_to_transform or None,
     )  # fmt: skip
     model = get_peft_model(model, config)
     for name, value in new_adapter.items():

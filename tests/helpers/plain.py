@@ -4,8 +4,12 @@ import math
 import re
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from finetune.batching.microbatch import token_hashes
+from finetune.models.dropout import KeyedDropout
 
 
 @dataclass
@@ -27,8 +31,34 @@ def rate(recipe, step, steps):
     )
 
 
+def token_keys(ids):
+    """Each token's key, from one document alone."""
+    return np.cumsum(token_hashes(np.asarray(ids), np.arange(len(ids))))
+
+
+class _OnTheLastTokens(KeyedDropout):
+    """PEFT gives an activated adapter's dropout only the tokens from the marker on."""
+
+    def forward(self, x):
+        self.keys = self.keys[len(self.keys) - x.shape[-2] :]
+        return super().forward(x)
+
+
+def with_our_masks(model, draw):
+    """Put our masks in place of the dropout of PEFT's LoRA. Each document gets them as if it were alone."""
+    for name, module in list(model.named_modules()):
+        dropout = module.lora_dropout["default"] if "lora_dropout" in module._modules else None
+        if isinstance(dropout, torch.nn.Dropout):
+            own_name = re.sub(r"^base_model\.model\.", "", name)
+            dropout = module.lora_dropout["default"] = _OnTheLastTokens(own_name, dropout.p, module.in_features)
+        if isinstance(dropout, KeyedDropout):
+            dropout.draw = draw
+
+
 def log_probabilities(model, ids, mask):
     """Of one document's targets."""
+    for dropout in (module for module in model.modules() if isinstance(module, KeyedDropout)):
+        dropout.keys = torch.from_numpy(token_keys(ids))
     ids, chosen = torch.tensor(ids, dtype=torch.long), torch.tensor(mask, dtype=torch.bool)[1:]
     logits = model(input_ids=ids[None]).logits[0, :-1]
     return -torch.nn.functional.cross_entropy(logits[chosen], ids[1:][chosen], reduction="none")
@@ -90,6 +120,8 @@ def train(recipe, steps, model=None, follow=()):
     result = Result([], [], [], [], parameters)
     for step, rows in enumerate(steps):
         result.rates.append(rate(recipe, step, len(steps)))
+        if recipe.lora_dropout:
+            with_our_masks(model, f"{recipe.seed} {step}")
         scored = [
             pair for pair in (row_loss(model, row, recipe.apply_instruct_masks is not False) for row in rows) if pair[1]
         ]

@@ -120,7 +120,7 @@ def test_other_quantizations_and_settings_get_their_reason(model_dir, tmp_path):
     assert load_recipe(lora_r=2, lora_dropout=0) == load_recipe(lora_r=2)
     for settings, message in [
         ({"load_in_4bit": True}, "needs an adapter"),
-        ({"lora_r": 2, "lora_dropout": 0.05}, "a shared prefix could not be computed once"),
+        ({"lora_dropout": 0.05}, "lora_dropout does nothing without lora_r"),
         ({"bnb_4bit_quant_type": "nf4"}, "one way to quantize"),
         ({"sequence_len": 4096}, "Nothing is truncated"),
     ]:

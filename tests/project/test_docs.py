@@ -65,6 +65,7 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     Ranks(1, _execute, *blocks("python", "python")).wait()
     Ranks(1, _execute, *blocks("learner", "python")).wait()
     assert (tmp_path / "models/mine/adapter_model.safetensors").exists()
+    Ranks(1, _execute, *blocks("serving", "python")).wait()
     assert metadata_of("runs/mine")["state"] == "finished"
     (tmp_path / "sweep.yaml").write_text(blocks("sweeps", "yaml")[0].replace("1e20", "1e12"))  # for a tiny model
     assert "batch-16_lr-1e-06" in cli("sweep", "sweep.yaml", "--dry_run")

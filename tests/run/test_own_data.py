@@ -222,3 +222,11 @@ def test_the_help_fits_a_screen(cli):
 )
 def test_token_f1_is_that_of_squad(answer, expected, f1):
     assert token_f1(answer, expected) == pytest.approx(f1)
+
+
+def test_an_export_names_no_local_path(cli, own, tmp_path):
+    cli("train", *flags(own | {"max_steps": 1}))
+    cli("export", own["output_dir"], "--output_dir", tmp_path / "shared")
+    assert '"chats.jsonl"' in (tmp_path / "shared" / "README.md").read_text()
+    for path in (tmp_path / "shared").iterdir():
+        assert str(tmp_path.parent).encode() not in path.read_bytes(), path.name

@@ -6,21 +6,13 @@ from typing import Any
 
 from finetune.config.foreign import datasets, table
 from finetune.config.foreign.translation import CARRIED, CHANGED, NOT_NEEDED, Translation
-from finetune.config.recipe import Recipe, choices_of
+from finetune.config.recipe import LORA_KEYS, Recipe, choices_of
 from finetune.support.errors import UserError
 
 Rule = Callable[[Translation, str], None]
 
-_EXACT_ADAMW = ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
+EXACT_ADAMW = ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
 _PLUGINS_FOR_SPEED = re.compile(r"liger|cut_cross_entropy|kernels", re.IGNORECASE)
-_LORA_KEYS = (
-    "lora_r",
-    "lora_alpha",
-    "lora_target_modules",
-    "lora_target_parameters",
-    "lora_modules_to_save",
-    "use_rslora",
-)
 _DPO_KEYS = ("beta", "loss_type", "loss_weights", "label_smoothing", "reference_name_or_path")
 # For each key that names a method, these are the values that there is a method for.
 _METHODS = {
@@ -36,7 +28,7 @@ def _is_on(value: Any) -> bool:
     return bool(value) and str(value).lower() not in ("false", "none", "no", "0", "0.0")
 
 
-def _looked_up(patterns: dict[str, str], key: str) -> str | None:
+def looked_up(patterns: dict[str, str], key: str) -> str | None:
     return next((text for pattern, text in patterns.items() if re.fullmatch(pattern, key)), None)
 
 
@@ -47,12 +39,12 @@ def _refuse_other_methods(source: dict[str, Any]) -> None:
             continue
         if key in _METHODS and str(value).lower() not in _METHODS[key]:
             found.setdefault(str(value).lower(), f"{value} ({key})")
-        elif method := _looked_up(table.OTHER_METHODS, key):
+        elif method := looked_up(table.OTHER_METHODS, key):
             found.setdefault(method.lower(), f"{method} ({key})")
     if found:
         raise UserError(
-            f"The config asks for {' and '.join(found.values())}. Only plain fine-tuning and DPO of text can be converted, on all "
-            "weights or with a LoRA."
+            f"The config asks for {' and '.join(found.values())}. Only plain fine-tuning and DPO of text can be "
+            "converted, on all weights or with a LoRA."
         )
 
 
@@ -88,7 +80,7 @@ def _schedule(translation: Translation, key: str) -> None:
 
 
 def _optimizer(translation: Translation, key: str) -> None:
-    if str(translation.source[key]).lower() in _EXACT_ADAMW:
+    if str(translation.source[key]).lower() in EXACT_ADAMW:
         translation.carry(key)
     else:
         translation.note(CHANGED, key, "It becomes AdamW with its state in fp32")
@@ -209,15 +201,15 @@ def _translate_key(translation: Translation, key: str, has_lora: bool, is_dpo: b
         _RULES[key](translation, key)
     elif key == "wandb_project" and translation.trainer == table.AXOLOTL:  # There, a project turns wandb on.
         _wandb(translation, key)
-    elif ours in _LORA_KEYS and not has_lora:
+    elif ours in LORA_KEYS and not has_lora:
         translation.note(NOT_NEEDED, key, "The config trains no adapter")
     elif ours in _DPO_KEYS and not is_dpo:
         translation.note(CHANGED, key, "It is for DPO here, and is left out. If this is DPO, set it and objective")
     elif ours:
         translation.carry(key, **{ours: value})
-    elif reason := _looked_up(table.NOT_NEEDED, key):
+    elif reason := looked_up(table.NOT_NEEDED, key):
         translation.note(NOT_NEEDED, key, reason)
-    elif difference := _looked_up(table.DIFFERS, key):
+    elif difference := looked_up(table.DIFFERS, key):
         translation.note(*((CHANGED, key, difference) if _is_on(value) else (NOT_NEEDED, key, "It is off")))
     else:
         translation.note(CHANGED, key, "It is not known here, and is left out")
@@ -233,15 +225,15 @@ def _with_lora(translation: Translation) -> None:
     settings = translation.settings
     source = translation.source
     _add_defaults(translation, table.LORA_DEFAULTS[translation.trainer])
-    if translation.trainer == table.TRL and "lora_dropout" not in source:
-        translation.note(CHANGED, "lora_dropout", "TRL's default is 0.05, and there is no dropout here")
+    if settings.get("objective") == "dpo" and settings.pop("lora_dropout", None):
+        translation.note(CHANGED, "lora_dropout", "It is left out, since TRL's trainer of DPO turns dropout off")
     named = settings.get("lora_target_modules", [])
     named = ["all-linear" if name == "all" else name for name in ([named] if isinstance(named, str) else named)]
     if named:
         settings["lora_target_modules"] = ["all-linear", *named] if _is_on(source.get("lora_target_linear")) else named
     if "init_from_adapter" in settings:
         translation.note(CHANGED, "The LoRA's settings", "The stored adapter goes on with its own")
-        for key in _LORA_KEYS:
+        for key in LORA_KEYS:
             settings.pop(key, None)
 
 

@@ -23,7 +23,7 @@ _SAME_NAME = """
     adam_beta1 adam_beta2 adam_epsilon max_grad_norm seed per_device_train_batch_size gradient_accumulation_steps
     save_total_limit load_best_model_at_end resume_from_checkpoint run_name wandb_project wandb_entity report_to
     disable_tqdm lora_r lora_alpha lora_target_parameters use_rslora load_in_4bit beta loss_type loss_weights
-    label_smoothing tensor_parallel_size
+    label_smoothing tensor_parallel_size lora_dropout
 """
 RENAMED: dict[str, str] = {key: key for key in _SAME_NAME.split()} | by_key({
     "base_model": "model_name_or_path",
@@ -39,6 +39,7 @@ RENAMED: dict[str, str] = {key: key for key in _SAME_NAME.split()} | by_key({
     "lora_target lora_target_modules": "lora_target_modules",
     "additional_target lora_modules_to_save": "lora_modules_to_save",
     "peft_use_rslora": "use_rslora",
+    "peft_layers_to_transform": "layers_to_transform",
     "lora_model_dir adapter_name_or_path": "init_from_adapter",
     "rl_beta dpo_beta pref_beta": "beta",
     "dpo_label_smoothing": "label_smoothing",
@@ -55,7 +56,7 @@ RENAMED: dict[str, str] = {key: key for key in _SAME_NAME.split()} | by_key({
 NOT_NEEDED: dict[str, str] = by_key({
     r"deepspeed fsdp\w* ddp\w* use_ray ray_\w+ resources_per_worker dp_\w+ local_rank":
         "The run chooses its own layout",
-    r"gradient_checkpointing\w* disable_gradient_checkpointing activation_offloading tiled_mlp\w* use_unsloth\w* "
+    r"gradient_checkpointing\w* disable_gradient_checkpointing activation_\w+ tiled_mlp\w* use_unsloth\w* "
     r"unsloth_\w+ \w*liger\w* \w*cross_entropy lora_\w+_kernel use_kernels experimental_\w+ torch_compile\w* tf32 "
     r"attn_implementation flash_att\w+ \w+_attention low_cpu_mem_usage gpu_memory_limit lora_on_cpu gc_steps":
         "The run chooses its own kernels and recomputation",
@@ -72,7 +73,6 @@ NOT_NEEDED: dict[str, str] = by_key({
 
 # A key that matches one of these patterns has no counterpart. If it is on, the run differs in this way.
 DIFFERS: dict[str, str] = by_key({
-    "lora_dropout": "There is no dropout",
     r"neftune_noise_alpha": "No noise is added to the embeddings",
     "fp16 float16": "The run computes in bf16 on a GPU",
     "load_in_8bit": "The base stays in 16 bits. For less memory, set load_in_4bit",
@@ -129,7 +129,7 @@ TRL_DPO_RATE = 1e-6
 LORA_DEFAULTS: dict[str, dict[str, Any]] = {
     AXOLOTL: {"lora_r": 8},
     LLAMAFACTORY: {"lora_r": 8},
-    TRL: {"lora_r": 16, "lora_alpha": 32, "lora_target_modules": ["q_proj", "v_proj"]},
+    TRL: {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "lora_target_modules": ["q_proj", "v_proj"]},
 }
 
 

@@ -14,7 +14,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +22,19 @@ from torch import Tensor
 from finetune.engine.attention.mixer import Mixer, Softmax
 from finetune.engine.layers.split import Constants, LayerSplit
 from finetune.engine.recompute import TokenWise
+from finetune.models.dropout import KeyedDropout
 from finetune.models.quantized.packed import PackedLayer
 from finetune.models.shards import gather_weights
 
 Rebuild = Callable[[], Tensor]  # This computes again a layer's input that was not kept for backward.
+
+
+class Dropping(NamedTuple):
+    """What decides the masks of an adapter's dropout in one chunk."""
+
+    keys: Tensor  # This has the key of each token.
+    draw: str  # This names the seed and the step.
+    part: int  # This is the rank's place in its tensor group.
 
 
 class ChunkContext:
@@ -50,6 +59,12 @@ class ChunkContext:
         self.only: tuple[Tensor, Tensor] | None = None
         self.rebuild_input: Rebuild | None = None  # The layer before offers this.
         self.rebuild_output: Rebuild | None = None  # This layer offers this to the next.
+        self.dropping: Dropping | None = None
+
+    def drop_values(self, dropping: Dropping) -> None:
+        """Turn dropout on. The keys become the last constant, so that each tile gets those of its own tokens."""
+        self.dropping = dropping
+        self.constants = (*self.constants, dropping.keys)
 
 
 class _Mix(torch.autograd.Function):
@@ -129,12 +144,15 @@ class Layer:
         self.packed = packed
         self.level = level
         self.tile = tile
+        self.dropouts = [module for module in split.module.modules() if isinstance(module, KeyedDropout)]
+        self._draw_and_part: tuple[str, int] | None = None  # This is None unless the last forward had dropout on.
         self._project = _Compiled(split.project) if compiled else split.project
         self._finish = _Compiled(split.finish) if compiled else split.finish
 
     def forward(self, hidden: Tensor, context: ChunkContext) -> Tensor:
         """Run the layer on (tokens, hidden size). The last layer returns only the predicting tokens."""
         self.packed.before(hidden)
+        self._draw_and_part = (context.dropping.draw, context.dropping.part) if context.dropping else None
         rebuild = context.rebuild_input if self.level == "sparse" else None
         constants = context.constants
         with _forgetting(hidden, rebuild) if rebuild else contextlib.nullcontext():
@@ -163,7 +181,23 @@ class Layer:
             for name, parameter in owner._parameters.items()
             if parameter is not None and parameter.requires_grad
         ]
+        if self._draw_and_part:
+            function = partial(self._with_dropout, function, *self._draw_and_part)
         return TokenWise(function, trained, self.tile, constants)
+
+    def _with_dropout(
+        self, function: Callable[..., tuple[Tensor, ...]], draw: str, part: int, values_needed: bool, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Call a token-wise function while the layer's dropout has the keys, which are the last of `tensors`."""
+        for dropout in self.dropouts:
+            dropout.keys = tensors[-1]
+            dropout.draw = draw
+            dropout.part = part
+        try:
+            return function(values_needed, *tensors[:-1])
+        finally:
+            for dropout in self.dropouts:
+                dropout.keys = None
 
     def _run(self, work: TokenWise, *inputs: Tensor) -> tuple[Tensor, ...]:
         if self.level == "none" and torch.is_grad_enabled():

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ from finetune.support.folders import StagedFolder, settle
 
 FILE_BYTES = 5 * 10**9  # Weights that are larger than this are split over several files.
 RECORD = ".export.json"  # It lists the files that we wrote, which are the only ones that we replace.
+_MAY_BE_ON_HUB = ("base model", "teacher", "reference")
 RECORD_VERSION = 2
 CARD = "README.md"
 SECOND_CARD = "README.long-finetune.md"  # Our model card gets this name if README.md is the user's.
@@ -60,6 +61,18 @@ class Provenance:
     def of(checkpoint: Checkpoint) -> "Provenance":
         return Provenance(checkpoint.manifest.get("run"), checkpoint.step, checkpoint.manifest["summary"])
 
+    def without_paths(self) -> "Provenance":
+        """Return this with only the last part of each local path, for a card that may be uploaded."""
+
+        def shortened(value: Any, may_be_on_hub: bool) -> Any:
+            if isinstance(value, list):
+                return [shortened(each, may_be_on_hub) for each in value]
+            is_path = isinstance(value, str) and "/" in value and not (may_be_on_hub and _is_hub_name(value))
+            return Path(value).name if is_path else value
+
+        summary = {key: shortened(value, key in _MAY_BE_ON_HUB) for key, value in self.summary.items()}
+        return replace(self, summary=summary)
+
     def to_manifest(self) -> dict[str, Any]:
         return {"step": self.step, "run": self.owner, "summary": self.summary}
 
@@ -81,6 +94,10 @@ class Tensors:
     read: Callable[[str], torch.Tensor]
     dtype: torch.dtype  # The type of most of the tensors.
     dtype_of: Callable[[str], torch.dtype]
+
+
+def _is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).exists()
 
 
 def plan_files(shapes: Shapes, dtype: torch.dtype, assets: dict[str, bytes], limit: int) -> dict[str, Shapes]:
@@ -142,8 +159,7 @@ def _model_card(provenance: Provenance, dtype: str, is_adapter: bool) -> bytes:
     # As an indented block, users' names and paths stay text.
     lines = "".join(f"    {key}: {json.dumps(value)}\n" for key, value in facts.items() if value is not None)
     base = str(provenance.summary.get("base model"))
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base) and not Path(base).exists()
-    base_line = f"base_model: {base}\n" if is_hub_name else ""  # The Hub refuses a card that has a path there.
+    base_line = f"base_model: {base}\n" if _is_hub_name(base) else ""  # The Hub refuses a card that has a path there.
     return (
         f"---\n{base_line}library_name: {library}\ntags: [long-finetune]\n---\n\n# {title}\n\n"
         f"Trained with long-finetune {__version__}. The base model's licence applies.\n\n{lines}"
