@@ -76,7 +76,8 @@ def test_the_final_model_stands_alone(run):
 def test_exporting_a_checkpoint(cli, run, tmp_path):
     cli("export", run / "checkpoint-2", "--output_dir", tmp_path / "same")
     for path in (tmp_path / "same").iterdir():
-        assert path.read_bytes() == (run / path.name).read_bytes(), path.name
+        if path.name not in ("README.md", ".export.json"):  # The card of an export has no local paths.
+            assert path.read_bytes() == (run / path.name).read_bytes(), path.name
     assert "not an empty folder" in cli("export", run, "--output_dir", tmp_path / "same", status=2)
     cli("export", run, "--output_dir", tmp_path / "wide", "--export_dtype", "fp32")
     cli("export", run, "--output_dir", tmp_path / "nearest", "--export_rounding", "nearest")
