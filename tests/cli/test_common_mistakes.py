@@ -42,6 +42,7 @@ def test_documents_beyond_the_model_s_positions(cli, settings, tmp_path):
         assert "--allow_long_prompts" in cli(*command, status=2)
         assert "read whole" in cli(*command, "--allow_long_prompts")
     teacher = make_model(tmp_path / "teacher", max_position_embeddings=16)
+    settings["output_dir"] = tmp_path / "student"
     assert "would mean nothing" in cli("plan", *flags(settings), "--teacher_name_or_path", teacher, status=2)
 
 

@@ -86,7 +86,9 @@ def pack(cli, model_dir, tmp_path):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Every byte of a folder, apart from the names and hashes of the input files."""
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {name: re.sub(rb'"inputs": \[.*?\n  \]', b"", data, flags=re.DOTALL) for name, data in files.items()}
 
 
 def test_files_as_people_save_them_give_the_same_bytes(pack, tmp_path):

@@ -116,7 +116,9 @@ def test_a_report_that_decides(cli, settings, model_dir, tmp_path, monkeypatch):
     said = cli("report", "lora", "b", "a", *more)
     assert said == cli("report", "a", "b", "lora", *more) and said.count("1=") == 2 and "93.8% of 16 (" in said
     assert (
-        "a ties with b" in said and f"a is better than {model_dir} (base): +93.8 points" in said and "8 books" in said
+        "a ties with b" in said
+        and f"a is better than {model_dir} (base): +93.8 points" in said
+        and "8 documents" in said
     )
     with open("a.csv") as file:
         rows = list(csv.DictReader(file))
