@@ -71,7 +71,8 @@ test-sim: install
 
 # The tests that depend most on the version of transformers, under 5.17.
 test-middle: $(MIDDLE_VENV)/.installed
-	$(MIDDLE_VENV)/bin/python -m pytest -n 2 -m 'not streaming$(TIER)' $(MIDDLE_BOUND) $(ARGS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(MIDDLE_VENV)/bin/python -m pytest \
+		-p xdist -p timeout -n 2 -m 'not streaming$(TIER)' $(MIDDLE_BOUND) $(ARGS)
 
 # The real mosaicml-streaming, and those tests again under transformers 4.57. SLOW=1 runs the whole core of the suite.
 test-streaming: install install-streaming

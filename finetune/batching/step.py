@@ -105,7 +105,8 @@ class Step:
                 return None
             if terms == "document":
                 return document
-            return self.planned[document].columns.get(terms)
+            documents = self.planned or self.documents  # A step that is only counted has no `planned`.
+            return documents[document].columns.get(terms)
 
         last_seen = {}
         for batch, held in enumerate(self.rounds):

@@ -147,7 +147,7 @@ def _check_branch(parent: StoredWork, branch: Identity) -> None:
             "max_steps and num_train_epochs count from the start of the first run, so raise them."
         )
     if parent.identity.updates.warmup_steps <= parent.step < branch.updates.warmup_steps:
-        log.info(f"As warmup_steps asks, the branch warms up again, until step {branch.updates.warmup_steps}.")
+        log.warning(f"As warmup_steps asks, the branch warms up again, until step {branch.updates.warmup_steps}.")
 
 
 def _check_stage(parent: Checkpoint, run: Run) -> None:
