@@ -154,7 +154,11 @@ def test_pairs_imply_dpo_and_a_batch_counts_them(own):
     write_jsonl(own["data"], pairs)
     trainer = Trainer(load_recipe(**own))
     assert (trainer.recipe.objective, trainer.recipe.learning_rate) == ("dpo", 1e-6)
-    assert trainer._run.schedule.steps * trainer.recipe.global_batch_size == 40
+    assert (len(trainer._run.train[0].shards), trainer.recipe.global_batch_size, trainer._run.schedule.steps) == (
+        41,
+        2,
+        21,
+    )
     assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
