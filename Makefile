@@ -16,7 +16,8 @@ VERSION_BOUND := tests/data/test_streaming.py tests/data/test_tokens.py tests/pr
 	tests/models/test_export.py tests/models/test_model_configs.py tests/run/test_trainer.py \
 	tests/engine/test_families.py::test_eval_equals_the_stock_model 'tests/engine/test_families.py::test_every_family[2-2-1]'
 MIDDLE_BOUND := tests/models/test_model_configs.py tests/engine/test_experts.py \
-	tests/engine/test_families.py::test_eval_equals_the_stock_model tests/engine/test_families.py::test_every_family \
+	tests/engine/test_families.py::test_eval_equals_the_stock_model \
+	'tests/engine/test_families.py::test_every_family$(if $(SLOW),,[2-2-1])' \
 	tests/models/test_quantized.py::test_published_checkpoints_load_as_they_are
 
 QUICK := tests/batching/test_batching.py tests/config tests/data/test_tokens.py \

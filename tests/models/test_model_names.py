@@ -94,9 +94,7 @@ def first_step(settings, folder, **changes):
 
 def case(method, bf16, kind):
     is_quick = (method, bf16, kind) in [
-        ("whole", True, "run"), ("whole", True, "unfinished"),
-        ("whole", False, "checkpoint"), ("lora", False, "run"), ("lora", True, "unfinished"), ("lora", True, "hub"),
-        ("qlora", False, "checkpoint"), ("qlora", True, "export"),
+        ("whole", True, "unfinished"), ("lora", False, "run"), ("lora", True, "hub"), ("qlora", False, "checkpoint"),
     ]  # fmt: skip
     return pytest.param(method, bf16, kind, marks=[] if is_quick else [pytest.mark.slow])
 
