@@ -15,8 +15,8 @@ MARKS := not streaming and not sim and not launchers$(TIER)$(if $(SYSTEM),, and 
 VERSION_BOUND := tests/data/test_streaming.py tests/data/test_tokens.py tests/project/test_release.py \
 	tests/models/test_export.py tests/models/test_model_configs.py tests/run/test_trainer.py \
 	tests/engine/test_families.py::test_eval_equals_the_stock_model 'tests/engine/test_families.py::test_every_family[2-2-1]'
-MIDDLE_BOUND := tests/models/test_model_configs.py tests/engine/test_experts.py \
-	tests/engine/test_families.py::test_eval_equals_the_stock_model \
+MIDDLE_BOUND := tests/models/test_model_configs.py \
+	$(if $(SLOW),tests/engine/test_experts.py tests/engine/test_families.py::test_eval_equals_the_stock_model) \
 	'tests/engine/test_families.py::test_every_family$(if $(SLOW),,[2-2-1])' \
 	tests/models/test_quantized.py::test_published_checkpoints_load_as_they_are
 

@@ -334,6 +334,7 @@ def test_the_card_s_command_runs_on_two_devices_with_nothing_patched(settings, t
     assert [line["step"] for line in metrics_of(own["output_dir"])] == [1, 2]
 
 
+@pytest.mark.slow
 def test_one_command_on_a_chat_file_uses_both_devices_in_bf16(model_dir, tmp_path):
     device.build()
     data = write_jsonl(tmp_path / "chats.jsonl", book_chats(8, 8))

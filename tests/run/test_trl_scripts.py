@@ -115,6 +115,7 @@ def _on_two_ranks(folder, model_dir):
     assert [line["step"] for line in trainer.state.log_history if "eval_loss" in line] == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_plain_training_arguments_and_lists_work_on_two_ranks(tmp_path, model_dir):
     Ranks(2, _on_two_ranks, tmp_path / "run", model_dir).wait()
 
