@@ -62,6 +62,10 @@ class _Script:
         bits = self.quantization_config
         if bits and not (getattr(bits, "load_in_4bit", False) and bits.bnb_4bit_quant_type == "nf4"):
             problems.append("quantization_config must have load_in_4bit, and the bnb_4bit_quant_type nf4.")
+        return problems
+
+    def problems_of_datasets(self) -> list[str]:
+        problems = []
         if "train_dataset" not in self.datasets:
             problems.append("train_dataset is missing.")
         for name, dataset in self.datasets.items():
@@ -123,11 +127,10 @@ def _model_settings(script: _Script, files: StartFiles) -> dict[str, Any]:
 def _recipe_of(script: _Script) -> Recipe:
     """Check a script's arguments, write what its run must read, and return the recipe."""
     arguments = script.arguments
-    problems = script.problems()
+    of_datasets = script.problems_of_datasets()
     tokenizer = _tokenizer_of(script)
-    has_good_datasets = not any("_dataset " in problem for problem in problems)
-    examples = script.examples(tokenizer) if has_good_datasets else {}
-    _refuse([*problems, *_too_long(examples, arguments.max_length)])
+    examples = {} if of_datasets else script.examples(tokenizer)
+    _refuse([*script.problems(), *of_datasets, *_too_long(examples, arguments.max_length)])
 
     folder = RunFolder(arguments.get("output_dir"))
     folder.check_ours()
