@@ -201,13 +201,14 @@ class RunFolder:
         """Change fields of the metadata, and its heartbeat. A recorded failure outranks every state but `finished`."""
         with self._mutex:
             stored = self.metadata() or self._written  # Somebody may have deleted the file during the run.
-            if stored.get("state") == "finished":
+            if not stored or stored.get("state") == "finished":
                 return
-            failure = self.failure()
-            if failure:
-                fields |= {"state": "failed", "failure": failure}
-            if stored:
-                self._write({**stored, **fields, "heartbeatAt": now()})
+            updated = {**stored, **fields, "heartbeatAt": now()}
+            if not self.failure():
+                self._write(updated)
+            # Look again, since the write above may have replaced that of a rank which failed in the meantime.
+            if failure := self.failure():
+                self._write({**updated, "state": "failed", "failure": failure})
 
     def _write(self, metadata: dict[str, Any]) -> None:
         write_json(self.metadata_file, metadata)

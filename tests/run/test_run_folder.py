@@ -195,3 +195,17 @@ def test_untrained_turn_markers_are_named(go, packed, tmp_path, capsys):
     save_file(weights, model / "model.safetensors")
     go(**data, output_dir=tmp_path / "base")
     assert "The data uses <|im_start|>, <|im_end|>, whose embeddings look untrained" in capsys.readouterr().err
+
+
+def test_a_rank_that_fails_second_does_not_erase_the_cause(tmp_path, monkeypatch):
+    first, second = RunFolder(tmp_path), RunFolder(tmp_path)
+    first.begin({})
+    write = second._write
+
+    def overtaken(metadata):
+        first.fail(0, "the cause")
+        write(metadata)
+
+    monkeypatch.setattr(second, "_write", overtaken)
+    second.update(state="failed")
+    assert first.metadata()["failure"]["cause"] == "the cause"
