@@ -158,9 +158,9 @@ def _evaluate(options: Options, launch: Launch) -> None:
     from finetune.data.options import field_names
     from finetune.data.records.fields import normal_name
     from finetune.evaluation.describe import describe
-    from finetune.evaluation.scorers import Scorer
     from finetune.evaluation.task import Judging, Task
     from finetune.models.opening import open_model
+    from finetune.sampling.scorers import Scorer
 
     group_by = normal_name(options.group_by) if options.group_by else None
     scorer = Scorer(options.scorer) if options.scorer else None

@@ -55,10 +55,10 @@ def _generation(options: Options) -> "Generation":
     from finetune.engine.decoding.sampler import Sampling
     from finetune.evaluation.generation import Generation
     from finetune.evaluation.models import check_prompts
-    from finetune.evaluation.server import Server
     from finetune.models.checkpoint.format import text_files_of
     from finetune.models.config import generation_of
     from finetune.models.model import as_ids, stop_strings_of
+    from finetune.sampling.server import Server
 
     model = None if options.server else options.open(options.model)
     if model:
@@ -95,7 +95,7 @@ def main(argv: list[str]) -> None:
 
         import torch
 
-        from finetune.evaluation.scorers import Scorer
+        from finetune.sampling.scorers import Scorer
         from finetune.support.world import leave
 
         scorer = Scorer(options.scorer) if options.scorer else None

@@ -31,7 +31,7 @@ _HOST_MEMORY_MARGIN = 1.25  # A job asks for this multiple of the host memory th
 
 
 def _seconds(text: str) -> int:
-    from finetune.config.recipe import parse_seconds
+    from finetune.config.values import parse_seconds
 
     try:
         if text.isdigit():  # That would be minutes to Slurm, and seconds to PBS.

@@ -14,12 +14,13 @@ import yaml
 from pydantic import ValidationError
 
 from finetune.config.foreign.table import trainer_of
-from finetune.config.mistakes import describe_problems
-from finetune.config.recipe import TRAINER_ARGS, Recipe, choices_of, section_of
+from finetune.config.mistakes import describe_problems, no_such_setting
+from finetune.config.recipe import Recipe
 from finetune.config.spellings import KEYS, DataKeys, Spellings, keys_for, translated
+from finetune.config.values import choices_of, section_of
 from finetune.support import limits
 from finetune.support.console import command
-from finetune.support.errors import UserError, nearest
+from finetune.support.errors import UserError
 from finetune.support.text import read_text
 
 _PACKAGE = Path(__file__).parent.parent
@@ -32,53 +33,6 @@ _REPLACED_STARTS = {
     "model_name_or_path": ("model",),
     "data": ("tokenized_mds_train",),
 }
-# These keys belong to ProLong, the stock Trainer, TRL, axolotl and sweep files. Our nearest key would be bad advice for
-# them. Keys that get the same advice are separated by spaces.
-_ADVICE = {
-    "single_seq subsplit_length": "Documents are always those that the shards' `indices` give.",
-    "tokenized_mds_test do_predict": "Evaluate a model with `finetune eval`, or set tokenized_mds_validation.",
-    "evaluation_strategy eval_strategy": "Set tokenized_mds_validation, and eval_steps for how often.",
-    "save_strategy": "Set save_steps or save_minutes.",
-    "overwrite_output_dir": "A run is never overwritten. To start afresh, choose a new output_dir.",
-    "fp16": "Set bf16.",
-    "model_name base_model": "Set model_name_or_path.",
-    "use_peft adapter": "Set lora_r for a LoRA, and load_in_4bit as well for QLoRA.",
-    "lora_target_linear lora_task_type": "Remove it. By default a LoRA is on all linear maps of a causal model.",
-    "use_dora peft_use_dora": "DoRA is not supported. Remove it, for a plain LoRA.",
-    "peft_use_rslora": "Set use_rslora.",
-    "lora_model_dir": "Set init_from_adapter.",
-    "load_in_8bit bnb_4bit_quant_type bnb_4bit_compute_dtype bnb_4bit_use_double_quant use_bnb_nested_quant "
-    "bnb_4bit_quant_storage": "There is one way to quantize: load_in_4bit, which is NF4 in blocks of 64.",
-    "dataset_name datasets dataset_text_field": "Set data, or make shards with `finetune pack`.",
-    "max_seq_length sequence_len": "Nothing is truncated, unless max_length and too_long ask for that.",
-    "packing sample_packing padding_free pad_to_sequence_len": "Remove it. Rows are packed, and never padded.",
-    "assistant_only_loss completion_only_loss train_on_inputs": "`finetune pack` marks the answers as targets. To "
-    "train on every token, set apply_instruct_masks false.",
-    "val_set_size": "Set validation_fraction.",
-    "attn_implementation flash_attention sdp_attention xformers_attention": "Remove it, or set attention_kernel.",
-    "use_liger_kernel cut_cross_entropy chunked_cross_entropy": "Remove it. The loss is always taken in chunks.",
-    "gradient_checkpointing_kwargs activation_offloading": "Remove it, or set memory_level.",
-    "context_parallel_size sequence_parallel_degree": "Set seq_parallel_size.",
-    "micro_batch_size": "Set global_batch_size for the step, and per_device_max_tokens for memory.",
-    "num_epochs": "Set num_train_epochs.",
-    "lr_scheduler": "Set lr_scheduler_type.",
-    "optimizer": "Remove it. The optimizer is fused AdamW, unless a script gives the Trainer its own.",
-    "dtype torch_dtype": "Set bf16 for the type to compute in, and export_dtype for that of the result.",
-    "trust_remote_code": "Remove it. Code that comes with a model is never run.",
-    "neftune_noise_alpha": "Remove it. Noise differs for each copy of a token, so no prefix could be shared.",
-    "rl": "Set objective.",
-    "config": "Give a recipe file as --recipe.",
-    "peft_config": "Set lora_r, and any of the other keys that begin with lora_.",
-    "push_to_hub hub_model_id": "Remove it. `finetune export` writes a folder to upload.",
-    "tf32": "Remove it, and set bf16.",
-    "evals_per_epoch": "Set eval_steps.",
-    "saves_per_epoch": "Set save_steps or save_minutes.",
-    "deepspeed fsdp_config": "The words of fsdp choose sharding and offload.",
-    "use_auth_token token": "Run `hf auth login`, or export HF_TOKEN.",
-    "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",
-    " ".join(TRAINER_ARGS): "Put it in trainer_args.",
-}
-_FOREIGN = {key: advice for keys, advice in _ADVICE.items() for key in keys.split()}
 _TEXT_OR_BOOL_KEYS = ("fsdp", "resume_from_checkpoint")  # These take text, but also a yes or a no.
 _SEE_HELP = "See `finetune train --help_all`."
 _NEVER_WRAP = 2**30  # No line of a recipe reaches this width.
@@ -184,17 +138,11 @@ def read_yaml(path: Path, all_text: bool = False) -> dict[str, Any]:
     return {str(key): value for key, value in (values or {}).items()}
 
 
-def _no_such_setting(key: str) -> str:
-    name = key.replace("-", "_")
-    advice = f" {_FOREIGN[name]}" if name in _FOREIGN else nearest(name, KEYS)
-    return f"There is no setting '{key}'.{advice}"
-
-
 def known_key(key: str) -> str:
     """Return a setting's name with underscores for hyphens, or refuse a key that names no setting."""
     name = key.replace("-", "_")
     if name not in KEYS:
-        raise UserError(f"{_no_such_setting(key)} {_SEE_HELP}")
+        raise UserError(f"{no_such_setting(key, KEYS)} {_SEE_HELP}")
     return name
 
 
@@ -213,7 +161,7 @@ def _where_to_look(path: Path | None, stored: dict[str, Any]) -> str:
 
 def _checked(values: dict[str, Any], ending: str) -> Recipe:
     """Build a recipe, or refuse it with all of its mistakes in one message."""
-    problems = [_no_such_setting(key) for key in values if key not in KEYS]
+    problems = [no_such_setting(key, KEYS) for key in values if key not in KEYS]
     has_unknown_keys = bool(problems)
     for schema in (Recipe, DataKeys, Spellings):
         try:

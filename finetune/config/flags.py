@@ -93,7 +93,7 @@ def delimiter(text: str) -> str:
 
 
 def mapping(text: str) -> dict[str, Any]:
-    from finetune.config.recipe import as_mapping
+    from finetune.config.values import as_mapping
 
     try:
         return dict(as_mapping(text))

@@ -1,25 +1,31 @@
-"""`Recipe` is the one schema for recipe files and flags. `--help` and the settings page are generated from it.
+"""`Recipe` is the one schema for recipe files and flags. `--help` and the settings page are generated from it."""
 
-A flag's value arrives as text, so the types here also read the text forms of lists, mappings and times.
-"""
-
-import re
-from typing import Annotated, Any, Literal, cast, get_args, get_origin
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
-    Field,
     PrivateAttr,
     field_validator,
     model_validator,
 )
-from pydantic.fields import FieldInfo
 
 from finetune.config.data_flags import read_data_options
-from finetune.support.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS, parse_json
+from finetune.config.mistakes import no_such_setting
+from finetune.config.values import (
+    TRAINER_ARGS,
+    Layers,
+    Names,
+    Numbers,
+    Seconds,
+    Words,
+    as_list,
+    choices_of,
+    is_path,
+    setting,
+)
+from finetune.support.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS
 from finetune.support.secrets import HIDDEN, redact, remember_secrets_in
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
@@ -36,107 +42,6 @@ LORA_KEYS = (
 )
 ALLOWANCES = ("off_policy", "long_documents", "untrained_turn_tokens")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-# These options of the stock Trainer cannot change a step, and our loop honours them.
-TRAINER_ARGS = {
-    "eval_delay": int,
-    "eval_on_start": bool,
-    "full_determinism": bool,
-    "greater_is_better": bool,
-    "logging_first_step": bool,
-    "metric_for_best_model": str,
-    "restore_callback_states_from_checkpoint": bool,
-    "use_cpu": bool,
-}
-
-
-def parse_seconds(value: Any) -> Any:
-    """Read a time as 90, 90s, 45m, 12h, 2d, HH:MM:SS or D-HH:MM:SS. A value that is not text is returned as it is."""
-    if not isinstance(value, str):
-        return value
-    with_unit = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value.lower())
-    if with_unit:
-        amount, unit = with_unit.groups()
-        return float(amount) * _SECONDS_IN[unit or "s"]
-    as_clock = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)
-    if as_clock:
-        return sum(int(part or 0) * _SECONDS_IN[unit] for part, unit in zip(as_clock.groups(), "dhms", strict=True))
-    raise ValueError("write a time as 90s, 45m, 12h, 2d or HH:MM:SS")
-
-
-def _as_list(value: Any) -> Any:
-    if value in (None, ""):
-        return []
-    return [value] if isinstance(value, str) else value
-
-
-def as_mapping(value: Any) -> Any:
-    """Read a mapping, JSON text, or `key=value,key=value`."""
-    if value is None or not isinstance(value, str):
-        return value or {}
-    if value.lstrip().startswith("{"):
-        return parse_json(value)
-    mapping = {}
-    for pair in filter(None, value.split(",")):
-        key, equals, text = (part.strip() for part in pair.partition("="))
-        if not equals:
-            raise ValueError("write key=value,key=value or a JSON object")
-        try:
-            mapping[key] = parse_json(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            mapping[key] = text
-    return mapping
-
-
-def _split_words(names: list[str]) -> list[str]:
-    """Split each name at spaces and commas."""
-    return [word for name in names for word in re.findall(r"[^\s,]+", name)]
-
-
-def _split_numbers(value: Any) -> list[str]:
-    """Return the numbers in a list, a single number or a text. pydantic then converts each."""
-    return re.findall(r"[^\s,'\[\]]+", str(value or ""))
-
-
-def _layer_numbers(value: Any) -> list[int]:
-    """Read numbers and ranges, such as `0 24-31`."""
-    numbers: set[int] = set()
-    for word in _split_numbers("" if value is None else str(value)):
-        match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", word)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError("write layers as numbers or ranges, such as 24-31")
-        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return sorted(numbers)
-
-
-Layers = Annotated[list[int], BeforeValidator(_layer_numbers)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
-Words = Annotated[Names, AfterValidator(_split_words)]
-Numbers = Annotated[list[float], BeforeValidator(_split_numbers)]
-Mapping = Annotated[dict[str, Any], BeforeValidator(as_mapping)]
-Seconds = Annotated[float, BeforeValidator(parse_seconds)]
-
-
-def choices_of(annotation: Any) -> list[str]:
-    """Return the words that a setting of this type may be. The list is empty unless the type is a choice of words."""
-    kinds = (annotation, *get_args(annotation))
-    return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-
-
-def setting(section: str, default: Any, description: str, path: bool = False, **limits: Any) -> Any:
-    """Declare a setting. With `path`, the value may name a local file or folder, which a container must then mount."""
-    return Field(default, description=description, json_schema_extra={"section": section, "path": path}, **limits)
-
-
-def section_of(declared: FieldInfo) -> str:
-    """Return the section of the help in which a setting is listed."""
-    return str(cast(dict[str, Any], declared.json_schema_extra)["section"])
-
-
-def is_path(declared: FieldInfo) -> bool:
-    """Return whether a setting may name a local file or folder."""
-    return bool(cast(dict[str, Any], declared.json_schema_extra)["path"])
-
 
 # These are the sections of `--help` and of the settings page.
 MODEL = "Model"
@@ -458,6 +363,15 @@ class Recipe(BaseModel):
     wandb_entity: str | None = setting(LOGGING, None, "The wandb team or user.")
     wandb_group: str | None = setting(LOGGING, None, "The wandb group. A sweep sets it.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _only_own_keys(cls, values: Any) -> Any:
+        keys = values if isinstance(values, dict) else ()
+        problems = [no_such_setting(key, cls.model_fields) for key in keys if key not in cls.model_fields]
+        if problems:
+            raise ValueError(" ".join([*problems, "load_recipe also takes other spellings, and the keys of `pack`."]))
+        return values
+
     @field_validator("*", mode="before")
     @classmethod
     def _no_bool_as_number(cls, value: Any, info: Any) -> Any:
@@ -621,7 +535,7 @@ class Recipe(BaseModel):
         """
         values = [getattr(self, key) for key, declared in Recipe.model_fields.items() if is_path(declared)]
         values.append(self.data_options.get("documents"))
-        return [each for value in values for each in _as_list(value)]
+        return [each for value in values for each in as_list(value)]
 
     def without_secrets(self) -> dict[str, Any]:
         """Give the settings as they may be shown and stored.

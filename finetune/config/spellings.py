@@ -6,7 +6,8 @@ from pydantic import BaseModel, create_model
 
 from finetune.config.data_flags import DATA_OPTIONS
 from finetune.config.flags import Flag, mapping
-from finetune.config.recipe import Mapping, Names, Recipe, setting
+from finetune.config.recipe import Recipe
+from finetune.config.values import Mapping, Names, setting
 from finetune.support.errors import UserError
 from finetune.support.limits import ROWS_PER_EPOCH
 

@@ -24,11 +24,12 @@ so a change to these rules must keep the old ones for the runs that began under 
 import array
 import bisect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import xxhash
 
+from finetune.batching.order import members
 from finetune.batching.trees import sort_documents
 
 NEARLY_ALL = 0.9
@@ -139,3 +140,19 @@ def find_groups(
         return marks
 
     return join_marked(map(marks_of, range(len(units)))), len(opening)
+
+
+def prompts_of_rank(prompts: Sequence[np.ndarray], todo: list[int], rank: int, ranks: int) -> list[int]:
+    """Return the numbers in `todo` that this rank works on.
+
+    Whole books go to the least busy rank. A book is divided only when there are fewer books than ranks.
+    """
+    groups = join_marked(prefix_marks(prompts[number]) for number in todo)
+    books = [[todo[position] for position in group] for group in members(groups)] if todo else []
+    parts_per_book = math.ceil(ranks / max(1, len(books)))
+    parts = [book[offset::parts_per_book] for book in books for offset in range(parts_per_book)]
+    by_rank: list[list[int]] = [[] for _ in range(ranks)]
+    for part in sorted(parts, key=len, reverse=True):
+        least_busy = min(by_rank, key=len)
+        least_busy.extend(part)
+    return sorted(by_rank[rank])

@@ -21,7 +21,7 @@ from finetune.data.records.record import Record
 from finetune.data.records.template import TEMPLATE_DATE, template_text
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.rollouts import BestAndWorst
-from finetune.data.tokenizer import rules_fingerprint, vocabulary_fingerprint
+from finetune.data.tokenizer import describe_tokenizer
 from finetune.support import host
 from finetune.support.console import counted
 from finetune.support.files import digest
@@ -74,14 +74,9 @@ class Packer:
         options = self.options
         tokenizer = chat.tokenizer
         template = template_text(tokenizer, chat.given, False) if chat.given or tokenizer.chat_template else None
-        path = Path(tokenizer_name).expanduser()
         return {
             "inputs": self.sources(),
-            "tokenizer": {
-                "name": str(path.resolve()) if path.exists() else tokenizer_name,
-                "fingerprint": vocabulary_fingerprint(tokenizer),
-                "rules": rules_fingerprint(tokenizer),
-            },
+            "tokenizer": describe_tokenizer(tokenizer, tokenizer_name),
             "chat_template": template
             and {"fingerprint": digest(template), "date": chat.today.isoformat(), "text": template},
             "settings": {

@@ -133,3 +133,13 @@ def tokenizer_files(tokenizer: Any, max_length: int | None = None) -> dict[str, 
         config["model_max_length"] = max_length
     files[_CONFIG] = json.dumps(config, indent=2).encode()
     return files
+
+
+def describe_tokenizer(tokenizer: Any, name: str) -> dict[str, str]:
+    """Return what a manifest of shards records about the tokenizer that packed them."""
+    path = Path(name).expanduser()
+    return {
+        "name": str(path.resolve()) if path.exists() else name,
+        "fingerprint": vocabulary_fingerprint(tokenizer),
+        "rules": rules_fingerprint(tokenizer),
+    }

@@ -9,10 +9,10 @@ import string
 from collections import Counter
 from dataclasses import dataclass
 
-from finetune.evaluation.calls import Call, CallReader, after_thinking, same_json
+from finetune.data.records.calls import Call, CallReader, after_thinking, same_json
 from finetune.evaluation.measures import Line
 from finetune.evaluation.questions import Question
-from finetune.evaluation.scorers import Scorer
+from finetune.sampling.scorers import Scorer
 from finetune.support.console import log
 from finetune.support.errors import UserError
 

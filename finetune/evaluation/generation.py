@@ -17,16 +17,17 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from finetune.data.groups import prompts_of_rank
 from finetune.data.records.keeping import SAMPLING_TEMPERATURE
 from finetune.data.records.prompts import Prompt
 from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
-from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
-from finetune.evaluation.scorers import Scorer
-from finetune.evaluation.server import Refused, Server
+from finetune.evaluation.journal import Journal, Line, fingerprint
 from finetune.models.model import Model
 from finetune.models.rounding import precision_name
+from finetune.sampling.scorers import Scorer
+from finetune.sampling.server import Refused, Server
 from finetune.support.console import counted, log
 from finetune.support.errors import UserError
 from finetune.support.files import atomic_file, digest, leftovers, writing
@@ -130,7 +131,7 @@ class Generation:
         done = world.first(journal.read)
         numbers = range(len(self.requests))
         todo = [number for number in numbers if number not in done]
-        mine = share_of([request.prompt for request in self.requests], todo, world.rank, world.size)
+        mine = prompts_of_rank([request.prompt for request in self.requests], todo, world.rank, world.size)
         lines = self._sampled(mine, world.device, dtype)
         for of_rank in world.each(lambda: journal.record(lines, len(mine), world.rank, "Generating")):
             done |= {line["index"]: line for line in of_rank}

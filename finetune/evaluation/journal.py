@@ -1,10 +1,7 @@
-"""A journal writes results to the disk as they come, so that an interrupted command carries on.
-
-This module also decides which rank works on which prompts.
-"""
+"""A journal writes results to the disk as they come, so that an interrupted command carries on."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +10,6 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from finetune.batching.order import members
-from finetune.data.groups import join_marked, prefix_marks
 from finetune.support.files import append_line, drop_torn_line, read_lines
 
 Line = dict[str, Any]  # A line is one result. Its `index` is the number of its question or request.
@@ -29,22 +24,6 @@ def fingerprint(parts: Iterable[np.ndarray | bytes]) -> str:
         else:
             content.update(len(part).to_bytes(8, "little") + part.tobytes())
     return content.hexdigest()
-
-
-def share_of(prompts: Sequence[np.ndarray], todo: list[int], rank: int, ranks: int) -> list[int]:
-    """Return the numbers in `todo` that this rank works on.
-
-    Whole books go to the least busy rank. A book is divided only when there are fewer books than ranks.
-    """
-    groups = join_marked(prefix_marks(prompts[number]) for number in todo)
-    books = [[todo[position] for position in group] for group in members(groups)] if todo else []
-    parts_per_book = math.ceil(ranks / max(1, len(books)))
-    parts = [book[offset::parts_per_book] for book in books for offset in range(parts_per_book)]
-    by_rank: list[list[int]] = [[] for _ in range(ranks)]
-    for part in sorted(parts, key=len, reverse=True):
-        least_busy = min(by_rank, key=len)
-        least_busy.extend(part)
-    return sorted(by_rank[rank])
 
 
 @dataclass(frozen=True)

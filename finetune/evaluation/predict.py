@@ -15,16 +15,17 @@ import torch
 
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import Recipe
+from finetune.data.groups import prompts_of_rank
 from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.decoding.sampler import Request, Sampler, Sampling, not_a_number
 from finetune.engine.parallel.apply import compute_dtype
-from finetune.evaluation.journal import Journal, Line, fingerprint, share_of
+from finetune.evaluation.journal import Journal, Line, fingerprint
 from finetune.evaluation.questions import Question
-from finetune.evaluation.server import Refused, Server
 from finetune.learner.learner import Learner
 from finetune.models.model import Model
 from finetune.models.rounding import precision_name
+from finetune.sampling.server import Refused, Server
 from finetune.support.errors import UserError
 from finetune.support.files import digest
 from finetune.support.secrets import redact
@@ -190,7 +191,7 @@ class Predictor:
             # Every rank gets the same lines, and rank 0 writes them. With nothing to do, no rank loads the model.
             new = list(lines) if world.rank and todo else journal.record(lines, len(todo), 0, "Evaluating")
         else:
-            mine = share_of([question.prompt for question in self.questions], todo, world.rank, world.size)
+            mine = prompts_of_rank([question.prompt for question in self.questions], todo, world.rank, world.size)
             by_rank = world.each(lambda: journal.record(self._alone(mine, world), len(mine), world.rank, "Evaluating"))
             new = [line for of_rank in by_rank for line in of_rank]
         done |= {line["index"]: line for line in new}

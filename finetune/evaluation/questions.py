@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from finetune.data.groups import find_groups
+from finetune.data.records.calls import Call, reply_text
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.fields import Fields, normal_name
 from finetune.data.records.forms import conversations_of, examples_of
@@ -24,7 +25,6 @@ from finetune.data.records.prompts import Prompt, read_prompts
 from finetune.data.records.record import BadRecord, Record, refusal_of
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.data.tokenizer import vocabulary_fingerprint
-from finetune.evaluation.calls import Call, reply_text
 from finetune.support.errors import UserError
 from finetune.support.files import digest
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.recipe import Recipe
+from finetune.data.records.calls import CallReader
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import vocabulary_fingerprint
 from finetune.evaluation.answers import AnswerKey, choose_pattern
-from finetune.evaluation.calls import CallReader
 from finetune.evaluation.measures import Line, LineMeasure, broken_down
 from finetune.evaluation.models import check_prompts, describe_weights
 from finetune.evaluation.predict import Predictor
@@ -29,9 +29,9 @@ from finetune.evaluation.questions import (
 )
 from finetune.evaluation.report.evaluations import FILES, FORMAT_VERSION
 from finetune.evaluation.score import breakdown, check_fields, preferences, summarize
-from finetune.evaluation.scorers import Scorer
 from finetune.learner.comparison import check_training
 from finetune.models.model import Model
+from finetune.sampling.scorers import Scorer
 from finetune.support.console import log
 from finetune.support.errors import UserError
 from finetune.support.files import atomic_file, digest, read_json, read_lines, writing

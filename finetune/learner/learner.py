@@ -58,7 +58,7 @@ from finetune.learner.optimizer import (
 from finetune.learner.random_state import random_state
 from finetune.learner.sampling import as_list_of_prompts, decoding, prompt_ids
 from finetune.learner.saving import Owner, model_of_state
-from finetune.learner.setup import check_model, check_ring_suits, join_for, learner_recipe, make_planner
+from finetune.learner.setup import check_dropout, check_model, check_ring_suits, join_for, learner_recipe, make_planner
 from finetune.models.activated import act_from_marker
 from finetune.models.build import empty_model
 from finetune.models.checkpoint.format import ASSETS, FORM, Checkpoint, named_checkpoint, read_form
@@ -121,6 +121,7 @@ class Learner:
         if recipe.tokenizer_name:
             source = with_room_for(source, len(source.needed_tokenizer()) - 1)
         check_split(shape_of(source.spec), layout)
+        check_dropout(recipe, source.spec)
         check_model(source)
         self._build(source, recipe, join_for(recipe, launch), layout, trains=True)
         self.world.share_cores()

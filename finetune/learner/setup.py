@@ -6,8 +6,9 @@ from typing import Any
 from finetune.batching.step import Planner
 from finetune.config.files import known_key, load_recipe
 from finetune.config.layout import Layout
-from finetune.config.recipe import ADAPTER, LAYOUT, MODEL, Recipe, section_of
+from finetune.config.recipe import ADAPTER, LAYOUT, MODEL, Recipe
 from finetune.config.spellings import KEYS
+from finetune.config.values import section_of
 from finetune.engine.flops import pair_cost
 from finetune.engine.shape import Shape, shape_of
 from finetune.learner.comparison import check_training

@@ -2,7 +2,9 @@
 
 import math
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,14 +77,25 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
+def cached_shards(cache: Path, key: list[object], write: Callable[[Path], object]) -> Path:
+    """Return the folder of shards that a key names. One process writes it, and any others wait until it is whole."""
+    store = KeyedStore(cache / "packed")
+    versioned_key = [__version__, *key]
+    folder = store.path(versioned_key)
+    with store.locked(versioned_key):
+        if not _is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            write(folder)
+    return folder
+
+
 def pack_once(recipe: Recipe, model: "Model") -> Packed:
-    """Return the shards of the recipe's `data`. One process packs them, and any others wait for as long as it takes."""
+    """Return the shards of the recipe's `data`, which are packed unless the cache has them."""
     packer = packer_for(recipe)
     chat = chat_encoder(packer.options, model.needed_tokenizer(), model.given_template)
     settings = _settings(packer, recipe, model)
     documents = files_in(Path(packer.fields.documents)) if packer.fields.documents else []
-    key = [
-        __version__,
+    key: list[object] = [
         packer.sources(),
         [(str(path), content_hash(path, packer.cache)) for path in documents],
         repr(replace(packer.options, workers=None)),
@@ -90,12 +103,8 @@ def pack_once(recipe: Recipe, model: "Model") -> Packed:
         [rules_fingerprint(chat.tokenizer), chat.given, chat.tokenizer.chat_template],
         chat.tokenizer.special_tokens_map,
     ]
-    store = KeyedStore(packer.cache / "packed")
-    folder = store.path(key)
-    with store.locked(key):
-        if not _is_whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            packer.pack(chat, recipe.tokenizer_name or recipe.model_name_or_path, settings, folder, overwrite=False)
+    tokenizer_name = recipe.tokenizer_name or recipe.model_name_or_path
+    folder = cached_shards(packer.cache, key, partial(packer.pack, chat, tokenizer_name, settings, overwrite=False))
     return Packed(folder, read_json(folder / MANIFEST))
 
 

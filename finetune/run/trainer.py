@@ -48,7 +48,7 @@ from finetune.run.steps import ShardSteps, make_loader
 from finetune.run.stopping import Stopper
 from finetune.run.validation import Samples, check_metric, metric_names, rows_to_score, validate
 from finetune.support.console import log, set_console
-from finetune.support.errors import NotFinite, UserError
+from finetune.support.errors import NotFinite, UserError, first_line
 from finetune.support.launch import Launch, detect_launch
 
 
@@ -373,7 +373,13 @@ class Trainer(stock.StockTrainer):
             decayed = self.get_decay_parameter_names(self.model)
             groups = parameter_groups(self._learner.trained_parameters, decayed, self.args.weight_decay)
             kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
-            self.optimizer = kind(groups, **options)
+            try:
+                self.optimizer = kind(groups, **options)
+            except ValueError as error:
+                raise UserError(
+                    f"The optimizer cannot be built: {first_line(error)}\nIf it takes only some weights, as Muon does, "
+                    "override create_optimizer to give it those, beside AdamW for the rest. See examples/muon.py."
+                ) from error
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

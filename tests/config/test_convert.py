@@ -6,7 +6,7 @@ import pytest
 import yaml
 from tiny import book_chats, metrics_of, write_jsonl
 
-from finetune import load_recipe
+from finetune import Recipe, load_recipe
 from finetune.support.errors import UserError
 
 AXOLOTL = {
@@ -107,3 +107,10 @@ def test_all_of_a_recipe_s_mistakes_come_at_once_with_their_way_forward():
     advice = ["Set bf16", "'learning_rate'", "AdamW", "true or false", "warmup_ratio", "at least 0", "min_lr_ratio"]
     assert all(words in message for words in advice), message
     assert len(message.splitlines()) == 11 and "Input should" not in message
+
+
+def test_the_recipe_class_gives_the_same_advice():
+    with pytest.raises(ValueError, match="no prefix could be shared"):
+        Recipe(neftune_noise_alpha=5)
+    with pytest.raises(UserError, match=r"^Bad setting: data: it needs names.*SFTTrainer"):
+        load_recipe(data=[{"text": "a"}, {"text": "b"}])

@@ -24,7 +24,7 @@ def ids_of(text):
 
 @pytest.fixture(autouse=True)
 def _no_waits_and_no_keys(monkeypatch):
-    monkeypatch.setattr("finetune.evaluation.server._BACKOFF", 0)
+    monkeypatch.setattr("finetune.sampling.server._BACKOFF", 0)
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "FINETUNE_SERVER_KEY"):
         monkeypatch.delenv(name, raising=False)
 
@@ -184,7 +184,7 @@ def test_a_line_with_only_text_trains_only_its_new_reply(generate):
 
 def test_a_server_is_retried_a_few_times_and_its_key_is_never_recorded(generate, tmp_path, monkeypatch):
     monkeypatch.setenv("FINETUNE_SERVER_KEY", "sk-dummy-123")
-    monkeypatch.setattr("finetune.evaluation.server._BACKOFF", 0)
+    monkeypatch.setattr("finetune.sampling.server._BACKOFF", 0)
     ids, seen, failures = [*make_tokenizer().encode("yes", add_special_tokens=False), 3], [], 2
 
     def answer(request, body):

@@ -5,11 +5,11 @@ from chats import OF_TRL, tokenizer_for
 from tiny import TEMPLATES, make_tokenizer, write_jsonl
 
 from finetune import UserError
+from finetune.data.records.calls import CallReader
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import Record
 from finetune.data.records.tokens import ChatEncoder
 from finetune.evaluation.answers import AnswerKey
-from finetune.evaluation.calls import CallReader
 from finetune.evaluation.questions import read_questions
 from finetune.evaluation.score import summarize
 from finetune.support.files import read_lines

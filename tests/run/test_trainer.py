@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -364,3 +365,15 @@ def test_metrics_may_be_saved_first_and_no_model_into_another_run(settings, tmp_
     assert trainer.train().global_step == 3 and (tmp_path / "run/before_results.json").exists()
     with pytest.raises(UserError, match="holds another run"):
         Trainer(recipe(settings, output_dir=tmp_path / "other")).save_model(tmp_path / "run")
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
+def test_muon_is_led_to_its_example_which_resumes(settings, tmp_path):
+    settings |= {"save_steps": 1, "dataloader_num_workers": 0}
+    with pytest.raises(UserError, match=r"examples/muon\.py"):
+        Trainer(load_recipe(**settings), optimizer_cls_and_kwargs=(torch.optim.Muon, {})).train()
+    with_muon = runpy.run_path(ROOT / "examples/muon.py")["MuonTrainer"]
+    with_muon(load_recipe(**settings | {"output_dir": tmp_path / "whole"})).train()
+    for callbacks in ([StopAt(2)], []):
+        with_muon(load_recipe(**settings | {"output_dir": tmp_path / "resumed"}), callbacks).train()
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")

@@ -1,5 +1,6 @@
 """A script gives the same losses and weights under TRL's trainers and under ours."""
 
+import plain
 import pytest
 import torch
 from ranks import Ranks, check_each
@@ -40,7 +41,7 @@ CASES = [
     ("SFT", SINGLES["completions"], {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}, {}),
     ("SFT", SINGLES["turns"], {}, {"lora": True, "changed": True}),
     ("SFT", SINGLES["completions"], {"completion_only_loss": False}, {"formatted": True}),
-    ("DPO", PAIRS["texts"], {"beta": 0.5}, {}),
+    ("DPO", PAIRS["texts"], {"beta": 0.5}, {"reference": True}),
     ("DPO", PAIRS["whole"], {"loss_type": ["ipo"]}, {"lora": True}),
 ]
 
@@ -63,6 +64,9 @@ def _script(library, folder, model_dir, kind, records, settings, more):
     if more.get("formatted"):
         records = [{"question": record["prompt"]} for record in records]
         options = {"formatting_func": lambda record: record["question"] + " yes"}
+    if more.get("reference"):
+        options["ref_model"] = AutoModelForCausalLM.from_pretrained(model_dir)
+        options["ref_model"].model.norm.weight.data *= 2
     if more.get("lora"):
         options["peft_config"] = LoraConfig(r=2, task_type="CAUSAL_LM")
     torch.manual_seed(0)
@@ -101,6 +105,33 @@ def _compare_all(folder, model_dir):
 
 def test_a_script_gives_the_losses_and_the_weights_of_trl(tmp_path, model_dir):
     Ranks(1, _compare_all, tmp_path, model_dir).wait()
+
+
+def _first_loss(folder, model_dir, settings, **options):
+    config = trl.SFTConfig(str(folder), use_cpu=True, bf16=False, max_steps=1, logging_steps=1, **settings)
+    trainer = finetune.SFTTrainer(str(model_dir), config, train_dataset=SINGLES["completions"], **options)
+    return trainer.train().training_loss, trainer
+
+
+def test_with_packing_a_batch_counts_rows_whose_examples_do_not_meet(tmp_path, model_dir):
+    alone, _ = _first_loss(tmp_path / "alone", model_dir, {"per_device_train_batch_size": 4})
+    packed, _ = _first_loss(tmp_path / "packed", model_dir, {"per_device_train_batch_size": 1, "packing": True})
+    assert packed == pytest.approx(alone, rel=1e-5)
+
+
+def test_a_quantization_config_trains_on_the_base_in_4_bits(tmp_path, model_dir):
+    from peft import LoraConfig
+    from quantized_models import dequantized
+    from transformers import BitsAndBytesConfig
+
+    bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    lora = LoraConfig(r=2, task_type="CAUSAL_LM")
+    found, trainer = _first_loss(tmp_path / "run", model_dir, {}, quantization_config=bits, peft_config=lora)
+    rounded = dequantized(model_dir, tmp_path / "rounded")
+    AutoTokenizer.from_pretrained(model_dir).save_pretrained(rounded)
+    assert found == pytest.approx(_first_loss(tmp_path / "plain", rounded, {})[0], rel=1e-5)
+    weights = [each.model.layers[0].mlp.up_proj.weight for each in (trainer.model.model, plain.stock_model(rounded))]
+    torch.testing.assert_close(*weights)
 
 
 def _on_two_ranks(folder, model_dir):

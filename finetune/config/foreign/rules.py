@@ -6,7 +6,8 @@ from typing import Any
 
 from finetune.config.foreign import datasets, table
 from finetune.config.foreign.translation import CARRIED, CHANGED, NOT_NEEDED, Translation
-from finetune.config.recipe import LORA_KEYS, Recipe, choices_of
+from finetune.config.recipe import LORA_KEYS, Recipe
+from finetune.config.values import choices_of
 from finetune.support.errors import UserError
 
 Rule = Callable[[Translation, str], None]

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from finetune import __version__
 from finetune.batching.trees import common_length
 from finetune.data.openings import common_characters
 from finetune.data.pack import Settings, pack
@@ -18,11 +17,11 @@ from finetune.data.records.encoding import Outcome
 from finetune.data.records.fields import Fields
 from finetune.data.records.record import BadRecord, Record
 from finetune.data.records.tokens import ChatEncoder, Example
-from finetune.data.shards.listing import MANIFEST
-from finetune.data.tokenizer import load_tokenizer, rules_fingerprint, vocabulary_fingerprint
+from finetune.data.tokenizer import describe_tokenizer, load_tokenizer
+from finetune.run.own_data import cached_shards
 from finetune.support.errors import UserError
 from finetune.support.folders import StagedFolder
-from finetune.support.store import KeyedStore, cache_root
+from finetune.support.store import cache_root
 
 
 def _example(ids: np.ndarray, first_target: int = 1, **columns: Any) -> Example:
@@ -154,15 +153,12 @@ def stored_as_shards(records: list[list[Example]], tokenizer_folder: Path, row_l
             repr((len(example.ids), example.columns)).encode() + example.ids.tobytes() + example.mask.tobytes()
         )
     tokenizer = load_tokenizer(tokenizer_folder)
-    rules = rules_fingerprint(tokenizer)
-    key = [__version__, hasher.hexdigest(), rules, row_length]
-    store = KeyedStore(cache_root(None) / "packed")
-    folder = store.path(key)
-    with store.locked(key):
-        if not (folder / MANIFEST).exists():
-            settings = Settings(row_length, "error", False, 0.0, 0, one_to_a_row=not row_length)
-            named = {"name": str(tokenizer_folder), "fingerprint": vocabulary_fingerprint(tokenizer), "rules": rules}
-            outcomes = ((Record(str(number), None, 0), Outcome(each)) for number, each in enumerate(records))
-            with StagedFolder(folder, set, ["index.json"]) as staging:
-                pack(outcomes, staging, settings, {"tokenizer": named, "chat_template": None, "settings": {}})
-    return folder
+    named = describe_tokenizer(tokenizer, str(tokenizer_folder))
+
+    def write(folder: Path) -> None:
+        settings = Settings(row_length, "error", False, 0.0, 0, one_to_a_row=not row_length)
+        outcomes = ((Record(str(number), None, 0), Outcome(each)) for number, each in enumerate(records))
+        with StagedFolder(folder, set, ["index.json"]) as staging:
+            pack(outcomes, staging, settings, {"tokenizer": named, "chat_template": None, "settings": {}})
+
+    return cached_shards(cache_root(None), [hasher.hexdigest(), named["rules"], row_length], write)

@@ -15,6 +15,7 @@ from finetune.config.recipe import Recipe
 from finetune.data.records.tokens import Example
 from finetune.data.shards.mixture import open_dataset
 from finetune.models.adapter import adapter_folder
+from finetune.models.export.files import LINKED_BASE
 from finetune.run.choices import Chooser
 from finetune.run.folder import RunFolder
 from finetune.run.stock import REFUSED_ARGUMENTS
@@ -186,7 +187,10 @@ class _LikeTrl(Trainer):
             return given
         from peft import PeftModel
 
-        base = given or AutoModelForCausalLM.from_pretrained(self._given_model, **self._loading).to(device)
+        if self.recipe.load_in_4bit:  # The adapter is right only on the dequantized weights that training saw.
+            base = AutoModelForCausalLM.from_pretrained(path / LINKED_BASE, dtype=self._loading["dtype"]).to(device)
+        else:
+            base = given or AutoModelForCausalLM.from_pretrained(self._given_model, **self._loading).to(device)
         return PeftModel.from_pretrained(base, adapter_folder(path) or path)
 
     def train(
