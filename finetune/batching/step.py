@@ -205,7 +205,7 @@ class Planner:
         annotated = []
         first_target = 0
         for document in documents:
-            frozen = marker_start(document.ids, self.marker) if self.marker else document.frozen
+            frozen = document.frozen or (marker_start(document.ids, self.marker) if self.marker else 0)
             annotated.append(replace(document, first_target=first_target, frozen=frozen))
             first_target += len(document.targets)
         return annotated

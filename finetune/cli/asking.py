@@ -1,7 +1,6 @@
 """`eval` and `generate` both put records to a model. This module has their common flags, and joins their ranks."""
 
 import itertools
-import re
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.config.data_flags import RecordFlags
 from finetune.config.flags import REQUIRED, argument, count, flag, mapping, switch
+from finetune.config.values import SERVER_ADDRESS
 from finetune.support.errors import UserError
 from finetune.support.launch import Launch
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from finetune.models.model import Model
     from finetune.support.world import World
 
-_ADDRESS = re.compile(r"https?://([^/?]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?([/?].*)?")
 _TIMEOUT_SECONDS = 1800
 _PATIENCE = 7 * 86400  # A rank waits for up to a week, since the ranks meet only at the start and at the end.
 
@@ -54,7 +53,7 @@ class AskingFlags(RecordFlags):
     server_model: str | None = flag("the server's name for the model (default: as given here)", metavar="NAME")
 
     def __post_init__(self) -> None:
-        if self.server and not _ADDRESS.fullmatch(self.server):
+        if self.server and not SERVER_ADDRESS.fullmatch(self.server):
             raise UserError("--server takes an address such as http://127.0.0.1:8080.")
         if self.server and self.config_overrides:
             raise UserError("--config_overrides cannot change the model that a server runs. Remove one of the two.")

@@ -1,7 +1,8 @@
 """`finetune generate`: sample replies to prompts, into a file that `pack` reads."""
 
 import contextlib
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from finetune.config.flags import REQUIRED, flag, home_path, number, repeated, s
 from finetune.support.console import counted, say, set_console
 from finetune.support.errors import UserError
 from finetune.support.launch import detect_launch
-from finetune.support.limits import REPLIES_PER_PROMPT
+from finetune.support.limits import REPLIES_PER_PROMPT, TURNS, USUAL_TURNS
 
 if TYPE_CHECKING:
     from finetune.evaluation.generation import Generation
@@ -26,6 +27,10 @@ class Options(AskingFlags):
     temperature: float = flag("0 takes the likeliest token", 1.0, read=number(float, 0))
     top_p: float = flag("draw from the likeliest tokens that have this share", 1.0, read=number(float, 1e-9))
     stop: tuple[str, ...] = repeated("a reply also ends after this text, and after the model's own", metavar="TEXT")
+    tools: tuple[str, ...] = flag(
+        "typed functions that the model may call, or a list of them", (), takes="several", metavar="MODULE:NAME"
+    )
+    max_turns: int = flag("with --tools, the most replies in an episode", USUAL_TURNS, read=number(int, 1, TURNS + 1))
     seed: int = flag("the same seed gives the same replies", 42, read=number(int, 0, 2**32))
     skip_bad: bool = switch("leave out the prompts that the server refuses")
     overwrite: bool = switch("replace the output")
@@ -55,10 +60,13 @@ def _generation(options: Options) -> "Generation":
     from finetune.engine.decoding.sampler import Sampling
     from finetune.evaluation.generation import Generation
     from finetune.evaluation.models import check_prompts
+    from finetune.learner.setup import check_tools_suit
     from finetune.models.checkpoint.format import text_files_of
     from finetune.models.config import generation_of
     from finetune.models.model import as_ids, stop_strings_of
+    from finetune.sampling.episodes import Player
     from finetune.sampling.server import Server
+    from finetune.sampling.tools import Tools
 
     model = None if options.server else options.open(options.model)
     if model:
@@ -71,12 +79,16 @@ def _generation(options: Options) -> "Generation":
         generation = generation_of(files)
         stop_ids = as_ids(generation.get("eos_token_id"))
     encoder = data.encoder(tokenizer)
-    prompts = data.prompts(encoder)
+    tools = Tools.named(options.tools)
+    room = model.context - data.max_new_tokens if model and not options.allow_long_prompts else math.inf
+    player = Player(encoder, frozenset(stop_ids), tools, options.max_turns, room)
+    prompts = replace(data, fields=replace(data.fields, options=tools.shown_in(data.fields.options))).prompts(encoder)
     stop_strings = (*stop_strings_of(generation), *options.stop)
     vocabulary = encoder.backend.get_vocab_size()
     sampling = Sampling(data.max_new_tokens, options.temperature, options.top_p, vocabulary, stop_strings)
-    asked = encoder, prompts, set(stop_ids), options.num_generations, sampling, options.seed, options.output
+    asked = player, prompts, options.num_generations, sampling, options.seed, options.output
     if model:
+        check_tools_suit(model.spec, bool(tools))
         check_prompts(model, encoder, [(each.record.place, each.ids) for each in prompts], options.allow_long_prompts)
         return Generation(model, *asked)
     server = Server(options.server or "", options.server_model or options.model, sampling, encoder.backend)
@@ -107,10 +119,11 @@ def main(argv: list[str]) -> None:
             print_json(summary)
         elif launch.rank == 0:
             reward = "" if summary["mean_reward"] is None else f" The mean reward is {summary['mean_reward']:.4g}."
+            limits = "--max_new_tokens or --max_turns" if options.tools else "--max_new_tokens"
             if summary["left_out"]:
                 reward += f" {summary['left_out']:,} more were refused by the server."
             say(
                 f"Wrote {counted(summary['replies'], 'line')} for {counted(summary['prompts'], 'prompt')} to "
-                f"{summary['output']}. {summary['cut_off']:,} reached --max_new_tokens.{reward}"
+                f"{summary['output']}. {summary['cut_off']:,} reached {limits}.{reward}"
             )
     leave()

@@ -54,7 +54,7 @@ def _plot(runs: list["RunSummary"], key: str, title: str, form: str) -> str:
     for run, symbol in zip(runs, _SYMBOLS, strict=False):
         steps, values = run.curve(key)
         if steps:
-            plotext.plot(steps, values, marker=symbol if len(runs) > 1 or key == "eval_loss" else "braille")
+            plotext.plot(steps, values, marker=symbol if len(runs) > 1 or key.startswith("eval_") else "braille")
     last = max(run.step for run in runs)
     plotext.xlim(0, last)
     plotext.xticks(sorted({max(1, round(last * quarter / 4)) for quarter in range(5)}))
@@ -75,9 +75,11 @@ def _plots(runs: list["RunSummary"]) -> list[str]:
     sections = []
     if len(drawn) > 1:
         sections.append(table(zip(_SYMBOLS, (run.name for run in drawn), strict=False), "  "))
-    sections.append(_plot(drawn, "loss", "Loss by step", ".4g"))
-    if any(run.curve("eval_loss")[0] for run in drawn):
-        sections.append(_plot(drawn, "eval_loss", "Validation loss by step", ".4g"))
+    # An online run's loss stays near 0, and says nothing of its progress.
+    name = "reward" if all(run.curve("reward")[0] for run in drawn) else "loss"
+    sections.append(_plot(drawn, name, f"{name.title()} by step", ".4g"))
+    if any(run.curve(f"eval_{name}")[0] for run in drawn):
+        sections.append(_plot(drawn, f"eval_{name}", f"Validation {name} by step", ".4g"))
     sections.append(_plot(drawn, "tokens_per_second", "Tokens per second", ",.0f"))
     return sections
 

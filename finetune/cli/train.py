@@ -25,6 +25,7 @@ _SHORT_HELP = f"""usage: {_USAGE}
   --output_dir FOLDER       the run's folder; the same command resumes it
   --lora_r 16               train an adapter, and not all weights
   --load_in_4bit            hold the adapter's base in 4 bits
+  --scorer MODULE:NAME      rate fresh replies to the prompts, and train by GRPO
   --num_train_epochs N      passes over the data (default: 1)
   --recipe FILE             YAML with any flags as keys; flags outrank it
   --tokenized_mds_train DIR in place of --data, shards from `finetune pack`

@@ -38,6 +38,10 @@ class RecordFlags:
         metavar="FOLDER",
     )
     document_field: str | None = flag("the field that names it (default: the one with a file's name)", metavar="NAME")
+    documents_for: str | None = flag(
+        "who reads it (default: student); with teacher, `distill` moves it into the weights",
+        choices=["student", "teacher"],
+    )
     last_turn_only: bool = switch("only each conversation's last answer is a target")
     split: str | None = flag("the split of a folder or a dataset (default: a dataset's train split)")
     ignore: tuple[str, ...] = repeated("leave out a field or a part, such as one that was refused", metavar="NAME")

@@ -1,6 +1,5 @@
 """`Recipe` is the one schema for recipe files and flags. `--help` and the settings page are generated from it."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import (
@@ -14,8 +13,10 @@ from pydantic import (
 from finetune.config.data_flags import read_data_options
 from finetune.config.mistakes import no_such_setting
 from finetune.config.values import (
+    SERVER_ADDRESS,
     TRAINER_ARGS,
     Layers,
+    Mapping,
     Names,
     Numbers,
     Seconds,
@@ -25,7 +26,16 @@ from finetune.config.values import (
     is_path,
     setting,
 )
-from finetune.support.limits import ADAPTER_RANK, RANKS, ROWS_PER_EPOCH, STEPS
+from finetune.support.limits import (
+    ADAPTER_RANK,
+    RANKS,
+    REPLIES_PER_PROMPT,
+    REPLY_TOKENS,
+    ROWS_PER_EPOCH,
+    STEPS,
+    TURNS,
+    USUAL_TURNS,
+)
 from finetune.support.secrets import HIDDEN, redact, remember_secrets_in
 
 FSDP_WORDS = ("auto_wrap", "full_shard", "shard_grad_op", "hybrid_shard", "no_shard", "offload")
@@ -40,6 +50,9 @@ LORA_KEYS = (
     "layers_to_transform",
     "alora_invocation_string",
 )
+# These keys decide the replies of an online run, and so belong to its identity.
+SAMPLING_KEYS = ("scorer", "num_generations", "max_new_tokens", "tools", "max_turns")
+_OF_STORED_ROLLOUTS = ("reward_field", "advantage_field", "min_reward", "make_pairs", "keep", "documents_for")
 ALLOWANCES = ("off_policy", "long_documents", "untrained_turn_tokens")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -48,6 +61,7 @@ MODEL = "Model"
 ADAPTER = "Adapter"
 DATA = "Data"
 OBJECTIVE = "Objective"
+ONLINE = "Online training (GRPO)"
 BATCH = "Batch"
 OPTIMIZER = "Optimizer and schedule"
 LAYOUT = "Layout and memory"
@@ -177,7 +191,7 @@ class Recipe(BaseModel):
     teacher_name_or_path: str | None = setting(
         OBJECTIVE,
         None,
-        "The teacher, with the same tokenizer, for `distill`. Otherwise it implies `selective`.",
+        "The teacher, with the same tokenizer. It implies `selective`. Unset in `distill`: the starting model.",
         path=True,
     )
     selection_scheme: Literal["token", "batch"] = setting(
@@ -211,8 +225,23 @@ class Recipe(BaseModel):
     temperature: float = setting(
         OBJECTIVE,
         1.0,
-        "Divides the logits: both models' in `distill`, and in `policy_gradient` those of a sampler that did so.",
+        "Divides the logits: both models' in `distill`, and in `policy_gradient` those of the sampler and the model.",
         gt=0,
+    )
+
+    scorer: str | None = setting(
+        ONLINE,
+        None,
+        "`module:name` of a function(record, reply) that gives a reward. With it, `data` holds prompts, and each step "
+        "samples its own replies. It implies `policy_gradient`.",
+    )
+    num_generations: int = setting(ONLINE, 8, "Replies to each prompt.", ge=2, le=REPLIES_PER_PROMPT)
+    max_new_tokens: int = setting(ONLINE, 256, "The longest reply, or turn of an episode.", ge=1, le=REPLY_TOKENS)
+    kl_coefficient: float = setting(ONLINE, 0.0, "The weight of the KL divergence from the starting model.", ge=0)
+    tools: Words = setting(ONLINE, [], "`module:name` of each function that the model may call, or of a list of them.")
+    max_turns: int = setting(ONLINE, USUAL_TURNS, "With `tools`, the most replies in an episode.", ge=1, le=TURNS)
+    server: str | None = setting(
+        ONLINE, None, "The address of a vLLM or SGLang server that samples from the adapter, in place of the ranks."
     )
 
     global_batch_size: int | None = setting(
@@ -419,6 +448,13 @@ class Recipe(BaseModel):
             return name.strip()
         return name.strip().lower().replace("-", "_")
 
+    @field_validator("server")
+    @classmethod
+    def _an_address(cls, address: str | None) -> str | None:
+        if address and not SERVER_ADDRESS.fullmatch(address):
+            raise ValueError("it needs an address such as http://127.0.0.1:8000")
+        return address
+
     @field_validator("loss_type")
     @classmethod
     def _lower_case(cls, names: list[str]) -> list[str]:
@@ -482,6 +518,7 @@ class Recipe(BaseModel):
         if self.torch_compile and max(self.tensor_parallel_size, self.expert_parallel_size) > 1:
             raise ValueError("torch_compile cannot trace the exchanges of tensor or expert parallelism, so remove it")
         self._check_adapter()
+        self._check_online()
         if self.lr_scheduler_type != "warmup_stable_decay":
             self._refuse_unused(("decay_ratio", "decay_steps"), needs="warmup_stable_decay")
         if not any("@" in dataset for dataset in self.tokenized_mds_train):
@@ -505,6 +542,20 @@ class Recipe(BaseModel):
                 raise ValueError(
                     f"{reason}, but there is no validation data. Set tokenized_mds_validation, or remove that setting"
                 )
+
+    def _check_online(self) -> None:
+        if not self.scorer:
+            self._refuse_unused((*SAMPLING_KEYS, "kl_coefficient", "server"), needs="a scorer")
+            return
+        if self.objective_name != "policy_gradient":
+            raise ValueError(f"a scorer trains by policy_gradient, and the objective is {self.objective_name}")
+        if self.tokenized_mds_train or self.tokenized_mds_validation:
+            raise ValueError("a scorer needs the records themselves, so give the prompts as data, and not as shards")
+        for key in _OF_STORED_ROLLOUTS:
+            if self.data_options.get(key) not in (None, False, []):
+                raise ValueError(f"{key} does nothing with a scorer, which rates fresh replies, so remove it")
+        if not self.tools:
+            self._refuse_unused(("max_turns",), needs="tools")
 
     def _check_adapter(self) -> None:
         if self.load_in_4bit and not (self.lora_r or self.init_from_adapter):
@@ -551,13 +602,17 @@ class Recipe(BaseModel):
 
     @property
     def objective_name(self) -> str:
-        """The objective that the run uses. It is `objective`, except that a teacher turns `sft` into `selective`.
+        """The objective that the run uses. It is `objective`, unless that is `sft` and a teacher or a scorer is set.
 
         Example:
             >>> load_recipe(teacher_name_or_path="Qwen/Qwen3-32B").objective_name
             'selective'
         """
-        return "selective" if self.objective == "sft" and self.teacher_name_or_path else self.objective
+        if self.objective != "sft":
+            return self.objective
+        if self.teacher_name_or_path:
+            return "selective"
+        return "policy_gradient" if self.scorer else "sft"
 
     @property
     def other_models(self) -> dict[str, str]:

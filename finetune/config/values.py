@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from finetune.support.limits import parse_json
 
+SERVER_ADDRESS = re.compile(r"https?://([^/?]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?([/?].*)?")
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 # These options of the stock Trainer cannot change a step, and our loop honours them.
 TRAINER_ARGS = {

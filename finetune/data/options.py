@@ -34,13 +34,15 @@ def _sides(options: RecordFlags) -> Sides | None:
 
 def _with_documents(fields: Fields, options: RecordFlags) -> Fields:
     if not options.documents:
-        if options.document_field:
-            raise UserError("--document_field names a file in a folder. Give that folder with --documents.")
+        for name in ("document_field", "documents_for"):
+            if getattr(options, name):
+                raise UserError(f"--{name} is about the files in a folder. Give that folder with --documents.")
         return fields
     if not options.documents.is_dir():
         raise UserError(f"--documents takes a folder, and there is none at {options.documents}.")
     field = options.document_field and normal_name(options.document_field)
-    return replace(fields, documents=str(options.documents.resolve()), document_field=field)
+    folder = str(options.documents.resolve())
+    return replace(fields, documents=folder, document_field=field, documents_for=options.documents_for)
 
 
 def fields_of(options: RecordFlags) -> Fields:

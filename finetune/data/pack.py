@@ -39,6 +39,7 @@ _LOOK_AHEAD = 20  # After a bad first record, this many more are searched for a 
 _MOST_UNUSED_FIELDS = 100  # The manifest lists at most this many.
 _MOST_TEMPERATURES = 4  # It lists at most this many of the temperatures that rollouts state.
 _VERSION_WITHOUT_COLUMNS = 2
+_VERSION_WITHOUT_TEACHER_PROMPTS = 3
 # Where no fraction is given, this share of the records is held out, within these bounds on their number.
 _USUAL_HELD_OUT = 0.05
 _FEWEST_HELD_OUT = 8
@@ -227,8 +228,10 @@ def _choose_held_out(spool: Spool, groups: np.ndarray, opening_length: int, sett
 def _manifest_head(spool: Spool, about: dict[str, Any]) -> dict[str, Any]:
     """Return the entries that the manifests of the training and the validation shards have in common."""
     stop_ids = (spool.stop_ids - spool.inner_ids) or spool.stop_ids
-    # Columns need the newer version, because an older release would pass them over.
-    version = FORMAT_VERSION if spool.has_columns else _VERSION_WITHOUT_COLUMNS
+    # Shards get the oldest version whose readers would pass over nothing in them.
+    version = _VERSION_WITHOUT_TEACHER_PROMPTS if spool.has_columns else _VERSION_WITHOUT_COLUMNS
+    if spool.has_teacher_prompts:
+        version = FORMAT_VERSION
     head = {"format": FORMAT, "format_version": version, **about, "stop_ids": sorted(stop_ids)}
     if not spool.has_chats:
         head["chat_template"] = None

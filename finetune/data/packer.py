@@ -31,9 +31,10 @@ from finetune.support.store import cache_root
 
 
 class Packer:
-    """Making a Packer finds the files, and needs no tokenizer. It can pack once."""
+    """Making a Packer finds the files, and needs no tokenizer. It can pack once. With `asks`, it packs prompts."""
 
-    def __init__(self, names: Sequence[str], options: PackFlags, cache_dir: str | None) -> None:
+    def __init__(self, names: Sequence[str], options: PackFlags, cache_dir: str | None, asks: bool = False) -> None:
+        self.asks = asks
         self.names = list(names)
         self.options = options
         self.cache = cache_root(cache_dir)
@@ -53,7 +54,7 @@ class Packer:
     def check_first_records(self) -> None:
         """Refuse a record of a wrong form near the start of the input, before transformers takes seconds to load."""
         first = [] if self.options.skip_bad else self.records.peek()
-        problems = [problem_of_form(record, self.fields) for record in first]
+        problems = [problem_of_form(record, self.fields, self.asks) for record in first]
         for record, problem in zip(first, problems, strict=True):
             if problem:
                 raise bad_record(record, problem, others_are_good=not all(problems))
@@ -106,7 +107,8 @@ class Packer:
             fields = Fields(ignored=fields.ignored, options=fields.options, kept=keeping.fields)
 
         about = self._about(chat, tokenizer_name, settings, fields)
-        encoder = Encoder(chat, fields, settings.max_length or sys.maxsize, settings.too_long, group_by, keeping)
+        max_length = settings.max_length or sys.maxsize
+        encoder = Encoder(chat, fields, max_length, settings.too_long, group_by, keeping, self.asks)
         outcomes = encode_all(records, encoder, options.workers or host.cores())
         total = self.records.count() if sys.stderr.isatty() else None
         with (

@@ -19,11 +19,18 @@ from finetune.data.records.fields import Fields, take_path
 from finetune.data.records.forms import conversations_of
 from finetune.data.records.keeping import Keeping
 from finetune.data.records.record import BadRecord, Record
-from finetune.data.records.tokenized import CHECKSUM
+from finetune.data.records.tokenized import CHECKSUM, SAMPLED_TURNS
 from finetune.support.errors import UserError
 
 _STD_EPSILON = 1e-4  # This is added to the standard deviation of a task's rewards before dividing by it.
 _TOKEN_FIELDS = frozenset({"input_ids", "mask", "logprobs", CHECKSUM})
+
+
+def advantages_within(rewards: np.ndarray) -> np.ndarray:
+    """Return the advantages of one task's rollouts. If their rewards are equal, each advantage is exactly 0."""
+    if not np.ptp(rewards):
+        return np.zeros(len(rewards))
+    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + _STD_EPSILON)
 
 
 class Rollouts:
@@ -78,9 +85,7 @@ class Rollouts:
         rewards = np.array(self.rewards)
         advantages = np.zeros(len(rewards))
         for task in self.tasks():
-            if np.ptp(rewards[task]):
-                spread = rewards[task].std(ddof=1) + _STD_EPSILON
-                advantages[task] = (rewards[task] - rewards[task].mean()) / spread
+            advantages[task] = advantages_within(rewards[task])
         advantages = advantages[np.array(self._is_packed, bool)]
         if not advantages.any():
             raise UserError(
@@ -118,6 +123,8 @@ class BestAndWorst:
         chats = conversations_of(record.value, self._fields)
         if len(chats) != 1 or chats[0].text is not None:
             raise BadRecord("--make_pairs takes scored replies, each as a chat or as a prompt with a completion")
+        if SAMPLED_TURNS in (record.value if isinstance(record.value, dict) else ()):
+            raise BadRecord("it is an episode with tools, whose exact tokens a pair cannot keep. Remove --make_pairs")
         is_sampled = isinstance(record.value, dict) and CHECKSUM in record.value
         return chats[0].up_to(len(chats[0].messages) - 1) if is_sampled else chats[0]
 

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from finetune.data.groups import unit_id
 from finetune.data.records.encoding import Outcome
+from finetune.data.records.fields import TEACHER_PROMPT
 
 
 class Spool:
@@ -44,6 +45,7 @@ class Spool:
         self.count = 0
         self.has_chats = False
         self.has_columns = False
+        self.has_teacher_prompts = False
         self.stop_ids: set[int] = set()
         self.inner_ids: set[int] = set()
         self.unused: Counter[str] = Counter()
@@ -70,6 +72,7 @@ class Spool:
                 columns = columns | {"pair": record_unit}
             if columns or outcome.reward is not None:
                 self.has_columns = True
+            self.has_teacher_prompts |= TEACHER_PROMPT in columns
             self.starts.append(self.file.tell())
             self.file.write(example.ids.tobytes() + example.mask.tobytes() + json.dumps(columns).encode() + b"\n")
             self.lengths.append(len(example.ids))

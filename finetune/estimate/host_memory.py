@@ -19,6 +19,8 @@ def host_memory(run: Run, footprint: Footprint, per_node: int, on_cpu: bool) -> 
     rounding = Rounding(getattr(torch, run.export_dtype), run.recipe.export_rounding == "stochastic")
     if run.validation and rounding.changes_the_model(compute_dtype(run.recipe)):
         per_rank["copy during validation"] = FP32 * run.shape.trained_parameters // run.layout.shards
+    if run.recipe.kl_coefficient:
+        per_rank["starting weights"] = FP32 * run.shape.trained_parameters // run.layout.shards
     parts = {part: per_node * count for part, count in per_rank.items()}
     export_width = FP32 if run.export_dtype == "float32" else 2
     parts["export"] = _EXPORT_COPIES * max(run.shape.trained_sizes, default=0) * export_width

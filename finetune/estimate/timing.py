@@ -99,8 +99,10 @@ def _forward_passes(run: Run) -> dict[str, _ForwardOnly]:
         passes["scoring"] = _ForwardOnly(run, rounds, steps / len(sample))
     if run.scoring and run.objective.second_model:
         scored_steps = min(steps, run.order.steps_per_epoch)  # A second model scores each row only once.
+        if run.recipe.scorer:
+            scored_steps = steps
         objective = None if scores_first else _special_objective(run)
-        sample = sample_steps(run.train, run.order, run.scoring.planner, scored_steps, objective)
+        sample = sample_steps(run.scoring.train, run.order, run.scoring.planner, scored_steps, objective)
         rounds = [shares for step in sample for shares in step.shares]
         passes[run.objective.second_model.role] = _ForwardOnly(run.scoring, rounds, scored_steps / len(sample))
     return passes

@@ -20,12 +20,12 @@ from filelock import FileLock, Timeout
 from finetune.data.groups import prompts_of_rank
 from finetune.data.records.keeping import SAMPLING_TEMPERATURE
 from finetune.data.records.prompts import Prompt
-from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.decoding.prefix_cache import PrefixCache
-from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
+from finetune.engine.decoding.sampler import Request, Sampler, Sampling
 from finetune.evaluation.journal import Journal, Line, fingerprint
 from finetune.models.model import Model
 from finetune.models.rounding import precision_name
+from finetune.sampling.episodes import Episode, Player
 from finetune.sampling.scorers import Scorer
 from finetune.sampling.server import Refused, Server
 from finetune.support.console import counted, log
@@ -34,15 +34,16 @@ from finetune.support.files import atomic_file, digest, leftovers, writing
 from finetune.support.secrets import redact
 from finetune.support.world import World
 
+_EPISODES_AT_ONCE = 64  # With tools, this many episodes take their turns on a server together.
+
 
 @dataclass(frozen=True)
 class Generation:
     """A generation is one command's work. Call `sample` and then `write`, while the output is `claimed`."""
 
     source: Model | Server
-    encoder: ChatEncoder
+    player: Player
     prompts: list[Prompt]
-    stop_ids: set[int]
     each: int  # Each prompt gets this many replies.
     sampling: Sampling
     seed: int
@@ -51,12 +52,16 @@ class Generation:
     skip_bad: bool = False  # If True, the prompts that a server refuses are left out.
 
     @cached_property
-    def requests(self) -> list[Request]:
+    def episodes(self) -> list[Episode]:
         return [
-            Request(prompt.ids, prompt.stop_ids | self.stop_ids, (self.seed, number, sample))
+            Episode(prompt, (self.seed, number, sample))
             for number, prompt in enumerate(self.prompts)
             for sample in range(self.each)
         ]
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        return list(map(self.player.request, self.episodes))
 
     @property
     def _parts(self) -> Path:
@@ -85,15 +90,23 @@ class Generation:
     def _sampled(self, mine: list[int], device: torch.device, dtype: torch.dtype) -> Iterator[Line]:
         """Yield a line of the journal for each of the requests whose numbers are in `mine`."""
         source = self.source
-        asked = [self.requests[number] for number in mine]
-        if isinstance(source, Server):
+        episodes = [self.episodes[number] for number in mine]
+        if isinstance(source, Server) and not self.player.tools:
             yield from self._from_server(source, mine)
             return
-        cache = PrefixCache(source.load(device, dtype), source.spec.marker)
-        sampler = Sampler(cache, self.sampling, self.encoder.backend)
-        for batch in sampler.replies(asked):
-            for position, reply in batch.items():
-                yield {"index": mine[position], "text": reply.text(self.encoder.backend), **vars(reply)}
+        if isinstance(source, Server):
+            batches = self._episodes_from_server(source, episodes)
+        else:
+            cache = PrefixCache(source.load(device, dtype), source.spec.marker)
+            batches = self.player.play_in_batches(episodes, Sampler(cache, self.sampling, self.player.encoder.backend))
+        for batch in batches:
+            for position, episode in batch.items():
+                yield {"index": mine[position], **episode.progress()}
+
+    def _episodes_from_server(self, server: Server, episodes: list[Episode]) -> Iterator[dict[int, Episode]]:
+        for first in range(0, len(episodes), _EPISODES_AT_ONCE):
+            played = self.player.play(episodes[first : first + _EPISODES_AT_ONCE], server.exact_replies)
+            yield dict(enumerate(played, first))
 
     def _from_server(self, server: Server, mine: list[int]) -> Iterator[Line]:
         """A prompt that the server refuses is named only once all the others have been answered."""
@@ -103,7 +116,11 @@ class Generation:
             if isinstance(answer, Refused):
                 refusals[mine[position] // self.each] = answer
             else:
-                yield {"index": mine[position], **answer}
+                ids = answer.get("ids", [])  # A server may give only text.
+                tokens = {"ids": ids, "mask": [1] * len(ids), "logprobs": answer.get("logprobs", [])}
+                ending = {"finish_reason": "length" if answer["cut_off"] else "stop"}
+                turns = [{"role": "assistant", "content": answer["text"]}]
+                yield {"index": mine[position], "turns": turns} | tokens | ending
         sentences = [
             f"{redact(server.url)} gave no reply to {self.prompts[number].record.place}: {refusals[number]}"
             for number in sorted(refusals)
@@ -122,7 +139,7 @@ class Generation:
             [redact(source.url), source.model, self.served_files] if isinstance(source, Server) else source.fingerprint
         )
         prompts = fingerprint(prompt.ids for prompt in self.prompts)
-        asked = (prompts, sorted(self.stop_ids), self.each, self.seed)
+        asked = (prompts, sorted(self.player.stop_ids), self.player.max_turns, self.each, self.seed)
         return Journal(self._parts, digest([model, precision_name(dtype), asked, asdict(self.sampling)]))
 
     def sample(self, world: World, dtype: torch.dtype) -> list[Line]:
@@ -141,15 +158,15 @@ class Generation:
         """Turn a line of the journal into a record that `pack` reads."""
         prompt_index = sampled["index"] // self.each
         prompt = self.prompts[prompt_index]
-        reply = Reply(sampled.get("ids", []), sampled.get("logprobs", []), sampled["cut_off"])
-        tokens = reply.after(prompt.ids) if reply.ids else {}
-        line = prompt.with_reply(sampled["text"], reply.finish_reason, tokens, self.encoder)
+        episode = Episode(prompt, **{name: value for name, value in sampled.items() if name != "index"})
+        tokens = episode.as_tokens() if episode.ids else {}
+        line = prompt.with_reply(episode.turns, sampled["finish_reason"], tokens, self.player.encoder)
         line["prompt_index"] = prompt_index
         if tokens and isinstance(self.source, Server) and self.sampling.temperature not in (0, 1):
             # Some servers take their log-probabilities after the temperature. Training finds out whether this one did.
             line[SAMPLING_TEMPERATURE] = self.sampling.temperature
         if scorer:
-            line["reward"] = scorer(prompt.record, sampled["text"])
+            line["reward"] = scorer(prompt.record, episode.text, episode.turns)
         return line
 
     def write(self, replies: list[Line], scorer: Scorer | None, overwrite: bool) -> dict[str, Any]:
@@ -166,7 +183,7 @@ class Generation:
                 file.write(text.encode(errors="backslashreplace"))
         shutil.rmtree(self._parts, ignore_errors=True)
 
-        text_only = sum("ids" not in sampled for sampled in replies)
+        text_only = sum(not sampled["ids"] for sampled in replies)
         if text_only:
             log.warning(f"The server did not list every token of {text_only:,} replies, so their lines have only text.")
         return {
@@ -174,6 +191,6 @@ class Generation:
             "prompts": len(self.prompts),
             "replies": len(replies),
             "left_out": len(self.requests) - len(replies),
-            "cut_off": sum(sampled["cut_off"] for sampled in replies),
+            "cut_off": sum(sampled["finish_reason"] != "stop" for sampled in replies),
             "mean_reward": sum(rewards) / len(rewards) if rewards else None,
         }

@@ -12,7 +12,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +26,12 @@ from finetune.batching.microbatch import Document
 from finetune.batching.step import Planner, Step
 from finetune.config.layout import Layout, resolve_layout
 from finetune.config.recipe import Recipe
+from finetune.data.groups import prompts_of_rank
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.steps import ROOM_FOR_BRANCHES
+from finetune.engine.decoding.continuation import Continuation
 from finetune.engine.decoding.prefix_cache import PrefixCache
-from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
+from finetune.engine.decoding.sampler import Sampler, Sampling
 from finetune.engine.dither import dithered
 from finetune.engine.engine import BeforePass, Engine
 from finetune.engine.fitting import PROCESS_BYTES, choose, fitted
@@ -56,16 +58,24 @@ from finetune.learner.optimizer import (
     take_first_step,
 )
 from finetune.learner.random_state import random_state
-from finetune.learner.sampling import as_list_of_prompts, decoding, prompt_ids
+from finetune.learner.sampling import as_list_of_prompts, decoding, episode_of_reply, first_episode, reply_of_episode
 from finetune.learner.saving import Owner, model_of_state
-from finetune.learner.setup import check_dropout, check_model, check_ring_suits, join_for, learner_recipe, make_planner
+from finetune.learner.setup import (
+    check_dropout,
+    check_model,
+    check_ring_suits,
+    check_tools_suit,
+    join_for,
+    learner_recipe,
+    make_planner,
+)
 from finetune.models.activated import act_from_marker
 from finetune.models.build import empty_model
 from finetune.models.checkpoint.format import ASSETS, FORM, Checkpoint, named_checkpoint, read_form
 from finetune.models.checkpoint.writer import PendingCheckpoint
 from finetune.models.config import export_dtype
 from finetune.models.export.assets import build_assets
-from finetune.models.export.files import Provenance
+from finetune.models.export.files import ExportPlace, Provenance, staged_export, write_model
 from finetune.models.export.tensors import ExportedWeights, export_from_ranks
 from finetune.models.export.writing import write_export
 from finetune.models.model import Model
@@ -73,13 +83,15 @@ from finetune.models.opening import open_model, refuse_other_adapter
 from finetune.models.rounding import Rounding
 from finetune.models.shards import local, shard_of
 from finetune.models.vocabulary import with_room_for
+from finetune.sampling.episodes import Episode, Player
+from finetune.sampling.tools import Tools
 from finetune.support import devices, host
 from finetune.support.console import set_console
 from finetune.support.errors import NotFinite, RunError, UserError
 from finetune.support.files import digest
 from finetune.support.folders import Replaceable, refuse_contents
 from finetune.support.launch import detect_launch
-from finetune.support.limits import REPLIES_PER_PROMPT
+from finetune.support.limits import REPLIES_PER_PROMPT, USUAL_TURNS
 from finetune.support.world import World
 
 Examples = Sequence[dict[str, Any]]
@@ -154,6 +166,7 @@ class Learner:
         self._has_partial_gradient = False
         self._is_dithered = False
         self._samplings = 0  # How often `generate` has drawn from the Learner's own seed in this step.
+        self._kept_replies: list[Continuation] = []  # The next `generate` may go on from these without reading them.
         self._assets: dict[str, bytes] | None = None
         self._owner = Owner(source, recipe)
 
@@ -245,25 +258,32 @@ class Learner:
         top_p: float = 1.0,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        tools: Sequence[Callable[..., Any]] = (),
+        max_turns: int = USUAL_TURNS,
     ) -> list[dict[str, Any]]:
         """Sample replies from the present weights, and return those of each prompt in turn.
 
         Each reply is an example for the other calls. It also has `text`, `logprobs`, `finish_reason` and
-        `prompt_index`.
+        `prompt_index`. An episode with tools is one such reply: `text` is its last turn, and `turns` has them all.
 
         Args:
-            prompts: Each is a question, a chat, a record or a list of token ids. One may also be given alone.
+            prompts: Each is a question, a chat, a record, a list of token ids, or what `extend` has returned. One may
+                also be given alone.
             num_generations: How many replies each prompt gets.
-            max_new_tokens: The longest reply.
+            max_new_tokens: The longest reply. In an episode, each turn may be this long.
             temperature: 0 takes the likeliest token.
             top_p: Tokens are drawn from the likeliest ones that have this share.
             seed: With a seed, the same call in the same step gives the same replies. Without one, each call draws anew.
             stop: A reply also ends after any of these texts, and after those of the model's generation config.
+            tools: Typed functions with docstrings. When a reply calls some, it gets their results and goes on.
+            max_turns: The most replies in such an episode.
 
         Example:
             >>> print(learner.generate(["What is 2 + 2?"], temperature=0)[0]["text"])
         """
-        if not (num_generations >= 1 and max_new_tokens >= 1 and 0 <= temperature < math.inf and 0 < top_p <= 1):
+        if not (
+            min(num_generations, max_new_tokens, max_turns) >= 1 and 0 <= temperature < math.inf and 0 < top_p <= 1
+        ):
             raise UserError("generate takes counts from 1, a temperature from 0, and a top_p above 0 and up to 1.")
         if num_generations > REPLIES_PER_PROMPT:
             raise UserError(f"num_generations is {num_generations:,}, and the limit is {REPLIES_PER_PROMPT:,}.")
@@ -272,28 +292,45 @@ class Learner:
         prompts = as_list_of_prompts(prompts)
         stop_strings = (*self.source.stop_strings, *filter(None, [stop] if isinstance(stop, str) else stop))
         encoder = self.chat_encoder
-        asked = [prompt_ids(number, prompt, encoder, self._shape.vocabulary) for number, prompt in enumerate(prompts)]
+        functions = Tools([tools] if callable(tools) else tools)
+        check_tools_suit(self.source.spec, bool(functions))
+        room = self.source.context - max_new_tokens
+        player = Player(encoder, frozenset(self.source.stop_ids), functions, max_turns, room)
+        asked = [first_episode(n, each, encoder, functions, self._shape.vocabulary) for n, each in enumerate(prompts)]
         sampling = Sampling(max_new_tokens, temperature, top_p, encoder.backend.get_vocab_size(), stop_strings)
-        self._agree(
-            "generate", prompts=digest([ids.tolist() for ids in asked]), settings=(sampling, num_generations, seed)
-        )
+        settings = (sampling, num_generations, seed, max_turns, list(functions.functions))
+        self._agree("generate", prompts=digest([each.all_ids.tolist() for each in asked]), settings=settings)
         call = 0
         if seed is None:
             seed = self.recipe.seed
             call = self._samplings
             self._samplings += 1
-        stop_ids = frozenset(self.source.stop_ids)
         numbers = list(itertools.product(range(len(asked)), range(num_generations)))
-        requests = [Request(asked[n], stop_ids, (seed, self.step, n, sample, call)) for n, sample in numbers]
-        return [
-            {
-                "prompt_index": number,
-                "text": reply.text(encoder.backend),
-                "finish_reason": reply.finish_reason,
-                **reply.after(asked[number]),
-            }
-            for (number, _), reply in zip(numbers, self.sample(requests, sampling), strict=True)
-        ]
+        episodes = [replace(asked[n], seed=(seed, self.step, n, sample, call)) for n, sample in numbers]
+        played = self.play(episodes, player, sampling)
+        return [{"prompt_index": n, **reply_of_episode(each)} for (n, _), each in zip(numbers, played, strict=True)]
+
+    def extend(self, reply: dict[str, Any], messages: Sequence[dict[str, Any]] | dict[str, Any]) -> dict[str, Any]:
+        """Add turns to a sampled reply, and return a prompt for `generate`.
+
+        The sampled tokens, their mask and their log-probabilities stay as they were. The added tokens are the chat
+        template's, and are never targets. The reply to the new prompt is an example of the whole episode.
+
+        Args:
+            reply: One of the replies that `generate` has returned. It is not changed.
+            messages: Tools' results or a user's turn, each with its `role` and `content`.
+
+        Example:
+            >>> (reply,) = learner.generate(learner.extend(reply, [{"role": "user", "content": "Are you sure?"}]))
+        """
+        if isinstance(messages, str):
+            raise UserError('extend takes turns, such as [{"role": "user", "content": "..."}], and not a text.')
+        turns = [messages] if isinstance(messages, dict) else list(messages)
+        return reply_of_episode(self._extender.extended(episode_of_reply(reply), turns))
+
+    @cached_property
+    def _extender(self) -> Player:
+        return Player(self.chat_encoder, frozenset())
 
     def optim_step(self, learning_rate: float | None = None) -> float:
         """Clip the gradient, step AdamW and clear the gradient. Return the gradient's norm before clipping.
@@ -360,6 +397,7 @@ class Learner:
         self.step = checkpoint.step
         self._samplings = checkpoint.manifest.get("samplings", 0)
         self.source = source
+        vars(self).pop("_extender", None)  # The state may have another template.
         self.model.generation_config = GenerationConfig.from_dict(source.served_generation)
         self._assets = None
         self.read_assets()  # The state's folder may be gone by the next save.
@@ -426,6 +464,29 @@ class Learner:
     def drop_gathered_weights(self) -> None:
         """Call this after other code may have run the stock model. The copies that FSDP kept would go stale."""
         self._engine.drop_gathered_weights()
+        self._kept_replies = []
+
+    def read_weights(self, model: Model) -> dict[str, Tensor]:
+        """Return this rank's part of another model's values for the weights that train, on the host."""
+        self.world.each(lambda: bool(model.weights))
+        return {name: model.read(name, parameter).clone() for name, parameter in self.trained_parameters.items()}
+
+    @contextlib.contextmanager
+    def holding(self, weights: dict[str, Tensor]) -> Iterator[None]:
+        """Within the block, the model has these weights from the host, and `weights` has the model's own."""
+
+        def swap() -> None:
+            for name, values in weights.items():
+                shard = local(self._engine.parameters[name])
+                weights[name] = shard.to("cpu", copy=True)
+                shard.copy_(values)
+            self.drop_gathered_weights()
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
 
     def release(self) -> None:
         """Free the weights. The Learner cannot be used afterwards."""
@@ -473,6 +534,7 @@ class Learner:
 
     def arrange(self, documents: list[Document]) -> Step:
         """Plan a step of these documents. Without a workload, this also chooses the memory levels for that step."""
+        self._kept_replies = []  # A pass needs their memory.
         lengths = [len(document.ids) for document in documents]
         longest = max(lengths, default=1)
         if self.layout.ring > 1:
@@ -554,14 +616,37 @@ class Learner:
         """Turns a chat into the tokens that a server would give the model."""
         return ChatEncoder(self.source.needed_tokenizer(), split_turns=True)
 
-    def sample(self, requests: list[Request], sampling: Sampling) -> list[Reply]:
-        """Decode replies. All ranks decode the same ones, since each holds only a part of the weights."""
+    def play(self, episodes: list[Episode], player: Player, sampling: Sampling) -> list[Episode]:
+        """Sample episodes to their end, and return all of them on every rank.
+
+        Ranks that can each hold the whole model share out the episodes. Otherwise all ranks decode each one together.
+        """
+        world = self.world
+        layout = self.layout
         whole_bytes = self._shape.parameters * compute_dtype(self.recipe).itemsize
         has_room = whole_bytes < self._device_room / 4
-        with self._rounding(), decoding(self._engine, has_room, self.recipe.fsdp) as agree:
+        decodes_alone = layout.tensor == layout.experts == 1 and (has_room or layout.shards == 1)
+        mine = list(range(len(episodes)))
+        if decodes_alone:
+            mine = prompts_of_rank([episode.prompt.ids for episode in episodes], mine, world.rank, world.size)
+        else:
+            player = replace(player, on_one_rank=world.first)
+
+        def play_mine(agree: Callable[[list[int]], list[int]]) -> dict[int, dict[str, Any]]:
             cache = PrefixCache(self.model, self.source.spec.marker)
-            replies = Sampler(cache, sampling, self.tokenizer.backend_tokenizer, agree).all_replies(requests)
-        return self.world.first(lambda: replies)
+            cache.kept_replies = self._kept_replies
+            self._kept_replies = []
+            sampler = Sampler(cache, sampling, player.encoder.backend, list if decodes_alone else agree)
+            batches = player.play_in_batches([episodes[number] for number in mine], sampler)
+            progress = {mine[place]: episode.progress() for batch in batches for place, episode in batch.items()}
+            self._kept_replies = cache.kept_replies
+            return progress
+
+        with self._rounding(), decoding(self._engine, has_room, self.recipe.fsdp) as agree:
+            by_rank = world.each(partial(play_mine, agree))
+        # Where all ranks have decoded an episode, its log-probabilities are those of rank 0.
+        done = {number: progress for of_rank in reversed(by_rank) for number, progress in of_rank.items()}
+        return [replace(episode, **done[number]) for number, episode in enumerate(episodes)]
 
     def end_step(self) -> int:
         """Wait for the device, and return the most memory that this rank has used since the last call."""
@@ -636,22 +721,14 @@ class Learner:
         in_float32 = frozenset(read_form(self.read_assets())["float32"])
         return Rounding(dtype, self.recipe.export_rounding == "stochastic", in_float32)
 
-    @contextlib.contextmanager
-    def as_exported(self) -> Iterator[None]:
+    def as_exported(self) -> contextlib.AbstractContextManager[None]:
         """Within the block, the model computes what its export would. Where that needs a copy, it is on the host."""
         rounding = self.export_rounding
-        unrounded = {}
-        try:
-            if rounding.changes_the_model(compute_dtype(self.recipe)):
-                for name, parameter in self.trained_parameters.items():
-                    unrounded[name] = local(parameter).to("cpu", copy=True)
-                    local(parameter).copy_(rounding.apply(name, unrounded[name], shard_of(parameter)))
-            self.drop_gathered_weights()
-            yield
-        finally:
-            self.drop_gathered_weights()
-            for name, values in unrounded.items():
-                local(self._engine.parameters[name]).copy_(values)
+        rounded = {}
+        if rounding.changes_the_model(compute_dtype(self.recipe)):
+            for name, parameter in self.trained_parameters.items():
+                rounded[name] = rounding.apply(name, local(parameter).to("cpu", copy=True), shard_of(parameter))
+        return self.holding(rounded)
 
     def start_checkpoint(
         self,
@@ -684,12 +761,25 @@ class Learner:
     def export(self, folder: Path, provenance: Provenance, check_folder: Callable[[], object] = lambda: None) -> None:
         """Write the present weights as a model or an adapter. `check_folder` refuses one that must not be written."""
         self.world.first(check_folder)
-        self._refuse_non_finite_weights()
         base_folder = self.source.base_folder
 
         def write(weights: ExportedWeights) -> None:
             write_export(weights, folder, provenance, base_folder, self.recipe.cache_dir, check_folder)
 
+        self._write_from_ranks(write)
+
+    def export_adapter_alone(self, folder: Path) -> None:
+        """Write the adapter into a new folder, without any base model beside it, for a server that has the base."""
+
+        def write(weights: ExportedWeights) -> None:
+            with staged_export(folder, lambda: None) as staging:
+                provenance = Provenance("", self.step, {})
+                write_model(ExportPlace(staging, folder), weights.tensors(), weights.assets, provenance)
+
+        self._write_from_ranks(write)
+
+    def _write_from_ranks(self, write: Callable[[ExportedWeights], None]) -> None:
+        self._refuse_non_finite_weights()
         parameters = self.trained_parameters
         export_from_ranks(parameters, self.world, self.layout.holders, self.read_assets(), self.export_rounding, write)
 

@@ -40,6 +40,14 @@ def check_dropout(recipe: Recipe, spec: ModelSpec) -> None:
         raise UserError("torch_compile cannot share its code among layers that have lora_dropout. Remove one of them.")
 
 
+def check_tools_suit(spec: ModelSpec, has_tools: bool) -> None:
+    if has_tools and spec.marker:
+        raise UserError(
+            "An activated adapter acts only after its last marker, so it cannot learn an episode of several turns. "
+            "Take a plain LoRA, or remove the tools."
+        )
+
+
 def check_model(model: Model, training: bool = True) -> Weights:
     """Fetch and check a model's weights, and try a family that has no tests. Do this before the ranks meet."""
     if not model.spec.is_tested:

@@ -100,6 +100,11 @@ class Model:
     seed: int = 0  # It draws the matrices of a new adapter.
     cache_dir: str | None = None
 
+    @property
+    def context(self) -> float:
+        """How many tokens the model is made for. It is infinite if the config does not say."""
+        return max(self.spec.positions, self.extended_length or 0)
+
     # Text.
 
     @cached_property

@@ -165,7 +165,7 @@ def _check_second_model_of_branch(run: Run) -> None:
     if not (run.second_model and wanted and continued and continued.identity.weights) or wanted.name:
         return
     if continued.identity.weights.second_models.get(wanted.role) != digest(run.second_model_key):
-        fix = "Name that model as reference_name_or_path" if wanted.role == "reference" else "Start a new stage"
+        fix = "Name that model as reference_name_or_path" if run.recipe.objective == "dpo" else "Start a new stage"
         raise UserError(
             f"The {wanted.role} of a branch is that of its parent, which is not {run.recipe.model_name_or_path}. {fix}."
         )

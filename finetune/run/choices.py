@@ -7,12 +7,15 @@ import math
 from typing import Any
 
 from finetune.config.recipe import Recipe, with_choice
+from finetune.data.records.fields import TEACHER_PROMPT
 from finetune.data.shards.mixture import Dataset
 from finetune.data.steps import make_order
 from finetune.run.schedule import make_schedule
 
 _GROUP = 8
 _BATCH = 32
+_PROMPTS_ONLINE = 8  # In an online step, each prompt brings `num_generations` examples.
+_HELD_OUT_ONLINE = 64
 _ENOUGH_STEPS = 20
 _MUCH_SHARED = 1 / 3  # Examples are grouped if at least this share of their tokens is a prefix that others have.
 _WARMUP = 0.05
@@ -41,7 +44,9 @@ class Chooser:
 
     def objective(self, train: Dataset) -> None:
         columns = train.index.complete_columns
-        if "chosen" in columns:
+        if TEACHER_PROMPT in train.index.columns:
+            self.choose("objective", "distill", "the records give the teacher a prompt of its own")
+        elif "chosen" in columns:
             self.choose("objective", "dpo", "the data is pairs", {"teacher_name_or_path"})
         elif "advantage" in columns:
             self.choose("objective", "policy_gradient", "the data is rated rollouts", {"teacher_name_or_path"})
@@ -49,10 +54,11 @@ class Chooser:
     def batch(self, train: Dataset) -> None:
         examples = len(train.shards)
         passes = self.recipe.num_train_epochs
-        batch = _BATCH
+        usual = _PROMPTS_ONLINE if self.recipe.scorer else _BATCH
+        batch = usual
         while batch > 1 and self.recipe.max_steps <= 0 and examples * passes / batch < _ENOUGH_STEPS:
             batch //= 2
-        reason = "the usual size" if batch == _BATCH else f"a larger one would give under {_ENOUGH_STEPS} steps"
+        reason = "the usual size" if batch == usual else f"a larger one would give under {_ENOUGH_STEPS} steps"
         self.choose("global_batch_size", min(batch, examples), reason, _BATCH_KEYS)
 
     def group(self, train: Dataset, batch: int | None) -> None:
@@ -72,6 +78,8 @@ class Chooser:
         self.choose("warmup_ratio", _WARMUP, "a short warm-up steadies the first steps", {"warmup_steps"})
 
     def validation(self, train: Dataset) -> None:
+        if self.recipe.scorer:
+            self.choose("max_eval_rows", _HELD_OUT_ONLINE, "each held-out prompt is sampled at every validation")
         recipe = self.recipe
         if "eval_on_start" not in recipe.trainer_args and recipe.do_eval is not False:
             self.recipe = recipe.model_copy(update={"trainer_args": recipe.trainer_args | {"eval_on_start": True}})

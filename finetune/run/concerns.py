@@ -3,6 +3,7 @@
 import math
 
 from finetune.data.packer import describe_records
+from finetune.data.records.fields import TEACHER_PROMPT
 from finetune.data.shards.listing import VALIDATION
 from finetune.data.steps import sample_steps
 from finetune.run.run import Run
@@ -53,8 +54,9 @@ def beyond_positions(run: Run) -> str | None:
     extended_length = 0 if is_stated else run.model.extended_length or 0
     if longest <= max(run.spec.positions, extended_length):
         return None
+    noun = "prompt, with its replies of max_new_tokens," if run.recipe.scorer else "document"
     return (
-        f"The longest document has {longest:,} tokens, and the model is made for {run.spec.positions:,}. "
+        f"The longest {noun} has {longest:,} tokens, and the model is made for {run.spec.positions:,}. "
         "To extend it, raise max_position_embeddings and rope_theta, or set rope_scaling, in config_overrides."
     )
 
@@ -87,9 +89,17 @@ def _about_the_data(run: Run) -> list[str]:
     ]
 
 
+def _unread_teacher_prompts(run: Run) -> list[str]:
+    wanted = run.objective.second_model
+    if (wanted and wanted.has_own_prompt) or not any(TEACHER_PROMPT in each.index.columns for each in run.train):
+        return []
+    return [f"The data has a {TEACHER_PROMPT}, which only --objective distill reads."]
+
+
 def concerns(run: Run, on_cpu: bool) -> list[str]:
     """Return the text of each warning about a run."""
     warnings = [*run.assumptions, *_idle_ranks(run), *_few_steps(run), *_about_the_data(run)]
+    warnings += _unread_teacher_prompts(run)
     if problem := beyond_positions(run):
         warnings.append(problem)
     if run.recipe.deterministic and not on_cpu:

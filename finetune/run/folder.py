@@ -49,7 +49,7 @@ _START_SLACK_SECONDS = 2  # The system gives a process's start time only roughly
 # script's `save_metrics` and `save_state` wrote, and the objects that a TRL script starts from.
 _EXPECTED = (
     "job", "logs", ".lock", ".*.partial", "*.log", "*.out", "*.err", "lost+found", "*_results.json",
-    "trainer_state.json", "start",
+    "trainer_state.json", "start", "served",
 )  # fmt: skip
 
 
@@ -77,6 +77,8 @@ class RunFolder:
         self.recipe_file = self.path / "recipe.yaml"
         self.held_out = self.path / "held_out"  # With `data`, this has the held-out records and how to read them.
         self.start = self.path / "start"
+        self.replies = self.path / "replies"  # An online run keeps each step's replies here.
+        self.served = self.path / "served"  # It writes the adapter here for a server.
         self.logs = self.path / "logs"
         self.failure_file = self.logs / "failure.json"
         self.job = self.path / "job"
@@ -94,6 +96,9 @@ class RunFolder:
     def metadata(self) -> dict[str, Any]:
         """Return the content of `metadata.json`. It is empty if the file is missing, damaged or not ours."""
         return read_metadata(self.path)
+
+    def replies_of(self, step: int) -> Path:
+        return self.replies / f"step-{step:06}.jsonl"
 
     def is_run(self) -> bool:
         return holds_run(self.path)

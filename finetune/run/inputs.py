@@ -10,6 +10,7 @@ from finetune.data.shards.remote import is_remote
 from finetune.data.tokenizer import check_tokenizer
 from finetune.models.checkpoint.format import list_checkpoints, named_checkpoint
 from finetune.run.folder import RunFolder
+from finetune.sampling.scorers import Scorer
 from finetune.support.errors import UserError
 from finetune.support.files import read_json
 from finetune.support.hub import fetch
@@ -65,6 +66,8 @@ def _check_data(recipe: Recipe) -> None:
     if recipe.data:
         from finetune.run.own_data import packer_for
 
+        if recipe.scorer:
+            Scorer(recipe.scorer)
         packer_for(recipe).check_first_records()
     elif not recipe.tokenized_mds_train:
         raise UserError("No data is set. Give --data your files, or --tokenized_mds_train a folder of shards.")

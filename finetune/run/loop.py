@@ -48,7 +48,7 @@ from finetune.run.validation import Best, check_metric
 from finetune.run.watchdog import watched
 from finetune.support.console import log
 from finetune.support.devices import device_name
-from finetune.support.errors import NotFinite, RunError, UserError
+from finetune.support.errors import NotFinite, OutsideFailure, RunError, UserError
 from finetune.support.files import digest, read_json, write_text
 from finetune.support.gpus import recognise
 from finetune.support.measure import Better, Measure
@@ -122,6 +122,9 @@ class Loop:
                     self._take_all_steps()
             except Stopped as stop:
                 self._preempt(str(stop), progressed=self.state.global_step > first_step or self.source.has_progressed)
+            except OutsideFailure:
+                self._save(wait=True)
+                raise
             else:
                 self._finish()
 
@@ -281,7 +284,7 @@ class Loop:
                 f"Step {self.state.global_step + 1} is not finite: loss {loss}, gradient norm {norm}. "
                 f"It was not applied. {self.source.how_to_inspect(self.position)}"
             )
-        metrics = prepared.metrics | learner.metrics
+        metrics = self.source.metrics | prepared.metrics | learner.metrics
         if taken := metrics.keys() & STEP_METRICS:
             raise UserError(f"The objective has a metric named '{min(taken)}', as one of the run's own is. Rename it.")
 

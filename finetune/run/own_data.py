@@ -16,6 +16,7 @@ from finetune.data.packer import Packer, chat_encoder
 from finetune.data.records.documents import files_in
 from finetune.data.shards.listing import MANIFEST, VALIDATION, check_present
 from finetune.data.tokenizer import rules_fingerprint
+from finetune.sampling.tools import Tools
 from finetune.support.errors import UserError
 from finetune.support.files import read_json
 from finetune.support.hashes import content_hash
@@ -40,7 +41,10 @@ class Packed:
 def packer_for(recipe: Recipe) -> Packer:
     template = Path(recipe.chat_template).expanduser() if recipe.chat_template else None
     options = replace(read_data_options(recipe.data_options), chat_template=template)
-    packer = Packer(recipe.data, options, recipe.cache_dir)
+    if recipe.tools:
+        variables = Tools.named(recipe.tools).shown_in(options.chat_template_kwargs or {})
+        options = replace(options, chat_template_kwargs=variables)
+    packer = Packer(recipe.data, options, recipe.cache_dir, asks=bool(recipe.scorer))
     for path in packer.records.files:
         if not path.is_file():
             raise UserError(f"{path} is not a file, and a run reads its data again to resume. Save it as a file.")
@@ -54,8 +58,9 @@ def _settings(packer: Packer, recipe: Recipe, model: "Model") -> Settings:
     if fraction is None and (are_rollouts or recipe.tokenized_mds_validation):
         fraction = 0.0
     # Without --too_long, the run's own check of the model's context gives the better advice.
-    positions = max(model.spec.positions, model.extended_length or 0)
-    context = None if options.too_long == "error" or positions == math.inf else int(positions)
+    context = None
+    if options.too_long != "error" and model.context < math.inf:
+        context = int(model.context) - (recipe.max_new_tokens if recipe.scorer else 0)
     return Settings(
         max_length=options.max_length or context,
         too_long=options.too_long,
@@ -99,7 +104,7 @@ def pack_once(recipe: Recipe, model: "Model") -> Packed:
         packer.sources(),
         [(str(path), content_hash(path, packer.cache)) for path in documents],
         repr(replace(packer.options, workers=None)),
-        asdict(settings),
+        [asdict(settings), packer.asks],
         [rules_fingerprint(chat.tokenizer), chat.given, chat.tokenizer.chat_template],
         chat.tokenizer.special_tokens_map,
     ]

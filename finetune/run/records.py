@@ -186,15 +186,16 @@ def finish_run(run: Run, learner: Learner, folder: RunFolder, step: int, exporte
 
 
 def _say_what_next(run: Run, folder: RunFolder, exported_step: int) -> None:
-    losses = {line["step"]: line["eval_loss"] for line in folder.metrics() if "eval_loss" in line}
-    if exported_step and 0 in losses and exported_step in losses:
-        log.info(f"The held-out loss went from {losses[0]:.4f} before training to {losses[exported_step]:.4f}.")
+    name = "reward" if run.recipe.scorer else "loss"
+    values = {line["step"]: line[f"eval_{name}"] for line in folder.metrics() if f"eval_{name}" in line}
+    if exported_step and 0 in values and exported_step in values:
+        log.info(f"The held-out {name} went from {values[0]:.4f} before training to {values[exported_step]:.4f}.")
     if not run.packed:
         return
     documents = run.packed.manifest.get("documents")
     about_a_document = ("--document", documents[0]["name"]) if documents else ()
     commands = [command("chat", folder.path, *about_a_document)]
-    if run.packed.validation:
+    if run.packed.validation and not run.recipe.scorer:
         commands.append(command("eval", folder.path))
     commands.append(command("report", folder.path))
     commands.append(

@@ -15,13 +15,14 @@ from finetune.config.recipe import Recipe
 from finetune.data.shards.markers import with_marker
 from finetune.data.shards.mixture import Dataset, open_dataset, split_weight, with_basic_columns
 from finetune.data.shards.remote import fetch_remote, is_remote
+from finetune.data.shards.views import as_the_teacher_reads, with_replies
 from finetune.data.steps import default_max_tokens, make_order
 from finetune.data.synthetic import synthetic_books
 from finetune.engine.parallel.splitting import check_split
 from finetune.engine.shape import shape_of
 from finetune.learner.objectives.base import Objective, SecondModel
 from finetune.learner.objectives.choice import check_columns, make_objective
-from finetune.learner.setup import check_dropout, check_ring_suits, make_planner
+from finetune.learner.setup import check_dropout, check_ring_suits, check_tools_suit, make_planner
 from finetune.models.adapter import ALL_LINEAR, adapter_folder
 from finetune.models.checkpoint.format import Checkpoint
 from finetune.models.families import refuse_unknown
@@ -79,11 +80,14 @@ def resolve(
         _refresh_remote_data(recipe, start)
         train = open_datasets(recipe, [str(packed.folder)] if packed else recipe.tokenized_mds_train)
         validation = open_datasets(recipe, [*recipe.tokenized_mds_validation, *(packed.validation if packed else ())])
+        if recipe.scorer:
+            train, validation = (_with_replies(each, recipe) for each in (train, validation))
         model = with_room_for(model, _highest_id([*train, *validation]))
         model, assumptions = _for_untrained_markers(model, recipe, start, train, download)
         model = _trained_on(model, recipe, train)
     check_split(shape_of(model.spec), layout)
     check_dropout(recipe, model.spec)
+    _check_online(recipe, model, bool(books))
     train = suited_datasets(train, model, layout)
     validation = suited_datasets(validation, model, layout)
     check_columns(objective, train)
@@ -146,6 +150,21 @@ def _on_own_data(recipe: Recipe, folder: RunFolder | None, has_objective: bool) 
     return with_choices(
         recipe, stored, train, validates=validates, has_adapter=has_adapter, has_objective=has_objective
     ), packed
+
+
+def _with_replies(prompts: list[Dataset], recipe: Recipe) -> list[Dataset]:
+    tokens = recipe.max_new_tokens * (recipe.max_turns if recipe.tools else 1)
+    return [with_replies(dataset, recipe.num_generations, tokens) for dataset in prompts]
+
+
+def _check_online(recipe: Recipe, model: Model, has_no_data: bool) -> None:
+    check_tools_suit(model.spec, bool(recipe.tools))
+    if recipe.scorer and has_no_data:
+        raise UserError("An online run is planned from its prompts. Give them as --data.")
+    if recipe.server and not model.spec.adapter:
+        raise UserError("A server can be given a new adapter at each step, but not all weights. Add --lora_r 16")
+    if recipe.server and model.spec.marker:
+        raise UserError("vLLM and SGLang do not serve an activated adapter. Take a plain LoRA, or remove --server.")
 
 
 def _continued_batch(recipe: Recipe, start: Start) -> int | None:
@@ -342,20 +361,25 @@ def _open_second_model(
     datasets = [*train, *validation]
     if not wanted or all(wanted.role in dataset.index.complete_columns for dataset in datasets):
         return None
-    if not wanted.name and start.kind == "branch":  # A branch keeps the model that its parent started from.
+    second = model
+    if wanted.name:
+        second = open_model(wanted.name, Recipe(cache_dir=recipe.cache_dir))
+        refuse_unknown(second.spec.values, second.spec.text["model_type"], recipe.allow_untested_model)
+    elif start.kind == "branch":  # A branch keeps the model that its parent started from.
         first = open_model(recipe.model_name_or_path, recipe, training=True, config=model.spec.values)
-        return replace(first, spec=model.spec)
-    if not wanted.name:
-        return model
+        second = replace(first, spec=model.spec)
+    if not wanted.name and not wanted.has_own_prompt:
+        return second
 
-    second = open_model(wanted.name, Recipe(cache_dir=recipe.cache_dir))
-    refuse_unknown(second.spec.values, second.spec.text["model_type"], recipe.allow_untested_model)
-    _check_same_tokens(wanted, second, model, _highest_id(datasets))
-    longest = longest_document(train)
-    if longest > second.spec.positions and not start.earlier:  # A run that has begun cannot change its teacher.
+    if wanted.has_own_prompt:
+        datasets = list(map(as_the_teacher_reads, datasets))
+    if wanted.name:
+        _check_same_tokens(wanted, second, model, _highest_id(datasets))
+    longest = longest_document(datasets[: len(train)])
+    if longest > second.context and not start.earlier:  # A run that has begun cannot change its teacher.
         raise UserError(
-            f"The longest document has {longest:,} tokens, and {wanted.name} is made for "
-            f"{second.spec.positions:,}. Its scores beyond that would mean nothing. Choose one with a longer context, "
+            f"The {wanted.role}'s longest document has {longest:,} tokens, and {second.name} is made for "
+            f"{second.context:,}. Its scores beyond that would mean nothing. Choose one with a longer context, "
             "or extend the rope in a copy of its config.json."
         )
     suited_datasets([replace(dataset, adapted=None) for dataset in datasets if second.spec.marker], second, layout)

@@ -12,10 +12,14 @@ import numpy as np
 
 from finetune.batching.order import Order
 from finetune.batching.step import Planner
+from finetune.config.data_flags import read_data_options
 from finetune.config.layout import Layout
-from finetune.config.recipe import Recipe
+from finetune.config.recipe import SAMPLING_KEYS, Recipe
+from finetune.data.packer import chat_encoder
+from finetune.data.records.tokens import ChatEncoder
 from finetune.data.shards.mixture import Dataset
-from finetune.data.steps import sample_steps
+from finetune.data.shards.views import as_the_teacher_reads
+from finetune.data.steps import ROOM_FOR_BRANCHES, sample_steps
 from finetune.engine.memory import CHECKPOINT_BYTES, Demand, MemoryModel
 from finetune.engine.shape import Shape, shape_of
 from finetune.learner.learner import Workload
@@ -68,8 +72,23 @@ class Run:
         """The same data and layout under the second model, which scores it."""
         if not self.second_model:
             return None
-        planner = make_planner(self.recipe, self.layout, self.second_model.spec, self.planner.max_tokens)
-        return replace(self, model=self.second_model, planner=planner, objective=Objective(), second_model=None)
+        train = list(map(self.as_second_model_reads, self.train))
+        max_tokens = self.planner.max_tokens
+        if longest_document(train) > self.longest_document and not self.recipe.per_device_max_tokens:
+            max_tokens = max(max_tokens, longest_document(train) + ROOM_FOR_BRANCHES)
+        planner = make_planner(self.recipe, self.layout, self.second_model.spec, max_tokens)
+        changes: dict[str, Any] = {"model": self.second_model, "train": train, "planner": planner}
+        return replace(self, objective=Objective(), second_model=None, **changes)
+
+    def as_second_model_reads(self, dataset: Dataset) -> Dataset:
+        wanted = self.objective.second_model
+        return as_the_teacher_reads(dataset) if wanted and wanted.has_own_prompt else dataset
+
+    @property
+    def chat_encoder(self) -> ChatEncoder:
+        """The encoder that has packed the run's `data`."""
+        options = read_data_options(self.recipe.data_options)
+        return chat_encoder(options, self.model.needed_tokenizer(), self.model.given_template)
 
     def still_to_come(self) -> "Run":
         """For estimates of a branch: return a run with only as many steps as come after its parent's."""
@@ -114,6 +133,8 @@ class Run:
         )
         # A second model is known by its content, and not by the name that the recipe gives it.
         settings = {key: value for key, value in objective_settings(recipe).items() if key not in recipe.other_models}
+        if recipe.scorer:  # The scorer's code is left out, so that a run goes on once that has been corrected.
+            settings |= {key: getattr(recipe, key) for key in SAMPLING_KEYS}
         objective = ObjectiveChoice(recipe.objective_name, as_stored(redact(settings)), objective_code(self.objective))
         return Identity(order, self.model.identity, updates, objective, self.start.kept)
 
@@ -188,7 +209,9 @@ class Run:
 
     @property
     def row_noun(self) -> str:
-        """What a row is called for the user. With `data`, each row is one example."""
+        """What a row is called for the user. With `data`, each row is one example, or one prompt."""
+        if self.recipe.scorer:
+            return "prompt"
         return "example" if self.packed else "row"
 
     @property
@@ -202,7 +225,8 @@ class Run:
                 rows = f"{min(sizes):,} to {rows}"
             return f"whole conversations or named groups, in {rows}"
         groups = f", in prefix groups of {order.group_size}" if order.group_size > 1 else ""
-        return counted(order.batch, self.row_noun) + groups
+        replies = f" with {self.recipe.num_generations} replies each" if self.recipe.scorer else ""
+        return counted(order.batch, self.row_noun) + replies + groups
 
     # What it needs of a device.
 
@@ -249,7 +273,8 @@ class Run:
 
     @property
     def workload(self) -> Workload:
-        return Workload(self.planner, self.demand, self.second_head)
+        # An online step's size is known only once it has been sampled.
+        return Workload(self.planner, None if self.recipe.scorer else self.demand, self.second_head)
 
     def memory_model(self, on_cpu: bool, kernels: tuple[str, ...] = (), generation: int = 0) -> MemoryModel:
         sizes = self.shape, self.recipe, self.layout, on_cpu, self.demand
@@ -259,7 +284,7 @@ class Run:
 
     def scores_bytes(self) -> int:
         """Return what the second model's scores take, for the rows that the run reaches."""
-        if not self.second_model:
+        if not self.second_model or self.recipe.scorer:
             return 0
         seen = self.per_epoch("targets") * self.schedule.steps / self.order.steps_per_epoch
         targets = np.minimum(seen, [dataset.targets.sum() for dataset in self.train]).sum()

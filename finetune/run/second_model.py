@@ -214,6 +214,7 @@ class Scores:
         return self._role not in dataset.index.complete_columns
 
     def _files_of(self, dataset: Dataset) -> ScoreFiles:
+        """Return the scores of a dataset. Their own `dataset` is that one as the second model reads it."""
         which = dataset.shards.state, dataset.use_mask
         if which not in self._files:
             run = self.run
@@ -224,7 +225,7 @@ class Scores:
             precision = precision_name(torch.bfloat16) if run.recipe.bf16 else False
             version = 1 if run.start.kept.knows_weights_by_sample and not run.recipe.bf16 else SCORES_VERSION
             name = digest([run.second_model_key, precision, *kind])
-            self._files[which] = ScoreFiles(dataset, self._store, name, version, width)
+            self._files[which] = ScoreFiles(run.as_second_model_reads(dataset), self._store, name, version, width)
         return self._files[which]
 
     def _missing(self, wanted: Wanted) -> list[tuple[int, list[int]]]:
@@ -260,7 +261,7 @@ class Scores:
     def _load(self) -> Learner:
         """Shard the second model over the student's ranks, and load its weights."""
         scoring = self._scoring
-        model = starting_model(self.run, f"as its {self._role}") if scoring.model is self.run.model else scoring.model
+        model = second_model_of(self.run)
         recipe = scoring.recipe.model_copy(update={"torch_compile": False})
         learner = Learner.build(model, recipe, self.student.world, scoring.layout, trains=False)
         learner.expect(Workload(scoring.planner))
@@ -294,7 +295,7 @@ class Scores:
 
     def _head(self) -> Head:
         """Return the second model's head, whole, on this rank's device."""
-        model = self._scoring.model
+        model = second_model_of(self.run)
         stock = empty_model(model.spec)
         empty = Head.of(stock, self.student.memory.loss_tile)
         name = next(name for name, parameter in stock.named_parameters() if parameter is empty.weight)
@@ -311,6 +312,14 @@ def starting_model(run: Run, purpose: str) -> Model:
             "been deleted. Restore it, or start a new stage from this run's checkpoint with init_from_checkpoint."
         )
     return run.model
+
+
+def second_model_of(run: Run) -> Model:
+    """Return the run's second model, and refuse if that is the starting model and its weights are gone."""
+    assert run.second_model and run.objective.second_model
+    if run.second_model is run.model:
+        return starting_model(run, f"as its {run.objective.second_model.role}")
+    return run.second_model
 
 
 def _batches(files: ScoreFiles, rows: list[int]) -> Iterator[list[int]]:

@@ -31,6 +31,8 @@ class StepSource(Protocol):
     has been ended early.
     """
 
+    metrics: dict[str, float]  # What the source has to say about the last step that it gave.
+
     @property
     def steps_per_epoch(self) -> int: ...
 
@@ -55,6 +57,7 @@ class ShardSteps:
     """The steps of a run on shards, each with its second model's scores."""
 
     def __init__(self, run: Run, scores: Scores | None, open_loader: Callable[[], DataLoader[Any]]) -> None:
+        self.metrics: dict[str, float] = {}
         self._run = run
         self._scores = scores
         self._open_loader = open_loader

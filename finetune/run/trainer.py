@@ -37,6 +37,7 @@ from finetune.run.checks import check_settings, check_tokenizer_of, check_weight
 from finetune.run.identity import refuse_changes
 from finetune.run.inputs import own_folder
 from finetune.run.loop import Loop, fire, mean_loss
+from finetune.run.online import OnlineSteps
 from finetune.run.profiling import Profiler
 from finetune.run.progress import Progress
 from finetune.run.records import mend_export, provenance_of
@@ -44,7 +45,7 @@ from finetune.run.resolve import open_datasets, resolve, suited_datasets
 from finetune.run.run import Run
 from finetune.run.script import Script
 from finetune.run.second_model import Scores, starting_model
-from finetune.run.steps import ShardSteps, make_loader
+from finetune.run.steps import ShardSteps, StepSource, make_loader
 from finetune.run.stopping import Stopper
 from finetune.run.validation import Samples, check_metric, metric_names, rows_to_score, validate
 from finetune.support.console import log, set_console
@@ -130,7 +131,8 @@ class Trainer(stock.StockTrainer):
         self._run = run
         self.recipe = run.recipe
         self._learner.expect(run.workload)
-        self._scores = Scores(run, self._learner) if run.second_model else None
+        self._online = OnlineSteps(run, self._learner, self._folder) if run.recipe.scorer else None
+        self._scores = Scores(run, self._learner) if run.second_model and not self._online else None
 
     # Training.
 
@@ -173,7 +175,7 @@ class Trainer(stock.StockTrainer):
                 else:
                     self._weights_step = None
                     self._has_outdated_weights = False
-                    source = ShardSteps(run, self._scores, self._open_loader)
+                    source: StepSource = self._online or ShardSteps(run, self._scores, self._open_loader)
                     self._loop = Loop(self, run, identity, learner, folder, source, self._stopper)
                     self._loop.train()
                     self._weights_step = self._loop.exported_step
@@ -252,6 +254,8 @@ class Trainer(stock.StockTrainer):
         if ignore_keys:
             raise UserError("evaluate's ignore_keys does not apply: validation gathers only the loss.")
         is_own_data = eval_dataset is None or eval_dataset is self.eval_dataset
+        if not is_own_data and self._online:
+            raise UserError("An online run validates on its own held-out prompts. Use `finetune generate` for others.")
         if not is_own_data and self.is_in_train and metric_key_prefix == "eval":
             raise UserError("In a run, eval_loss is that of its own validation data. Give another metric_key_prefix.")
         datasets = run.validation if is_own_data else _other_validation(run, eval_dataset)
@@ -265,9 +269,13 @@ class Trainer(stock.StockTrainer):
         self._script.guard.check_hooks()
         after_micro_batch = partial(fire, self, learner, "on_prediction_step")
         with learner.as_exported():
-            metrics = validate(run, learner, datasets, self._scores, metric_key_prefix, after_micro_batch)
+            if self._online:
+                metrics, replies = self._online.validate(metric_key_prefix)
+            else:
+                metrics = validate(run, learner, datasets, self._scores, metric_key_prefix, after_micro_batch)
+                replies = []
             if is_own_data:
-                self._samples.log(self.state.global_step, write=bool(self._loop))
+                self._samples.log(self.state.global_step, replies, write=bool(self._loop))
         if not math.isfinite(metrics[f"{metric_key_prefix}_loss"]):
             raise NotFinite(f"The validation loss at step {self.state.global_step} is not finite.")
         self.log(dict(metrics))
@@ -351,6 +359,8 @@ class Trainer(stock.StockTrainer):
 
     def get_train_dataloader(self) -> Any:
         """Return a loader whose every batch is one optimizer step, already planned for this rank."""
+        if self._online:
+            raise UserError("An online run samples each step when it comes, so it has no loader.")
         first = self._loop.position if self._loop else self.state.global_step
         return make_loader(self._run, self._learner.planner, self._learner.rank, first)
 

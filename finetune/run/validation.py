@@ -19,11 +19,12 @@ from finetune.data.records.prompts import read_prompts
 from finetune.data.records.record import Record
 from finetune.data.shards.mixture import Dataset
 from finetune.data.steps import plan_rows
-from finetune.engine.decoding.sampler import Request, Sampling
+from finetune.engine.decoding.sampler import Sampling
 from finetune.learner.learner import Learner
 from finetune.models.checkpoint.format import Checkpoint, checkpoint_path
 from finetune.run.run import Run
 from finetune.run.second_model import Scores, Wanted
+from finetune.sampling.episodes import Episode, Player
 from finetune.support.console import log
 from finetune.support.errors import UserError, nearest
 from finetune.support.files import read_lines, write_lines
@@ -153,6 +154,14 @@ def sample_records(recipe: Recipe) -> list[Record]:
     return records
 
 
+def sample_line(episode: Episode, backend: Any) -> dict[str, Any]:
+    """Return a reply as a line of `samples.jsonl`, without its step."""
+    prompt = episode.prompt
+    asked = prompt.history[-1]["content"] if prompt.history else backend.decode(prompt.ids[-_SHOWN:].tolist())
+    line = {"place": prompt.record.place, "prompt_end": asked[-_SHOWN:]}
+    return line | {"reply": episode.text, "finish_reason": episode.finish_reason}
+
+
 class Samples:
     """A few greedy replies at each validation, so that the user can read what the loss stands for."""
 
@@ -162,25 +171,23 @@ class Samples:
         records = sample_records(learner.recipe)
         self.prompts = read_prompts(records, Fields(), learner.chat_encoder) if records else []
 
-    def log(self, step: int, write: bool) -> None:
-        """Sample and print a reply to each prompt, and with `write` also store them. All ranks call this together."""
-        if not self.prompts:
-            return
+    def _greedy_lines(self) -> list[dict[str, Any]]:
         learner = self.learner
-        backend = learner.chat_encoder.backend
-        requests = [Request(prompt.ids, prompt.stop_ids.union(learner.source.stop_ids)) for prompt in self.prompts]
-        sampling = Sampling(
-            learner.recipe.sample_max_new_tokens, 0, 1, backend.get_vocab_size(), learner.source.stop_strings
-        )
-        lines = []
-        for prompt, reply in zip(self.prompts, learner.sample(requests, sampling), strict=True):
-            asked = prompt.history[-1]["content"] if prompt.history else backend.decode(prompt.ids.tolist())
-            text = reply.text(backend)
-            line = {"step": step, "place": prompt.record.place, "prompt_end": asked[-_SHOWN:]}
-            lines.append(line | {"reply": text, "finish_reason": reply.finish_reason})
-            log.info(f"step {step}  {asked[-60:]!r} -> {text[:_SHOWN]!r}")
-        if write:
-            learner.world.first(lambda: self._write(step, lines))
+        encoder = learner.chat_encoder
+        vocabulary = encoder.backend.get_vocab_size()
+        sampling = Sampling(learner.recipe.sample_max_new_tokens, 0, 1, vocabulary, learner.source.stop_strings)
+        player = Player(encoder, frozenset(learner.source.stop_ids))
+        episodes = learner.play([Episode(prompt) for prompt in self.prompts], player, sampling)
+        return [sample_line(episode, encoder.backend) for episode in episodes]
+
+    def log(self, step: int, others: list[dict[str, Any]], write: bool) -> None:
+        """Sample and print a reply to each prompt. With `write`, store those and the `others` of an online run."""
+        own = self._greedy_lines() if self.prompts else []
+        for line in own or others[:1]:
+            log.info(f"step {step}  {line['prompt_end'][-60:]!r} -> {line['reply'][:_SHOWN]!r}")
+        lines = [{"step": step} | line for line in (*own, *others)]
+        if write and lines:
+            self.learner.world.first(lambda: self._write(step, lines))
 
     def _write(self, step: int, lines: list[dict[str, Any]]) -> None:
         """Store a step's replies. A resumed run takes some steps again, so replies from this step on are dropped."""

@@ -27,6 +27,7 @@ _TRIES = 6
 _BACKOFF = 1.0  # The waits between tries double, and come to half a minute in all.
 _CONNECT_SECONDS = 10
 _REPLY_SECONDS = 3600
+_COMMAND_SECONDS = 600
 _REQUESTS_AT_ONCE = 8
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _STATUSES_OF_ONE_PROMPT = (400, 413, 422)
@@ -99,13 +100,15 @@ class Server:
     model: str
     sampling: Sampling
     backend: Any  # This is the tokenizer's backend.
+    at_once: int = _REQUESTS_AT_ONCE  # So many requests are in flight.
+    advice: str = f"Check the address, --server_model and {KEY_VARIABLE}."
 
     # Asking.
 
     def _send(self, method: str, endpoint: str, seconds: float, body: Any = None) -> requests.Response:
         parts = urlsplit(self.url)
         root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-        url = parts._replace(path=f"{root}/v1/{endpoint}").geturl()
+        url = parts._replace(path=f"{root}/{endpoint}").geturl()
         key = key_for(self.url)
         with requests.Session() as session:
             session.trust_env = False  # Otherwise a password from a netrc file would be sent too.
@@ -117,14 +120,14 @@ class Server:
 
     def _failure(self, cause: object) -> UserError:
         return UserError(
-            f"{redact(self.url)} gave no reply: {cause}\nCheck the address, --server_model and {KEY_VARIABLE}. "
-            "The replies so far are kept, and the same command carries on."
+            f"{redact(self.url)} gave no reply: {cause}\n{self.advice} "
+            "The work so far is kept, and the same command carries on."
         )
 
     def _post(self, body: dict[str, Any]) -> Any:
         """Send a request once, and return the parsed answer."""
         try:
-            response = self._send("POST", "completions", _REPLY_SECONDS, body)
+            response = self._send("POST", "v1/completions", _REPLY_SECONDS, body)
         except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
             raise _Passing(_short(first_line(error))) from None
         except requests.RequestException as error:
@@ -255,13 +258,36 @@ class Server:
             remember_secret(value)
             remember_secret(unquote(value))
 
+    def command(self, endpoint: str, body: dict[str, Any]) -> tuple[int, str]:
+        """Post to another of the server's endpoints, and return the status with the start of the answer."""
+        try:
+            response = self._send("POST", endpoint, _COMMAND_SECONDS, body)
+        except requests.RequestException as error:
+            raise self._failure(_short(first_line(error))) from None
+        return response.status_code, _short(response.text[: 10 * _LONGEST_ERROR])
+
+    def model_names(self) -> list[str] | None:
+        """Return the models that the server lists, or None. If the server is down, the first request says so."""
+        try:
+            return [str(entry["id"]) for entry in self._send("GET", "v1/models", _CONNECT_SECONDS).json()["data"]]
+        except (requests.RequestException, ValueError, LookupError, TypeError):
+            return None
+
+    def exact_replies(self, asked: list[Request]) -> list[Reply]:
+        """Return a reply to each request, with its tokens. Training and episodes cannot do with a reply's text."""
+        replies = {}
+        for number, answer in self.replies(asked, may_all_fail=False):
+            if isinstance(answer, Refused):
+                raise self._failure(answer)
+            if "ids" not in answer:
+                raise UserError(f"{redact(self.url)} does not list the tokens of its replies. Upgrade the server.")
+            replies[number] = Reply(answer["ids"], answer["logprobs"], answer["cut_off"], answer["has_end_token"])
+        return [replies[number] for number in range(len(asked))]
+
     def refuse_unlisted_adapter(self) -> None:
         """Some servers answer with the base model when they do not know an adapter's name."""
-        try:
-            names = [str(entry["id"]) for entry in self._send("GET", "models", _CONNECT_SECONDS).json()["data"]]
-        except (requests.RequestException, ValueError, LookupError, TypeError):
-            return  # The server lists no models. If it is down, the first request says so.
-        if self.model not in names:
+        names = self.model_names()
+        if names is not None and self.model not in names:
             raise UserError(
                 f"{self.model} is an adapter, and the server lists only {_short(', '.join(names))}, so its base model "
                 "might answer. Give the server's name for the adapter as --server_model. SGLang's is BASE:ADAPTER."
@@ -286,7 +312,7 @@ class Server:
                 except Exception as error:  # The main thread raises it, unless it is a refusal.
                     outcomes.put((number, error))
 
-        for _ in range(_REQUESTS_AT_ONCE):  # They are daemons, so that a slow request never keeps the command alive.
+        for _ in range(self.at_once):  # They are daemons, so that a slow request never keeps the command alive.
             threading.Thread(target=work, daemon=True).start()
         refused_prompts: set[int] = set()
         has_answered = False

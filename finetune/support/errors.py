@@ -45,3 +45,7 @@ def first_line(error: BaseException) -> str:
 
 class NotFinite(RunError):
     """A loss, a gradient or a weight is NaN or infinite. All ranks raise this together."""
+
+
+class OutsideFailure(UserError):
+    """A scorer or a server has failed. All ranks raise this together, so the run can save before it stops."""

@@ -9,6 +9,7 @@ Three forms are understood:
 """
 
 import contextlib
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ _SAMPLE_ARGUMENTS = {"key1": 1111, "key2": 2222}
 _SAMPLE_PATTERN = rf"(.*){_SAMPLE_NAME}(.*?)key1(.*?)1111(.*?)key2.*?2222(.*)"
 _LAST_TAG_OR_WORD = r"<[^<\n]*$|\[?[^\s<\[]*$"
 _WORD = r"[\w.\-]+"
+# A tag such as Llama's <|python_tag|> may come first.
+_BARE_JSON_CALL = r"""(?s)\s*(<[^<>\s]+>\s*)?\{.*["']name["']"""
 
 
 def reply_text(chat: Conversation, turn: int, encoder: ChatEncoder) -> str:
@@ -69,8 +72,8 @@ def same_json(a: Any, b: Any) -> bool:
     return bool(a == b and isinstance(a, bool) == isinstance(b, bool))
 
 
-def _spell_sample_call(encoder: ChatEncoder) -> str:
-    """Return the sample call as the template spells it, or an empty text if the template cannot."""
+def _chat_with_sample_call(encoder: ChatEncoder) -> Conversation | None:
+    """Return a question and the sample call, in a form that the template shows, or None if there is no such form."""
     properties = {key: {"type": "integer", "description": "a"} for key in _SAMPLE_ARGUMENTS}
     parameters = {"type": "object", "properties": properties, "required": []}
     tool = {"type": "function", "function": {"name": _SAMPLE_NAME, "description": "a", "parameters": parameters}}
@@ -79,11 +82,19 @@ def _spell_sample_call(encoder: ChatEncoder) -> str:
         {"role": "user", "content": "a"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]
-    text = ""
-    for tools in (None, [tool]):  # Some templates cannot show tools, and some show no call without them.
+    for tools in ([tool], None):  # Some templates show no call without tools, and some cannot show tools.
         with contextlib.suppress(BadRecord):
-            text = after_thinking(reply_text(Conversation(turns, tools), 1, encoder))
-    return text
+            chat = Conversation(turns, tools)
+            encoder.encode(chat)
+            return chat
+    return None
+
+
+@functools.lru_cache(1)
+def sample_call_ending(encoder: ChatEncoder) -> frozenset[int]:
+    """Return the token with which the template ends a call. It may be another one than ends an answer."""
+    chat = _chat_with_sample_call(encoder)
+    return encoder.encode(chat)[-1].stop_ids if chat else frozenset()
 
 
 @dataclass(frozen=True)
@@ -104,7 +115,8 @@ class CallReader:
     @staticmethod
     def of(encoder: ChatEncoder) -> "CallReader | None":
         """Return a reader for the encoder's template, or None if that template's calls cannot be understood."""
-        text = _spell_sample_call(encoder)
+        chat = _chat_with_sample_call(encoder)
+        text = after_thinking(reply_text(chat, 1, encoder)) if chat else ""
         match = re.search(_SAMPLE_PATTERN, text, re.DOTALL)
         if not match:
             return None
@@ -164,6 +176,13 @@ class CallReader:
         else:
             pattern = "^"
         return re.compile(pattern).search(text, offset)
+
+    def is_tried_in(self, reply: str) -> bool:
+        """Return whether a reply sets out to call a tool. Without an opener, a mere brace in an answer does not."""
+        text = after_thinking(reply)
+        if self.opener:
+            return self.opener in text
+        return bool(re.match(_BARE_JSON_CALL, text)) if self.name_is_json else bool(self.read(text))
 
     def read(self, reply: str) -> list[Call] | None:
         """Return the calls in a reply, or None if a call is begun and does not parse."""

@@ -18,12 +18,15 @@ from typing import Any
 
 import xxhash
 
+from finetune.data.records.calls import sample_call_ending
 from finetune.data.records.conversations import Conversation
 from finetune.data.records.fields import Fields, listed
 from finetune.data.records.forms import conversations_of, examples_of
 from finetune.data.records.keeping import Keeping, required, temperature_of
+from finetune.data.records.prompts import prompt_of, unanswered_conversations
 from finetune.data.records.record import BadRecord, NoPair, Record
-from finetune.data.records.tokenized import CHECKSUM
+from finetune.data.records.teacher import with_teacher_prompt
+from finetune.data.records.tokenized import CHECKSUM, SAMPLED_TURNS
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.support.errors import UserError
 from finetune.support.host import when_orphaned
@@ -93,7 +96,7 @@ def _prompt_of(value: Any, chats: list[Conversation], first: Example) -> int | N
         return name_of_prompt(chats[0].messages[: chats[0].trained_turns[0]])
     if isinstance(value, dict) and CHECKSUM in value and "messages" in value:
         # A line of `generate` may have its tokens or only its text, and both must get the same name.
-        return name_of_prompt(listed(value["messages"], "'messages'")[:-1])
+        return name_of_prompt(listed(value["messages"], "'messages'")[: -int(value.get(SAMPLED_TURNS) or 1)])
     return None if first.is_plain else xxhash.xxh3_64_intdigest(first.ids[: first.mask.argmax()].tobytes())
 
 
@@ -101,6 +104,13 @@ def _instruction_fraction(chat: Conversation) -> float:
     """Return the fraction of a chat's text that is system text and tools."""
     system_turns = [message for message in chat.messages if message["role"] == "system"]
     return text_size([chat.tools, system_turns]) / max(1, text_size([chat.tools, chat.messages]))
+
+
+def _about_the_chat(outcome: Outcome, chats: list[Conversation]) -> Outcome:
+    if not chats:
+        return outcome
+    chat = chats[0]
+    return replace(outcome, is_chat=chat.text is None, instructions=_instruction_fraction(chat), document=chat.document)
 
 
 @dataclass(frozen=True)
@@ -113,6 +123,7 @@ class Encoder:
     too_long: str  # The value of --too_long says what happens to a record of more than `max_length` tokens.
     group_by: str | None = None
     keeping: Keeping = field(default_factory=Keeping)
+    asks: bool = False  # If True, each record is a prompt of an online run, and needs no answer.
 
     def _group(self, record: Record) -> str | None:
         return group_of(record.value, self.group_by) if self.group_by else None
@@ -127,7 +138,7 @@ class Encoder:
         if self.too_long in ("error", "drop"):
             return replace(whole, examples=[], too_long=longest, is_chat=not is_plain)
         if any(example.columns for example in whole.examples) or whole.reward is not None:
-            problem = f"it has {longest:,} tokens, and what has a rating is never cut. Use --too_long drop"
+            problem = f"it has {longest:,} tokens, and a record of its kind is never cut. Use --too_long drop"
             return replace(whole, examples=[], problem=problem)
         if self.too_long == "split":
             if not is_plain:
@@ -159,9 +170,18 @@ class Encoder:
             examples += [replace(example, columns={"chosen": False}) for example in rejected]
         if keeping.keep or keeping.is_for_rollouts:
             examples = keeping.with_columns(record.value, examples, is_tokens=not chats)
-        return examples
+        return with_teacher_prompt(record.value, chats, examples, self.fields, self.chat)
+
+    def _outcome_of_prompt(self, record: Record) -> Outcome:
+        example = prompt_of(record, self.fields, self.chat).as_example()
+        if "tools" in self.fields.options:
+            example = replace(example, stop_ids=example.stop_ids | sample_call_ending(self.chat))
+        whole = Outcome([example], group=self._group(record))
+        return self._fitted(_about_the_chat(whole, unanswered_conversations(record.value, self.fields)))
 
     def _outcome(self, record: Record) -> Outcome:
+        if self.asks:
+            return self._outcome_of_prompt(record)
         reward = self.keeping.reward_of(record.value)
         min_reward = self.keeping.min_reward
         if reward is not None and min_reward is not None and reward < min_reward:
@@ -169,9 +189,7 @@ class Encoder:
         chats = conversations_of(record.value, self.fields)
         examples = self._examples(record, chats)
         whole = Outcome(examples, group=self._group(record), reward=reward if self.keeping.is_for_rollouts else None)
-        if chats:
-            whole = replace(whole, is_chat=chats[0].text is None, instructions=_instruction_fraction(chats[0]))
-            whole = replace(whole, document=chats[0].document)
+        whole = _about_the_chat(whole, chats)
         if whole.reward is not None:
             whole = replace(whole, prompt=_prompt_of(record.value, chats, examples[0]))
         if "sampler" in examples[0].columns:
@@ -198,11 +216,11 @@ class Encoder:
             return self._refused(record, str(error))
 
 
-def problem_of_form(record: Record, fields: Fields) -> str | None:
+def problem_of_form(record: Record, fields: Fields, is_prompt: bool = False) -> str | None:
     """Return what is wrong with a record under any tokenizer, or None."""
     try:
         if not record.problem:
-            conversations_of(record.value, fields)
+            (unanswered_conversations if is_prompt else conversations_of)(record.value, fields)
     except NoPair:
         return None
     except BadRecord as error:

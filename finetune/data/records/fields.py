@@ -16,6 +16,7 @@ CHATS = ("messages", "conversations", "conversation", "contents")
 PROMPTS = ("prompt", "instruction", "question")
 COMPLETIONS = ("completion", "output", "response", "answer")
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+TEACHER_PROMPT = "teacher_prompt"
 _API_NAMES = (
     "function_call", "function_response", "function_declarations", "tool_use", "tool_use_id", "tool_result",
     "tool_spec", "reasoning_text", "input_schema", "finish_reason", "stop_reason",
@@ -25,7 +26,7 @@ ITEMS = ("reasoning", "function_call", "function_call_output")
 # Files also spell these names in camel case or with spaces, so they are looked up by their letters alone.
 _COMPOUNDS = {
     name.replace("_", ""): name
-    for name in (*SYSTEMS, "tool_calls", "tool_call_id", "reasoning_content", "input_ids", *_API_NAMES)
+    for name in (*SYSTEMS, "tool_calls", "tool_call_id", "reasoning_content", "input_ids", TEACHER_PROMPT, *_API_NAMES)
 }
 # These patterns are numbers whose digits are set in groups of three.
 _COMMAS_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
@@ -70,6 +71,7 @@ class Fields:
     is_rated: bool = False
     documents: str | None = None  # Records name files in this folder.
     document_field: str | None = None
+    documents_for: str | None = None  # With "teacher", the student does not read the document.
     group_by: str | None = None
 
     def named(self) -> dict[str, str]:
@@ -92,6 +94,7 @@ class Fields:
         merged = replace(merged, is_rated=bool(stored.get("is_rated")), group_by=stored.get("group_by"))
         merged = replace(merged, documents=self.documents or stored.get("documents"))
         merged = replace(merged, document_field=self.document_field or stored.get("document_field"))
+        merged = replace(merged, documents_for=self.documents_for or stored.get("documents_for"))
         if stored.get("sides") and not (self.sides or self.completion or self.messages or self.text):
             merged = replace(merged, sides=Sides(**stored["sides"]))
         return merged

@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.data.records.conversations import Conversation, to_conversation
 from finetune.data.records.documents import take_document, with_document
-from finetune.data.records.fields import Fields, take_path
+from finetune.data.records.fields import TEACHER_PROMPT, Fields, normal_name, take_path
 from finetune.data.records.pairs import common_length, read_pair
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokenized import is_sampled, is_tokenized, read_tokenized
@@ -15,7 +15,9 @@ from finetune.data.records.tokens import ChatEncoder, Example
 
 
 def _without_kept(value: Any, fields: Fields) -> Any:
-    for path in fields.kept:
+    """Leave out the fields that become columns, and so are no part of the conversation."""
+    has_teacher_prompt = isinstance(value, dict) and TEACHER_PROMPT in map(normal_name, value)
+    for path in (*fields.kept, TEACHER_PROMPT) if has_teacher_prompt else fields.kept:
         _, value = take_path(value, path)
     return value
 
@@ -32,7 +34,9 @@ def conversations_of(value: Any, fields: Fields) -> list[Conversation]:
             raise BadRecord("it is tokens already, so no document can go into it. Remove --documents")
         return []
     chats = chats or [to_conversation(rest, fields)]
-    return [with_document(chat, document) for chat in chats] if document else chats
+    if not document or fields.documents_for == "teacher":
+        return chats
+    return [with_document(chat, document) for chat in chats]
 
 
 def examples_of(value: Any, chats: list[Conversation], fields: Fields, encoder: ChatEncoder) -> list[list[Example]]:

@@ -11,11 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from finetune.data.records.fields import AMBIGUOUS_NUMBER, as_number, has_digit_groups, is_empty, parsed, take_path
+from finetune.data.records.fields import (
+    AMBIGUOUS_NUMBER,
+    TEACHER_PROMPT,
+    as_number,
+    has_digit_groups,
+    is_empty,
+    parsed,
+    take_path,
+)
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokens import Example
 
-OUR_COLUMNS = ("pair", "chosen", "advantage", "sampler", "reference", "teacher")
+# A prompt of an online run has these two columns: its record as JSON, and where in the user's files that record is.
+ASKED = "asked"
+PLACE = "asked_at"
+OUR_COLUMNS = ("pair", "chosen", "advantage", "sampler", "reference", "teacher", TEACHER_PROMPT, ASKED, PLACE)
 SAMPLING_TEMPERATURE = "sampling_temperature"
 _LOGPROBS = "logprobs"
 _MIN_LOGPROB = -100  # No token this unlikely is ever sampled. Servers write -9999 for one that was ruled out.

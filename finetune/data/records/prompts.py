@@ -4,8 +4,9 @@ A record need not have an answer. A chat that ends in one is answered again from
 becomes the reference. A `prompt` that ends in the start of an answer is continued from there. Plain text is continued.
 """
 
+import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,17 @@ from finetune.data.records.accounting import is_about_the_answer, rates_the_answ
 from finetune.data.records.conversations import ENDINGS, Conversation
 from finetune.data.records.fields import CHATS, Fields, normal_name
 from finetune.data.records.forms import conversations_of, examples_of
-from finetune.data.records.keeping import SAMPLING_TEMPERATURE
+from finetune.data.records.keeping import ASKED, PLACE, SAMPLING_TEMPERATURE
 from finetune.data.records.pairs import USUAL_SIDES
 from finetune.data.records.record import BadRecord, EmptyAnswer, NoAnswer, Record, refusal_of
-from finetune.data.records.tokenized import CHECKSUM, checksum, may_mark_targets
-from finetune.data.records.tokens import ChatEncoder
+from finetune.data.records.tokenized import CHECKSUM, SAMPLED_TURNS, checksum, may_mark_targets
+from finetune.data.records.tokens import ChatEncoder, Example
 
 _PLACEHOLDER = {"role": "assistant", "content": "(no answer)"}  # This stands in for an answer that is still to come.
 # A new reply makes these fields of a record out of date.
 _OF_PAIRS = [name for sides in USUAL_SIDES for name in (sides.first, sides.second)]
 _STALE = (*CHATS, *_OF_PAIRS, *ENDINGS, "input_ids", "attention_mask", "position_ids", SAMPLING_TEMPERATURE)
+_STALE += (SAMPLED_TURNS,)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ class Prompt:
     history: list[dict[str, Any]] | None = None  # If the record is a chat, these are the turns before the answer.
     reference: Any = None  # This is the answer that the record had, if any.
     opening: str = ""  # The prompt ends in this start of the answer.
+    tools: list[Any] | None = None  # The prompt shows these schemas.
+    options: dict[str, Any] = field(default_factory=dict)  # The template was given these variables.
+
+    def as_example(self) -> Example:
+        """Return the prompt as an online run packs it: with one stand-in for a reply, and with its record."""
+        ids = np.r_[self.ids, 0].astype(np.int32)
+        asked = {"record": self.record.value, "tools": self.tools, "options": self.options}
+        columns = {ASKED: json.dumps(asked, default=str), PLACE: self.record.place}
+        return Example(ids, np.arange(len(ids)) == len(self.ids), self.stop_ids, columns=columns)
 
     def _lasting_fields(self) -> dict[str, Any]:
         """Return the record's fields. Those that describe its old answer are dropped, or get another name."""
@@ -52,8 +63,10 @@ class Prompt:
                 lasting[key] = value
         return lasting
 
-    def with_reply(self, text: str, finish_reason: str, tokens: dict[str, Any], encoder: ChatEncoder) -> dict[str, Any]:
-        """Return the record with the model's reply in place of its old answer.
+    def with_reply(
+        self, turns: list[dict[str, Any]], finish_reason: str, tokens: dict[str, Any], encoder: ChatEncoder
+    ) -> dict[str, Any]:
+        """Return the record with the model's reply in place of its old answer. An episode has several `turns`.
 
         `tokens` is empty, or has the sample's `input_ids` and the fields that go with them.
         """
@@ -61,9 +74,14 @@ class Prompt:
         if self.reference:
             line.setdefault("reference", self.reference)
         if self.history is None:
-            line["completion"] = text
+            line["completion"] = turns[-1]["content"]
         else:
-            line["messages"] = [*self.history, {"role": "assistant", "content": self.opening + text}]
+            first, *later = turns
+            line["messages"] = [*self.history, first | {"content": self.opening + first["content"]}, *later]
+            if later:
+                line[SAMPLED_TURNS] = len(turns)
+            if self.tools:
+                line.setdefault("tools", self.tools)
             if not tokens:  # Such a line is packed from its text, and only the new reply may be trained.
                 for number, turn in enumerate(self.history):
                     line["messages"][number] = turn | {"weight": 0} if turn["role"] == "assistant" else turn
@@ -106,7 +124,9 @@ def _prompt_of_chat(record: Record, chat: Conversation, encoder: ChatEncoder) ->
     else:
         reference = answer["content"].removeprefix(opening)
     turns = [chat.extras.get(number, {}) | message for number, message in enumerate(history)]
-    return Prompt(record, encoder.prompt(asked, turn), example.stop_ids, turns, reference, opening)
+    return Prompt(
+        record, encoder.prompt(asked, turn), example.stop_ids, turns, reference, opening, chat.tools, chat.options
+    )
 
 
 def _fields_about_answer(value: Any) -> set[str]:
@@ -117,14 +137,21 @@ def _fields_about_answer(value: Any) -> set[str]:
     return {name for name in map(normal_name, value) if is_about_the_answer(name) and name not in still_read}
 
 
-def _prompt(record: Record, fields: Fields, encoder: ChatEncoder) -> Prompt:
+def unanswered_conversations(value: Any, fields: Fields) -> list[Conversation]:
+    """Read a record that need not have an answer. The list is empty if the record is tokens."""
+    return _conversations(value, replace(fields, ignored=fields.ignored | _fields_about_answer(value)))
+
+
+def prompt_of(record: Record, fields: Fields, encoder: ChatEncoder) -> Prompt:
     if record.problem:
         raise BadRecord(record.problem)
-    fields = replace(fields, ignored=fields.ignored | _fields_about_answer(record.value))
-    chats = _conversations(record.value, fields)
+    chats = unanswered_conversations(record.value, fields)
     if chats and chats[0].text is None:
         return _prompt_of_chat(record, chats[0], encoder)
 
+    if "tools" in fields.options:
+        raise BadRecord("it is no chat, so it cannot show the tools. Give it as a question or as turns")
+    fields = replace(fields, ignored=fields.ignored | _fields_about_answer(record.value))
     first_side = examples_of(record.value, chats, fields, encoder)[0]
     example = first_side[-1]
     ids = example.ids
@@ -143,7 +170,7 @@ def read_prompts(records: Iterable[Record], fields: Fields, encoder: ChatEncoder
     prompts = []
     for record in records:
         try:
-            prompts.append(_prompt(record, fields, encoder))
+            prompts.append(prompt_of(record, fields, encoder))
         except BadRecord as error:
             raise refusal_of(record, str(error)) from None
     return prompts

@@ -181,6 +181,17 @@ class Replies:
             return Reply(prompt, body, ends=False, rest="")
         return Reply(prompt, body + ending, ends=True, rest=rest)
 
+    def after(self, turn: int) -> str:
+        """Return the text from the token that ends a turn, through all later turns, to the generation prompt's end."""
+        text, places = unmark(self.whole.render(self.whole.marked.messages, prompt=True))
+        tail = text[max(self._offsets(turn, places), default=len(text)) :]
+        control = self.template.control
+        endings = {*self.template.endings, *control.findall(self.reply(turn).text)[-1:]}
+        for token in control.finditer(tail):
+            if token[0] in endings:
+                return tail[token.start() :]
+        raise BadRecord("the chat template shows no token that ends a reply before a later turn")
+
     def trained_spans(self, turn: int, reply: Reply) -> list[Span]:
         """Return the stretches of a reply that are targets. That is all of it, unless some of its entries are masked.
 

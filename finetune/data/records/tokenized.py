@@ -19,6 +19,7 @@ from finetune.support.files import digest
 
 _FROM_THE_TOKENIZER = ("token_type_ids", "special_tokens_mask", "word_ids")
 CHECKSUM = "sampled_as"  # `finetune generate` writes this field into its lines.
+SAMPLED_TURNS = "sampled_turns"  # In a line of an episode with tools, this many messages follow the prompt.
 SAMPLED_VERSION = 2
 _CHECKSUM_TOKENS = 256  # The checksum covers this many of the last tokens.
 _PROMPT_LENGTH = re.compile(r"(prompt|source|context)_len(gth)?|(response|answer|completion)_start\w*")
@@ -155,7 +156,7 @@ def read_tokenized(value: Any, fields: Fields, encoder: ChatEncoder, was_sampled
     unread = record
     if was_sampled:
         _check_unedited(record, ids, encoder)
-        unused -= {"messages", "completion", "logprobs"}
+        unused -= {"messages", "completion", "logprobs", SAMPLED_TURNS}
         # Only the sample's ratings may still matter. Other fields were part of the prompt, so the tokens have them.
         unread = {name: item for name, item in record.items() if rates_the_answer(name) and "reference" not in name}
     _check_unread(unread, fields)

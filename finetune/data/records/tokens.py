@@ -314,6 +314,13 @@ class ChatEncoder:
             text = (reply.prompt + reply.text)[:first_target].replace(_NOTHING, "")
         return tokenize(self._backend_for(text), text)[:, 0].copy()
 
+    def after_answer(self, chat: Conversation, turn: int) -> np.ndarray:
+        """Return the ids from the token that ends an answer, through the later turns, to the next reply's start."""
+        rendering = Rendering(self.template(bool(chat.tools)), self._guarded(chat))
+        rendering.check_context()
+        text = Replies(rendering).after(turn)
+        return tokenize(self._backend_for(text), text)[:, 0].copy()
+
     def cut_middle(self, example: Example, limit: int) -> Example | None:
         """Fit an example into `limit` tokens by removing the middle of its longest stretch of prompt text.
 

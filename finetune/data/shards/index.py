@@ -20,6 +20,7 @@ from tqdm import tqdm
 from finetune.batching.order import members
 from finetune.batching.trees import common_length, sort_documents
 from finetune.data.groups import find_groups, groups_by_tokens, is_named
+from finetune.data.records.keeping import PLACE
 from finetune.data.shards.reader import Shards
 from finetune.support.errors import UserError
 from finetune.support.store import KeyedStore
@@ -135,7 +136,8 @@ def scan(shards: Shards, progress: bool = True, groups_by_tokens_alone: bool = F
             document_facts.extend((number, len(ids), int(np.count_nonzero(targets)), int(targets.argmax()), unit))
         for columns in row.columns:
             column_counts.update(columns.keys())
-            plain_columns = {name: np.asarray(columns[name]).tolist() for name in sorted(columns)}
+            content = sorted(columns.keys() - {PLACE})  # A user's files may move.
+            plain_columns = {name: np.asarray(columns[name]).tolist() for name in content}
             fingerprint.update(repr(plain_columns).encode())
     if not document_facts:
         raise UserError(f"Every row of {shards.location} is empty. Write the dataset again.")

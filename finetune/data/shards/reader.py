@@ -26,8 +26,8 @@ from finetune.support.files import check_version, digest, hash_file, read_json
 from finetune.support.store import KeyedStore, existing
 
 FORMAT = "long-finetune/shards"
-# Version 2 added the units, and version 3 the records' columns. Shards without such columns are written as version 2.
-FORMAT_VERSION = 3
+# Version 2 added the units, version 3 the records' columns, and version 4 the column of a teacher's prompt.
+FORMAT_VERSION = 4
 _HASHES = {name: getattr(xxhash, name) for name in xxhash.algorithms_available}
 _HASHES |= {name: getattr(hashlib, name) for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
 

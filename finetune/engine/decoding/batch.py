@@ -30,6 +30,7 @@ from finetune.support.devices import to_device
 
 _SHORTEST_STRETCH = 4096  # The opening is not divided into stretches of fewer keys than this.
 _MOST_STRETCHES = 32
+STATE_NAMES = ("conv_states", "recurrent_states")  # A recurrent layer's cache has its tensors under these names.
 _NO_WINDOW = 2**31  # A window of this many keys reaches all of them.
 
 
@@ -64,6 +65,7 @@ class Tail:
     length: int
     keys: dict[Any, Keys]  # The tail's keys in each attention module.
     states: dict[int, Any]  # Each recurrent layer's state at the prompt's end, by the layer's number.
+    in_cache: dict[int, Keys]  # If the reply is to be continued, this has the tail's keys in each layer of the cache.
 
 
 @functools.cache
@@ -82,7 +84,7 @@ def _stacked(tails: list[Keys]) -> Keys:
 def _joined(states: list[Any]) -> Any:
     """Join one recurrent layer's caches, one for each sequence, into that layer's cache for the batch."""
     joined = copy.deepcopy(states[0])
-    for name in ("conv_states", "recurrent_states"):
+    for name in STATE_NAMES:
         tensors = getattr(joined, name)
         for number in tensors:
             tensors[number] = torch.cat([getattr(state, name)[number] for state in states])
@@ -128,6 +130,7 @@ class Batch:
         self.cache = cache
         self.steps = 0  # How many generated tokens each sequence has been given.
         self.shared = shared
+        self.in_cache = [tail.in_cache for tail in tails]
         self.tails = {module: _stacked([tail.keys[module] for tail in tails]) for module in shared}
         self.device = next(iter(shared.values())).keys.device
         self.lengths = to_device([tail.length for tail in tails], self.device)
@@ -145,6 +148,7 @@ class Batch:
         """Keep only the given sequences, once the other replies have ended."""
         kept = to_device(sequences, self.device)
         self.lengths = self.lengths[kept]
+        self.in_cache = [self.in_cache[sequence] for sequence in sequences]
         for module, tails in self.tails.items():
             self.tails[module] = Keys(tails.keys[kept], tails.values[kept], tails.window)
         self.cache.reorder_cache(kept)

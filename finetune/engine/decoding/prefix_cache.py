@@ -3,6 +3,8 @@
 Two kinds of layer cannot be rewound to just any place. A recurrent layer has only its state, so that is remembered
 after each of the last few blocks of tokens. A layer with a window holds the keys of that window and of a margin: from a
 little before the place where the examples have parted so far. To rewind any further, the book is read again.
+
+With `keeps_replies`, each finished reply leaves a `Continuation`, from which a prompt of the next call may go on.
 """
 
 import collections
@@ -23,6 +25,7 @@ from finetune.batching.trees import common_length
 from finetune.data.records.tokens import Example
 from finetune.engine.decoding.attention import decoding_attention
 from finetune.engine.decoding.batch import Batch, Keys, Tail
+from finetune.engine.decoding.continuation import Continuation, held_keys, seen_by_next_token, state_of
 from finetune.engine.decoding.keys import KeyLayer
 from finetune.engine.head import Head
 from finetune.engine.layers.experts import route_stock_experts
@@ -62,6 +65,9 @@ class PrefixCache:
         self.head = Head.of(model, _TOKENS_READ_AT_ONCE)
         self.device = self.head.weight.device
         self.tokens_read = 0
+        self.keeps_replies = False
+        self.kept_replies: list[Continuation] = []
+        self._continuable: list[Continuation] = []  # The call before this one has left these.
         # Newer versions of transformers have renamed the cache's argument.
         is_renamed = "cache" in inspect.signature(type(body_of(model)).forward).parameters
         self.cache_name = "cache" if is_renamed else "past_key_values"
@@ -183,7 +189,41 @@ class PrefixCache:
         length = len(self.cached) - opening
         keys = {module: seen.split_before_last(length)[1].clone() for module, seen in self.keys.items()}
         states = self.snapshots[-1][1] if self.recurrent else {}
-        return Tail(length, keys, states)
+        in_cache = {}
+        for number, held in held_keys(self.cache).items() if self.keeps_replies else ():
+            in_cache[number] = (held[-held.window :] if held.window else held[opening:]).clone()
+        return Tail(length, keys, states, in_cache)
+
+    def next_call(self) -> None:
+        """Offer the replies that have been kept so far to the coming prompts, and forget any older ones."""
+        self._continuable = self.kept_replies
+        self.kept_replies = []
+
+    def _go_on_from_a_reply(self, ids: np.ndarray) -> None:
+        """Bring the cache to the end of an earlier reply, if the flagged `ids` go on from one."""
+        earlier = next((each for each in self._continuable if each.opens(ids)), None)
+        if earlier and len(earlier.ids) > common_length(self.cached, ids):
+            self._clear()
+            earlier.restore(self.cache)
+            self.cached = earlier.ids
+            if self.recurrent:
+                self._take_snapshot()
+
+    def keep_reply(self, prompt: np.ndarray, reply: list[int], batch: Batch, sequence: int) -> None:
+        """Keep what has been read of a reply that has just ended. `sequence` is its present place in the batch."""
+        flagged_prompt = self.flagged(prompt)
+        read = np.array(reply[:-1], np.int32)
+        ids = np.r_[flagged_prompt, ~read if flagged_prompt[-1] < 0 else read]
+        of_last_prompt = held_keys(self.cache)
+        generated = held_keys(batch.cache, sequence)
+        keys = {}
+        for number, tail in batch.in_cache[sequence].items():
+            stretches = [tail] if tail.window else [of_last_prompt[number][: batch.opening], tail]
+            if number in generated:
+                stretches = seen_by_next_token([*stretches, generated[number].clone()])
+            keys[number] = stretches
+        states = {number: state_of(batch.cache.layers[number], sequence) for number in self.recurrent}
+        self.kept_replies.append(Continuation(ids, keys, states))
 
     def _opening_keys(self, opening: int, windowed: bool) -> dict[Any, Keys]:
         """Return the opening's keys that the next token can see, in the layers with a window or in those without."""
@@ -209,6 +249,7 @@ class PrefixCache:
                 states.append(states[-1])
                 tails.append(tails[-1])
             else:
+                self._go_on_from_a_reply(ids)
                 states.append(self._states(ids, len(ids) - 1))
                 tails.append(self._tail(opening))
             if index == shortest:  # No other prompt's window reaches further back into the opening.

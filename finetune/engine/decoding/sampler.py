@@ -67,14 +67,6 @@ class Reply:
     def finish_reason(self) -> str:
         return "length" if self.cut_off else "stop"
 
-    def after(self, prompt: np.ndarray) -> dict[str, list[Any]]:
-        """Return the prompt and this reply as a token record, in which the reply's tokens are the targets."""
-        return {
-            "input_ids": prompt.tolist() + self.ids,
-            "mask": [0] * len(prompt) + [1] * len(self.ids),
-            "logprobs": [0] * len(prompt) + self.logprobs,
-        }
-
 
 def not_a_number() -> UserError:
     return UserError(
@@ -123,7 +115,7 @@ class Sampler:
         numbers = sorted(range(len(requests)), key=lambda number: places[id(requests[number].prompt)])
         return [(number, prompts[id(requests[number].prompt)]) for number in numbers]
 
-    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+    def batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
         """Yield the requests' numbers in batches. A batch takes as many neighbours in the prompts' order as fit."""
         most_sequences = _MOST_SEQUENCES if self.cache.batches else 1
         batch: list[int] = []
@@ -165,7 +157,7 @@ class Sampler:
             if not all(map(math.isfinite, logprobs)):
                 raise not_a_number()
             tokens = self.agree([int(token) for token in local_tokens])
-            for number, token, logprob in zip(unfinished, tokens, logprobs, strict=True):
+            for sequence, (number, token, logprob) in enumerate(zip(unfinished, tokens, logprobs, strict=True)):
                 reply = replies[number]
                 reply.ids.append(token)
                 reply.logprobs.append(logprob)
@@ -173,6 +165,9 @@ class Sampler:
                 if reply.cut_off and self.sampling.ends_in_stop_string(reply.ids, self.backend):
                     reply.cut_off = False
                     reply.has_end_token = False
+                has_ended = not reply.cut_off or len(reply.ids) == self.sampling.max_new_tokens
+                if has_ended and batch and self.cache.keeps_replies:
+                    self.cache.keep_reply(requests[number].prompt, reply.ids, batch, sequence)
                 if self.on_token:
                     self.on_token(reply)
             kept = np.flatnonzero([replies[number].cut_off for number in unfinished])
@@ -191,7 +186,8 @@ class Sampler:
 
         `before` is called with each request's number, just before that request's prompt is read.
         """
-        for numbers in self._batches(requests):
+        self.cache.next_call()
+        for numbers in self.batches(requests):
 
             def before_prompt(index: int, numbers: list[int] = numbers) -> None:
                 before(numbers[index])

@@ -75,6 +75,12 @@ def keep_gathered(decoder: Decoder, keep: bool) -> None:
             unit.set_reshard_after_forward(_reshards(layer, decoder, keep), recurse=False)
 
 
+def gather_all(decoder: Decoder) -> None:
+    """Gather every unit's weights now. Under `keep_gathered`, no forward then needs another rank's shards."""
+    for unit in _all_units(decoder):
+        unit.unshard()
+
+
 def _retype(model: torch.nn.Module, old: torch.dtype, new: torch.dtype) -> None:
     """Give the type `new` to all parameters of type `old`. Those are frozen, and on the meta device with no values."""
     for owner in model.modules():

@@ -34,7 +34,7 @@ def render_page(ranking: Ranking) -> str:
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     templates.filters |= {"plain": _plain, "grid": length_by_depth}
     template = templates.from_string(Path(__file__).with_name("page.html.jinja").read_text())
-    plots = [rate_by_batch(runs), *(curves(runs, key) for key in (*CURVES, *ranking.objective_metrics))]
+    plots = [rate_by_batch(runs), *(curves(runs, key) for key in dict.fromkeys([*CURVES, *ranking.objective_metrics]))]
     return template.render(
         runs=runs,
         cells=ranking.cells(),

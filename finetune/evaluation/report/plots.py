@@ -14,6 +14,8 @@ from finetune.evaluation.measures import Line
 from finetune.evaluation.report.summary import RunSummary, differing
 
 CURVES = {
+    "reward": "Reward",
+    "eval_reward": "Held-out reward",
     "loss": "Training loss",
     "eval_loss": "Validation loss",
     "grad_norm": "Gradient norm",

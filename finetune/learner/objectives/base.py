@@ -55,6 +55,7 @@ class SecondModel:
     # This function gets a document's columns, and says whether the document needs scores.
     is_wanted: Callable[[dict[str, Any]], bool] = lambda _columns: True
     temperature: float = 1.0  # Its logits are divided by this.
+    has_own_prompt: bool = False  # If True, it reads a record's `teacher_prompt` in place of the student's prompt.
 
 
 @dataclass(frozen=True)

@@ -88,14 +88,14 @@ def make_objective(recipe: Recipe) -> Objective:
     """Return the objective that the recipe names, built with the recipe's settings and checked against them."""
     name = recipe.objective_name
     if name not in BUILT_IN and ":" not in name:
-        hint = " GRPO's update is policy_gradient." if name == "grpo" else nearest(name, BUILT_IN)
+        hint = " GRPO is policy_gradient, with a scorer." if name == "grpo" else nearest(name, BUILT_IN)
         raise UserError(
             f"There is no objective '{name}'.{hint} Choose one of {', '.join(BUILT_IN)}, "
             "or name your own as my_module:MyObjective."
         )
     _refuse_idle_keys(recipe)
     arguments = objective_settings(recipe)
-    if "teacher_name_or_path" in _keys_of(name) and not recipe.teacher_name_or_path:
+    if name == "selective" and not recipe.teacher_name_or_path:
         raise UserError(f"The objective {name} needs teacher_name_or_path. Set it to the teacher's name or folder.")
     objective = BUILT_IN[name](**arguments) if name in BUILT_IN else _users_objective(name, arguments)
     objective.check_recipe(recipe)

@@ -1,7 +1,7 @@
 """Distillation minimises the exact divergence from a teacher, over the whole vocabulary (GKD, arXiv 2306.13649).
 
 A target's last hidden state in the teacher, with the teacher's head, gives its whole distribution. So the teacher
-scores the data beforehand, and only its head stays.
+scores the data beforehand, and only its head stays. The teacher may read another prompt than the student.
 """
 
 import math
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from finetune.config.recipe import Recipe
+from finetune.data.records.fields import TEACHER_PROMPT
+from finetune.data.shards.mixture import Dataset
 from finetune.engine.decoder import Predictions
 from finetune.engine.head import Head
 from finetune.learner.objectives.base import Objective, SecondModel
@@ -30,16 +32,23 @@ class Distill(Objective):
     A `beta` of 0 gives KL(teacher || student), and a `beta` of 1 gives KL(student || teacher).
     """
 
-    teacher_name_or_path: str
+    teacher_name_or_path: str | None = None  # None means the model that the run starts from.
     beta: float = 1.0
     temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        self.second_model = SecondModel("teacher", self.teacher_name_or_path, gives_states=True)
+        self.second_model = SecondModel("teacher", self.teacher_name_or_path, gives_states=True, has_own_prompt=True)
 
     def check_recipe(self, recipe: Recipe) -> None:
         if self.beta > 1:
             raise UserError(f"distill needs a beta from 0 to 1, and it is {self.beta:g}. Lower it.")
+
+    def meet_data(self, datasets: list[Dataset], recipe: Recipe, is_new_run: bool) -> None:
+        if not self.teacher_name_or_path and not any(TEACHER_PROMPT in each.index.columns for each in datasets):
+            raise UserError(
+                "The objective distill needs teacher_name_or_path. Set it to the teacher's name or folder. The "
+                f"starting model can be the teacher only where the records give it a {TEACHER_PROMPT} of its own."
+            )
 
     def for_validation(self) -> Objective:
         return self

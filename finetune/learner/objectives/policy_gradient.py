@@ -1,7 +1,8 @@
-"""Policy gradients on stored rollouts, with the losses of DAPO (arXiv 2503.14476) and CISPO (arXiv 2506.13585).
+"""Policy gradients on rollouts, with the losses of DAPO (arXiv 2503.14476) and CISPO (arXiv 2506.13585).
 
 Each target's loss follows from its rollout's advantage, and from the ratio of its probability now to that under the
-model which sampled it. The rollouts of a task share their prompt, so it is computed once.
+model which sampled it. The rollouts of a task share their prompt, so it is computed once. In an online run the
+model is its own sampler, so every ratio is 1.
 """
 
 import math
@@ -26,9 +27,11 @@ from finetune.learner.objectives.base import (
     StepLoss,
     Student,
     check_loss_types,
+    refuse_row_scaling,
 )
 from finetune.support.console import log
 from finetune.support.errors import UserError
+from finetune.support.measure import Measure
 
 POLICY_LOSSES = ("dapo", "cispo", "importance_sampling")
 
@@ -42,6 +45,33 @@ _LARGEST_LOG_RATIO = 3  # In the check, a few wild targets must not decide the m
 
 def _has_a_gradient(columns: dict[str, Any]) -> bool:
     return bool(np.any(columns["advantage"]))
+
+
+@dataclass(frozen=True, order=True)
+class Fit:
+    """How near a sampler's log-probabilities are to the model's own at one temperature."""
+
+    distance: float
+    far_share: float
+    temperature: float
+
+    @property
+    def is_far(self) -> bool:
+        return self.distance > _FAR_DISTANCE or self.far_share > _FAR_SHARE
+
+    def __str__(self) -> str:
+        return f"their distance is {self.distance:.3f}, and {self.far_share:.0%} of the targets are over a fifth off"
+
+
+def nearest_temperature(student: Student, step: Step, sampled: np.ndarray, temperatures: list[float]) -> Fit:
+    """Return the best fit of a sampler's log-probabilities, which `sampled` has for each of the step's targets."""
+    fits = []
+    for temperature in temperatures:
+        log_ratios = student.score(step, temperature=temperature) - sampled
+        log_ratios = log_ratios.clip(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+        distance = np.mean(np.expm1(log_ratios) - log_ratios)
+        fits.append(Fit(float(distance), float(np.mean(np.abs(log_ratios) > _FAR_LOG_RATIO)), temperature))
+    return min(fits)
 
 
 @dataclass
@@ -59,6 +89,7 @@ class PolicyGradient(Objective):
     epsilon: float = 0.2
     epsilon_high: float | None = None
     temperature: float = field(default=1.0, metadata={UNRECORDED_AT_DEFAULT: True})
+    kl_coefficient: float = field(default=0.0, metadata={UNRECORDED_AT_DEFAULT: True})
     columns = ("advantage",)
     column_advice: ClassVar = {
         "advantage": ColumnAdvice(
@@ -75,11 +106,16 @@ class PolicyGradient(Objective):
         self.second_model = SecondModel("sampler", is_wanted=_has_a_gradient, temperature=self.temperature)
         self._possible_temperatures: list[float] = []  # This is empty if the data stores no log-probabilities.
         self._may_be_off_policy = False
+        self._is_online = False
 
     def check_recipe(self, recipe: Recipe) -> None:
         check_loss_types("policy_gradient", self.loss_type, POLICY_LOSSES)
         if len(self.loss_type) > 1:
             raise UserError("policy_gradient takes one loss_type. Remove the others.")
+        if recipe.scorer:
+            refuse_row_scaling("policy_gradient with a scorer", recipe)
+            self._is_online = True
+            self.second_model = SecondModel("reference") if self.kl_coefficient else None
 
     def meet_data(self, datasets: list[Dataset], recipe: Recipe, is_new_run: bool) -> None:
         if is_new_run and self.loss_type[0] == "cispo" and (self.epsilon_high or _CISPO_CAP) <= 1:
@@ -101,18 +137,11 @@ class PolicyGradient(Objective):
         if not rollouts:
             return None
         stored = np.concatenate([np.broadcast_to(each.columns["sampler"], len(each.targets)) for each in rollouts])
-        arranged = student.arrange(rollouts)
-        fits = []
-        for temperature in temperatures:
-            log_ratios = student.score(arranged, temperature=temperature) - stored
-            log_ratios = log_ratios.clip(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
-            distance = np.mean(np.expm1(log_ratios) - log_ratios)
-            fits.append((distance, np.mean(np.abs(log_ratios) > _FAR_LOG_RATIO), temperature))
-        distance, far_share, temperature = min(fits)
-        if (distance > _FAR_DISTANCE or far_share > _FAR_SHARE) and not self._may_be_off_policy:
+        fit = nearest_temperature(student, student.arrange(rollouts), stored, temperatures)
+        temperature = fit.temperature
+        if fit.is_far and not self._may_be_off_policy:
             raise UserError(
-                f"The starting model is far from the sampler whose logprobs the data holds: their distance is "
-                f"{distance:.3f}, and {far_share:.0%} of the first step's targets are over a fifth off. Either the "
+                f"The starting model is far from the sampler whose logprobs the data holds: {fit}. Either the "
                 "server ran other weights, such as a base without its adapter, or the logprobs were taken after a "
                 "temperature or a top_p. For a temperature, give it as --temperature. If the rollouts are meant to "
                 "come from another model, add --allow off_policy"
@@ -125,11 +154,15 @@ class PolicyGradient(Objective):
     def logit_temperature(self) -> float:
         return float((self.settled or {}).get("temperature", self.temperature))
 
+    @property
+    def measures(self) -> list[Measure]:
+        return [Measure("eval_reward", "higher", depends_on_settings=True)] if self._is_online else super().measures
+
     def likely_kept(self, documents: list[Document]) -> list[Document]:
-        return [document for document in documents if _has_a_gradient(document.columns)]
+        return [document for document in documents if self.kl_coefficient or _has_a_gradient(document.columns)]
 
     def prepare(self, step: Step, student: Student) -> Prepared:
-        """Leave out the rollouts that have no advantage. Their targets still count in the other rollouts' weights."""
+        """Leave out the rollouts that have no gradient. Their targets still count in the other rollouts' weights."""
         kept = self.likely_kept(step.documents)
         return Prepared(step if len(kept) == len(step.documents) else student.arrange(kept))
 
@@ -140,8 +173,8 @@ class PolicyGradient(Objective):
             return torch.from_numpy(np.concatenate(spread, dtype=np.float64))
 
         advantage = by_target([document.columns["advantage"] for document in documents])
-        sampler = by_target([document.columns["sampler"] for document in documents])
         policy = torch.cat(log_probs).double()
+        sampler = policy.detach() if self._is_online else by_target([each.columns["sampler"] for each in documents])
         high = self.epsilon_high or (_CISPO_CAP if self.loss_type[0] == "cispo" else self.epsilon)
         ratio = (policy - sampler).exp()
         match self.loss_type[0]:
@@ -157,5 +190,13 @@ class PolicyGradient(Objective):
         # The mean of this distance estimates the KL divergence of the sampler from the model.
         distance = ratio - 1 - (policy - sampler)
         metrics = {"clipped_share": clipped.double().mean(), "sampler_distance": distance.mean()}
+        if self._is_online:
+            metrics = {}
+        if self.kl_coefficient:
+            to_reference = by_target([document.columns["reference"] for document in documents]) - policy
+            # As in TRL, the ratio makes this estimate's gradient that of the true KL divergence.
+            divergence = (to_reference.exp() - 1 - to_reference) * ratio
+            gains = gains - self.kl_coefficient * divergence
+            metrics["kl"] = divergence.mean()
         weights = by_target([document.weight for document in documents])
         return -(gains * weights).sum(), metrics
