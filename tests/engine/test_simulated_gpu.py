@@ -18,15 +18,17 @@ from plain_objectives import OWN
 from quantized_models import LORA_ON_EXPERTS, PUBLISHED
 from ranks import ROOT, TORCHRUN, Ranks, run
 from simulator import cases, device
-from simulator.cases import ask, doctor, job, learn, on_card, resume, score, train
+from simulator.cases import ask, doctor, job, learn, on_card, resume, score, teach, train, train_online
 from tiny import book_chats, book_rows, flags, metadata_of, metrics_of, write_jsonl
 
 from finetune import Learner, Trainer
+from finetune.data.records.prompts import Prompt
 from finetune.engine import dither
 from finetune.engine.attention import blocks, isolated_check
-from finetune.engine.decoding.sampler import Request, Sampling
+from finetune.engine.decoding.sampler import Sampling
 from finetune.engine.layers.experts import BUCKETS
 from finetune.run.steps import Steps
+from finetune.sampling.episodes import Episode, Player
 from finetune.support.pages import HostPages
 
 pytestmark = pytest.mark.sim
@@ -53,10 +55,12 @@ ONE_RANK = {
     "idle-experts-on-blackwell": on_card(10, job(train, kind="qwen3_moe")),
     "ask-deepseek_v3": job(ask, kind="deepseek_v3"),
     "eval-offload": job(score, **OFFLOAD),
+    "teacher-prompt": job(teach, **LORA),
 }
 TWO_RANKS = {
     "ulysses-4bit": job(train, **ULYSSES, **QLORA, memory_level="sparse"),
     "ulysses-parked": job(train, **ULYSSES, **PARKED),
+    "online-tools": job(train_online, tools="online:tide", max_turns=2, kl_coefficient=0.1, **OFFLOAD),
     "spread-experts": job(train, kind="qwen3_moe", expert_parallel_size=2, **SHARD, **SAMPLES),
 }
 MORE_ON_ONE_RANK = {
@@ -84,6 +88,7 @@ MORE_ON_ONE_RANK = {
     ),
     "dpo-workers": job(train, kind="gemma3_text", objective="dpo", dataloader_num_workers=1, **PARKED),
     "policy-gradient": job(train, objective="policy_gradient"),
+    "online-4bit": job(train_online, kl_coefficient=0.1, **QLORA),
     "own-loss": job(train, objective=OWN),
     **{f"family-{kind}": job(train, kind=kind, **SAMPLES) for kind in INSTALLED},
     **{f"hopper-{kind}": on_card(9, job(train, kind=kind, **SAMPLES)) for kind in UNUSUAL},
@@ -303,8 +308,9 @@ def _count_in_training(folder):
 
 
 def _per_decoded_token(learner):
-    requests = [Request(example["input_ids"].astype("int32"), seed=(n,)) for n, example in enumerate(_examples(100))]
-    counts = [_count(lambda n=tokens: learner.sample(requests, Sampling(n, 1.0, 0.9))) for tokens in (3, 3, 4)]
+    episodes = [Episode(Prompt(None, each["input_ids"].astype("int32")), (n,)) for n, each in enumerate(_examples(100))]
+    player = Player(learner.chat_encoder, frozenset())
+    counts = [_count(lambda n=tokens: learner.play(episodes, player, Sampling(n, 1.0, 0.9))) for tokens in (3, 3, 4)]
     return counts[2] - counts[1]
 
 

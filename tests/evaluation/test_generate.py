@@ -15,12 +15,14 @@ from safetensors.torch import load_file, save_file
 from tiny import TEMPLATES, book_chats, chat, make_tokenizer, write_jsonl
 
 from finetune import Learner
+from finetune.data.records.prompts import Prompt
 from finetune.data.shards.mixture import open_dataset
 from finetune.engine.decoding import batch
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.decoding.sampler import Request, Sampler, Sampling, _choose
 from finetune.evaluation.generation import Generation
 from finetune.evaluation.journal import Journal
+from finetune.sampling.episodes import Episode
 from finetune.support.files import read_lines
 
 
@@ -88,7 +90,10 @@ def test_a_book_is_read_once_and_replies_outgrow_a_window(tmp_path):
     requests = [Request(ids, seed=(n, sample)) for n, ids in enumerate(prompts) for sample in range(3)]
     replies = Sampler(cache, Sampling(45, 1.3)).all_replies(requests)
     assert cache.tokens_read == 606 and len({tuple(reply.ids) for reply in replies}) == 9
-    assert_true_logprobs(plain.stock_model(model), [x.after(y.prompt) for x, y in zip(replies, requests, strict=True)])
+    episodes = [Episode(Prompt(None, request.prompt)) for request in requests]
+    backend = make_tokenizer().backend_tokenizer
+    lines = [each.with_reply(reply, backend).as_tokens() for each, reply in zip(episodes, replies, strict=True)]
+    assert_true_logprobs(plain.stock_model(model), lines)
     assert Sampler(cache, Sampling(45, 1.3)).all_replies(requests[4:5])[0].ids == replies[4].ids
 
 

@@ -67,7 +67,7 @@ def distance(found, wanted):
     return float(errors.norm() / sizes.norm()), float((errors / sizes.clamp(min=1e-3 * sizes.norm())).max())
 
 
-def _starting_model(recipe, new_adapter):
+def starting_model(recipe, new_adapter):
     """The stock model, with stock PEFT's adapter if there is one. A new one takes our random starting values."""
     if recipe.init_from_adapter:
         return plain.with_adapter(recipe.model_name_or_path, recipe.init_from_adapter, is_trainable=True)
@@ -111,7 +111,7 @@ def compare(trainer, rows, seen, in_step=False):
     """`in_step` compares each gradient at the same weights. Otherwise the two runs drift apart by their rounding."""
     recipe = trainer.recipe
     steps = [[rows[row] for _, row in trainer._run.order.rows(step)] for step in range(trainer.state.max_steps)]
-    model = _starting_model(recipe, seen.start)
+    model = starting_model(recipe, seen.start)
     start = {name: p.detach().clone() for name, p in plain.trained(model).items()}
     wanted, lines, tolerance = (
         plain.train(recipe, steps, model, seen.steps if in_step else ()),

@@ -55,12 +55,12 @@ def with_our_masks(model, draw):
             dropout.draw = draw
 
 
-def log_probabilities(model, ids, mask):
+def log_probabilities(model, ids, mask, temperature=1):
     """Of one document's targets."""
     for dropout in (module for module in model.modules() if isinstance(module, KeyedDropout)):
         dropout.keys = torch.from_numpy(token_keys(ids))
     ids, chosen = torch.tensor(ids, dtype=torch.long), torch.tensor(mask, dtype=torch.bool)[1:]
-    logits = model(input_ids=ids[None]).logits[0, :-1]
+    logits = model(input_ids=ids[None]).logits[0, :-1] / temperature
     return -torch.nn.functional.cross_entropy(logits[chosen], ids[1:][chosen], reduction="none")
 
 

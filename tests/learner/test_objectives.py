@@ -10,7 +10,7 @@ import pytest
 import torch
 from callbacks import KillAt
 from families import INSTALLED, make_family
-from parity import FP32, LEVELS, Gradients, _starting_model, distance, small_tiles
+from parity import FP32, LEVELS, Gradients, distance, small_tiles, starting_model
 from plain_objectives import (
     KINDS,
     OWN,
@@ -30,11 +30,11 @@ from finetune.learner.objectives.dpo import Dpo
 def _compare(trainer, rows, seen):
     """At the same weights: the plain loop's AdamW steps on our gradients."""
     recipe, formula = trainer.recipe, KINDS[trainer.recipe.objective][1]
-    model, named = _starting_model(recipe, seen.start), [*recipe.other_models.values()]
+    model, named = starting_model(recipe, seen.start), [*recipe.other_models.values()]
     other = (
         plain.stock_model(*named).eval()
         if named
-        else _starting_model(recipe, {k: x.clone() for k, x in seen.start.items()})
+        else starting_model(recipe, {k: x.clone() for k, x in seen.start.items()})
     )
     parameters, gradients = plain.trained(model), iter(seen.steps)
     optimizer = torch.optim.AdamW(parameters.values(), recipe.learning_rate, eps=recipe.adam_epsilon, weight_decay=0)

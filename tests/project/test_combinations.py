@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from draws import PUBLISHED, make_draw
 from families import EVEN_EXPERTS, TABLE, make_family
-from parity import FP32, Gradients, _exported, _starting_model, distance, small_tiles
+from parity import FP32, Gradients, _exported, distance, small_tiles, starting_model
 from plain_objectives import KINDS
 from planning import assert_planned_as_trained
 from ranks import ROOT, Ranks
@@ -93,9 +93,9 @@ def _compare(trainer, draw, plain_base, seen):
 
     packed = [x for n, dataset in enumerate(job.train) for row in range(len(dataset.shards)) for x in documents(n, row)]
     assert len(packed) == len(draw.documents), "the documents"
-    model, named = _starting_model(recipe, seen.start), [*recipe.other_models.values()]
+    model, named = starting_model(recipe, seen.start), [*recipe.other_models.values()]
     other = (
-        plain.stock_model(*named) if named else _starting_model(recipe, {k: x.clone() for k, x in seen.start.items()})
+        plain.stock_model(*named) if named else starting_model(recipe, {k: x.clone() for k, x in seen.start.items()})
     )
     parameters, gradients = plain.trained(model), iter(seen.steps)
     optimizer = torch.optim.AdamW(parameters.values(), recipe.learning_rate, eps=recipe.adam_epsilon, weight_decay=0)

@@ -197,9 +197,9 @@ def test_untrained_turn_markers_are_named(go, packed, tmp_path, capsys):
     assert "The data uses <|im_start|>, <|im_end|>, whose embeddings look untrained" in capsys.readouterr().err
 
 
-def test_a_rank_that_fails_second_does_not_erase_the_cause(tmp_path, monkeypatch):
-    first, second = RunFolder(tmp_path), RunFolder(tmp_path)
-    first.begin({})
+def test_a_rank_that_fails_second_does_not_erase_the_cause(go, tmp_path, monkeypatch):
+    go(StopAt(1))
+    first, second = RunFolder(tmp_path / "run"), RunFolder(tmp_path / "run")
     write = second._write
 
     def overtaken(metadata):

@@ -49,7 +49,8 @@ def from_the_end_token(
     """
     turns = [turn.message for turn in read_turns([_QUESTION, _ANSWER, *messages, _ANSWER], frozenset())]
     added = turns[2:-1]
-    if turns[1] != _ANSWER or turns[-1] != _ANSWER or not added:
+    are_merged = turns[1] != _ANSWER or turns[-1] != _ANSWER  # An answer may be read as a part of its neighbour.
+    if are_merged or not added or "assistant" in (added[0]["role"], added[-1]["role"]):
         raise BadRecord("the added turns must begin and end with a tool's result or a user's turn")
     if added[0]["role"] != "tool":
         return encoder.after_answer(_after(_ANSWER, messages, tools, options), 1)

@@ -44,7 +44,7 @@ def _read_prompt(given: Any, student_turns: list[Any], fields: Fields) -> Conver
         chat = to_conversation([*given, _STAND_IN], Fields(ignored=fields.ignored))
     except BadRecord as error:
         raise BadRecord(f"in its '{TEACHER_PROMPT}', {error}") from None
-    if chat.messages[-1] != _STAND_IN:
+    if chat.messages[-1] != _STAND_IN or chat.messages[-2]["role"] == "assistant":
         raise BadRecord(f"its '{TEACHER_PROMPT}' ends in an answer. Give only the turns before the answer")
     return chat
 

@@ -16,6 +16,9 @@ from finetune.data.shards.mixture import Dataset
 from finetune.data.shards.reader import Row, Shards
 from finetune.support.files import digest
 
+# Each stand-in for a reply repeats another id from here on. So it shares nothing but its prompt, and is no marker.
+_NO_TOKEN = 2**30
+
 
 def _joined(documents: list[tuple[np.ndarray, np.ndarray]], units: np.ndarray, columns: list[dict[str, Any]]) -> Row:
     """Return the row of some documents, each of which is its ids and the mask of its targets."""
@@ -73,8 +76,8 @@ class PromptShards(Shards):
         stored = super().__getitem__(row)
         prompt = stored.ids[:-1]
         mask = np.arange(len(prompt) + self.reply_tokens) >= len(prompt)
-        # Each stand-in for a reply repeats its own number, so that the replies share only their prompt.
-        documents = [(np.r_[prompt, np.full(self.reply_tokens, number)], mask) for number in range(self.replies)]
+        stand_ins = [np.full(self.reply_tokens, _NO_TOKEN + number) for number in range(self.replies)]
+        documents = [(np.r_[prompt, stand_in], mask) for stand_in in stand_ins]
         return _joined(documents, stored.units.repeat(self.replies), [{"advantage": 1.0} for _ in documents])
 
 

@@ -15,7 +15,7 @@ output as the value. A layer with a window sees so little of the opening that it
 
 import copy
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,8 @@ class Tail:
     length: int
     keys: dict[Any, Keys]  # The tail's keys in each attention module.
     states: dict[int, Any]  # Each recurrent layer's state at the prompt's end, by the layer's number.
-    in_cache: dict[int, Keys]  # If the reply is to be continued, this has the tail's keys in each layer of the cache.
+    # If the reply is to be continued, this has the tail's keys in each layer of the cache.
+    in_cache: dict[int, Keys] = field(default_factory=dict)
 
 
 @functools.cache

@@ -37,6 +37,8 @@ class Continuation:
             layer.forgotten = len(self.ids) - keys.shape[2]
         for number, state in self.states.items():
             cache.layers[number] = copy.deepcopy(state)
+            # The stock model takes its positions from this count, of which a batch has only one.
+            cache.layers[number].cumulative_length_linear.fill_(len(self.ids))
 
 
 def held_keys(cache: Any, sequence: int = 0) -> dict[int, Keys]:
@@ -53,7 +55,7 @@ def state_of(states: Any, sequence: int) -> Any:
     """Return a copy of one sequence's part of a recurrent layer's cache."""
     part = copy.copy(states)
     for name in STATE_NAMES:
-        setattr(part, name, {key: x[sequence : sequence + 1] for key, x in getattr(states, name).items()})
+        setattr(part, name, {key: x[sequence : sequence + 1].clone() for key, x in getattr(states, name).items()})
     return copy.deepcopy(part)
 
 

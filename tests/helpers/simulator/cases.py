@@ -12,6 +12,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import online
 import plain_objectives
 import quantized_models
 import tiny
@@ -109,6 +110,26 @@ def train(bench, folder, **settings):
     Trainer(bench.recipe(folder, **settings)).train()
     bench.meet()
     return tiny.weights_of(folder), tiny.metrics_of(folder), _json_lines(folder).get("samples.jsonl")
+
+
+def _on_own_data(bench, folder, settings):
+    Trainer(load_recipe(**settings | {"output_dir": folder, "bf16": True, "log_level": "error"})).train()
+    bench.meet()
+    return tiny.weights_of(folder), tiny.metrics_of(folder), _json_lines(folder / "replies")
+
+
+def train_online(bench, folder, **changes):
+    model = bench._made("talkative", online.make_talkative)
+    prompts = bench._made("prompts", lambda path: path.mkdir() or online.write_prompts(path))
+    data = {"data": f"{prompts}/prompts.jsonl", "documents": f"{prompts}/books"}
+    return _on_own_data(bench, folder, online.online_settings(model, folder.parent, **data, **changes))
+
+
+def teach(bench, folder, **changes):
+    records = [chat | {"teacher_prompt": "is it true?"} for chat in tiny.book_chats(1, 2)]
+    data = bench._made("taught.jsonl", lambda path: tiny.write_jsonl(path, records))
+    settings = {"model": bench.model("llama"), "data": data, "max_steps": 1, "dataloader_num_workers": 0, "workers": 1}
+    return _on_own_data(bench, folder, settings | changes)
 
 
 class _CrashAtThirdStep(TrainerCallback):
