@@ -13,7 +13,7 @@ from ranks import ROOT, Ranks, run
 from tiny import book_chats, chat, make_tokenizer, metadata_of, write_jsonl
 
 PAGES = ["data", "training", "checkpoints", "clusters", "sweeps", "evaluation", "traces", "adapters", "context"]
-PAGES = ["own-files", *PAGES, "preferences", "rewards", "distillation", "objectives", "generating"]
+PAGES = ["own-files", *PAGES, "preferences", "rewards", "distillation", "objectives", "generating", "online"]
 
 
 def blocks(page, language):
@@ -51,6 +51,9 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     prompt = json.loads(*blocks("generating", "json"))
     write_jsonl("prompts.jsonl", [prompt | {"expected": n} for n in range(4)])  # a random model hits one digit at times
     (tmp_path / "checks.py").write_text(*blocks("generating", "python"))
+    (tmp_path / "tides.py").write_text(*blocks("online", "python"))
+    (tmp_path / "located.csv").write_text("\n".join([f"{header},paragraphs", *(f"{row},1" for row in questions)]))
+    run(sys.executable, ROOT / "examples/evidence.py", "located.csv", "stories", "evidence.csv")
     monkeypatch.syspath_prepend(tmp_path)
     for block in (block for page in PAGES for block in blocks(page, "sh")):
         for program, *argv in map(shlex.split, block.replace("\\\n", "").splitlines()):
@@ -63,7 +66,7 @@ def test_the_manual_from_a_chat_file_to_a_report(cli, model_dir, tmp_path, monke
     assert metadata_of("runs/agent-traces")["state"] == "finished"
     Ranks(1, _execute, *blocks("adapters", "python")).wait()
     Ranks(1, _execute, *blocks("python", "python")).wait()
-    Ranks(1, _execute, *blocks("learner", "python")).wait()
+    Ranks(1, _execute, "".join(blocks("learner", "python"))).wait()
     assert (tmp_path / "models/mine/adapter_model.safetensors").exists()
     Ranks(1, _execute, *blocks("serving", "python")).wait()
     assert metadata_of("runs/mine")["state"] == "finished"
