@@ -2,7 +2,7 @@
 
     python examples/evidence.py questions.csv stories/ evidence.csv
 
-The table has the columns `document`, `question`, `answer` and `paragraphs`. The last has numbers from 1, such as "2, 3".
+The table has the columns `document`, `question`, `answer` and `paragraphs`. The last has numbers from 1, such as "2 3".
 """
 
 import argparse

@@ -10,3 +10,7 @@ objective: distill  # With no teacher_name_or_path, the teacher is the starting 
 beta: 0  # The forward KL makes the student cover all that the teacher finds likely.
 lora_r: 16
 num_train_epochs: 4
+
+warmup_ratio: 0.05
+min_lr_ratio: 0.1
+save_total_limit: 2

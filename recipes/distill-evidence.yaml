@@ -7,3 +7,7 @@ output_dir: runs/distill-evidence
 
 objective: distill  # With no teacher_name_or_path, the teacher is the starting model.
 lora_r: 16
+
+warmup_ratio: 0.05
+min_lr_ratio: 0.1
+save_total_limit: 2

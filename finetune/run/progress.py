@@ -70,7 +70,7 @@ def _describe_held_out(run: Run) -> str:
         return ""
     held_out = run.packed.manifest["validation"]
     if held_out:
-        return f"{counted(held_out['rows'], 'example')}, by whole documents"
+        return f"{counted(held_out['rows'], run.row_noun)}, by whole documents"
     if run.packed.manifest["settings"]["validation_fraction"] is None:
         return "nothing, since the data has too few examples or documents to spare any"
     return "nothing"
@@ -84,6 +84,9 @@ def _describe_objective(run: Run) -> str:
             settings[key] = getattr(run.objective, key)
     if not settings.get("label_smoothing"):
         settings.pop("label_smoothing", None)
+    if run.recipe.scorer:  # Fresh replies are never clipped.
+        del settings["epsilon"], settings["loss_type"]
+        settings["scorer"] = run.recipe.scorer
     texts = {
         key: " ".join(map(str, each)) if isinstance(each, list | tuple) else each for key, each in settings.items()
     }

@@ -30,6 +30,8 @@ def test_shipped_recipes():
         "dpo": (16, 16, 5e-7, -1),
         "policy-gradient": (16, 16, 1e-6, -1),
         "distill": (16, 16, 1e-5, -1),
+        "distill-document": (None, 1, 5e-5, -1),  # These two train on `data`, so rules choose what they leave unset.
+        "distill-evidence": (None, 1, 5e-5, -1),
         "prolong-sft": (64, 1, 2e-5, 250),
     }
     assert {(r.save_total_limit, r.warmup_ratio, r.min_lr_ratio) for r in recipes.values()} == {(2, 0.05, 0.1)}

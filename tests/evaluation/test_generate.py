@@ -165,7 +165,7 @@ def test_the_same_seed_gives_the_same_replies_after_a_kill_and_on_two_ranks(gene
     def killed(journal, lines, *_):
         write = journal.writer(0)
         for _ in range(5):
-            write(next(lines) | {"text": "kept"})
+            write(next(lines) | {"turns": [{"role": "assistant", "content": "kept"}]})
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

@@ -50,14 +50,15 @@ def _equal_the_plain_loop(settings, cases):
     check_each(list(enumerate(cases)), check)
 
 
-def test_steps_equal_the_plain_loop_on_one_rank(settings, model, tmp_path):
+def test_steps_equal_the_plain_loop_on_one_rank(settings, model, model_dir, tmp_path):
     adapter = make_adapter(tmp_path / "adapter", model)
     cases = [
         {"temperature": 0.7, "kl_coefficient": 0.5, "chunk_tokens": 40},
         {"init_from_adapter": str(adapter), "kl_coefficient": 0.5},
         LORA | {"alora_invocation_string": "<|im_start|>"},
         LORA | TOOLS,
-        {"bf16": True, "kl_coefficient": 0.1},
+        # In bf16, the talkative model's one large feature would round the others away.
+        {"bf16": True, "kl_coefficient": 0.1, "model_name_or_path": str(model_dir)},
     ]
     Ranks(1, _equal_the_plain_loop, settings, cases).wait()
 

@@ -22,6 +22,11 @@ def test_every_shipped_recipe(model_dir, tmp_path, name):
         data = write_rows(tmp_path / "data", with_markers(book_rows(4, 16, 40)))
     changes = {"model_name_or_path": model_dir, "output_dir": tmp_path / "run", "seq_parallel_size": 1}
     changes |= {"tokenized_mds_train": data, "tokenized_mds_validation": data, "report_to": "none"}
+    if recipe.data:
+        (tmp_path / "one.txt").write_text("the book says that it is true")
+        record = {"document": "one.txt", "question": "is it?", "answer": "yes", "teacher_prompt": "so is it?"}
+        changes |= {"data": write_jsonl(tmp_path / "data.jsonl", [record]), "documents": tmp_path}
+        del changes["tokenized_mds_train"], changes["tokenized_mds_validation"]
     if recipe.teacher_name_or_path:
         changes["teacher_name_or_path"] = make_model(tmp_path / "teacher", seed=1)
     if recipe.alora_invocation_string:
