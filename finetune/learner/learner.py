@@ -31,7 +31,7 @@ from finetune.data.records.tokens import ChatEncoder
 from finetune.data.steps import ROOM_FOR_BRANCHES
 from finetune.engine.decoding.continuation import Continuation
 from finetune.engine.decoding.prefix_cache import PrefixCache
-from finetune.engine.decoding.sampler import Sampler, Sampling
+from finetune.engine.decoding.sampler import Request, Sampler, Sampling
 from finetune.engine.dither import dithered
 from finetune.engine.engine import BeforePass, Engine
 from finetune.engine.fitting import PROCESS_BYTES, choose, fitted
@@ -637,6 +637,8 @@ class Learner:
             cache.kept_replies = self._kept_replies
             self._kept_replies = []
             sampler = Sampler(cache, sampling, player.encoder.backend, list if decodes_alone else agree)
+            if not mine:  # FSDP's next backward prefetches what ran last, so that must be the same on every rank.
+                replace(sampler, sampling=Sampling(1)).all_replies([Request(np.zeros(1, np.int32))])
             batches = player.play_in_batches([episodes[number] for number in mine], sampler)
             progress = {mine[place]: episode.progress() for batch in batches for place, episode in batch.items()}
             self._kept_replies = cache.kept_replies

@@ -11,6 +11,7 @@ import torch
 from chats import OF_TRL, tokenizer_for
 from families import DISTINCT, make_family
 from online import make_talkative, tide
+from ranks import Ranks
 from tiny import make_model, write_jsonl
 
 from finetune import Learner, Recipe, UserError
@@ -216,3 +217,17 @@ def test_a_template_without_calls_and_a_bad_tool_are_refused(model_dir):
     for functions, cause in (([tide, tide], "same name"), ([lambda port: port], "docstring"), (["tide"], "function")):
         with pytest.raises(UserError, match=cause):
             Tools(functions)
+
+
+def _with_an_idle_rank(model):
+    learner = Learner(model, fsdp="full_shard", ddp_timeout=30)
+    for _ in range(2):
+        replies = learner.generate("is it true?", max_new_tokens=3)
+        assert learner.forward(replies)[0].tolist() == pytest.approx(replies[0]["logprobs"][-3:], abs=1e-4)
+        replies = learner.generate("is it true?", max_new_tokens=3) if learner.step else replies
+        learner.forward_backward(replies)
+        assert learner.optim_step(0.01) > 0
+
+
+def test_a_rank_that_got_no_prompt_stays_in_step_with_the_others(model_dir):
+    Ranks(2, _with_an_idle_rank, model_dir).wait()
