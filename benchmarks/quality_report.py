@@ -3,6 +3,7 @@
 A point is one model: its trial, its seconds and steps of training, and `lines` with each test question's figures.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from finetune.evaluation.outcomes import compare, estimate, outcomes
 
 Point = dict[str, Any]
 _TRAINERS = {"ours": "long-finetune", "trl": "TRL"}
+_HEAD = "| Model | Trial | Time | Training | Loss | Difference | F1 | Difference |\n" + "| --- " * 8 + "|"
 _METHODS = {
     "all": "All weights",
     "lora": "LoRA",
@@ -62,34 +64,39 @@ def _time_to_reach(curve: list[Point], loss: float) -> str:
     return f"by {reached[0]:.0f} s" if reached else "never"
 
 
-def tables(summary: dict[str, Any]) -> str:
-    questions = summary["sizes"]["train"]["questions"]
-    head = "| Model | Trial | Time | Training | Loss | Difference | F1 | Difference |\n" + "| --- " * 8 + "|"
-    main = summary["beside_trl"]
-    lines = [
-        summary["hardware"],
-        str(summary["sizes"]),
-        "",
-        "Differences are from TRL's final model of that seed.",
-        head,
-    ]
-    for seed, (ours, theirs) in enumerate(zip(main["ours"]["curves"], main["trl"]["curves"], strict=True)):
+def _tried(parts: Iterable[dict[str, Any]]) -> list[str]:
+    losses = [f"  {loss:.3f}  {trial}" for part in parts for trial, loss in part.get("tried", {}).items()]
+    return ["", "Losses on the tuning stories:", *losses]
+
+
+def _beside_trl(part: dict[str, Any], questions: int) -> list[str]:
+    lines = ["Differences are from TRL's final model of that seed.", _HEAD]
+    reached = []
+    for seed, (ours, theirs) in enumerate(zip(part["ours"]["curves"], part["trl"]["curves"], strict=True)):
         for name, curve in zip(_TRAINERS.values(), (ours, theirs), strict=True):
             lines += [_row(f"{name}, seed {seed}", point, theirs[-1], questions) for point in curve]
-        lines.append(f"| We reach TRL's final loss {_time_to_reach(ours, loss_of(theirs[-1]))} |")
-    tuned = main["ours"]["curves"][0][-1]
-    lines += ["", "Differences are from our final model of seed 0.", head]
-    lines += [_row(name, main[name], tuned, questions) for name in ("base", "base, wrong story", "wrong story")]
+        reached.append(f"With seed {seed}, we reach TRL's final loss {_time_to_reach(ours, loss_of(theirs[-1]))}.")
+    tuned = part["ours"]["curves"][0][-1]
+    lines += ["", *reached, "", "Differences are from our final model of seed 0.", _HEAD]
+    lines += [_row(name, part[name], tuned, questions) for name in ("base", "base, wrong story", "wrong story")]
+    return lines + _tried([part["ours"], part["trl"]])
 
-    lines += ["", "Differences are from groups of 1. A group of 0 is a whole story.", head]
-    for name, point in sorted(summary["by_group"].items()):
-        lines.append(_row(name, point, summary["by_group"][f"{name.rpartition(' ')[0]} 1"], questions))
-    lines += ["", "Differences are from the LoRA.", head]
-    lines += [_row(name, summary["by_method"][method], tuned, questions) for method, name in _METHODS.items()]
 
-    lines += ["", "Losses on the tuning stories:"]
-    for part in (main["ours"], main["trl"], *summary["by_method"].values()):
-        lines += [f"  {loss:.3f}  {trial}" for trial, loss in part.get("tried", {}).items()]
+def _by_group(part: dict[str, Any], questions: int) -> list[str]:
+    rows = [_row(name, point, part[f"{name.rpartition(' ')[0]} 1"], questions) for name, point in sorted(part.items())]
+    return ["Differences are from groups of 1. A group of 0 is a whole story.", _HEAD, *rows]
+
+
+def _by_method(part: dict[str, Any], questions: int) -> list[str]:
+    rows = [_row(name, part[method], part["lora"], questions) for method, name in _METHODS.items()]
+    return ["Differences are from the LoRA.", _HEAD, *rows, *_tried(part.values())]
+
+
+def tables(summary: dict[str, Any]) -> str:
+    lines = [summary["hardware"], str(summary["sizes"])]
+    for name, describe in (("beside_trl", _beside_trl), ("by_group", _by_group), ("by_method", _by_method)):
+        if name in summary:
+            lines += ["", *describe(summary[name], summary["sizes"]["train"]["questions"])]
     return "\n".join(lines)
 
 
@@ -101,7 +108,8 @@ def plot(summary: dict[str, Any], path: Path) -> None:
         axes.axhline(base, color="grey", linestyle=":", label="base model")
         for colour, (trainer, name) in zip(("C0", "C1"), _TRAINERS.items(), strict=True):
             for seed, curve in enumerate(main[trainer]["curves"]):
-                points = np.array([(0, base), *((point["seconds"], _value(point, measure)) for point in curve)])
+                judged = [point for point in curve if measure.of_line(point["lines"][0])]
+                points = np.array([(0, base), *((point["seconds"], _value(point, measure)) for point in judged)])
                 axes.plot(*points.T, "o-", color=colour, markersize=3, label=None if seed else name)
         axes.set(title=title, xlabel="seconds of training")
         axes.spines[["top", "right"]].set_visible(False)

@@ -21,6 +21,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +34,8 @@ from finetune.support.files import read_json, write_json
 
 Item = TypeVar("Item")
 Rows = list[dict[str, str]]
+_PARTS = ("beside_trl", "by_group", "by_method")
+_NOT_SETTINGS = ("source", "output_dir", "parts")
 _LORA_RATES = (3e-4, 1e-3, 3e-3)
 _RATES = {"all": (3e-5, 1e-4), "top": (1e-3, 3e-3), "alora": (1e-3, 3e-3), "evidence": (3e-4, 1e-3)}
 _BATCHES = {"trl": (2, 4), "ours": (8, 16)}  # The rates are tried at the first batch, and the best at the second.
@@ -132,7 +135,10 @@ class Study:
 
     def beside_trl(self) -> dict[str, Any]:
         def curve(trial: Trial) -> list[dict[str, Any]]:
-            return at_once(lambda point: self.judged(point, "test"), self.points(trial))
+            """Replies take most of a judgement's time, so only the snapshot at a fifth and the last one give them."""
+            points = self.points(trial)
+            fifth = max(points, key=lambda point: (point["seconds"] <= self.seconds / 5) * point["seconds"])
+            return at_once(lambda point: self.judged(point, "test", point in (fifth, points[-1])), points)
 
         def of_trainer(trainer: str) -> dict[str, Any]:
             best, tried = self.tuned(trainer)
@@ -175,14 +181,15 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="the folder that examples/fairytales.py has written")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--seconds", type=float, default=180, help="the time that each model trains for")
+    parser.add_argument("--seconds", type=float, default=300, help="the time that each model trains for")
     parser.add_argument("--steps", type=int, default=8, help="the steps of the runs on equal examples")
     parser.add_argument("--longest", type=int, default=10**6 if ON_GPU else 5000, help="characters in a story")
     parser.add_argument("--tuning", type=int, default=5, help="stories on which rates and batches are chosen")
     parser.add_argument("--test", type=int, default=12, help="stories that give the figures")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="run only some of the study")
     arguments = parser.parse_args()
     folder = arguments.output_dir.absolute()
-    settings = {name: value for name, value in vars(arguments).items() if not isinstance(value, Path)}
+    settings = {name: value for name, value in vars(arguments).items() if name not in _NOT_SETTINGS}
     if (folder / "summary.json").exists() and read_json(folder / "summary.json")["settings"] != settings:
         parser.error(f"{folder} holds a study with other settings. Give them again, or name a new folder.")
     (folder / "results").mkdir(parents=True, exist_ok=True)
@@ -193,12 +200,14 @@ def main() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
     with ProcessPoolExecutor(1 if ON_GPU else host.cores(), multiprocessing.get_context("spawn")) as pool:
         study = Study(arguments.model, folder, arguments.seconds, pool)
-        parts = {"beside_trl": study.beside_trl, "by_group": lambda: study.by_group(arguments.steps)}
-        parts["by_method"] = study.by_method
-        summary |= dict(zip(parts, at_once(lambda part: part(), parts.values()), strict=True))
+        parts = dict(
+            zip(_PARTS, (study.beside_trl, partial(study.by_group, arguments.steps), study.by_method), strict=True)
+        )
+        summary |= dict(zip(arguments.parts, at_once(lambda part: parts[part](), arguments.parts), strict=True))
     write_json(folder / "summary.json", summary)
     print(quality_report.tables(summary))
-    quality_report.plot(summary, folder / "quality.png")
+    if "beside_trl" in summary:
+        quality_report.plot(summary, folder / "quality.png")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ splitting rules with rules that they build themselves, so only the plain class i
 """
 
 import contextlib
+import functools
 import json
 import tempfile
 from collections.abc import Iterator
@@ -97,7 +98,12 @@ def _without_unset(value: Any) -> Any:
 
 def rules_fingerprint(tokenizer: Any) -> str:
     """Return a digest of all the rules that turn text into ids."""
-    settings = json.loads(tokenizer.backend_tokenizer.to_str())
+    return _rules_fingerprint(tokenizer.backend_tokenizer.to_str())
+
+
+@functools.lru_cache(2)  # A run asks several times, and a large vocabulary takes a second each time.
+def _rules_fingerprint(text: str) -> str:
+    settings = json.loads(text)
     # Only decoding reads whether a token is special.
     settings["added_tokens"] = [token | {"special": None} for token in settings["added_tokens"]]
     rules = {key: settings[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")}

@@ -3,8 +3,8 @@
 The sizes are read off the model on the meta device, so that no weights are needed and no family needs a formula.
 """
 
+import copy
 import functools
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ from finetune.engine.attention.mixer import Softmax
 from finetune.engine.attention.recurrence import Recurrence
 from finetune.engine.layers.intercept import read_mixes
 from finetune.models.adapter import Adapter
-from finetune.models.build import empty_model, layers_of
+from finetune.models.build import layers_of, outline_of
 from finetune.models.config import ModelSpec
 from finetune.models.dropout import KeyedDropout
 from finetune.models.families import Family, family_of
@@ -175,11 +175,8 @@ def _layer_shape(layer: Any, config: Any, mixes: Softmax | Recurrence, packed: d
 
 
 @functools.cache
-def _measured(described: str) -> Shape:
-    """Build and measure the empty model that `shape_of` has described in JSON."""
-    values, adapter, quantization = json.loads(described)
-    spec = ModelSpec(values, "", adapter and Adapter(**adapter), quantization)
-    model = empty_model(spec)
+def _measured(spec: ModelSpec) -> Shape:
+    model = outline_of(spec)
     config = model.config
     named = dict(model.named_parameters())
     layers = layers_of(model)
@@ -209,5 +206,4 @@ def _measured(described: str) -> Shape:
 
 def shape_of(spec: ModelSpec) -> Shape:
     """Return a model's shape. Shapes are cached, because the points of a sweep mostly have the same model."""
-    adapter = spec.adapter and vars(spec.adapter)
-    return _measured(json.dumps([spec.values, adapter, spec.quantization], sort_keys=True))
+    return _measured(copy.deepcopy(spec))

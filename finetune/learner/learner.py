@@ -56,6 +56,7 @@ from finetune.learner.optimizer import (
     parameter_groups,
     state_tensors,
     take_first_step,
+    take_step,
 )
 from finetune.learner.random_state import random_state
 from finetune.learner.sampling import as_list_of_prompts, decoding, episode_of_reply, first_episode, reply_of_episode
@@ -690,7 +691,7 @@ class Learner:
     def apply_gradient(self) -> None:
         """Step the optimizer. With no gradient, that changes nothing but `step`."""
         if self._is_optimizer_tried:
-            self.optimizer.step()
+            take_step(self.optimizer)
         else:
             take_first_step(self.optimizer)
             self._is_optimizer_tried = any(parameter.grad is not None for parameter in self.model.parameters())

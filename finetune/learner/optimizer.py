@@ -14,6 +14,7 @@ from finetune.models.shards import local
 from finetune.support.errors import UserError, first_line
 
 Parameters = dict[str, nn.Parameter]
+_PARAMETERS_AT_ONCE = 16
 
 
 class AdamSettings(Protocol):
@@ -81,11 +82,29 @@ def check_optimizer(optimizer: object, parameters: Parameters) -> None:
         raise UserError("Every parameter is frozen, so there is nothing to train. Set requires_grad on some.")
 
 
+def take_step(optimizer: torch.optim.Optimizer) -> None:
+    """Step an optimizer. AdamW gets a few parameters at a time, which changes no bit of the result.
+
+    On its first call with a list of sharded tensors, torch takes a time that grows with the square of their number.
+    """
+    groups = optimizer.param_groups
+    if type(optimizer) is torch.optim.AdamW:
+        optimizer.param_groups = [
+            group | {"params": group["params"][first : first + _PARAMETERS_AT_ONCE]}
+            for group in groups
+            for first in range(0, len(group["params"]), _PARAMETERS_AT_ONCE)
+        ]
+    try:
+        optimizer.step()
+    finally:
+        optimizer.param_groups = groups
+
+
 def take_first_step(optimizer: torch.optim.Optimizer) -> None:
     """Step an optimizer, and refuse one that cannot step on shards or whose state a checkpoint cannot hold."""
     name = type(optimizer).__name__
     try:
-        optimizer.step()
+        take_step(optimizer)
     except Exception as error:  # An optimizer may raise anything.
         if type(optimizer) is torch.optim.AdamW or isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise

@@ -1,5 +1,7 @@
 """Building the stock transformers model with no weights yet, and finding its body, its layers and its final norm."""
 
+import copy
+import functools
 from typing import Any
 
 import torch
@@ -49,6 +51,19 @@ def empty_model(spec: ModelSpec, frozen_dtype: torch.dtype = torch.float32) -> A
             if not parameter.requires_grad:
                 parameter.data = parameter.data.to(frozen_dtype)
     return model
+
+
+def outline_of(spec: ModelSpec) -> Any:
+    """Return an empty model to read names and shapes from. Its callers share it, so none may change it.
+
+    A build takes a second or more, and a run would otherwise need several.
+    """
+    return _outline(copy.deepcopy(spec))  # The cache's key must not change if the caller's config does.
+
+
+@functools.lru_cache(4)
+def _outline(spec: ModelSpec) -> Any:
+    return empty_model(spec)
 
 
 def allocate(model: Any, storage: torch.device, compute: torch.device) -> None:

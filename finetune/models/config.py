@@ -5,6 +5,7 @@ but only its text tower is built and trained.
 """
 
 import copy
+import json
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -37,6 +38,10 @@ class ModelSpec:
     adapter: Adapter | None = None
     # How the source's files are quantized. That is no part of the model which they hold.
     quantization: dict[str, Any] | None = None
+
+    def __hash__(self) -> int:
+        """Equal specs have equal hashes, so that what follows from a spec can be cached."""
+        return hash(json.dumps(self.values, sort_keys=True))
 
     @property
     def is_multimodal(self) -> bool:

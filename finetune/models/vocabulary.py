@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from finetune.models.build import empty_model
+from finetune.models.build import outline_of
 from finetune.models.model import Model
 from finetune.support.errors import UserError
 
@@ -23,7 +23,7 @@ def with_tables_trained(model: Model) -> Model:
     spec = model.spec
     if not spec.adapter or spec.adapter.folder or spec.marker:
         return model
-    stock = empty_model(replace(spec, adapter=None))
+    stock = outline_of(replace(spec, adapter=None))
     tables = stock.get_input_embeddings(), stock.get_output_embeddings()
     names = {name.rpartition(".")[2] for name, module in stock.named_modules() if module in tables}
     settings = spec.adapter.settings

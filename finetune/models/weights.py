@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from finetune.models.adapter import Adapter
-from finetune.models.build import empty_model, stored_buffers
+from finetune.models.build import outline_of, stored_buffers
 from finetune.models.checkpoint.format import Checkpoint
 from finetune.models.checkpoint.storage import read_weight
 from finetune.models.config import ModelSpec
@@ -43,9 +43,9 @@ class Weights:
         self.adapter: AdapterFile | None = None
         self.formats: dict[str, Format] = {}  # The parameters that stay quantized while the model trains.
         if base:
-            base.check(empty_model(replace(spec, adapter=None)), spec.is_multimodal)
+            base.check(outline_of(replace(spec, adapter=None)), spec.is_multimodal)
         if base and spec.adapter:
-            model = empty_model(spec)
+            model = outline_of(spec)
             self.formats = formats_of(model, spec, base)
             if spec.adapter.in_4bit:
                 need_bitsandbytes()

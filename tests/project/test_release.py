@@ -140,3 +140,17 @@ def test_version_3_replies_and_evaluation(cli, tmp_path, monkeypatch):
     assert cli("inspect", "again", "--verify").replace("again", "rollouts") == cli(
         "inspect", "rollouts", "--verify", "--tokenizer", "model"
     )
+
+
+def test_version_4_shards_with_a_teacher_s_prompt_and_version_2_replies(cli, tmp_path, monkeypatch):
+    """The shards were packed from the replies, which the model of version 3 sampled."""
+    monkeypatch.chdir(shutil.copytree(RELEASE / "v4", tmp_path / "v4"))
+    shutil.copytree(RELEASE / "v3/model", "model")
+    cli("pack", "replies.jsonl", "--tokenizer", "model", "--max_length", 128, "--output_dir", "again")
+    for shards in ("taught", "again"):
+        argv = "--tokenized_mds_train", shards, "--objective", "distill", "--max_steps", 2, "--learning_rate", 1e-3
+        cli("train", "--model", "model", *argv, "--output_dir", f"{shards}-run")
+        for found, wanted in zip(
+            metrics_of(f"{shards}-run"), json.loads(Path("unbroken.json").read_text()), strict=True
+        ):
+            assert found == pytest.approx(wanted, rel=1e-4)

@@ -14,7 +14,7 @@ from safetensors.torch import save
 
 from finetune.data.tokenizer import tokenizer_files
 from finetune.models.adapter import BASE, BASE_CONFIG, CONFIG, PATTERNS, PEFT_NAME, Adapter
-from finetune.models.build import empty_model, layers_of
+from finetune.models.build import layers_of, outline_of
 from finetune.models.checkpoint.format import FORM, FORM_VERSION
 from finetune.models.config import GENERATION, ModelSpec, generation_of, read_spec
 from finetune.models.lora import lora_modules, target_modules
@@ -130,7 +130,7 @@ def _adapter_files(model: Model, base: WeightFiles, compute_dtype: str) -> dict[
     """Return PEFT's config, our record of the base model, and the names under which the weights are stored."""
     spec = model.spec
     assert spec.adapter and model.base
-    stock = empty_model(spec)
+    stock = outline_of(spec)
     path = Path(model.base.name).expanduser()
     where = {
         "base_model_name_or_path": redact(str(path.absolute()) if path.exists() else model.base.name, is_path=True),
