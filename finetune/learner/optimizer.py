@@ -14,7 +14,6 @@ from finetune.models.shards import local
 from finetune.support.errors import UserError, first_line
 
 Parameters = dict[str, nn.Parameter]
-_PARAMETERS_AT_ONCE = 16
 
 
 class AdamSettings(Protocol):
@@ -54,15 +53,52 @@ def parameter_groups(parameters: Parameters, decayed: Iterable[str], weight_deca
     ]
 
 
+def _is_fused_adamw(optimizer: torch.optim.Optimizer) -> bool:
+    groups = optimizer.param_groups
+    return type(optimizer) is torch.optim.AdamW and all(group["fused"] and not group["amsgrad"] for group in groups)
+
+
 def allocate_adamw_state(optimizer: torch.optim.Optimizer) -> None:
     """Make fused AdamW's state now. If it does not fit, step 1 then fails, and not step 2."""
-    if type(optimizer) is not torch.optim.AdamW:
+    if not _is_fused_adamw(optimizer):
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if group["fused"] and not group["amsgrad"] and parameter.requires_grad and parameter not in optimizer.state:
+            may_step = parameter.requires_grad or parameter.grad is not None
+            if may_step and not optimizer.state.get(parameter):
                 moments = {moment: torch.zeros_like(parameter) for moment in ("exp_avg", "exp_avg_sq")}
                 optimizer.state[parameter] = moments | {"step": torch.zeros((), device=local(parameter).device)}
+
+
+def take_step(optimizer: torch.optim.Optimizer) -> None:
+    """Step an optimizer. Fused AdamW treats each value by itself, so it steps on this rank's plain tensors.
+
+    That changes no bit. On sharded tensors, torch's first call takes a time that grows with the square of their number.
+    """
+    groups = optimizer.param_groups
+    stepping = [[parameter for parameter in group["params"] if parameter.grad is not None] for group in groups]
+    if not _is_fused_adamw(optimizer) or not any(stepping):
+        optimizer.step()
+        return
+    allocate_adamw_state(optimizer)
+    state = optimizer.state
+    plain_state: dict[Tensor, Any] = {}
+
+    def as_plain(parameter: Any) -> Tensor:
+        plain = local(parameter)
+        plain.grad = local(parameter.grad)
+        plain_state[plain] = {key: local(value) for key, value in state[parameter].items()}
+        return plain
+
+    optimizer.param_groups = [
+        group | {"params": list(map(as_plain, parameters))} for group, parameters in zip(groups, stepping, strict=True)
+    ]
+    optimizer.state = defaultdict(dict, plain_state)
+    try:
+        optimizer.step()
+    finally:
+        optimizer.param_groups = groups
+        optimizer.state = state
 
 
 # A user's own optimizer.
@@ -80,24 +116,6 @@ def check_optimizer(optimizer: object, parameters: Parameters) -> None:
         )
     if not given:
         raise UserError("Every parameter is frozen, so there is nothing to train. Set requires_grad on some.")
-
-
-def take_step(optimizer: torch.optim.Optimizer) -> None:
-    """Step an optimizer. AdamW gets a few parameters at a time, which changes no bit of the result.
-
-    On its first call with a list of sharded tensors, torch takes a time that grows with the square of their number.
-    """
-    groups = optimizer.param_groups
-    if type(optimizer) is torch.optim.AdamW:
-        optimizer.param_groups = [
-            group | {"params": group["params"][first : first + _PARAMETERS_AT_ONCE]}
-            for group in groups
-            for first in range(0, len(group["params"]), _PARAMETERS_AT_ONCE)
-        ]
-    try:
-        optimizer.step()
-    finally:
-        optimizer.param_groups = groups
 
 
 def take_first_step(optimizer: torch.optim.Optimizer) -> None:

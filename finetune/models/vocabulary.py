@@ -14,6 +14,7 @@ from finetune.models.model import Model
 from finetune.support.errors import UserError
 
 _SAMPLE = 256  # So many ordinary tokens show what a trained row looks like.
+_STRETCH = 16  # They are read so many at a time, since each read opens a file.
 _NEGLIGIBLE = 0.05  # A length or a distance counts as zero below this share of an ordinary row's length.
 _RARE = 0.1  # A row's starting length is a sign only if less than this share of the ordinary rows still have it.
 
@@ -78,7 +79,10 @@ def untrained_tokens(model: Model, ids: np.ndarray) -> list[str]:
         drawn = (getattr(model.spec.config(), "initializer_range", None) or 0.02) * math.sqrt(width)
         return (lengths / drawn - 1).abs() < 4 / math.sqrt(2 * width)  # Four deviations of a normal vector's length.
 
-    ordinary_lengths = rows_of(np.linspace(0, vocabulary - 1, _SAMPLE).astype(int).tolist()).norm(dim=1)
+    # Special tokens and padding lie at the two ends of a vocabulary, so the stretches lie between those.
+    starts = np.linspace(0, max(0, vocabulary - _STRETCH), _SAMPLE // _STRETCH + 2).astype(int)[1:-1].tolist()
+    ordinary = [base.read(base.embedding, slice(start, start + _STRETCH)) for start in starts]
+    ordinary_lengths = torch.cat(ordinary).float().norm(dim=1)
     negligible = _NEGLIGIBLE * ordinary_lengths.median()
     rows = rows_of(used)
     others = rows_of([*{*special[:_SAMPLE], *used, vocabulary - 1}])  # The last row is often padding.

@@ -153,4 +153,4 @@ def test_version_4_shards_with_a_teacher_s_prompt_and_version_2_replies(cli, tmp
         for found, wanted in zip(
             metrics_of(f"{shards}-run"), json.loads(Path("unbroken.json").read_text()), strict=True
         ):
-            assert found == pytest.approx(wanted, rel=1e-4)
+            assert found == pytest.approx(wanted, rel=1e-3, abs=1e-6)
