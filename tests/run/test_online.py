@@ -130,7 +130,9 @@ def test_one_command_validates_by_reward_and_is_planned_and_reported(cli, settin
     samples = read_lines(tmp_path / "run/samples.jsonl")
     trained = {line["place"] for path in tmp_path.glob("run/replies/*") for line in read_lines(path)}
     assert len(samples) == 6 and not trained & {line["place"] for line in samples}
-    assert "eval_reward" in cli("report", tmp_path / "run", "--html", tmp_path / "report.html")
+    table = cli("report", tmp_path / "run", "--html", tmp_path / "report.html")
+    assert "eval_reward" in table
+    assert "tied_share" not in table
     assert "Held-out reward" in (tmp_path / "report.html").read_text()
 
 

@@ -29,6 +29,8 @@ _FIRST_COLUMNS = (
     "rank", "run", "state", "step", "steps", "seconds_left", "eval_loss", "accuracy", "loss", "tokens_per_second",
     "best_eval_loss", "best_eval_step", "accuracy_of", "evaluated_step",
 )  # fmt: skip
+# These describe an online run's replies. The plots and the spreadsheet have them, and the table for people has no room.
+_DIAGNOSTICS = ("reply_tokens", "cut_off_share", "tied_share")
 _RECENT_STEPS = 50  # A run's speed is taken over this many of its latest steps.
 
 
@@ -259,7 +261,8 @@ class Ranking:
         header = ["rank", "run", "state", "progress", LAST.name, "best (step)"]
         if self.evaluated:
             header += [*(column.measure.name for column in self.evaluated), *self._cut_off, "evaluated step"]
-        cells = [[*header, *self.objective_metrics, "loss", "tokens/s"]]
+        metrics = [name for name in self.objective_metrics if name.removeprefix("eval_") not in _DIAGNOSTICS]
+        cells = [[*header, *metrics, "loss", "tokens/s"]]
         for entry in self.entries():
             is_tied = list(self.ranks.values()).count(entry["rank"]) > 1
             left = f", {duration(entry['seconds_left'])} left" if entry["seconds_left"] else ""
@@ -276,7 +279,7 @@ class Ranking:
             if self.evaluated:
                 row += [str((column.results or {}).get(entry["run"], "-")) for column in self.evaluated]
                 row += [_plain(entry[title]) for title in (*self._cut_off, "evaluated_step")]
-            row += [_plain(entry[name], ".4g") for name in self.objective_metrics]
+            row += [_plain(entry[name], ".4g") for name in metrics]
             cells.append([*row, _plain(entry["loss"], ".4f"), _plain(entry["tokens_per_second"], ",.0f")])
         return cells
 
