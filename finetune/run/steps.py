@@ -1,9 +1,7 @@
 """The loop gets its steps from a `StepSource`. A run on shards plans them ahead of the model, in loader workers."""
 
 import contextlib
-import gc
 import math
-import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +19,7 @@ from finetune.run.stopping import SIGNALS
 from finetune.run.validation import rows_to_score
 from finetune.support.console import command
 from finetune.support.errors import UserError
-from finetune.support.host import when_orphaned
+from finetune.support.workers import begin_as_worker, forking
 
 
 class StepSource(Protocol):
@@ -128,9 +126,7 @@ def _unchanged(step: Any) -> Any:
 
 
 def _start_worker(_worker: int) -> None:
-    gc.freeze()  # Collecting the parent's garbage here could free pinned memory, which a forked process must not do.
-    gc.enable()
-    when_orphaned(lambda: os._exit(1))
+    begin_as_worker()
 
 
 def make_loader(run: Run, planner: Planner, rank: int, first: int) -> DataLoader[Any]:
@@ -167,13 +163,10 @@ def _planning(loader: DataLoader[Any]) -> Iterator[Iterator[Step]]:
     Schedulers signal every process of a job. Workers are born with those signals blocked, and so outlive them.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    was_collecting = gc.isenabled()
-    gc.disable()  # A worker must not collect before `_start_worker` has run.
     try:
-        steps: Any = iter(loader)
+        with forking():
+            steps: Any = iter(loader)
     finally:
-        if was_collecting:
-            gc.enable()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         yield map(_raised, steps)

@@ -1,6 +1,7 @@
 """`finetune pack`, on files as people save them."""
 
 import csv
+import gc
 import gzip
 import io
 import json
@@ -22,6 +23,7 @@ from finetune.data.files import sources
 from finetune.data.files.inputs import Inputs
 from finetune.data.packing import best_fit
 from finetune.data.records import record
+from finetune.data.records.encoding import Encoder
 from finetune.data.records.fields import Fields
 from finetune.support.folders import StagedFolder
 
@@ -478,3 +480,27 @@ def test_two_templates_in_one_run(cli, pack, settings, tmp_path):
 def test_inspect_prints_a_whole_example(cli, pack, tmp_path):
     pack(write_jsonl(tmp_path / "a.jsonl", [chat(question := "Is it so? " * 300, "yes")]))
     assert question not in cli("inspect", tmp_path / "out") and question in cli("inspect", tmp_path / "out", "--whole")
+
+
+def test_a_worker_never_frees_the_garbage_that_it_inherits(pack, tmp_path, monkeypatch):
+    parent = os.getpid()
+
+    class OwnsAThread:
+        def __del__(self):
+            if os.getpid() != parent:
+                os._exit(1)
+
+    def collect_and_encode(encoder, one, encode=Encoder.__call__):
+        gc.collect()
+        return encode(encoder, one)
+
+    def drop_garbage_and_fork(fork=os.fork):
+        garbage = OwnsAThread()
+        garbage.itself = garbage
+        del garbage
+        return fork()
+
+    monkeypatch.setattr(Encoder, "__call__", collect_and_encode)
+    monkeypatch.setattr(os, "fork", drop_garbage_and_fork)
+    pack(write_jsonl(tmp_path / "clean.jsonl", RECORDS), "--workers", 1)
+    assert sum(map(len, documents(tmp_path / "out"))) == len(RECORDS)

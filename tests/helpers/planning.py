@@ -21,4 +21,6 @@ def _facts(run):
 
 def assert_planned_as_trained(trainer, recipe=None, **settings):
     planned = planned_run(Options(recipe=recipe, settings=settings, gpus=trainer._run.layout.ranks))
-    assert _facts(planned) == _facts(trainer._run)
+    trained = _facts(trainer._run)
+    for name, fact in _facts(planned).items():
+        assert fact == trained[name], (name, fact, trained[name])

@@ -26,6 +26,7 @@ def test_every_shipped_recipe(model_dir, tmp_path, name):
         (tmp_path / "one.txt").write_text("the book says that it is true")
         record = {"document": "one.txt", "question": "is it?", "answer": "yes", "teacher_prompt": "so is it?"}
         changes |= {"data": write_jsonl(tmp_path / "data.jsonl", [record]), "documents": tmp_path}
+        changes["bf16"] = True  # The plan is for a GPU and would choose this, where the Trainer is on a CPU.
         del changes["tokenized_mds_train"], changes["tokenized_mds_validation"]
     if recipe.teacher_name_or_path:
         changes["teacher_name_or_path"] = make_model(tmp_path / "teacher", seed=1)

@@ -29,8 +29,8 @@ from finetune.data.records.teacher import with_teacher_prompt
 from finetune.data.records.tokenized import CHECKSUM, SAMPLED_TURNS
 from finetune.data.records.tokens import ChatEncoder, Example
 from finetune.support.errors import UserError
-from finetune.support.host import when_orphaned
 from finetune.support.limits import levels, text_size
+from finetune.support.workers import begin_as_worker, forking
 
 _BATCH_CHARACTERS = 2**18  # A worker is sent about this much at a time.
 _RECORD_OVERHEAD = 200  # Each record counts as this many characters more, so that a batch of tiny ones stays small.
@@ -235,7 +235,7 @@ def _start_worker(encoder: Encoder) -> None:
     global _encoder
     _encoder = encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
-    when_orphaned(lambda: os._exit(1))
+    begin_as_worker()
 
 
 def _encode(batch: list[Record]) -> list[Outcome]:
@@ -275,7 +275,8 @@ def encode_all(
     in_flight: collections.deque[tuple[list[Record], Future[list[Outcome]]]] = collections.deque()
     try:
         for batch in _batches(records, _NAMED_DOCUMENT if encoder.fields.documents else _RECORD_OVERHEAD):
-            in_flight.append((batch, pool.submit(_encode, batch)))
+            with forking():  # The first batch starts the workers.
+                in_flight.append((batch, pool.submit(_encode, batch)))
             if len(in_flight) > _BATCHES_PER_WORKER * workers:
                 done, outcomes = in_flight.popleft()
                 yield from zip(done, outcomes.result(), strict=True)
