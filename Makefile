@@ -23,7 +23,7 @@ MIDDLE_BOUND := tests/models/test_model_configs.py \
 QUICK := tests/batching/test_batching.py tests/config tests/data/test_tokens.py \
 	tests/engine/test_parity.py::test_one_rank
 
-.PHONY: install install-streaming demo lint benchmark docs
+.PHONY: install install-streaming demo lint benchmark docs manual
 .PHONY: quick test test-sim test-middle test-streaming test-launchers test-gpu test-gpu-tiny test-wheel
 
 install: $(VENV)/.installed
@@ -108,3 +108,10 @@ benchmark: $(VENV)/.benchmark
 docs: install
 	$(BIN)/python scripts/settings_page.py >docs/settings.md
 	$(BIN)/python scripts/api_page.py >docs/api.md
+
+# The docs as a site, in build/manual/index.html. A link that leads nowhere is an error.
+manual: install
+	rm -rf build/manual-sources
+	mkdir -p build/manual-sources
+	ln -s $(abspath docs examples README.md CHANGELOG.md CONTRIBUTING.md) build/manual-sources
+	$(BIN)/mkdocs build

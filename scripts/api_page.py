@@ -17,7 +17,7 @@ PUBLIC: dict[Any, str] = {
     finetune.load_recipe: "",
     finetune.Recipe: "",
     finetune.Trainer: "train evaluate save_model log",
-    finetune.Learner: "forward forward_backward generate optim_step save_state load_state save_model",
+    finetune.Learner: "forward forward_backward generate extend optim_step save_state load_state save_model",
     finetune.Objective: "step_loss loss prepare for_validation check_recipe begin",
     Document: "",
     Head: "cross_entropy log_probabilities sum_over",

@@ -34,8 +34,8 @@ RANKS = [(1, 2), (2, 3), (2, 1), (3, 2), (4, 2), (2, 4), (2, 2), (1, 4)]  # befo
 # What a refusal says, and the words of the page that lists it.
 REFUSALS = {
     "Ring attention cannot run": ("models", "A ring is allowed only"),
-    "tensor_parallel_size 2 is refused": ("training", "is refused, with the sizes that work"),
-    "expert_parallel_size 2 is refused": ("training", "must divide their number"),
+    "tensor_parallel_size 2 is refused": ("memory", "is refused, with the sizes that work"),
+    "expert_parallel_size 2 is refused": ("memory", "must divide their number"),
     "In no group do the rewards differ": ("rewards", "in which no group's rewards differ is refused"),
     "the adapter's marker": ("adapters", "lacks the marker or has targets before it"),
 }
