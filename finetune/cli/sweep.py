@@ -85,20 +85,25 @@ def _check(sweep: "Sweep", recipe: "Recipe", options: Options) -> Planned:
         raise UserError(f"Nothing was started, because of the point {recipe.run_name}:\n{error}") from None
 
 
-def _cancel(runs: list["RunFolder"]) -> None:
+def _cancel(runs: list["RunFolder"], dry_run: bool) -> None:
     from finetune.cluster.jobs import live_job
 
-    for run in runs:
-        live = live_job(run)
-        if live:
+    jobs = [(run, live_job(run)) for run in runs]
+    going = [(run, live) for run, live in jobs if live or run.state() == "running"]
+    if not going:
+        say("No point of this sweep is queued or running.")
+    for run, live in going:
+        if not live and run.metadata()["host"] != socket.gethostname():
+            say(f"{run.path.name}: runs on {run.metadata()['host']}; cancel it from there")
+        elif dry_run:
+            say(f"{run.path.name}: would be stopped")
+        elif live:
             scheduler, job_id = live
             scheduler.stop(job_id)
             say(f"{run.path.name}: cancelled job {job_id}")
-        elif run.state() == "running" and run.metadata()["host"] == socket.gethostname():
+        else:
             os.kill(run.metadata()["pid"], signal.SIGTERM)
             say(f"{run.path.name}: asked to save and stop")
-        elif run.state() == "running":
-            say(f"{run.path.name}: runs on {run.metadata()['host']}; cancel it from there")
 
 
 def _tidy(run: "RunFolder") -> None:
@@ -157,7 +162,7 @@ def main(argv: list[str]) -> int:
     sweep = load_sweep(options.sweep, options.settings)
     runs = [RunFolder(recipe.output_dir) for recipe in sweep.points]
     if options.cancel:
-        _cancel([RunFolder(path) for path in sorted(sweep.folder.glob("*/")) if not options.dry_run])
+        _cancel([RunFolder(path) for path in sorted(sweep.folder.glob("*/"))], options.dry_run)
         return 0
     scheduler = None
     if options.scheduler or options.ray_address:

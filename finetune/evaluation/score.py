@@ -53,7 +53,7 @@ def _classes(lines: list[Line], records: int) -> dict[str, dict[str, float]]:
         return {}
     expected = Counter(line["expected"] for line in lines)
     most_classes = min(_MOST_CLASSES, max(2, len(lines) // 2))
-    if not 1 < len(expected) <= most_classes:
+    if not 1 < len(expected) <= most_classes or len(expected) == len(lines):  # Answers that never repeat are free text.
         return {}
     hits = Counter(line["expected"] for line in lines if line["correct"])
     return {name: {"examples": expected[name], "accuracy": hits[name] / expected[name]} for name in sorted(expected)}

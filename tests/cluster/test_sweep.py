@@ -176,8 +176,11 @@ def test_a_queued_sweep(cli, settings, tmp_path, monkeypatch):
     write_sweep(tmp_path, settings, GRID | {"global_batch_size": [2, 4, 6]})
     assert cli(*argv).count(": live") == 3 and len(queue.live()) == 6
     assert "wandb_group: sweep\n" in (tmp_path / "sweep/batch-6_lr-0.003/job/recipe.yaml").read_text()
+    assert cli(*argv, "--cancel", "--dry_run").count("would be stopped") == 6
+    assert len(queue.live()) == 6
     cli(*argv, "--cancel")
     assert not queue.live()
+    assert "No point of this sweep" in cli(*argv, "--cancel")
 
 
 def test_the_one_line_script(settings, tmp_path):

@@ -184,6 +184,14 @@ def test_a_trace_may_end_in_a_call_and_be_grouped_by_a_nested_field():
     assert answer_in(question.reference, None) == '<call>{"name": "tide", "arguments": {"at": 6}}</call>'
 
 
+def test_two_answers_that_never_repeat_are_no_choice():
+    asked = questions([chat("Who?", "The miller"), chat("Where?", "In the well")])
+    predictions = [{"index": n, "reply": "miller", "cut_off": False, "loss_sum": 1, "target_tokens": 1} for n in (0, 1)]
+    found = summarize(list(map(AnswerKey(None).judge, asked, predictions)), None)
+    assert found["chance"] is None
+    assert found["f1"]["value"] == 0.5
+
+
 def test_a_model_that_always_says_true():
     predictions = [
         {"index": n, "reply": "<answer>TRUE</answer>", "cut_off": False, "loss_sum": 1, "target_tokens": 1}
