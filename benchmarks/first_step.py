@@ -1,6 +1,6 @@
 """The time from the command to the start of the first step, for `finetune train --data` and for a TRL script.
 
-    python benchmarks/first_step.py fairytales/train.csv fairytales/stories
+    python benchmarks/first_step.py fairytales/short.csv fairytales/stories
 
 Each trainer is a new process with an empty cache, and trains a LoRA on the same questions with no validation.
 The model's files are at hand already. The process ends as its first step begins.

@@ -113,5 +113,5 @@ def plot(summary: dict[str, Any], path: Path) -> None:
                 axes.plot(*points.T, "o-", color=colour, markersize=3, label=None if seed else name)
         axes.set(title=title, xlabel="seconds of training")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False)
+    figure.axes[1].legend(frameon=False, loc="upper left")
     figure.savefig(path, dpi=110)

@@ -43,6 +43,7 @@ _SNAPSHOTS = (1 / 10, 1 / 5, 1 / 2)
 _GROUPS = (1, 4, 16, 0)
 _BATCH_OF_GROUPS = 16
 _SMALLEST_BATCH = 4
+_LONGEST_STORY = 30000 if ON_GPU else 5000  # Longer stories may not fit the context of the default model.
 _STEPS_BESIDE_TEACHER = 0.75  # The teacher takes about a quarter of the time, and scores only the steps to come.
 
 
@@ -183,7 +184,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seconds", type=float, default=300, help="the time that each model trains for")
     parser.add_argument("--steps", type=int, default=8, help="the steps of the runs on equal examples")
-    parser.add_argument("--longest", type=int, default=10**6 if ON_GPU else 5000, help="characters in a story")
+    parser.add_argument("--longest", type=int, default=_LONGEST_STORY, help="characters in a story")
     parser.add_argument("--tuning", type=int, default=5, help="stories on which rates and batches are chosen")
     parser.add_argument("--test", type=int, default=12, help="stories that give the figures")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="run only some of the study")
