@@ -16,6 +16,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from story_records import trl_records
+
 RANK = 16
 
 
@@ -42,23 +44,15 @@ def ours(model: str, table: Path, stories: Path, folder: Path) -> None:
 
 
 def of_trl(model: str, table: Path, stories: Path, folder: Path) -> None:
-    import csv
-
     import torch
     import trl
     from datasets import Dataset
     from peft import LoraConfig
 
-    records = []
-    with table.open(encoding="utf-8", newline="") as file:
-        for row in csv.DictReader(file):
-            story = (stories / row["document"]).read_text(encoding="utf-8").strip()
-            prompt = [{"role": "user", "content": f"{story}\n\n{row['question']}"}]
-            records.append({"prompt": prompt, "completion": [{"role": "assistant", "content": row["answer"]}]})
     on_gpu = torch.cuda.is_available()
     config = trl.SFTConfig(str(folder), max_length=None, use_cpu=not on_gpu, bf16=on_gpu, report_to=[])
     adapter = LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM")
-    data = Dataset.from_list(records)
+    data = Dataset.from_list(trl_records(table, stories))
     trl.SFTTrainer(model, config, train_dataset=data, peft_config=adapter, callbacks=[_leave_at_first_step()]).train()
 
 

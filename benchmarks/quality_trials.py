@@ -5,7 +5,6 @@ The clock starts at the call of `train`, and stands still while a snapshot is wr
 """
 
 import contextlib
-import csv
 import dataclasses
 import io
 import math
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from story_records import trl_records
 from transformers import AutoConfig, PrinterCallback, TrainerCallback, set_seed
 
 from finetune import Trainer, cli, load_recipe
@@ -122,17 +122,6 @@ def _ours(trial: Trial, model: str, data: Path, folder: Path, budget: Budget) ->
         "log_level": "error",
     }
     return Trainer(load_recipe(**settings | grouping | of_method), [budget])
-
-
-def trl_records(table: Path, stories: Path) -> list[dict[str, Any]]:
-    """Return the chats that `--documents` makes of a table, in TRL's form."""
-    records = []
-    with table.open(encoding="utf-8", newline="") as file:
-        for row in csv.DictReader(file):
-            story = (stories / row["document"]).read_text(encoding="utf-8").strip()
-            prompt = [{"role": "user", "content": f"{story}\n\n{row['question']}"}]
-            records.append({"prompt": prompt, "completion": [{"role": "assistant", "content": row["answer"]}]})
-    return records
 
 
 def _of_trl(trial: Trial, model: str, data: Path, folder: Path, budget: Budget) -> Any:
