@@ -49,12 +49,16 @@ class _Group:
     episodes: list[Episode]
     rewards: np.ndarray
 
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(episode.sampled_tokens for episode in self.episodes)
+
 
 def _figures(groups: list[_Group]) -> dict[str, float]:
     episodes = [episode for group in groups for episode in group.episodes]
     return {
         "reward": float(np.mean([group.rewards for group in groups])),
-        "reply_tokens": float(np.mean([sum(episode.mask) for episode in episodes])),
+        "reply_tokens": float(np.mean([episode.sampled_tokens for episode in episodes])),
         "cut_off_share": float(np.mean([episode.finish_reason != "stop" for episode in episodes])),
         "tied_share": float(np.mean([not np.ptp(group.rewards) for group in groups])),
     }
@@ -139,8 +143,8 @@ class OnlineSteps:
     def _groups(self, prompts: Sequence[Prompt], seed: tuple[int, ...]) -> tuple[list[_Group], dict[str, float]]:
         """Sample and rate a group of episodes for each prompt. Returns the groups, and their metrics."""
         size = self._run.recipe.num_generations
-        seeds = [(self._run.recipe.seed, *seed, number) for number in range(len(prompts) * size)]
-        episodes = [Episode(prompts[number // size], own_seed) for number, own_seed in enumerate(seeds)]
+        repeated = [prompt for prompt in prompts for _ in range(size)]
+        episodes = [Episode(prompt, (self._run.recipe.seed, *seed, number)) for number, prompt in enumerate(repeated)]
         self._learner.before_pass()
         with _outside_the_run():
             if self._served:
@@ -155,7 +159,7 @@ class OnlineSteps:
 
     def _documents(self, groups: list[_Group]) -> list[Document]:
         marker = self._run.spec.marker
-        weight = 1 / sum(sum(episode.mask) for group in groups for episode in group.episodes)
+        weight = 1 / sum(group.sampled_tokens for group in groups)
         documents: list[Document] = []
         for group in groups:
             prompt = group.episodes[0].prompt.ids
@@ -169,7 +173,7 @@ class OnlineSteps:
 
     def _distance_of_server(self, groups: list[_Group]) -> float:
         """Compare the server's log-probabilities with the model's own, and refuse a server with other weights."""
-        targets = np.cumsum([sum(sum(episode.mask) for episode in group.episodes) for group in groups])
+        targets = np.cumsum([group.sampled_tokens for group in groups])
         checked = groups[: int(targets.searchsorted(_CHECKED_TARGETS)) + 1]
         episodes = [episode for group in checked for episode in group.episodes]
         served = np.concatenate([np.array(episode.logprobs)[np.flatnonzero(episode.mask)] for episode in episodes])
@@ -236,7 +240,7 @@ class OnlineSteps:
             groups, figures = self._groups([_prompts_of(dataset).prompt(row) for row in rows], (_VALIDATION, 0))
         finally:
             self._unload()
-        targets = sum(sum(episode.mask) for group in groups for episode in group.episodes)
+        targets = sum(group.sampled_tokens for group in groups)
         metrics = figures | {"loss": 0 - figures["reward"], "target_tokens": targets}
         backend = self._player.encoder.backend
         samples = [sample_line(each.episodes[0], backend) | {"reward": float(each.rewards[0])} for each in groups]

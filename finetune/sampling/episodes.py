@@ -55,6 +55,11 @@ class Episode:
         return sum(turn.get("role") == "assistant" for turn in self.turns)
 
     @property
+    def sampled_tokens(self) -> int:
+        """How many tokens the model has written. These are the episode's targets."""
+        return sum(self.mask)
+
+    @property
     def all_ids(self) -> np.ndarray:
         return np.r_[self.prompt.ids, self.ids].astype(np.int32) if self.ids else self.prompt.ids
 
@@ -147,7 +152,9 @@ class Player:
         if not self.tools or episode.finish_reason != "stop":
             return episode
         assert self._reader
-        calls = self._reader.read(episode.text) if self._reader.is_tried_in(episode.text) else []
+        if not self._reader.is_tried_in(episode.text):
+            return episode
+        calls = self._reader.read(episode.text)  # This is None if the reply has a call that cannot be read.
         if calls == []:
             return episode
         if episode.replies >= self.max_turns:
