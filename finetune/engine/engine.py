@@ -94,7 +94,7 @@ class Engine:
         self.drop_gathered_weights()
 
     @contextlib.contextmanager
-    def training_step(self, seed: int, step: int) -> Iterator[None]:
+    def with_dropout(self, seed: int, step: int) -> Iterator[None]:
         """Within the block, an adapter's dropout is on. Passes without a graph get the same masks as the others."""
         self._draw = f"{seed} {step}" if self.decoder.has_dropout else None
         try:

@@ -1,13 +1,12 @@
 """The Learner: one sharded model, with its forward and backward passes, its optimizer's step, sampling and saving.
 
 It has two sets of public methods. A script gives examples to the first set, and `docs/learner.md` describes those. The
-second set works on planned steps, and divides an optimizer's step and a save into their parts. The first set is built
-on the second, and so is the training loop of `finetune train`. There is no other way to step or to save a model.
+second set works on planned steps, and divides an optimizer's step into its parts. The first set is built on the second
+and on the Learner's `saver`, and so is the loop of `finetune train`. There is no other way to step or to save a model.
 """
 
 import contextlib
 import itertools
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -51,16 +50,14 @@ from finetune.learner.optimizer import (
     check_optimizer_class,
     decayed_names,
     default_optimizer,
-    describe_optimizer,
     load_optimizer,
     parameter_groups,
-    state_tensors,
     take_first_step,
     take_step,
 )
-from finetune.learner.random_state import random_state
+from finetune.learner.owner import Owner, model_of_state
 from finetune.learner.sampling import as_list_of_prompts, decoding, episode_of_reply, first_episode, reply_of_episode
-from finetune.learner.saving import Owner, model_of_state
+from finetune.learner.saver import Saver
 from finetune.learner.setup import (
     check_dropout,
     check_model,
@@ -72,25 +69,17 @@ from finetune.learner.setup import (
 )
 from finetune.models.activated import act_from_marker
 from finetune.models.build import empty_model
-from finetune.models.checkpoint.format import ASSETS, FORM, Checkpoint, named_checkpoint, read_form
-from finetune.models.checkpoint.writer import PendingCheckpoint
-from finetune.models.config import export_dtype
-from finetune.models.export.assets import build_assets
-from finetune.models.export.files import ExportPlace, Provenance, staged_export, write_model
-from finetune.models.export.tensors import ExportedWeights, export_from_ranks
-from finetune.models.export.writing import write_export
+from finetune.models.checkpoint.format import Checkpoint, named_checkpoint
 from finetune.models.model import Model
 from finetune.models.opening import open_model, refuse_other_adapter
-from finetune.models.rounding import Rounding
 from finetune.models.shards import local, shard_of
 from finetune.models.vocabulary import with_room_for
 from finetune.sampling.episodes import Episode, Player
 from finetune.sampling.tools import Tools
 from finetune.support import devices, host
 from finetune.support.console import set_console
-from finetune.support.errors import NotFinite, RunError, UserError
+from finetune.support.errors import RunError, UserError
 from finetune.support.files import digest
-from finetune.support.folders import Replaceable, refuse_contents
 from finetune.support.launch import detect_launch
 from finetune.support.limits import REPLIES_PER_PROMPT, USUAL_TURNS
 from finetune.support.world import World
@@ -168,7 +157,6 @@ class Learner:
         self._is_dithered = False
         self._samplings = 0  # How often `generate` has drawn from the Learner's own seed in this step.
         self._kept_replies: list[Continuation] = []  # The next `generate` may go on from these without reading them.
-        self._assets: dict[str, bytes] | None = None
         self._owner = Owner(source, recipe)
 
         if layout.ring > 1:
@@ -194,6 +182,7 @@ class Learner:
         source.weights.load_buffers(stock)
         decoder = parallelize(stock, self._shape, recipe, mesh, self._fit(Demand()), source.weights.formats)
         self._engine = Engine(decoder, backend, mesh)
+        self.saver = Saver(source, recipe, layout, self._engine)
         if trains:
             self._serve_as_trained()
 
@@ -376,7 +365,7 @@ class Learner:
         self.world.first(replaceable)
         identity = self.source.identity.to_stored() | {"seed": self.recipe.seed}
         details = {"identity": identity, "origin": None, "samplings": self._samplings}
-        self.start_checkpoint(folder, provenance, details, replaceable).commit()
+        self.saver.start_checkpoint(folder, self.optimizer, provenance, details, replaceable).commit()
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
         """Go back to a saved state, with its weights, AdamW's state, `step`, tokenizer, template and stop ids.
@@ -400,8 +389,8 @@ class Learner:
         self.source = source
         vars(self).pop("_extender", None)  # The state may have another template.
         self.model.generation_config = GenerationConfig.from_dict(source.served_generation)
-        self._assets = None
-        self.read_assets()  # The state's folder may be gone by the next save.
+        self.saver = Saver(source, self.recipe, self.layout, self._engine)
+        self.saver.read_assets()  # The state's folder may be gone by the next save.
         self._owner.adopt(checkpoint)
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
@@ -416,7 +405,7 @@ class Learner:
         self._agree("save_model")
         folder = Path(path).expanduser()
         provenance = self.world.first(lambda: self._owner.provenance(self.step))
-        self.export(folder, provenance, partial(self._owner.check_model_folder, folder))
+        self.saver.export(folder, provenance, partial(self._owner.check_model_folder, folder))
 
     def _agree(self, call: str, **arguments: object) -> None:
         """Refuse to go on unless every rank is making this call, with these arguments."""
@@ -493,8 +482,14 @@ class Learner:
         """Free the weights. The Learner cannot be used afterwards."""
         self._engine.release()
 
-    def weights_are_finite(self) -> bool:
-        return self._engine.weights_are_finite()
+    def as_exported(self) -> contextlib.AbstractContextManager[None]:
+        """Within the block, the model computes what its export would. Where that needs a copy, it is on the host."""
+        rounding = self.saver.export_rounding
+        rounded = {}
+        if rounding.changes_the_model(compute_dtype(self.recipe)):
+            for name, parameter in self.trained_parameters.items():
+                rounded[name] = rounding.apply(name, local(parameter).to("cpu", copy=True), shard_of(parameter))
+        return self.holding(rounded)
 
     @contextlib.contextmanager
     def _rounding(self) -> Iterator[None]:
@@ -591,8 +586,8 @@ class Learner:
         """Run a step forward, and backward too if gradients are on. Over all ranks, the result sums to the loss."""
         had_gradient = any(parameter.grad is not None for parameter in self._engine.parameters.values())
         backward_passes = self._engine.backward_passes
-        trains = torch.is_grad_enabled()
-        dropout = self._engine.training_step(self.recipe.seed, self.step) if trains else contextlib.nullcontext()
+        drops = torch.is_grad_enabled() and objective.uses_dropout
+        dropout = self._engine.with_dropout(self.recipe.seed, self.step) if drops else contextlib.nullcontext()
         try:
             with self._rounding(), dropout:
                 outcome = passes.run_step(self._engine, step, objective, self.before_pass)
@@ -704,101 +699,12 @@ class Learner:
         self.model.zero_grad()
         self._has_partial_gradient = False
 
-    # Saving.
-
-    def read_assets(self) -> dict[str, bytes]:
-        """Return the small files that go beside the weights. They are read once, and only rank 0 has their content."""
-        if self._assets is None:
-            built: dict[str, bytes] = {}
-
-            def build() -> dict[str, bytes]:
-                built.update(build_assets(self.source, "bfloat16" if self.recipe.bf16 else "float32"))
-                return {name: data if name == FORM else b"" for name, data in built.items()}
-
-            self._assets = self.world.first(build) | built
-        return self._assets
-
-    @property
-    def export_rounding(self) -> Rounding:
-        dtype = getattr(torch, export_dtype(self.recipe, self.source.spec))
-        in_float32 = frozenset(read_form(self.read_assets())["float32"])
-        return Rounding(dtype, self.recipe.export_rounding == "stochastic", in_float32)
-
-    def as_exported(self) -> contextlib.AbstractContextManager[None]:
-        """Within the block, the model computes what its export would. Where that needs a copy, it is on the host."""
-        rounding = self.export_rounding
-        rounded = {}
-        if rounding.changes_the_model(compute_dtype(self.recipe)):
-            for name, parameter in self.trained_parameters.items():
-                rounded[name] = rounding.apply(name, local(parameter).to("cpu", copy=True), shard_of(parameter))
-        return self.holding(rounded)
-
-    def start_checkpoint(
-        self,
-        folder: Path,
-        provenance: Provenance,
-        details: dict[str, Any],
-        replaceable: Replaceable | None = None,
-        in_background: bool = False,
-    ) -> PendingCheckpoint:
-        """Begin to write the weights and the optimizer's state. The folder appears when the result is committed.
-
-        Args:
-            details: More for the manifest.
-            replaceable: Says which files of an existing folder may be replaced. By default none may.
-            in_background: If True, training may go on before the commit.
-        """
-        self._refuse_non_finite_weights()
-        assets = self.read_assets()
-        small_files = {f"random-{self.rank:05}.json": json.dumps(random_state(self.world.device)).encode()}
-        if self.rank == 0:
-            small_files |= {f"{ASSETS}/{name}": data for name, data in assets.items()}
-        manifest = provenance.to_manifest() | details
-        manifest["export_dtype"] = export_dtype(self.recipe, self.source.spec)
-        manifest["export_rounding"] = self.recipe.export_rounding
-        manifest["optimizer"] = describe_optimizer(self.trained_parameters, self.optimizer)
-        tensors = state_tensors(self.trained_parameters, self.optimizer)
-        replaceable = replaceable or partial(refuse_contents, folder)
-        return PendingCheckpoint(self.world, folder, tensors, small_files, manifest, replaceable, copy=in_background)
-
-    def export(self, folder: Path, provenance: Provenance, check_folder: Callable[[], object] = lambda: None) -> None:
-        """Write the present weights as a model or an adapter. `check_folder` refuses one that must not be written."""
-        self.world.first(check_folder)
-        base_folder = self.source.base_folder
-
-        def write(weights: ExportedWeights) -> None:
-            write_export(weights, folder, provenance, base_folder, self.recipe.cache_dir, check_folder)
-
-        self._write_from_ranks(write)
-
-    def export_adapter_alone(self, folder: Path) -> None:
-        """Write the adapter into a new folder, without any base model beside it, for a server that has the base."""
-
-        def write(weights: ExportedWeights) -> None:
-            with staged_export(folder, lambda: None) as staging:
-                provenance = Provenance("", self.step, {})
-                write_model(ExportPlace(staging, folder), weights.tensors(), weights.assets, provenance)
-
-        self._write_from_ranks(write)
-
-    def _write_from_ranks(self, write: Callable[[ExportedWeights], None]) -> None:
-        self._refuse_non_finite_weights()
-        parameters = self.trained_parameters
-        export_from_ranks(parameters, self.world, self.layout.holders, self.read_assets(), self.export_rounding, write)
-
-    def _refuse_non_finite_weights(self) -> None:
-        if not self.weights_are_finite():
-            raise NotFinite(
-                f"The weights after step {self.step} are not finite, so they were not saved, and any earlier save is "
-                "as it was."
-            )
-
 
 def _room_on_all_ranks(world: World) -> tuple[float, float]:
     """Return the bytes that every rank has on its device, and on its host. All must plan for the same room."""
     on_host = host.memory() / world.launch.local_ranks
     if world.device.type == "cpu":
-        room = on_host / 2, math.inf
+        room = on_host / 3, math.inf  # The heap holds on to freed tensors, which can double what a process takes.
     else:
         on_device = torch.get_device_module(world.device).get_device_properties(world.device).total_memory
         room = on_device * USABLE_SHARE, on_host - PROCESS_BYTES

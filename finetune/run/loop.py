@@ -180,7 +180,7 @@ class Loop:
         start = self.run.start
         learner.load_weights(self.run.model.at(resumed) if resumed else starting_model(self.run, "to start again"))
         learner.step = self.state.global_step
-        learner.read_assets()  # A parent checkpoint that holds some of them may be deleted before the first save.
+        learner.saver.read_assets()  # A parent checkpoint that holds some of them may be deleted before the first save.
         if resumed:
             log.info(f"Resuming from {resumed.path}")
         elif start.parent:
@@ -400,7 +400,9 @@ class Loop:
             "trainer": of_loop,
         }
         path = checkpoint_path(self.folder.path, step)
-        self._pending = self.learner.start_checkpoint(path, provenance_of(self.run, step), details, None, not wait)
+        self._pending = self.learner.saver.start_checkpoint(
+            path, self.learner.optimizer, provenance_of(self.run, step), details, in_background=not wait
+        )
         self._pending_best = self._best.step
         self._saved_step = step
         self._saved_at = time.time()

@@ -125,7 +125,7 @@ class OnlineSteps:
         learner = self._learner
         world = learner.world
         version = world.first(lambda: served.new_folder(learner.step))
-        learner.export_adapter_alone(version)
+        learner.saver.export_adapter_alone(version, learner.step)
         world.first(lambda: served.load(version))
         progress = world.first(lambda: [each.progress() for each in self._player.play(episodes, served.sample)])
         return [replace(episode, **done) for episode, done in zip(episodes, progress, strict=True)]

@@ -25,7 +25,7 @@ from finetune.learner.learner import Learner
 from finetune.learner.objectives.base import Objective
 from finetune.learner.objectives.choice import check_columns
 from finetune.learner.optimizer import decayed_names, default_optimizer, parameter_groups
-from finetune.learner.saving import refuse_foreign_folder
+from finetune.learner.owner import refuse_foreign_folder
 from finetune.learner.setup import join_for
 from finetune.models.adapter import adapter_folder
 from finetune.models.checkpoint.format import list_checkpoints
@@ -330,7 +330,8 @@ class Trainer(stock.StockTrainer):
                 raise UserError(f"{folder} is for the run, which has not begun. Give save_model another folder.")
         self._ensure_weights(newest=True)
         step = self._loop.exported_step if self._loop else self._weights_step
-        self._learner.export(folder, provenance_of(run, self.state.global_step if step is None else step), check_folder)
+        provenance = provenance_of(run, self.state.global_step if step is None else step)
+        self._learner.saver.export(folder, provenance, check_folder)
 
     def _ensure_weights(self, newest: bool) -> None:
         """Load the run's newest weights, or else its starting ones, unless those or later ones are there."""

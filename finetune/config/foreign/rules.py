@@ -226,8 +226,6 @@ def _with_lora(translation: Translation) -> None:
     settings = translation.settings
     source = translation.source
     _add_defaults(translation, table.LORA_DEFAULTS[translation.trainer])
-    if settings.get("objective") == "dpo" and settings.pop("lora_dropout", None):
-        translation.note(CHANGED, "lora_dropout", "It is left out, since TRL's trainer of DPO turns dropout off")
     named = settings.get("lora_target_modules", [])
     named = ["all-linear" if name == "all" else name for name in ([named] if isinstance(named, str) else named)]
     if named:

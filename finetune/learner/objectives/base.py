@@ -85,6 +85,7 @@ class Objective:
         second_model: A model that scores the data once before training, such as a teacher or a reference.
         second_head: The head of a second model that gives hidden states. The run sets it before it calls `begin`.
         settled: What the objective has decided from the starting model. The loop sets it.
+        uses_dropout: Whether an adapter's dropout is on. A ratio to another model's probabilities needs it off.
         scores_first: Whether `prepare` runs the whole step forward, which `finetune plan` then counts.
 
     Example:
@@ -103,6 +104,7 @@ class Objective:
     terms = "step"
     second_model: SecondModel | None = None
     second_head: Head | None = None
+    uses_dropout = True
     scores_first = False
     settled: dict[str, Any] | None = None
 

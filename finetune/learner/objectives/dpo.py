@@ -71,6 +71,7 @@ class Dpo(Objective):
     higher_is_better = ("accuracy", "margin")
     independent_of_settings = ("accuracy",)
     terms = "pair"
+    uses_dropout = False
 
     def __post_init__(self) -> None:
         self.second_model = SecondModel("reference", self.reference_name_or_path)

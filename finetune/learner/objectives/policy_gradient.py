@@ -101,6 +101,7 @@ class PolicyGradient(Objective):
     lower_is_better = ("clipped_share", "sampler_distance")
     independent_of_settings = ("sampler_distance",)
     terms = "document"
+    uses_dropout = False
 
     def __post_init__(self) -> None:
         self.second_model = SecondModel("sampler", is_wanted=_has_a_gradient, temperature=self.temperature)

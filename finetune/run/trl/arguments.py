@@ -20,7 +20,7 @@ _FOR_THE_TRAINER = ("use_cpu", "eval_on_start", "logging_first_step", "metric_fo
 _READ = """
     warmup_steps warmup_ratio lr_scheduler_type lr_scheduler_kwargs optim logging_steps logging_strategy save_steps
     save_strategy eval_steps eval_strategy run_name greater_is_better max_length packing dataset_text_field
-    completion_only_loss assistant_only_loss model_init_kwargs disable_dropout eos_token
+    completion_only_loss assistant_only_loss model_init_kwargs eos_token
 """
 # These change only how TRL or the stock Trainer do their work, beside those that the table has.
 _HARMLESS = """
