@@ -35,11 +35,12 @@ PAIRS = {
         for question in QUESTIONS
     ],
 }
+WITH_FLOOR = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-3}}
 CASES = [
     ("SFT", SINGLES["text"], {"lr_scheduler_type": "cosine", "warmup_steps": 1}, {}),
     ("SFT", SINGLES["chats"], {"weight_decay": 0.1}, {"changed": True}),
     ("SFT", SINGLES["completions"], {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}, {}),
-    ("SFT", SINGLES["turns"], {}, {"lora": True, "changed": True}),
+    ("SFT", SINGLES["turns"], WITH_FLOOR, {"lora": True, "changed": True}),
     ("SFT", SINGLES["completions"], {"completion_only_loss": False}, {"formatted": True}),
     ("DPO", PAIRS["texts"], {"beta": 0.5}, {"reference": True}),
     ("DPO", PAIRS["whole"], {"loss_type": ["ipo"]}, {"lora": True}),
@@ -117,6 +118,24 @@ def test_with_packing_a_batch_counts_rows_whose_examples_do_not_meet(tmp_path, m
     alone, _ = _first_loss(tmp_path / "alone", model_dir, {"per_device_train_batch_size": 4})
     packed, _ = _first_loss(tmp_path / "packed", model_dir, {"per_device_train_batch_size": 1, "packing": True})
     assert packed == pytest.approx(alone, rel=1e-5)
+
+
+def test_the_same_tokens_with_other_targets_are_other_data(tmp_path, model_dir):
+    answers, _ = _first_loss(tmp_path / "answers", model_dir, {})
+    everything, _ = _first_loss(tmp_path / "everything", model_dir, {"completion_only_loss": False})
+    assert everything != pytest.approx(answers, rel=1e-3)
+
+
+def test_a_model_with_a_vision_tower_gets_its_adapter_on_its_own_class(tmp_path):
+    from families import make_family
+    from peft import LoraConfig
+
+    model = make_family(tmp_path / "model", "mistral3")
+    _, trainer = _first_loss(tmp_path / "run", model, {}, peft_config=LoraConfig(r=2, target_modules=["q_proj"]))
+    learnt = {name for name, value in trainer.model.named_parameters() if "lora_B" in name and value.any()}
+    assert len(learnt) == 3 and all("language_model" in name for name in learnt)
+    with pytest.raises(finetune.UserError, match="is an adapter already"):
+        _first_loss(tmp_path / "again", tmp_path / "run", {}, peft_config=LoraConfig(r=2))
 
 
 def test_a_quantization_config_trains_on_the_base_in_4_bits(tmp_path, model_dir):

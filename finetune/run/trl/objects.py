@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 import xxhash
 from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 
+from finetune.models.adapter import adapter_folder
 from finetune.models.weight_files import WeightFiles
 from finetune.support.errors import UserError
 from finetune.support.folders import StagedFolder
@@ -19,6 +21,21 @@ from finetune.support.hub import fetch
 from finetune.support.store import KeyedStore
 
 _NOT_THE_MODEL = ("dtype", "torch_dtype", "_name_or_path", "use_cache", "pad_token_id", "transformers_version")
+
+
+def load_as_trl(name: str | Path, **loading: Any) -> Any:
+    """Load a model as the class that its config names. An adapter of a multimodal model fits no other class."""
+    architectures = AutoConfig.from_pretrained(name, revision=loading.get("revision")).architectures or [""]
+    kind: Any = getattr(transformers, architectures[0], AutoModelForCausalLM)
+    return kind.from_pretrained(name, **loading)
+
+
+def _without_towers(adapted: Any) -> dict[str, torch.Tensor]:
+    """Return a model's tensors, less those of any tower for images or sound. Text gives a LoRA there no gradient."""
+    tensors = adapted.state_dict()
+    if not any(".language_model." in name for name in tensors):
+        return dict(tensors)
+    return {name: tensor for name, tensor in tensors.items() if ".language_model." in name or ".lm_head." in name}
 
 
 def _settings_of(config: Any) -> dict[str, Any]:
@@ -75,11 +92,14 @@ class StartFiles:
         """Have PEFT make the adapter, so that it has PEFT's own modules and starting values."""
         from peft import get_peft_model
 
+        if adapter_folder(fetch(name, loading["revision"])):
+            raise UserError(f"{name} is an adapter already. To go on training it, remove peft_config.")
+
         def write(folder: Path) -> None:
             set_seed(seed)  # TRL does so too, so the adapter starts with the same values.
-            base = AutoModelForCausalLM.from_pretrained(name, **loading) if isinstance(model, str) else model
+            base = load_as_trl(name, **loading) if isinstance(model, str) else model
             adapted = get_peft_model(base, copy.deepcopy(peft_config))
-            adapted.save_pretrained(folder)
+            adapted.save_pretrained(folder, state_dict=_without_towers(adapted))
             adapted.unload()
 
         settings = peft_config.to_dict()

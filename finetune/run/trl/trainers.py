@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainingArguments
+from transformers import AutoTokenizer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from finetune.config.files import load_recipe
@@ -15,14 +15,13 @@ from finetune.config.recipe import Recipe
 from finetune.data.records.tokens import Example
 from finetune.data.shards.mixture import open_dataset
 from finetune.models.adapter import adapter_folder
-from finetune.models.export.files import LINKED_BASE
 from finetune.run.choices import Chooser
 from finetune.run.folder import RunFolder
 from finetune.run.stock import REFUSED_ARGUMENTS
 from finetune.run.trainer import Trainer
 from finetune.run.trl.arguments import Arguments
 from finetune.run.trl.examples import Tokenizing, read_examples, stored_as_shards
-from finetune.run.trl.objects import StartFiles
+from finetune.run.trl.objects import StartFiles, load_as_trl
 from finetune.support.errors import UserError
 from finetune.support.launch import detect_launch
 from finetune.support.store import cache_root
@@ -118,8 +117,6 @@ def _model_settings(script: _Script, files: StartFiles) -> dict[str, Any]:
     if script.ref_model is not None:
         settings["reference_name_or_path"] = files.model(script.ref_model)
     if peft_config := script.peft_config:
-        if script.arguments.is_dpo and script.arguments.get("disable_dropout", True):
-            peft_config = dataclasses.replace(peft_config, lora_dropout=0.0)
         seed = script.arguments.get("seed")
         settings["init_from_adapter"] = files.adapter(script.model, name, peft_config, script.loading, seed)
     return settings | {"load_in_4bit": bool(script.quantization_config)}
@@ -180,18 +177,19 @@ class _LikeTrl(Trainer):
         path = self._folder.path
         device = self._learner.world.device
         if not self._run.spec.adapter:
-            trained = AutoModelForCausalLM.from_pretrained(path, dtype=given.dtype if given else self._loading["dtype"])
+            trained = load_as_trl(path, dtype=given.dtype if given else self._loading["dtype"])
             if not given:
                 return trained.to(device)
             given.load_state_dict(trained.state_dict())
             return given
-        from peft import PeftModel
+        from peft import PeftConfig, PeftModel
 
-        if self.recipe.load_in_4bit:  # The adapter is right only on the dequantized weights that training saw.
-            base = AutoModelForCausalLM.from_pretrained(path / LINKED_BASE, dtype=self._loading["dtype"]).to(device)
-        else:
-            base = given or AutoModelForCausalLM.from_pretrained(self._given_model, **self._loading).to(device)
-        return PeftModel.from_pretrained(base, adapter_folder(path) or path)
+        adapter = str(adapter_folder(path) or path)
+        base = given
+        if not base or self.recipe.load_in_4bit:  # An adapter of 4 bits names the dequantized weights that it saw.
+            named = PeftConfig.from_pretrained(adapter)
+            base = load_as_trl(named.base_model_name_or_path, **self._loading | {"revision": named.revision}).to(device)
+        return PeftModel.from_pretrained(base, adapter, torch_device="cpu")
 
     def train(
         self,
