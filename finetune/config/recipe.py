@@ -122,7 +122,7 @@ class Recipe(BaseModel):
         ADAPTER, None, "The adapter is scaled by this over its rank. Unset: twice the rank.", gt=0
     )
     lora_target_modules: Words = setting(
-        ADAPTER, [], "Such as `q_proj`. Unset: all of the layers' linear maps, but for experts."
+        ADAPTER, [], "Such as `q_proj`. Unset: all of the layers' linear maps, but for experts and shared keys."
     )
     lora_target_parameters: Words = setting(
         ADAPTER, [], "Fused experts to adapt as well: `experts.gate_up_proj experts.down_proj`."

@@ -228,6 +228,18 @@ def new_adapter(recipe: Recipe, tokenizer: Path | None) -> Adapter:
     return Adapter({key: value for key, value in settings.items() if value}, in_4bit=recipe.load_in_4bit)
 
 
+def without_shared_keys(adapter: Adapter, text_config: dict[str, Any]) -> Adapter:
+    """Leave out each `k_proj` that also makes its layer's values, as in the larger Gemma 4 models.
+
+    vLLM copies that weight for the values, and would add the adapter's update to the keys alone.
+    """
+    if not text_config.get("attention_k_eq_v"):
+        return adapter
+    layers = [number for number, kind in enumerate(text_config["layer_types"]) if kind != "sliding_attention"]
+    excluded = [f"layers.{number}.self_attn.k_proj" for number in layers]
+    return replace(adapter, settings=adapter.settings | {"exclude_modules": excluded})
+
+
 def refuse_other_settings(recipe: Recipe, stored: Adapter, tokenizer: Path | None) -> None:
     """Refuse a recipe whose LoRA settings differ from those of a stored adapter.
 

@@ -26,6 +26,7 @@ from finetune.models.adapter import (
     new_adapter,
     read_adapter,
     refuse_other_settings,
+    without_shared_keys,
 )
 from finetune.models.checkpoint.format import ASSETS, Checkpoint, checkpoint_in
 from finetune.models.config import (
@@ -88,6 +89,9 @@ def open_model(
     tokenizer_folder = _tokenizer_folder(recipe, folder, base_folder, base_name, training)
     spec = _spec(recipe, config or _recorded_config(folder, checkpoint), base_folder, checkpoint, training)
     adapter = _adapter(recipe, folder if has_adapter else None, checkpoint, tokenizer_folder, training)
+    is_from_recipe = recipe.lora_r and not recipe.init_from_adapter and (checkpoint or not has_adapter)
+    if adapter and is_from_recipe and not recipe.lora_target_modules:
+        adapter = without_shared_keys(adapter, spec.text)
     if adapter and checkpoint and _is_whole(checkpoint):
         raise UserError(
             f"{checkpoint.path} holds a whole model, and this run trains an adapter. "

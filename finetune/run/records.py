@@ -158,8 +158,8 @@ def provenance_of(run: Run, step: int) -> Provenance:
 def finish_run(run: Run, learner: Learner, folder: RunFolder, step: int, exported_step: int) -> None:
     """Export the model, measure what rounding has left of the update, and mark the run finished."""
     world = learner.world
-    learner.export(folder.path, provenance_of(run, exported_step))
-    rounding = learner.export_rounding
+    learner.saver.export(folder.path, provenance_of(run, exported_step))
+    rounding = learner.saver.export_rounding
     parent = run.start.parent
     has_its_start = not run.start.has_lost_its_parent and (not parent or parent.path.is_dir())
     survival = {}
@@ -208,7 +208,7 @@ def _serving_advice(run: Run, folder: RunFolder) -> str | None:
     """Say how to serve an adapter that a server would get wrong beside the original base model."""
     if not run.spec.adapter:
         return None
-    if run.spec.text.get("attention_k_eq_v"):  # vLLM leaves the update out of the values that share the keys' weight.
+    if run.spec.text.get("attention_k_eq_v") and "exclude_modules" not in run.spec.adapter.settings:
         merged = folder.path / "merged"
         return (
             f"Serve this family's adapter merged: {command('export', folder.path, '--merge', '--output_dir', merged)}"

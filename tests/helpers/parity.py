@@ -76,9 +76,8 @@ def starting_model(recipe, new_adapter):
         return model
     from peft import LoraConfig, get_peft_model
 
-    targets = recipe.lora_target_modules or sorted(
-        {name.split(".")[-4] for name in new_adapter if ".experts" not in name}
-    )
+    adapted = {name.removeprefix("model.").partition(".lora_")[0] for name in new_adapter if ".experts" not in name}
+    targets = recipe.lora_target_modules or sorted(adapted)
     marker = make_tokenizer().encode(recipe.alora_invocation_string or "", add_special_tokens=False)
     config = LoraConfig(
         task_type="CAUSAL_LM", r=recipe.lora_r, lora_alpha=recipe.lora_alpha or 2 * recipe.lora_r,
@@ -93,10 +92,9 @@ def starting_model(recipe, new_adapter):
     return model
 
 
-def _exported(recipe):
-    if recipe.lora_r or recipe.init_from_adapter:
-        return plain.with_adapter(recipe.model_name_or_path, recipe.output_dir, True, is_trainable=True)
-    return plain.stock_model(recipe.output_dir)
+def exported(folder, base):
+    """Load an export with transformers, or with PEFT if it is an adapter of a `base`."""
+    return plain.with_adapter(base, folder, True, is_trainable=True) if base else plain.stock_model(folder)
 
 
 def check(rows, settings, in_step=False):
@@ -132,10 +130,9 @@ def compare(trainer, rows, seen, in_step=False):
         assert overall < tolerance and worst < 5 * tolerance, (overall, worst)
         assert not recipe.bf16 or overall > 1e-4, "bf16 did nothing"
     # The update is compared, since the weights themselves would agree even if nothing had been trained.
-    updates = [
-        {k: w[k].detach() - start[k] for k in wanted.weights}
-        for w in (plain.trained(_exported(recipe)), wanted.weights)
-    ]
+    has_adapter = recipe.lora_r or recipe.init_from_adapter
+    served = exported(recipe.output_dir, recipe.model_name_or_path if has_adapter else None)
+    updates = [{k: w[k].detach() - start[k] for k in wanted.weights} for w in (plain.trained(served), wanted.weights)]
     assert distance(*updates)[0] < (0.3 if recipe.bf16 else 2e-4)
 
 

@@ -11,6 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from finetune.batching.microbatch import token_hashes
 from finetune.models.dropout import KeyedDropout
 
+_WRAPPERS = r"^base_model\.model\.|language_model\."
+
 
 @dataclass
 class Result:
@@ -40,28 +42,38 @@ class _OnTheLastTokens(KeyedDropout):
     """PEFT gives an activated adapter's dropout only the tokens from the marker on."""
 
     def forward(self, x):
-        self.keys = self.keys[len(self.keys) - x.shape[-2] :]
+        if self.keys is not None:
+            self.keys = self.keys[len(self.keys) - x.shape[-2] :]
         return super().forward(x)
 
 
 def with_our_masks(model, draw):
-    """Put our masks in place of the dropout of PEFT's LoRA. Each document gets them as if it were alone."""
+    """Put our masks in place of the dropout of PEFT's LoRA. Each document gets them as if it were alone.
+
+    A `draw` of None turns dropout off.
+    """
     for name, module in list(model.named_modules()):
         dropout = module.lora_dropout["default"] if "lora_dropout" in module._modules else None
         if isinstance(dropout, torch.nn.Dropout):
-            own_name = re.sub(r"^base_model\.model\.", "", name)
+            own_name = re.sub(_WRAPPERS, "", name)
             dropout = module.lora_dropout["default"] = _OnTheLastTokens(own_name, dropout.p, module.in_features)
         if isinstance(dropout, KeyedDropout):
             dropout.draw = draw
 
 
-def log_probabilities(model, ids, mask, temperature=1):
-    """Of one document's targets."""
+def logits_of_targets(model, ids, mask, drops=True):
+    """Return the fp32 logits that predict one document's targets."""
     for dropout in (module for module in model.modules() if isinstance(module, KeyedDropout)):
-        dropout.keys = torch.from_numpy(token_keys(ids))
-    ids, chosen = torch.tensor(ids, dtype=torch.long), torch.tensor(mask, dtype=torch.bool)[1:]
-    logits = model(input_ids=ids[None]).logits[0, :-1] / temperature
-    return -torch.nn.functional.cross_entropy(logits[chosen], ids[1:][chosen], reduction="none")
+        dropout.keys = torch.from_numpy(token_keys(ids)) if drops and dropout.draw else None
+    logits = model(input_ids=torch.tensor(ids, dtype=torch.long)[None]).logits[0, :-1]
+    return logits[torch.tensor(mask, dtype=torch.bool)[1:]].float()
+
+
+def log_probabilities(model, ids, mask, temperature=1, drops=True):
+    """Of one document's targets."""
+    labels = torch.tensor(ids, dtype=torch.long)[1:][torch.tensor(mask, dtype=torch.bool)[1:]]
+    logits = logits_of_targets(model, ids, mask, drops) / temperature
+    return -torch.nn.functional.cross_entropy(logits, labels, reduction="none")
 
 
 def row_loss(model, row, use_masks=True):
@@ -74,7 +86,8 @@ def selected_loss(model, teacher, rows, recipe):
     """The mean loss over the targets, or the documents, whose loss most exceeds the teacher's."""
     documents = [(ids, mask) for row in rows for ids, mask in row if any(mask[1:])]
     own = [-log_probabilities(model, *document) for document in documents]
-    excess = [(x + log_probabilities(teacher, *document)).detach() for x, document in zip(own, documents, strict=True)]
+    with torch.no_grad():
+        excess = [log_probabilities(teacher, *x) - log_probabilities(model, *x, drops=False) for x in documents]
     if recipe.selection_scheme == "token":
         own, excess = torch.cat(own).split(1), torch.cat(excess).split(1)
     scores, count = [float(x.mean()) for x in excess], math.ceil(round(recipe.selection_ratio * len(own), 9))
@@ -95,16 +108,19 @@ def with_adapter(base, adapter, on_own_class=False, **options):
 
     if on_own_class and hasattr(AutoConfig.from_pretrained(base), "vision_config"):
         model = AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
-        return PeftModel.from_pretrained(model, adapter, **options)
-    return PeftModel.from_pretrained(stock_model(base), adapter, **options)
+    else:
+        model = stock_model(base)
+    return PeftModel.from_pretrained(model, adapter, torch_device="cpu", **options)
+
+
+def text_parameters(model):
+    """Return the text model's parameters, by their names in a model with no wrapper and no vision tower."""
+    named = {re.sub(_WRAPPERS, "", name): p for name, p in model.named_parameters()}
+    return {name: p for name, p in named.items() if not re.search("vision|visual|multi_modal", name)}
 
 
 def trained(model):
-    """The text model's parameters that train, by their names in a model with no wrapper and no vision tower."""
-    named = {re.sub(r"^base_model\.model\.|language_model\.", "", name): p for name, p in model.named_parameters()}
-    return {
-        name: p for name, p in named.items() if p.requires_grad and not re.search("vision|visual|multi_modal", name)
-    }
+    return {name: p for name, p in text_parameters(model).items() if p.requires_grad}
 
 
 def train(recipe, steps, model=None, follow=()):

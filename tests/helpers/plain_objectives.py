@@ -100,7 +100,7 @@ def policy_gradient(recipe, model, other, documents):
 def distill(recipe, model, other, documents):
     beta, each = 1 if recipe.beta is None else recipe.beta, []
     for ids, mask, *_ in documents:
-        logits = (x(input_ids=torch.tensor(ids)[None]).logits[0, :-1][torch.tensor(mask[1:])] for x in (other, model))
+        logits = (plain.logits_of_targets(x, ids, mask) for x in (other, model))
         p, q = ((x[:, :331] / recipe.temperature).log_softmax(-1) for x in logits)
         p = p.detach()
         m = (beta * p.exp() + (1 - beta) * q.exp()).log()

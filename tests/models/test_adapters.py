@@ -243,3 +243,19 @@ def test_going_on_from_an_adapter_loses_nothing_unnoticed(cli, settings, tmp_pat
     assert json.loads((tmp_path / "later/config.json").read_text())["rope_theta"] == 5
     cli("export", run, "--merge", "--output_dir", tmp_path / "merged")
     assert 'config overrides: {"rope_theta": 5}' in (tmp_path / "merged/README.md").read_text()
+
+
+@pytest.mark.parametrize("begins_with", [[], ["--lora_target_modules", "all-linear"]])
+def test_keys_that_are_also_values_get_no_adapter_unless_the_run_began_with_one(cli, settings, tmp_path, begins_with):
+    model = make_family(tmp_path / "gemma", "gemma4_text")
+    settings |= {"model_name_or_path": model, "lora_r": 2, "max_steps": 1, "dataloader_num_workers": 0}
+    said = cli("train", *flags(settings), *begins_with)
+    stage = {"output_dir": tmp_path / "stage", "init_from_checkpoint": tmp_path / "run"}
+    cli("train", *flags(settings | stage))
+    assert "finished" in cli("train", *flags(settings))
+    assert ("--merge" in said) == bool(begins_with)
+    for run in ("run", "stage"):
+        served = plain.with_adapter(model, tmp_path / run, is_trainable=True)
+        layers = {name.split(".")[2] for name in plain.trained(served) if "k_proj" in name}
+        assert layers == ({"0", "1", "2"} if begins_with else {"0", "1"})
+        assert len(plain.trained(served)) == len(adapter_of(tmp_path / run))
