@@ -39,22 +39,26 @@ class ServedAdapter:
     def new_folder(self, step: int) -> Path:
         return self._folder / f"step-{step}-{uuid.uuid4().hex[:8]}"
 
-    def load(self, version: Path) -> None:
-        """Make the server sample from the adapter in a folder that `new_folder` has named."""
+    def _ask_to_load(self, version: Path) -> str:
+        """Try each kind of server's endpoint, and return the prefix of the one that has loaded the adapter."""
         body = {"lora_name": version.name, "lora_path": str(version)}
-        answers = []
+        refusals = []
         for prefix in [_VLLM, _SGLANG] if self._prefix is None else [self._prefix]:
             status, said = self._server.command(f"{prefix}load_lora_adapter", body)
-            answers.append((status in _NO_SUCH_ENDPOINT, f"{status} {said}"))
-            if status not in _NO_SUCH_ENDPOINT:
+            if status == 200:
+                return prefix
+            # vLLM also answers 404 when it cannot read the folder, and then it names the adapter.
+            if status not in _NO_SUCH_ENDPOINT or version.name in said:
+                refusals = [f"{status} {said}"]
                 break
-        if status != 200:
-            # vLLM also answers 404 when it cannot read the folder, and that answer says the most.
-            _, answer = min(answers, key=lambda each: (each[0], version.name not in each[1]))
-            raise UserError(f"{redact(self._server.url)} did not load the adapter: {answer}\n{_HOW_TO_START}")
-        self._prefix = prefix
+            refusals.append(f"{status} {said}")
+        raise UserError(f"{redact(self._server.url)} did not load the adapter: {refusals[0]}\n{_HOW_TO_START}")
+
+    def load(self, version: Path) -> None:
+        """Make the server sample from the adapter in a folder that `new_folder` has named."""
+        self._prefix = self._ask_to_load(version)
         name = version.name
-        if prefix == _SGLANG:
+        if self._prefix == _SGLANG:
             base, *_ = self._server.model_names() or ["default"]
             name = f"{base.replace(':', '_')}:{name}"
         self._server = replace(self._server, model=name)

@@ -23,7 +23,7 @@ from finetune.data.records.conversations import Conversation
 from finetune.data.records.fields import Fields, listed
 from finetune.data.records.forms import conversations_of, examples_of
 from finetune.data.records.keeping import Keeping, required, temperature_of
-from finetune.data.records.prompts import prompt_of, unanswered_conversations
+from finetune.data.records.prompts import prompt_and_conversations, unanswered_conversations
 from finetune.data.records.record import BadRecord, NoPair, Record
 from finetune.data.records.teacher import with_teacher_prompt
 from finetune.data.records.tokenized import CHECKSUM, SAMPLED_TURNS
@@ -173,11 +173,12 @@ class Encoder:
         return with_teacher_prompt(record.value, chats, examples, self.fields, self.chat)
 
     def _outcome_of_prompt(self, record: Record) -> Outcome:
-        example = prompt_of(record, self.fields, self.chat).as_example()
+        prompt, chats = prompt_and_conversations(record, self.fields, self.chat)
+        example = prompt.as_example()
         if "tools" in self.fields.options:
             example = replace(example, stop_ids=example.stop_ids | sample_call_ending(self.chat))
         whole = Outcome([example], group=self._group(record))
-        return self._fitted(_about_the_chat(whole, unanswered_conversations(record.value, self.fields)))
+        return self._fitted(_about_the_chat(whole, chats))
 
     def _outcome(self, record: Record) -> Outcome:
         if self.asks:

@@ -129,29 +129,23 @@ def _prompt_of_chat(record: Record, chat: Conversation, encoder: ChatEncoder) ->
     )
 
 
-def _fields_about_answer(value: Any) -> set[str]:
-    """Return the names of the fields that describe a record's old answer, and so do not matter to its prompt."""
-    if not isinstance(value, dict):
-        return set()
+def _without_the_answer(value: Any, fields: Fields) -> Fields:
+    """Ignore the fields that describe a record's old answer, since they do not matter to its prompt."""
+    names = map(normal_name, value) if isinstance(value, dict) else ()
     still_read = ("mask", "loss_mask", *_STALE)
-    return {name for name in map(normal_name, value) if is_about_the_answer(name) and name not in still_read}
+    about_answer = {name for name in names if is_about_the_answer(name) and name not in still_read}
+    return replace(fields, ignored=fields.ignored | about_answer)
 
 
 def unanswered_conversations(value: Any, fields: Fields) -> list[Conversation]:
     """Read a record that need not have an answer. The list is empty if the record is tokens."""
-    return _conversations(value, replace(fields, ignored=fields.ignored | _fields_about_answer(value)))
+    return _conversations(value, _without_the_answer(value, fields))
 
 
-def prompt_of(record: Record, fields: Fields, encoder: ChatEncoder) -> Prompt:
-    if record.problem:
-        raise BadRecord(record.problem)
-    chats = unanswered_conversations(record.value, fields)
-    if chats and chats[0].text is None:
-        return _prompt_of_chat(record, chats[0], encoder)
-
+def _prompt_of_text(record: Record, chats: list[Conversation], fields: Fields, encoder: ChatEncoder) -> Prompt:
+    """Read a record that is plain text or tokens."""
     if "tools" in fields.options:
         raise BadRecord("it is no chat, so it cannot show the tools. Give it as a question or as turns")
-    fields = replace(fields, ignored=fields.ignored | _fields_about_answer(record.value))
     first_side = examples_of(record.value, chats, fields, encoder)[0]
     example = first_side[-1]
     ids = example.ids
@@ -163,6 +157,21 @@ def prompt_of(record: Record, fields: Fields, encoder: ChatEncoder) -> Prompt:
     start = answer_starts[-1]
     reference = encoder.backend.decode(ids[start:][mask[start:]].tolist())
     return Prompt(record, ids[:start], example.stop_ids - example.inner_ids, None, reference)
+
+
+def prompt_and_conversations(record: Record, fields: Fields, encoder: ChatEncoder) -> tuple[Prompt, list[Conversation]]:
+    """Return a record's prompt, and its `unanswered_conversations`."""
+    if record.problem:
+        raise BadRecord(record.problem)
+    fields = _without_the_answer(record.value, fields)
+    chats = _conversations(record.value, fields)
+    if chats and chats[0].text is None:
+        return _prompt_of_chat(record, chats[0], encoder), chats
+    return _prompt_of_text(record, chats, fields, encoder), chats
+
+
+def prompt_of(record: Record, fields: Fields, encoder: ChatEncoder) -> Prompt:
+    return prompt_and_conversations(record, fields, encoder)[0]
 
 
 def read_prompts(records: Iterable[Record], fields: Fields, encoder: ChatEncoder) -> list[Prompt]:

@@ -72,11 +72,11 @@ def _from_first_target(example: Example) -> np.ndarray:
 
 
 def _openings_of_chat(
-    value: Any, chat: Conversation, examples: list[Example], fields: Fields, encoder: ChatEncoder
+    value: Any, given: Any, chat: Conversation, examples: list[Example], fields: Fields, encoder: ChatEncoder
 ) -> list[np.ndarray]:
     if encoder.last_turn_only:
         chat = chat.up_to(chat.trained_turns[-1])
-    if given := _given_prompt(value, fields):
+    if given:
         chat = _after_prompt(chat, _read_prompt(given, chat.messages, fields))
     if fields.documents_for == "teacher":
         document, _ = take_document(take_path(value, TEACHER_PROMPT)[1], fields)
@@ -92,10 +92,10 @@ def _openings_of_chat(
     return [example.ids[: example.mask.argmax()] for example in of_teacher]
 
 
-def _opening_of_tokens(value: Any, fields: Fields, encoder: ChatEncoder) -> np.ndarray:
+def _opening_of_tokens(value: Any, given: Any, fields: Fields, encoder: ChatEncoder) -> np.ndarray:
     """A sampled reply is tokens already, so only the teacher's prompt is rendered."""
     turns = listed(take_path(value, "messages")[0] or [], "'messages'")
-    prompt = _read_prompt(_given_prompt(value, fields), turns, fields)
+    prompt = _read_prompt(given, turns, fields)
     shown_too = {name: take_path(value, name)[0] for name in ("tools", "chat_template_kwargs")}
     chat = to_conversation(shown_too | {"messages": prompt.messages}, Fields(options=fields.options))
     return encoder.prompt(chat, len(chat.messages) - 1)
@@ -105,12 +105,13 @@ def with_teacher_prompt(
     value: Any, chats: list[Conversation], examples: list[Example], fields: Fields, encoder: ChatEncoder
 ) -> list[Example]:
     """Return a record's examples with the teacher's opening as a column, if the teacher has a prompt of its own."""
-    if not _given_prompt(value, fields) and fields.documents_for != "teacher":
+    given = _given_prompt(value, fields)
+    if not given and fields.documents_for != "teacher":
         return examples
     if len(chats) == 1 and chats[0].text is None:
-        openings = _openings_of_chat(value, chats[0], examples, fields, encoder)
-    elif not chats and len(examples) == 1 and not examples[0].is_plain and _given_prompt(value, fields):
-        openings = [_opening_of_tokens(value, fields, encoder)]
+        openings = _openings_of_chat(value, given, chats[0], examples, fields, encoder)
+    elif not chats and len(examples) == 1 and not examples[0].is_plain and given:
+        openings = [_opening_of_tokens(value, given, fields, encoder)]
     else:
         raise BadRecord(f"a teacher's prompt needs a record with one question and its answer. Remove {TEACHER_PROMPT}")
     columns = [{TEACHER_PROMPT: base64.b64encode(ids.astype("<i4").tobytes()).decode()} for ids in openings]
