@@ -15,3 +15,4 @@ dependencies:
       - --editable .[streaming,ring,datasets]
 variables:
   PET_NPROC_PER_NODE: gpu  # so that a bare `torchrun` uses every GPU
+  TORCH_ELASTIC_SHUTDOWN_TIMEOUT: "900"  # so that it waits for the save after SIGTERM
