@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import plain
@@ -22,6 +23,7 @@ from finetune.engine.decoder import Predictions
 from finetune.engine.head import Head
 from finetune.learner.objectives.base import Prepared
 from finetune.models.checkpoint.format import _checksum
+from finetune.support.files import read_lines
 
 RELEASE = ROOT / "tests" / "release"
 pytestmark = pytest.mark.core
@@ -154,3 +156,31 @@ def test_version_4_shards_with_a_teacher_s_prompt_and_version_2_replies(cli, tmp
             metrics_of(f"{shards}-run"), json.loads(Path("unbroken.json").read_text()), strict=True
         ):
             assert found == pytest.approx(wanted, rel=1e-3, abs=1e-6)
+
+
+@pytest.fixture
+def runs_on_own_files(tmp_path, monkeypatch):
+    """Two runs of `train --data` on a table and its documents. Each was left at step 2 of 4."""
+    pytest.importorskip("peft")
+    monkeypatch.chdir(shutil.copytree(RELEASE / "v4", tmp_path / "v4"))
+    shutil.copytree(RELEASE / "v3/model", "model")
+
+
+def test_a_run_on_own_files_with_dropout_resumes_and_keeps_its_held_out_records(cli, runs_on_own_files):
+    cli("train", "--recipe", "own/recipe.yaml")
+    assert metadata_of("own")["resumed_from_step"] == 2
+    for found, wanted in zip(metrics_of("own"), json.loads(Path("own-unbroken.json").read_text()), strict=True):
+        assert found == pytest.approx(wanted, rel=1e-4)
+    judged = json.loads(cli("eval", "own", "--loss_only", "--json"))
+    assert judged["model"]["loss"] == pytest.approx(metrics_of("own")[-1]["eval_loss"], rel=1e-4)
+
+
+def test_an_online_run_resumes_and_keeps_its_replies_of_version_1(cli, runs_on_own_files, monkeypatch):
+    Path("rating.py").write_text("def length(record, reply):\n    return len(reply)\n")
+    monkeypatch.delitem(sys.modules, "rating", raising=False)
+    stored = {path: path.read_text() for path in Path("online/replies").iterdir()}
+    cli("train", "--recipe", "online/recipe.yaml")
+    assert (metadata_of("online")["state"], metadata_of("online")["resumed_from_step"]) == ("finished", 2)
+    assert len(stored) == 2 and all(path.read_text() == text for path, text in stored.items())
+    old, new = (read_lines(Path(f"online/replies/step-00000{step}.jsonl"))[0] for step in (2, 4))
+    assert (old.keys(), old["format_version"]) == (new.keys(), new["format_version"])
