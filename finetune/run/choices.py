@@ -1,6 +1,7 @@
 """With `data`, what the user leaves unset is chosen by the rules in this module. Each choice keeps its reason.
 
-The rules are starting points from common practice, and have not been tuned. `estimate/layouts.py` chooses the layout.
+The size of a prefix group comes from the study in docs/performance.md. The other rules are common practice, and have
+not been tuned. `estimate/layouts.py` chooses the layout.
 """
 
 import math
@@ -12,7 +13,7 @@ from finetune.data.shards.mixture import Dataset
 from finetune.data.steps import make_order
 from finetune.run.schedule import make_schedule
 
-_GROUP = 8
+_GROUP = 16
 _BATCH = 32
 _PROMPTS_ONLINE = 8  # In an online step, each prompt brings `num_generations` examples.
 _HELD_OUT_ONLINE = 64
