@@ -62,6 +62,11 @@ def test_an_axolotl_config_keeps_its_meaning_and_every_key_is_accounted_for(conv
     assert "deepspeed" in not_needed and "hunter2" not in text
 
 
+@pytest.mark.parametrize(("on_inputs", "masks"), [(True, False), (False, None)])
+def test_training_on_the_prompts_is_carried_over(convert, on_inputs, masks):
+    assert convert(AXOLOTL | {"train_on_inputs": on_inputs})[0].apply_instruct_masks is masks
+
+
 def test_a_llamafactory_config_finds_its_data_and_keeps_its_defaults(convert, tmp_path):
     (tmp_path / "data").mkdir()
     listed = {"mine": {"file_name": "pairs.json", "columns": {"prompt": "ask", "chosen": "chosen"}}}

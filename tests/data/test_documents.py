@@ -1,13 +1,15 @@
 """Records that name their documents, and openings that are tokenized once."""
 
+import os
 import random
 
 import pytest
 from chats import documents
 from tiny import chat, make_tokenizer, write_jsonl
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from finetune.data.openings import Openings
+from finetune.data.records.documents import document_text
 
 STORY = "the book says that it is true"
 
@@ -133,3 +135,21 @@ def test_a_shared_opening_gives_the_tokens_of_the_whole_text(kind):
             text = book[: len(book) - dice.randrange(400)] + prose(dice, dice.randrange(30))
             assert openings.tokenize(backend, text).tolist() == backend.encode(text, add_special_tokens=False).ids
     assert bool(openings.reused) == (kind != "never splits")
+
+
+def test_a_tail_that_splits_otherwise_than_the_whole_text_is_not_joined():
+    """Digits are split in threes from the start of their number, which lies before the overlap."""
+    backend = trained(pre_tokenizers.Split(Regex(r"\d{1,3}"), "isolated"))
+    for extra in range(3):
+        book = "1234567" * 900 + "1" * extra
+        openings = Openings()
+        for text in (f"{book} is it?", f"{book} there"):
+            assert openings.tokenize(backend, text).tolist() == backend.encode(text, add_special_tokens=False).ids
+
+
+def test_a_document_that_changes_is_read_again(tmp_path):
+    path = tmp_path / "one.txt"
+    for seconds, text in enumerate(["the first", "the second"]):
+        path.write_text(text)
+        os.utime(path, (seconds, seconds))
+        assert document_text(path) == text

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from unittest import mock
 
 import numpy as np
@@ -20,8 +21,10 @@ from finetune.data.records.fields import Fields
 from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.decoding import sampler
 from finetune.engine.decoding.prefix_cache import PrefixCache
-from finetune.engine.decoding.sampler import Request, Sampler, Sampling
+from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
+from finetune.learner.sampling import first_episode
 from finetune.models.opening import open_model
+from finetune.sampling.episodes import Player
 from finetune.sampling.tools import Tools
 from finetune.support.files import read_lines
 
@@ -120,6 +123,28 @@ def test_mistakes_come_back_to_the_model_and_a_result_cannot_forge_a_turn(script
     assert controls[0] == controls[1]
 
 
+def test_each_turn_draws_anew_and_none_begins_beyond_the_room(tmp_path):
+    scripted = Scripted(tmp_path, "qwen2_5")
+    call = scripted.written(calling(port="Brest"))
+    seeds = []
+
+    def sample(requests):
+        seeds.extend(request.seed for request in requests)
+        return [Reply(call, [0] * len(call), False) for _ in requests]
+
+    def played(room):
+        player = Player(scripted.encoder, frozenset(call[-1:]), Tools([tide]), 3, room)
+        start = first_episode(0, QUESTION, scripted.encoder, player.tools, len(scripted.tokenizer))
+        return player.play([start], sample)[0]
+
+    whole = played(math.inf)
+    assert whole.replies == len(set(seeds)) == 3
+    before_last_turn = len(whole.all_ids) - len(call)
+    assert played(before_last_turn).replies == 3
+    ended = played(before_last_turn - 1)
+    assert (ended.replies, ended.finish_reason, ended.mask[-1]) == (2, "length", 1)
+
+
 def test_extend_adds_a_user_s_turn_and_closes_a_reply_that_was_cut_off(scripted):
     answer = {"role": "assistant", "content": "At six."}
     follow_up = {"role": "user", "content": "Sure?"}
@@ -188,6 +213,7 @@ def test_the_learner_reads_no_turn_twice_and_forgets_all_when_its_weights_change
     replies, read = next_turn(replies)
     assert read < prompt / 2
     learner.forward_backward(replies)
+    replies, _ = next_turn(replies)
     learner.optim_step(0.01)
     replies, read = next_turn(replies)
     assert read > prompt

@@ -20,7 +20,7 @@ from plain_objectives import (
     settings_for,
 )
 from ranks import Ranks, check_each, train, train_with
-from tiny import assert_same_run, flags, metrics_of, weights_of
+from tiny import assert_same_run, flags, make_adapter, metrics_of, weights_of
 from torch.nn.functional import logsigmoid
 
 from finetune import Trainer, load_recipe
@@ -122,6 +122,22 @@ def test_a_stage_s_reference_is_its_parent_and_a_branch_keeps_its_parent_s(cli, 
     assert metrics_of(tmp_path / "stage")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     of_the_stage = {"output_dir": tmp_path / "x", "branch_from_checkpoint": tmp_path / "stage/checkpoint-1"}
     assert "reference_name_or_path" in cli("train", *flags(settings | of_the_stage), status=2)
+
+
+def test_scores_in_fp32_do_not_serve_a_run_in_bf16(cli, tmp_path, model_dir, other):
+    _, settings = settings_for(tmp_path, model_dir, other, "dpo", 0, max_steps=1, global_batch_size=9)
+    for bf16 in (False, True):
+        cli("train", *flags(settings | {"output_dir": tmp_path / f"run-{bf16}", "bf16": bf16}))
+        assert metrics_of(tmp_path / f"run-{bf16}")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "policy_gradient"])
+def test_an_adapter_s_dropout_stays_out_of_a_ratio(cli, tmp_path, model_dir, other, objective):
+    _, settings = settings_for(tmp_path, model_dir, other, objective, 0, max_steps=1)
+    for dropout in (0, 0.5):
+        adapter = make_adapter(tmp_path / f"adapter-{dropout}", model_dir, lora_dropout=dropout)
+        cli("train", *flags(settings | {"output_dir": tmp_path / f"run-{dropout}", "init_from_adapter": adapter}))
+    assert_same_run(tmp_path / "run-0.5", tmp_path / "run-0")
 
 
 def test_metrics_reach_the_terminal_the_best_model_and_the_report(cli, tmp_path, model_dir, other):

@@ -158,6 +158,13 @@ def test_every_user_of_a_name_gets_the_model_that_was_trained(cli, trained, on_t
     assert [set(ids) for ids in (asked.stop_ids, *served)] == [STOP_IDS] * 4
 
 
+def test_a_checkpoint_is_used_with_the_weights_of_its_export_also_in_fp32(trained):
+    model = trained("whole", True)
+    loaded = open_model(model.name("checkpoint")).load(torch.device("cpu"), torch.float32)
+    exported = {name: weight.float() for name, weight in weights_of(model.name("run")).items()}
+    torch.testing.assert_close(dict(loaded.named_parameters()), exported, rtol=0, atol=0)
+
+
 def test_a_loaded_state_brings_its_template_and_its_stop_ids(trained, tmp_path):
     model = trained("whole", False)
     learner = Learner(model.settings["model_name_or_path"])

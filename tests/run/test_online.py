@@ -126,6 +126,7 @@ def test_one_command_validates_by_reward_and_is_planned_and_reported(cli, settin
     said = cli("train", *flags(settings))
     validations = [line for line in metrics_of(tmp_path / "run", None) if "eval_reward" in line]
     assert [line["step"] for line in validations] == [0, 1, 2]
+    assert all(line["eval_loss"] == -line["eval_reward"] != 0 for line in validations)
     assert f"held-out reward went from {validations[0]['eval_reward']:.4f}" in said
     samples = read_lines(tmp_path / "run/samples.jsonl")
     trained = {line["place"] for path in tmp_path.glob("run/replies/*") for line in read_lines(path)}
@@ -134,6 +135,14 @@ def test_one_command_validates_by_reward_and_is_planned_and_reported(cli, settin
     assert "eval_reward" in table
     assert "tied_share" not in table
     assert "Held-out reward" in (tmp_path / "report.html").read_text()
+
+
+def test_each_step_draws_new_replies_to_the_same_prompt(model, tmp_path):
+    one_prompt = write_prompts(tmp_path, books=1, questions=1)
+    recipe = load_recipe(**online_settings(model, tmp_path, **one_prompt, global_batch_size=1, learning_rate=1e-12))
+    Trainer(recipe).train()
+    first, second = ([line["ids"] for line in recorded_step(recipe, step)] for step in (1, 2))
+    assert first != second
 
 
 def test_a_killed_run_resumes_to_the_same_weights_though_its_prompts_have_moved(settings, tmp_path):

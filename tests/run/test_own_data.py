@@ -149,6 +149,23 @@ def test_what_the_user_sets_is_never_chosen(own):
     assert (run.recipe.learning_rate, run.schedule.steps, run.schedule.warmup) == (5e-5, 12, 2)
 
 
+def test_a_prefix_group_holds_at_most_16_examples(own, tmp_path):
+    assert resolved(own | write_stories(tmp_path) | {"global_batch_size": 32}).recipe.prefix_group_size == 16
+
+
+def test_a_run_keeps_what_it_began_with_where_the_rules_would_choose_otherwise(cli, own):
+    cli("train", *flags(own | {"max_steps": 1, "learning_rate": 3e-4, "global_batch_size": 3}))
+    recipe = resolved(own | {"max_steps": 1}).recipe
+    assert (recipe.learning_rate, recipe.global_batch_size) == (3e-4, 3)
+
+
+def test_the_cache_tells_the_options_of_packing_apart(own):
+    two_answers = [{"messages": first["messages"] + chat("sure?", "yes")["messages"]} for first in short_chats(8)]
+    write_jsonl(own["data"], two_answers)
+    every, last = (resolved(own | {"last_turn_only": only}).train[0].targets.sum() for only in (False, True))
+    assert every > last
+
+
 def test_pairs_imply_dpo_and_a_batch_counts_them(own):
     pairs = [{"prompt": f"{n} {text_of(n, 9)}", "chosen": "it is true", "rejected": "it is false"} for n in range(48)]
     write_jsonl(own["data"], pairs)
