@@ -126,14 +126,15 @@ def test_the_same_tokens_with_other_targets_are_other_data(tmp_path, model_dir):
     assert everything != pytest.approx(answers, rel=1e-3)
 
 
-def test_a_model_with_a_vision_tower_gets_its_adapter_on_its_own_class(tmp_path):
+@pytest.mark.parametrize("kind", ["mistral3", "gemma4"])
+def test_a_model_with_a_vision_tower_gets_its_adapter_on_its_own_class(tmp_path, kind):
     from families import make_family
     from peft import LoraConfig
 
-    model = make_family(tmp_path / "model", "mistral3")
+    model = make_family(tmp_path / "model", kind)
     _, trainer = _first_loss(tmp_path / "run", model, {}, peft_config=LoraConfig(r=2, target_modules=["q_proj"]))
     learnt = {name for name, value in trainer.model.named_parameters() if "lora_B" in name and value.any()}
-    assert len(learnt) == 3 and all("language_model" in name for name in learnt)
+    assert len(learnt) >= 3 and all("language_model" in name for name in learnt)
     with pytest.raises(finetune.UserError, match="is an adapter already"):
         _first_loss(tmp_path / "again", tmp_path / "run", {}, peft_config=LoraConfig(r=2))
 

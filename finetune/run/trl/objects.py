@@ -3,8 +3,9 @@
 They go under `start/` in the run's folder, each named by its content, so that the same script finds them to resume.
 """
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,18 @@ def load_as_trl(name: str | Path, **loading: Any) -> Any:
     return kind.from_pretrained(name, **loading)
 
 
-def _without_towers(adapted: Any) -> dict[str, torch.Tensor]:
-    """Return a model's tensors, less those of any tower for images or sound. Text gives a LoRA there no gradient."""
-    tensors = adapted.state_dict()
-    if not any(".language_model." in name for name in tensors):
-        return dict(tensors)
-    return {name: tensor for name, tensor in tensors.items() if ".language_model." in name or ".lm_head." in name}
+@contextlib.contextmanager
+def _without_towers(model: Any) -> Iterator[None]:
+    """Within the block, a multimodal model has only its text model. Text gives a LoRA on the others no gradient."""
+    parts = dict(model.base_model.named_children())
+    towers = parts.keys() - {"language_model"} if "language_model" in parts else set()
+    for name in towers:
+        setattr(model.base_model, name, None)
+    try:
+        yield
+    finally:
+        for name in towers:
+            setattr(model.base_model, name, parts[name])
 
 
 def _settings_of(config: Any) -> dict[str, Any]:
@@ -98,9 +105,10 @@ class StartFiles:
         def write(folder: Path) -> None:
             set_seed(seed)  # TRL does so too, so the adapter starts with the same values.
             base = load_as_trl(name, **loading) if isinstance(model, str) else model
-            adapted = get_peft_model(base, copy.deepcopy(peft_config))
-            adapted.save_pretrained(folder, state_dict=_without_towers(adapted))
-            adapted.unload()
+            with _without_towers(base):
+                adapted = get_peft_model(base, copy.deepcopy(peft_config))
+                adapted.save_pretrained(folder)
+                adapted.unload()
 
         settings = peft_config.to_dict()
         key = [
