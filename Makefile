@@ -68,7 +68,7 @@ test: install
 
 # The product on a simulated GPU, which g++ compiles. SLOW=1 runs the wide set of jobs.
 test-sim: install
-	$(BIN)/pytest -n 2 -m 'sim$(TIER)' tests/engine/test_simulated_gpu.py $(ARGS)
+	$(BIN)/pytest -n 2 -m 'sim$(TIER)' tests/engine/test_simulated_gpu.py tests/project/test_combinations.py $(ARGS)
 
 # The tests that depend most on the version of transformers, under 5.17.
 test-middle: $(MIDDLE_VENV)/.installed
