@@ -72,7 +72,7 @@ class Saver:
             in_background: If True, training may go on before the commit.
         """
         world = self._world
-        parameters = self._finite_parameters(provenance.step)
+        parameters = self._finite_parameters(provenance)
         assets = self.read_assets()
         small_files = {f"random-{world.rank:05}.json": json.dumps(random_state(world.device)).encode()}
         if world.rank == 0:
@@ -93,27 +93,28 @@ class Saver:
         def write(weights: ExportedWeights) -> None:
             write_export(weights, folder, provenance, base_folder, self._recipe.cache_dir, check_folder)
 
-        self._write_from_ranks(write, provenance.step)
+        self._write_from_ranks(write, provenance)
 
     def export_adapter_alone(self, folder: Path, step: int) -> None:
         """Write the adapter into a new folder, without any base model beside it, for a server that has the base."""
+        provenance = Provenance("", step, {})
 
         def write(weights: ExportedWeights) -> None:
             with staged_export(folder, lambda: None) as staging:
-                write_model(ExportPlace(staging, folder), weights.tensors(), weights.assets, Provenance("", step, {}))
+                write_model(ExportPlace(staging, folder), weights.tensors(), weights.assets, provenance)
 
-        self._write_from_ranks(write, step)
+        self._write_from_ranks(write, provenance)
 
-    def _write_from_ranks(self, write: Callable[[ExportedWeights], None], step: int) -> None:
-        parameters = self._finite_parameters(step)
+    def _write_from_ranks(self, write: Callable[[ExportedWeights], None], provenance: Provenance) -> None:
+        parameters = self._finite_parameters(provenance)
         holders = self._layout.holders
         export_from_ranks(parameters, self._world, holders, self.read_assets(), self.export_rounding, write)
 
-    def _finite_parameters(self, step: int) -> dict[str, torch.nn.Parameter]:
+    def _finite_parameters(self, provenance: Provenance) -> dict[str, torch.nn.Parameter]:
         """Return the parameters that are saved, and refuse if any of their values is not finite."""
         if not self._engine.weights_are_finite():
             raise NotFinite(
-                f"The weights after step {step} are not finite, so they were not saved, and any earlier save is "
-                "as it was."
+                f"The weights after step {provenance.step} are not finite, so they were not saved, and any earlier "
+                "save is as it was."
             )
         return self._engine.own_parameters
