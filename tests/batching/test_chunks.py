@@ -128,7 +128,7 @@ def test_a_row_is_cut_only_when_it_would_not_fit(cli, settings, tmp_path, monkey
     _, own = case(tmp_path, settings["model_name_or_path"], answers(3000, 1, 50), max_steps=1, log_level="info")
     own |= {"global_batch_size": 1, "tokenized_mds_validation": own["tokenized_mds_train"]}
     assert "Chunks" not in cli("train", *flags(own))
-    monkeypatch.setattr(host, "memory", lambda: 2 * 4_800_000)
+    monkeypatch.setattr(host, "memory", lambda: 3 * 4_800_000)
     assert "run forward twice" in cli("train", *flags(own | {"output_dir": tmp_path / "cut"}))
     assert_same_run(tmp_path / "cut", own["output_dir"], 1e-5)
     assert metrics_of(tmp_path / "cut", ["computed_tokens"]) == metrics_of(own["output_dir"], ["computed_tokens"])

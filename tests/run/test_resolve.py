@@ -55,7 +55,7 @@ def test_the_plan_counts_the_tables_that_untrained_markers_need(cli, settings, t
 def test_a_checkpoint_that_is_given_to_train_keeps_the_chunks_that_were_chosen(settings, tmp_path, monkeypatch):
     data = write_rows(tmp_path / "long", book_rows(1, 2, 3000))
     settings |= {"tokenized_mds_train": data, "global_batch_size": 1, "save_steps": 1}
-    monkeypatch.setattr(host, "memory", lambda: 2 * 4_800_000)
+    monkeypatch.setattr(host, "memory", lambda: 3 * 4_800_000)
     first = Trainer(load_recipe(**settings))
     first.train()
     second = Trainer(load_recipe(**settings | {"output_dir": tmp_path / "second"}))
