@@ -236,6 +236,8 @@ class Learner:
         objective = Objective()
         if loss:
             objective = Function(lambda by_document: loss(list(torch.cat(by_document).split(counts))))
+            # The loss may take a ratio to what `forward` gave, so a stored adapter's dropout must be asked for.
+            objective.uses_dropout = bool(self.recipe.lora_dropout)
         with torch.enable_grad():
             return self.total(self.run(step, objective))
 

@@ -117,8 +117,9 @@ class Oracle:
         model = self.model
         named = list(recipe.other_models.values())
         other = plain.stock_model(*named) if named else copy.deepcopy(model)
-        # A ratio to a reference or to a sampler is taken without dropout, unless the user's own loop takes it.
-        drops = stage.entry == "learner" or stage.objective not in ("dpo", "policy_gradient")
+        drops = stage.objective not in ("dpo", "policy_gradient")
+        if stage.entry == "learner" and stage.objective != "sft":  # A loss of one's own must ask for dropout.
+            drops = "lora_dropout" in stage.settings
         has_noise = drops and "lora_dropout" in self.draw.adapter
         if not (named or has_noise or recipe.loss_type):
             _assert_first_ratios_are_one(stage, observed)

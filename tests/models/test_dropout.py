@@ -14,6 +14,7 @@ from tiny import (
     awkward_rows,
     book_rows,
     flags,
+    make_adapter,
     make_model,
     metrics_of,
     tree_rows,
@@ -75,6 +76,16 @@ def test_a_run_with_dropout_resumes_exactly_and_validates_without_it(cli, settin
         losses = [plain.row_loss(served, row) for row in book_rows()]
     wanted = sum(total for total, _ in losses) / sum(count for _, count in losses)
     assert metrics_of(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(wanted.item(), rel=1e-5)
+
+
+def test_a_loss_of_one_s_own_gets_a_stored_adapter_s_dropout_only_if_it_is_asked_for(tmp_path, model_dir):
+    adapter = make_adapter(tmp_path, model_dir, lora_dropout=0.5)
+    examples = [{"input_ids": list(range(10, 40))}]
+    for settings in ({}, {"lora_r": 3, "lora_dropout": 0.5}):
+        learner = Learner(adapter, **settings)
+        without_dropout = learner.forward(examples)[0].sum().item()
+        found = learner.forward_backward(examples, lambda log_probs: log_probs[0].sum())
+        assert (found == pytest.approx(without_dropout, rel=1e-6)) == (not settings)
 
 
 def _backward_stops(model):
