@@ -208,6 +208,7 @@ def _serving_advice(run: Run, folder: RunFolder) -> str | None:
     """Say how to serve an adapter that a server would get wrong beside the original base model."""
     if not run.spec.adapter:
         return None
+    # vLLM leaves the update out of values that share the keys' weight. A default adapter excludes those keys.
     if run.spec.text.get("attention_k_eq_v") and "exclude_modules" not in run.spec.adapter.settings:
         merged = folder.path / "merged"
         return (

@@ -199,9 +199,10 @@ def _open_starting_model(recipe: Recipe, start: Start) -> Model:
         config = stored.config
     elif stored and (start.kind != "model" or recipe.init_from_adapter):  # It keeps the config that it began with.
         config = stored.config
+    # A new adapter leaves out shared keys, unless `all-linear` is named. One that began with them must keep them.
     begun = stored or (start.parent and start.parent.model)
     if begun and recipe.lora_r and not recipe.lora_target_modules and "exclude_modules" not in begun.adapter:
-        recipe = recipe.model_copy(update={"lora_target_modules": [ALL_LINEAR]})  # It began with nothing left out.
+        recipe = recipe.model_copy(update={"lora_target_modules": [ALL_LINEAR]})
     if start.kind == "model":
         return open_model(recipe.model_name_or_path, recipe, training=True, config=config)
     weights: Checkpoint | Path | None = start.parent

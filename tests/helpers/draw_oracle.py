@@ -165,7 +165,7 @@ class Oracle:
         with torch.no_grad():
             found, wanted = (plain.log_probabilities(each, ids, mask) for each in (served, twin))
             torch.testing.assert_close(found, wanted, rtol=0, atol=2e-4)
-            # transformers misreads FP8 whose tiles do not divide the rows, as those of our tiny model do not.
+            # The tiles of our tiny FP8 model do not divide its rows, and transformers misreads such a base.
             if observed.left_to_the_script and not (self.draw.storage == "fp8" and self.draw.adapter):
                 found = plain.log_probabilities(observed.left_to_the_script.eval(), ids, mask)
                 torch.testing.assert_close(found, wanted, rtol=0, atol=2e-4)
