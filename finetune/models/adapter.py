@@ -228,16 +228,20 @@ def new_adapter(recipe: Recipe, tokenizer: Path | None) -> Adapter:
     return Adapter({key: value for key, value in settings.items() if value}, in_4bit=recipe.load_in_4bit)
 
 
-def without_shared_keys(adapter: Adapter, text_config: dict[str, Any]) -> Adapter:
-    """Leave out each `k_proj` that also makes its layer's values, as in the larger Gemma 4 models.
+def shared_keys(text_config: dict[str, Any]) -> tuple[str, ...]:
+    """Name each `k_proj` that also makes its layer's values, as in the larger Gemma 4 models.
 
-    vLLM copies that weight for the values, and would add the adapter's update to the keys alone.
+    vLLM copies that weight for the values, and would add an adapter's update to the keys alone.
     """
     if not text_config.get("attention_k_eq_v"):
-        return adapter
+        return ()
     layers = [number for number, kind in enumerate(text_config["layer_types"]) if kind != "sliding_attention"]
-    excluded = [f"layers.{number}.self_attn.k_proj" for number in layers]
-    return replace(adapter, settings=adapter.settings | {"exclude_modules": excluded})
+    return tuple(f"layers.{number}.self_attn.k_proj" for number in layers)
+
+
+def without_shared_keys(adapter: Adapter, text_config: dict[str, Any]) -> Adapter:
+    excluded = list(shared_keys(text_config))
+    return replace(adapter, settings=adapter.settings | {"exclude_modules": excluded}) if excluded else adapter
 
 
 def refuse_other_settings(recipe: Recipe, stored: Adapter, tokenizer: Path | None) -> None:

@@ -11,6 +11,8 @@ from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
 from finetune.data.shards.listing import HELD_OUT_RECORDS, MANIFEST
 from finetune.learner.learner import Learner
+from finetune.models.adapter import Adapter, shared_keys
+from finetune.models.build import outline_of
 from finetune.models.checkpoint.format import Checkpoint, checkpoint_path, list_checkpoints
 from finetune.models.export.files import LINKED_BASE, Provenance, model_damage
 from finetune.models.export.tensors import exported_from, surviving_update
@@ -204,12 +206,16 @@ def _say_what_next(run: Run, folder: RunFolder, exported_step: int) -> None:
     log.info("\n  ".join(["Next:", *commands]))
 
 
+def _adapts_shared_keys(run: Run) -> bool:
+    names = shared_keys(run.spec.text)
+    return any(name.endswith(names) and Adapter.wraps(module) for name, module in outline_of(run.spec).named_modules())
+
+
 def _serving_advice(run: Run, folder: RunFolder) -> str | None:
     """Say how to serve an adapter that a server would get wrong beside the original base model."""
     if not run.spec.adapter:
         return None
-    # vLLM leaves the update out of values that share the keys' weight. A default adapter excludes those keys.
-    if run.spec.text.get("attention_k_eq_v") and "exclude_modules" not in run.spec.adapter.settings:
+    if _adapts_shared_keys(run):
         merged = folder.path / "merged"
         return (
             f"Serve this family's adapter merged: {command('export', folder.path, '--merge', '--output_dir', merged)}"

@@ -172,6 +172,16 @@ def test_a_config_is_read_as_transformers_reads_it(tmp_path, family, stray):
     Ranks(1, _train_and_load, base, tmp_path, ["rsLoRA"]).wait()
 
 
+@pytest.mark.skipif("gemma4_text" not in INSTALLED, reason="needs Gemma 4")
+@pytest.mark.parametrize(("targets", "adapted_layers"), [(None, {0, 1}), ("q_proj", set()), ("all-linear", {0, 1, 2})])
+def test_keys_that_also_make_values_are_adapted_only_on_request(cli, settings, tmp_path, targets, adapted_layers):
+    own = {"model_name_or_path": make_family(tmp_path / "base", "gemma4_text"), "lora_r": 2, "max_steps": 1}
+    output = cli("train", *flags(settings | own | ({"lora_target_modules": targets} if targets else {})))
+    stored = " ".join(load_file(tmp_path / "run/adapter_model.safetensors"))
+    assert {layer for layer in range(3) if f"layers.{layer}.self_attn.k_proj" in stored} == adapted_layers
+    assert ("Serve this family's adapter merged" in output) == (targets == "all-linear")
+
+
 def test_a_folder_that_loads_as_another_model_is_refused(cli, settings, tmp_path):
     tied = make_model(tmp_path / "tied", tie_word_embeddings=True)
     weights = load_file(tied / "model.safetensors")
