@@ -25,12 +25,9 @@ from finetune.batching.microbatch import Document
 from finetune.batching.step import Planner, Step
 from finetune.config.layout import Layout, resolve_layout
 from finetune.config.recipe import Recipe
-from finetune.data.groups import prompts_of_rank
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.steps import ROOM_FOR_BRANCHES
-from finetune.engine.decoding.continuation import Continuation
-from finetune.engine.decoding.prefix_cache import PrefixCache
-from finetune.engine.decoding.sampler import Request, Sampler, Sampling
+from finetune.engine.decoding.sampler import Sampling
 from finetune.engine.dither import dithered
 from finetune.engine.engine import BeforePass, Engine
 from finetune.engine.fitting import PROCESS_BYTES, choose, fitted
@@ -56,7 +53,8 @@ from finetune.learner.optimizer import (
     take_step,
 )
 from finetune.learner.owner import Owner, model_of_state
-from finetune.learner.sampling import as_list_of_prompts, decoding, episode_of_reply, first_episode, reply_of_episode
+from finetune.learner.prompts import as_list_of_prompts, episode_of_reply, first_episode, reply_of_episode
+from finetune.learner.sampling import ShardedSampler
 from finetune.learner.saver import Saver
 from finetune.learner.setup import (
     check_dropout,
@@ -156,7 +154,6 @@ class Learner:
         self._has_partial_gradient = False
         self._is_dithered = False
         self._samplings = 0  # How often `generate` has drawn from the Learner's own seed in this step.
-        self._kept_replies: list[Continuation] = []  # The next `generate` may go on from these without reading them.
         self._owner = Owner(source, recipe)
 
         if layout.ring > 1:
@@ -183,6 +180,7 @@ class Learner:
         decoder = parallelize(stock, self._shape, recipe, mesh, self._fit(Demand()), source.weights.formats)
         self._engine = Engine(decoder, backend, mesh)
         self.saver = Saver(source, recipe, layout, self._engine)
+        self._sampler = ShardedSampler(self._engine, source.spec, recipe, self._device_room)
         if trains:
             self._serve_as_trained()
 
@@ -436,7 +434,7 @@ class Learner:
     def load_weights(self, model: Model | None = None) -> None:
         """Fill the weights from the Learner's own model, or from another that has the same parameters."""
         model = model or self.source
-        self.world.each(lambda: bool(model.weights))
+        self.world.each(model.fetch_weights)
         if checkpoint := model.checkpoint:
             self.world.each(lambda: checkpoint.verify(self.rank, self.world.size))
         self.fill_weights(model.read)
@@ -456,11 +454,11 @@ class Learner:
     def drop_gathered_weights(self) -> None:
         """Call this after other code may have run the stock model. The copies that FSDP kept would go stale."""
         self._engine.drop_gathered_weights()
-        self._kept_replies = []
+        self._sampler.forget_replies()
 
     def read_weights(self, model: Model) -> dict[str, Tensor]:
         """Return this rank's part of another model's values for the weights that train, on the host."""
-        self.world.each(lambda: bool(model.weights))
+        self.world.each(model.fetch_weights)
         return {name: model.read(name, parameter).clone() for name, parameter in self.trained_parameters.items()}
 
     @contextlib.contextmanager
@@ -532,7 +530,7 @@ class Learner:
 
     def arrange(self, documents: list[Document]) -> Step:
         """Plan a step of these documents. Without a workload, this also chooses the memory levels for that step."""
-        self._kept_replies = []  # A pass needs their memory.
+        self._sampler.forget_replies()  # A pass needs their memory.
         lengths = [len(document.ids) for document in documents]
         longest = max(lengths, default=1)
         if self.layout.ring > 1:
@@ -615,38 +613,9 @@ class Learner:
         return ChatEncoder(self.source.needed_tokenizer(), split_turns=True)
 
     def play(self, episodes: list[Episode], player: Player, sampling: Sampling) -> list[Episode]:
-        """Sample episodes to their end, and return all of them on every rank.
-
-        Ranks that can each hold the whole model share out the episodes. Otherwise all ranks decode each one together.
-        """
-        world = self.world
-        layout = self.layout
-        whole_bytes = self._shape.parameters * compute_dtype(self.recipe).itemsize
-        has_room = whole_bytes < self._device_room / 4
-        decodes_alone = layout.tensor == layout.experts == 1 and (has_room or layout.shards == 1)
-        mine = list(range(len(episodes)))
-        if decodes_alone:
-            mine = prompts_of_rank([episode.prompt.ids for episode in episodes], mine, world.rank, world.size)
-        else:
-            player = replace(player, on_one_rank=world.first)
-
-        def play_mine(agree: Callable[[list[int]], list[int]]) -> dict[int, dict[str, Any]]:
-            cache = PrefixCache(self.model, self.source.spec.marker)
-            cache.kept_replies = self._kept_replies
-            self._kept_replies = []
-            sampler = Sampler(cache, sampling, player.encoder.backend, list if decodes_alone else agree)
-            if not mine:  # FSDP's next backward prefetches what ran last, so that must be the same on every rank.
-                replace(sampler, sampling=Sampling(1)).all_replies([Request(np.zeros(1, np.int32))])
-            batches = player.play_in_batches([episodes[number] for number in mine], sampler)
-            progress = {mine[place]: episode.progress() for batch in batches for place, episode in batch.items()}
-            self._kept_replies = cache.kept_replies
-            return progress
-
-        with self._rounding(), decoding(self._engine, has_room, self.recipe.fsdp) as agree:
-            by_rank = world.each(partial(play_mine, agree))
-        # Where all ranks have decoded an episode, its log-probabilities are those of rank 0.
-        done = {number: progress for of_rank in reversed(by_rank) for number, progress in of_rank.items()}
-        return [replace(episode, **done[number]) for number, episode in enumerate(episodes)]
+        """Sample episodes to their end from the present weights, and return all of them on every rank."""
+        with self._rounding():
+            return self._sampler.play(episodes, player, sampling)
 
     def end_step(self) -> int:
         """Wait for the device, and return the most memory that this rank has used since the last call."""

@@ -1,99 +1,95 @@
-"""Prepares a script's prompts and the sharded weights, for sampling from a model while it trains."""
+"""Samples from a model while it trains, with its weights where they lie.
+
+Ranks that can each hold the whole model share out the episodes. Otherwise all ranks decode each episode together.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from finetune.data.records.fields import Fields, is_turn
-from finetune.data.records.prompts import Prompt, read_prompts
-from finetune.data.records.record import Record
-from finetune.data.records.tokens import ChatEncoder
+from finetune.config.recipe import Recipe
+from finetune.data.groups import prompts_of_rank
+from finetune.engine.decoding.continuation import Continuation
+from finetune.engine.decoding.prefix_cache import PrefixCache
+from finetune.engine.decoding.sampler import Request, Sampler, Sampling
 from finetune.engine.engine import Engine
+from finetune.engine.parallel.apply import compute_dtype
 from finetune.engine.parallel.fsdp import gather_all, keep_gathered
-from finetune.sampling.episodes import Episode
-from finetune.sampling.tools import Tools
-from finetune.support.errors import UserError
+from finetune.engine.shape import shape_of
+from finetune.models.config import ModelSpec
+from finetune.sampling.episodes import Episode, Player
+
+_GATHERED_SHARE = 1 / 4  # The weights stay gathered between tokens if they take less than this share of the room.
 
 
-def as_list_of_prompts(given: Any) -> list[Any]:
-    """Put a lone question, record, chat or list of token ids into a list. Its parts are no prompts by themselves."""
-    if isinstance(given, str | dict):
-        return [given]
-    items = list(given)
-    is_one_prompt = items and (
-        is_turn(items[0]) or (not isinstance(items[0], str | dict | list) and np.ndim(items[0]) == 0)
-    )
-    return [given] if is_one_prompt else items
+class ShardedSampler:
+    """Plays episodes on an engine's model. `room` is the bytes that every rank has on its device."""
 
+    def __init__(self, engine: Engine, spec: ModelSpec, recipe: Recipe, room: float) -> None:
+        layout = engine.mesh.layout
+        whole_bytes = shape_of(spec).parameters * compute_dtype(recipe).itemsize
+        self._engine = engine
+        self._world = engine.mesh.world
+        self._marker = spec.marker
+        self._is_always_gathered = "shard_grad_op" in recipe.fsdp
+        self._has_room = whole_bytes < _GATHERED_SHARE * room
+        self._decodes_alone = layout.tensor == layout.experts == 1 and (self._has_room or layout.shards == 1)
+        self._kept_replies: list[Continuation] = []  # The next call may go on from these without reading them.
 
-def _checked_ids(number: int, given: Any, vocabulary: int) -> np.ndarray:
-    ids = np.array(given.tolist() if hasattr(given, "tolist") else given)
-    if ids.ndim != 1 or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocabulary:
-        raise UserError(f"Prompt {number} should be a question, a chat, or a flat list of the model's token ids.")
-    return ids.astype(np.int32)
+    def forget_replies(self) -> None:
+        """Free the keys of the last call's replies. They are wrong once the weights have changed."""
+        self._kept_replies = []
 
+    def play(self, episodes: list[Episode], player: Player, sampling: Sampling) -> list[Episode]:
+        """Sample episodes to their end, and return all of them on every rank."""
+        world = self._world
+        mine = list(range(len(episodes)))
+        if self._decodes_alone:
+            mine = prompts_of_rank([episode.prompt.ids for episode in episodes], mine, world.rank, world.size)
+        else:
+            player = replace(player, on_one_rank=world.first)
 
-def episode_of_reply(reply: Any, place: str = "the prompt") -> Episode:
-    """Read what `generate` or `extend` has returned."""
-    needed = ("input_ids", "mask", "logprobs", "finish_reason")
-    if not isinstance(reply, dict) or any(name not in reply for name in needed) or 1 not in reply["mask"]:
-        raise UserError("extend takes one of the replies that generate has returned, and then a list of turns.")
-    start = list(reply["mask"]).index(1)
-    ids, mask, logprobs = (np.asarray(reply[name])[start:].tolist() for name in needed[:3])
-    prompt_ids = np.array(reply["input_ids"][:start], np.int32)
-    options = reply.get("chat_template_kwargs") or {}
-    prompt = Prompt(Record(place, None, 0), prompt_ids, tools=reply.get("tools"), options=options)
-    turns = reply.get("turns") or [{"role": "assistant", "content": reply.get("text", "")}]
-    return Episode(prompt, (0,), ids, mask, logprobs, turns, reply["finish_reason"])
+        def play_mine() -> dict[int, dict[str, Any]]:
+            cache = PrefixCache(self._engine.model, self._marker)
+            cache.kept_replies = self._kept_replies
+            self.forget_replies()
+            agree = list if self._decodes_alone else self._tokens_of_rank_0
+            sampler = Sampler(cache, sampling, player.encoder.backend, agree)
+            if not mine:  # FSDP's next backward prefetches what ran last, so that must be the same on every rank.
+                replace(sampler, sampling=Sampling(1)).all_replies([Request(np.zeros(1, np.int32))])
+            batches = player.play_in_batches([episodes[number] for number in mine], sampler)
+            progress = {mine[place]: episode.progress() for batch in batches for place, episode in batch.items()}
+            self._kept_replies = cache.kept_replies
+            return progress
 
+        with self._weights_for_decoding():
+            by_rank = world.each(play_mine)
+        # Where all ranks have decoded an episode, its log-probabilities are those of rank 0.
+        done = {number: progress for of_rank in reversed(by_rank) for number, progress in of_rank.items()}
+        return [replace(episode, **done[number]) for number, episode in enumerate(episodes)]
 
-def reply_of_episode(episode: Episode) -> dict[str, Any]:
-    """Return an episode as a script sees it. It holds all that `extend` needs to go on."""
-    reply: dict[str, Any] = {"text": episode.text} if episode.finish_reason else {}
-    reply |= {"finish_reason": episode.finish_reason, **episode.as_tokens()}
-    if len(episode.turns) > 1 or episode.prompt.tools:
-        reply["turns"] = episode.turns
-    shown = {"tools": episode.prompt.tools, "chat_template_kwargs": episode.prompt.options}
-    return reply | {name: value for name, value in shown.items() if value}
+    def _tokens_of_rank_0(self, tokens: list[int]) -> list[int]:
+        offered = tokens if self._world.rank == 0 else [0] * len(tokens)
+        return [int(token) for token in self._world.all_max(offered)]
 
-
-def first_episode(number: int, given: Any, encoder: ChatEncoder, tools: Tools, vocabulary: int) -> Episode:
-    """Read a prompt that is given as a question, a chat, a record, token ids, or what `extend` has returned."""
-    place = f"Prompt {number}"
-    if isinstance(given, dict) and "turns" in given and given.get("finish_reason", "") is None:
-        return episode_of_reply(given, place)
-    if isinstance(given, str | dict) or (len(given) and isinstance(given[0], dict)):
-        record = Record(place, {"prompt": given} if isinstance(given, str) else given, 0)
-        return Episode(read_prompts([record], Fields(options=tools.shown_in({})), encoder)[0])
-    return Episode(Prompt(Record(place, None, 0), _checked_ids(number, given, vocabulary)))
-
-
-@contextlib.contextmanager
-def decoding(engine: Engine, has_room: bool, fsdp: str) -> Iterator[Callable[[list[int]], list[int]]]:
-    """With room for the weights, gather and dequantize them once, and not for each token.
-
-    Yields the function by which ranks that decode together take rank 0's tokens.
-    """
-    world = engine.mesh.world
-    usually_kept = "shard_grad_op" in fsdp
-
-    def agree(tokens: list[int]) -> list[int]:
-        offered = tokens if world.rank == 0 else [0] * len(tokens)
-        return [int(token) for token in world.all_max(offered)]
-
-    def keep_weights(keep: bool) -> None:
-        keep_gathered(engine.decoder, keep or usually_kept)
-        for layer in engine.decoder.layers:
+    def _keep_weights(self, keep: bool) -> None:
+        decoder = self._engine.decoder
+        keep_gathered(decoder, keep or self._is_always_gathered)
+        for layer in decoder.layers:
             layer.packed.stays_filled = keep
 
-    keep_weights(has_room)
-    engine.model.unshard()
-    if has_room:  # A rank that decodes alone must never meet a collective.
-        gather_all(engine.decoder)
-    try:
-        yield agree
-    finally:
-        keep_weights(False)
-        engine.drop_gathered_weights()
+    @contextlib.contextmanager
+    def _weights_for_decoding(self) -> Iterator[None]:
+        """With room for the weights, gather and dequantize them once, and not for each token."""
+        self._keep_weights(self._has_room)
+        self._engine.model.unshard()
+        if self._has_room:  # A rank that decodes alone must never meet a collective.
+            gather_all(self._engine.decoder)
+        try:
+            yield
+        finally:
+            self._keep_weights(False)
+            self._engine.drop_gathered_weights()

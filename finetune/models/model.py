@@ -164,6 +164,10 @@ class Model:
                 check_base_of(Path(folder), base)
         return weights
 
+    def fetch_weights(self) -> None:
+        """Fetch and check the weights now. Otherwise that happens when they are first read."""
+        _ = self.weights
+
     def at(self, checkpoint: Checkpoint) -> "Model":
         """Return this model with the unrounded weights of one of its checkpoints."""
         return replace(self, checkpoint=checkpoint, export_rounding=None)

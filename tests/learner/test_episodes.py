@@ -22,7 +22,7 @@ from finetune.data.records.tokens import ChatEncoder
 from finetune.engine.decoding import sampler
 from finetune.engine.decoding.prefix_cache import PrefixCache
 from finetune.engine.decoding.sampler import Reply, Request, Sampler, Sampling
-from finetune.learner.sampling import first_episode
+from finetune.learner.prompts import first_episode
 from finetune.models.opening import open_model
 from finetune.sampling.episodes import Player
 from finetune.sampling.tools import Tools
