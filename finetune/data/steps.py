@@ -19,7 +19,8 @@ from finetune.data.shards.mixture import Dataset, rows_per_epoch
 from finetune.support.errors import UserError
 from finetune.support.files import digest
 
-GROUP_SIZES = (1, 2, 4, 8, 16)
+USUAL_GROUP_SIZE = 16  # The study in docs/performance.md found prefix groups of this size best for the time spent.
+GROUP_SIZES = (1, 2, 4, 8, USUAL_GROUP_SIZE)
 ROOM_FOR_BRANCHES = 8192
 ROWS_FOR_A_UNIT = 4
 

@@ -14,7 +14,14 @@ from typing import Any, TypedDict
 
 from finetune.config.layout import resolve_layout
 from finetune.config.recipe import describe_choices
-from finetune.data.steps import GROUP_SIZES, default_max_tokens, estimate_work, make_order, token_saving
+from finetune.data.steps import (
+    GROUP_SIZES,
+    USUAL_GROUP_SIZE,
+    default_max_tokens,
+    estimate_work,
+    make_order,
+    token_saving,
+)
 from finetune.engine.attention.kernels.flash import Flash2
 from finetune.engine.fitting import choose, describe_chunks, fitted
 from finetune.engine.flops import executed_flops, plain_flops
@@ -35,7 +42,6 @@ _ROW_SEARCH_LIMIT = 2**27  # The longest row that fits is sought below this many
 _TENSOR_SIZES = (1, 2, 4, 8)
 
 # These bounds decide whether a suggestion is worth making.
-_PROPOSED_GROUP = 8
 _GROUPING_GAIN = 1.5  # Larger prefix groups must divide the compute by more than this.
 _MANY_CHECKPOINTS = 4  # The run must save more checkpoints than this.
 _OFFLOAD_COST = 0.005  # Offload must cost this share of the time.
@@ -160,7 +166,7 @@ def _better_settings(run: Run, on_cpu: bool, savings: list[_Saving]) -> list[str
     if not recipe.bf16 and not on_cpu:
         advice.append("Set bf16. In fp32 a GPU has no flash attention, and takes many times the hours shown.")
     current = next(saving for saving in savings if saving["prefix_group_size"] == recipe.prefix_group_size)
-    proposed = next(saving for saving in savings if saving["prefix_group_size"] == _PROPOSED_GROUP)
+    proposed = next(saving for saving in savings if saving["prefix_group_size"] == USUAL_GROUP_SIZE)
     gain = proposed["flop_saving"] / current["flop_saving"]
     if gain > _GROUPING_GAIN:
         advice.append(

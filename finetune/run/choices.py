@@ -10,10 +10,9 @@ from typing import Any
 from finetune.config.recipe import Recipe, with_choice
 from finetune.data.records.fields import TEACHER_PROMPT
 from finetune.data.shards.mixture import Dataset
-from finetune.data.steps import make_order
+from finetune.data.steps import USUAL_GROUP_SIZE, make_order
 from finetune.run.schedule import make_schedule
 
-_GROUP = 16
 _BATCH = 32
 _PROMPTS_ONLINE = 8  # In an online step, each prompt brings `num_generations` examples.
 _HELD_OUT_ONLINE = 64
@@ -65,7 +64,7 @@ class Chooser:
     def group(self, train: Dataset, batch: int | None) -> None:
         shared = train.index.shared.sum() / train.index.length.sum()
         if shared >= _MUCH_SHARED and self.recipe.share_prefixes:
-            group = min(_GROUP, batch or _GROUP)
+            group = min(USUAL_GROUP_SIZE, batch or USUAL_GROUP_SIZE)
             self.choose("prefix_group_size", group, f"{shared:.0%} of the tokens are in prefixes that examples share")
 
     def rate(self, has_adapter: bool) -> None:
