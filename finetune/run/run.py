@@ -209,10 +209,11 @@ class Run:
 
     @property
     def row_noun(self) -> str:
-        """What a row is called for the user. With `data`, each row is one example, or one prompt."""
+        """What a row is called for the user. A row of `data`, or of a TRL script, is one example or one prompt."""
         if self.recipe.scorer:
             return "prompt"
-        return "example" if self.packed else "row"
+        manifest = next(iter(self.train[0].shards.manifests()), {})
+        return "example" if manifest.get("settings", {}).get("one_to_a_row") else "row"
 
     @property
     def step_holds(self) -> str:

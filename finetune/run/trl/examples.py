@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +159,6 @@ def stored_as_shards(records: list[list[Example]], tokenizer_folder: Path, row_l
         settings = Settings(row_length, "error", False, 0.0, 0, one_to_a_row=not row_length)
         outcomes = ((Record(str(number), None, 0), Outcome(each)) for number, each in enumerate(records))
         with StagedFolder(folder, set, ["index.json"]) as staging:
-            pack(outcomes, staging, settings, {"tokenizer": named, "chat_template": None, "settings": {}})
+            pack(outcomes, staging, settings, {"tokenizer": named, "chat_template": None, "settings": asdict(settings)})
 
     return cached_shards(cache_root(None), [hasher.hexdigest(), named["rules"], row_length], write)
