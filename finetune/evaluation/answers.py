@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from finetune.data.records.calls import Call, CallReader, after_thinking, same_json
-from finetune.evaluation.measures import Line
+from finetune.evaluation.journal import Line
 from finetune.evaluation.questions import Question
 from finetune.sampling.scorers import Scorer
 from finetune.support.console import log

@@ -20,9 +20,11 @@ _UNFINISHED_CHARACTER = "\ufffd"
 
 
 class Chat:
-    """Args:
-    document: A text that goes before the first question, as `--documents` puts it in training.
-    keeps_history: If False, each question is asked by itself, about the same document.
+    """A conversation with one model, on one device.
+
+    Args:
+        document: A text that goes before the first question, as `--documents` puts it in training.
+        keeps_history: If False, each question is asked by itself, about the same document.
     """
 
     def __init__(

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from finetune.evaluation.journal import Line
 from finetune.support.measure import Measure
 
-Line = dict[str, Any]
 Contribution = tuple[object, float, float]  # These are the unit that a line counts toward, its value and its weight.
 
 

@@ -39,7 +39,7 @@ def open_for_asking(name: str, adapter_base: str | None, overrides: dict[str, An
             model = changed
     if model.checkpoint:
         model.checkpoint.verify()
-    assert model.weights  # The weights are fetched and checked now, before the ranks meet.
+    model.fetch_weights()  # A download must come before the ranks meet.
     return model
 
 

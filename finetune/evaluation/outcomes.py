@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from finetune.evaluation.measures import Line, LineMeasure, Result, record_of
+from finetune.evaluation.journal import Line
+from finetune.evaluation.measures import LineMeasure, Result, record_of
 
 _Z = 1.96  # 95% of a normal distribution lies within this many standard deviations.
 _SIGNIFICANCE = 0.05

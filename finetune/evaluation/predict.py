@@ -97,6 +97,11 @@ class Predictor:
         decoding = [self.limit, precision_name(self.dtype), *self.model.stop_strings]
         return digest([self.model.fingerprint, fingerprint(parts()), *decoding])
 
+    @property
+    def _greedy(self) -> Sampling:
+        vocabulary = self.encoder.backend.get_vocab_size()
+        return Sampling(self.limit, vocabulary=vocabulary, stop_strings=self.model.stop_strings)
+
     def _sorted_by_prompt(self, numbers: list[int]) -> list[int]:
         """Order questions so that those with a shared prefix follow each other."""
         return sorted(numbers, key=lambda number: self.questions[number].prompt.tobytes())
@@ -127,7 +132,7 @@ class Predictor:
             awaiting_reply[position] = losses_of(asked[position])
 
         requests = [self._request(number) for number in asked]
-        sampler = Sampler(cache, Sampling(self.limit, 0, 1, backend.get_vocab_size(), self.model.stop_strings), backend)
+        sampler = Sampler(cache, self._greedy, backend)
         for batch in sampler.replies(requests, before_prompt):
             for position, reply in batch.items():
                 yield awaiting_reply.pop(position) | {"reply": reply.text(backend), "cut_off": reply.cut_off}
@@ -154,9 +159,7 @@ class Predictor:
                 raise UserError(
                     f"{question.place} is judged by its loss, which a server does not give. Remove --server."
                 )
-        backend = self.encoder.backend
-        sampling = Sampling(self.limit, 0, 1, backend.get_vocab_size(), self.model.stop_strings)
-        server = Server(url, name or self.model.name, sampling, backend)
+        server = Server(url, name or self.model.name, self._greedy, self.encoder.backend)
         server.hide_credentials()
         if self.model.spec.adapter and not name:
             server.refuse_unlisted_adapter()

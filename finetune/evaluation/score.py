@@ -8,6 +8,7 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
+from finetune.evaluation.journal import Line
 from finetune.evaluation.measures import (
     CALL_PARTS,
     F1,
@@ -15,7 +16,6 @@ from finetune.evaluation.measures import (
     LOSS,
     PREFERENCES,
     SCORE,
-    Line,
     LineMeasure,
     accuracy_per,
     record_of,

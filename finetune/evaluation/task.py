@@ -16,7 +16,8 @@ from finetune.data.records.calls import CallReader
 from finetune.data.records.tokens import ChatEncoder
 from finetune.data.tokenizer import vocabulary_fingerprint
 from finetune.evaluation.answers import AnswerKey, choose_pattern
-from finetune.evaluation.measures import Line, LineMeasure, broken_down
+from finetune.evaluation.journal import Line
+from finetune.evaluation.measures import LineMeasure, broken_down
 from finetune.evaluation.models import check_prompts, describe_weights
 from finetune.evaluation.predict import Predictor
 from finetune.evaluation.questions import (

@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from finetune.evaluation.measures import CALLS, F1, LOSS, PREFERENCES, SCORE, Line, LineMeasure, Result, accuracy_per
+from finetune.evaluation.journal import Line
+from finetune.evaluation.measures import CALLS, F1, LOSS, PREFERENCES, SCORE, LineMeasure, Result, accuracy_per
 from finetune.evaluation.outcomes import estimate
 from finetune.run.folder import RunFolder
 from finetune.support.files import check_version, read_json, read_lines

@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from finetune.evaluation.measures import Line
+from finetune.evaluation.journal import Line
 from finetune.evaluation.report.summary import RunSummary, differing
 
 CURVES = {

@@ -5,7 +5,8 @@ It says which of two models is really better, and lists the questions on which t
 
 from dataclasses import dataclass
 
-from finetune.evaluation.measures import Line, LineMeasure
+from finetune.evaluation.journal import Line
+from finetune.evaluation.measures import LineMeasure
 from finetune.evaluation.outcomes import Difference, compare, outcomes
 from finetune.evaluation.report.evaluations import Evaluation, data_labels
 from finetune.evaluation.report.summary import RunSummary
