@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from finetune.cli.flags import check_new_file
 from finetune.cli.schema import Parser
 from finetune.config.flags import REQUIRED, argument, flag, home_path, switch
 from finetune.support.console import command, counted, say
@@ -25,10 +26,7 @@ def main(argv: list[str]) -> None:
 
     output = options.output
     source = read_yaml(options.config)
-    if output.resolve() == options.config.resolve():
-        raise UserError(f"{output} is also the input. Give --output another name.")
-    if output.is_dir() or (output.exists() and not options.overwrite):
-        raise UserError(f"{output} exists. Give --output another name, or add --overwrite.")
+    check_new_file(output, options.overwrite, [options.config])
     translation = translate({key.strip().lower().replace("-", "_"): value for key, value in source.items()})
     if "model_name_or_path" not in translation.settings:
         raise UserError(f"{options.config} names no model. Give a config with base_model or model_name_or_path.")

@@ -45,10 +45,14 @@ class GpuFlags:
 
 
 def check_new_file(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
-    """Refuse an `--output` that is not a .jsonl file, is one of the inputs, or exists and may not be overwritten."""
-    if path.suffix.lower() != ".jsonl" or path.is_dir():
-        raise UserError(f"--output takes the name of a .jsonl file, and not {path}.")
+    """Refuse an `--output` that is one of the inputs, or exists and may not be overwritten."""
     if any(each.expanduser().resolve() == path.resolve() for each in inputs):
         raise UserError(f"{path} is also the input. Give --output another name.")
-    if path.exists() and not overwrite:
+    if path.is_dir() or (path.exists() and not overwrite):
         raise UserError(f"{path} exists. Give --output another name, or add --overwrite.")
+
+
+def check_new_jsonl(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
+    if path.suffix.lower() != ".jsonl" or path.is_dir():
+        raise UserError(f"--output takes the name of a .jsonl file, and not {path}.")
+    check_new_file(path, overwrite, inputs)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.cli.asking import AskingFlags, meet, shared_work
-from finetune.cli.flags import check_new_file, print_json
+from finetune.cli.flags import check_new_jsonl, print_json
 from finetune.cli.ranks import exiting_on_failure, reporting_mistakes_once
 from finetune.cli.schema import Parser
 from finetune.config.flags import REQUIRED, flag, home_path, number, repeated, switch
@@ -53,7 +53,7 @@ def _generation(options: Options) -> "Generation":
     """Read the prompts, open the model or name its server, and return the work that is to be done."""
     # The user's files are read before the slow imports, so that a mistake in them is refused at once.
     inputs = options.inputs()
-    check_new_file(options.output, options.overwrite, inputs.files)
+    check_new_jsonl(options.output, options.overwrite, inputs.files)
     data = options.held_out(inputs)
 
     from finetune.data.tokenizer import load_tokenizer

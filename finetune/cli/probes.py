@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finetune.cli.flags import check_new_file
+from finetune.cli.flags import check_new_jsonl
 from finetune.cli.schema import Parser
 from finetune.config.flags import REQUIRED, count, flag, home_path, number, switch
 from finetune.support.console import command, counted, say
@@ -79,7 +79,7 @@ def main(argv: list[str]) -> None:
 
     output = options.output
     haystack = Inputs(list(options.haystack), None, Fields(text=options.text_field))
-    check_new_file(output, options.overwrite, haystack.files)
+    check_new_jsonl(output, options.overwrite, haystack.files)
     from tqdm import tqdm
 
     from finetune.data.probes import MOST_DEPTHS, Haystacks

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from pydantic import ValidationError
 
+from finetune.config.foreign.table import by_key
 from finetune.config.values import TRAINER_ARGS
 from finetune.support.errors import nearest
 
@@ -22,7 +23,7 @@ _NEEDS = {
     "less_than_equal": "it must be at most {le}",
     "less_than": "it must be less than {lt}",
 }
-_NEEDS_BY_TYPE = {kind: text for kinds, text in _NEEDS.items() for kind in kinds.split()}
+_NEEDS_BY_TYPE = by_key(_NEEDS)
 # Other trainers take more kinds of value for these keys.
 _WAYS_FORWARD = {
     "optim": "Remove it, since the optimizer is AdamW unless a script gives the Trainer its own",
@@ -79,7 +80,7 @@ _ADVICE = {
     "grid overrides recipe": "It belongs in a sweep file, which `finetune sweep` runs.",
     " ".join(TRAINER_ARGS): "Put it in trainer_args.",
 }
-_FOREIGN = {key: advice for keys, advice in _ADVICE.items() for key in keys.split()}
+_FOREIGN = by_key(_ADVICE)
 
 
 def no_such_setting(key: str, known: Iterable[str]) -> str:
@@ -90,7 +91,7 @@ def no_such_setting(key: str, known: Iterable[str]) -> str:
 
 def describe_problems(error: ValidationError) -> list[str]:
     """Return a sentence for each setting that has a bad value, or for each conflict between settings."""
-    by_key: dict[str, str] = {}
+    sentences: dict[str, str] = {}
     for item in error.errors():
         needs = _NEEDS_BY_TYPE.get(item["type"])
         problem = needs.format(**item.get("ctx", {})) if needs else item["msg"].removeprefix("Value error, ")
@@ -101,5 +102,5 @@ def describe_problems(error: ValidationError) -> list[str]:
                 problem += f" (got {item['input']!r:.80})"
         if key in _WAYS_FORWARD:
             problem += f". {_WAYS_FORWARD[key]}"
-        by_key.setdefault(key, f"Bad setting: {problem}.")
-    return list(by_key.values())
+        sentences.setdefault(key, f"Bad setting: {problem}.")
+    return list(sentences.values())

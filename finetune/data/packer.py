@@ -13,7 +13,7 @@ from tqdm import tqdm
 from finetune.config.data_flags import PackFlags
 from finetune.data.files.inputs import Inputs
 from finetune.data.options import fields_of, given_template, keeping_of
-from finetune.data.pack import Settings, bad_record, check_output, pack
+from finetune.data.pack import REJECTS, Settings, bad_record, check_output, pack
 from finetune.data.records.encoding import Encoder, encode_all, problem_of_form
 from finetune.data.records.fields import Fields, normal_name
 from finetune.data.records.keeping import Keeping
@@ -130,28 +130,28 @@ def chat_encoder(options: PackFlags, tokenizer: Any, own_template: str | None = 
 def describe_records(seen: dict[str, int], folder: Path) -> Iterator[str]:
     """Yield sentences on which records were changed or left out. `seen` has the manifest's counts of the input."""
     if seen["cut"]:
-        yield (f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records.")
+        yield f"Cut the middle of the prompt in {seen['cut']:,} of {seen['records']:,} records."
     if seen["by_turn"]:
         yield (
             f"The template rewrites earlier turns, so {seen['by_turn']:,} of {seen['records']:,} chats became "
             "several documents."
         )
     if seen["split"]:
-        yield (f"Split {seen['split']:,} of {seen['records']:,} records into consecutive documents.")
+        yield f"Split {seen['split']:,} of {seen['records']:,} records into consecutive documents."
     if seen["pairs"]:
         yield (
             f"The records are {counted(seen['pairs'], 'pair')} of a chosen and a rejected answer, for --objective dpo."
         )
     if seen["no_advantage"]:
-        yield (f"{counted(seen['no_advantage'], 'rollout')} have no advantage, and will cost nothing.")
+        yield f"{counted(seen['no_advantage'], 'rollout')} have no advantage, and will cost nothing."
     if seen.get("parted_groups"):
-        yield (f"{counted(seen['parted_groups'], 'group')} held different prompts, whose rewards were compared apart.")
+        yield f"{counted(seen['parted_groups'], 'group')} held different prompts, whose rewards were compared apart."
     if seen.get("unpaired"):
-        yield (f"Left out {seen['unpaired']:,} that tie or make no pair: see {folder / 'rejects.jsonl'}")
+        yield f"Left out {seen['unpaired']:,} that tie or make no pair: see {folder / REJECTS}"
     if seen["below"]:
-        yield (f"Left out {seen['below']:,} for their reward: see {folder / 'rejects.jsonl'}")
+        yield f"Left out {seen['below']:,} for their reward: see {folder / REJECTS}"
     if seen["bad"] or seen["too_long"]:
         yield (
             f"Left out {seen['bad']:,} bad and {seen['too_long']:,} too long, of {seen['records']:,} records: "
-            f"see {folder / 'rejects.jsonl'}"
+            f"see {folder / REJECTS}"
         )

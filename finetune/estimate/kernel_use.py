@@ -16,6 +16,7 @@ from finetune.batching.lookback import look_back
 from finetune.batching.microbatch import MicroBatch
 from finetune.batching.step import Work
 from finetune.data.steps import plan_rows, sampled_steps
+from finetune.engine.attention.kernels.base import BLACKWELL, HOPPER
 from finetune.engine.attention.kernels.cudnn import Cudnn, cudnn_key_spans
 from finetune.engine.attention.kernels.flash import Flash2
 from finetune.engine.attention.mixer import Softmax
@@ -26,8 +27,8 @@ from finetune.run.run import Run
 
 # These give each kernel's speed as a share of the best kernel's, by the GPU's generation. They are assumptions, not
 # measurements.
-_FLASH2_SPEED = {9: 0.55, 10: 0.3}
-_CUDNN_SPEED = {9: 0.9, 10: 1.0}
+_FLASH2_SPEED = {HOPPER: 0.55, BLACKWELL: 0.3}
+_CUDNN_SPEED = {HOPPER: 0.9, BLACKWELL: 1.0}
 _CUDNN_SPEED_ELSEWHERE = 0.8
 _SHARE_OF_FLASH2_SPEED = {"efficient": 0.5, "portable": 0.05}
 _MOST_STEPS = 16

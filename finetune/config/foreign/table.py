@@ -4,6 +4,7 @@ from typing import Any
 
 
 def by_key(groups: dict[str, Any]) -> dict[str, Any]:
+    """Turn {"a b": value} into {"a": value, "b": value}."""
     return {key: value for keys, value in groups.items() for key in keys.split()}
 
 

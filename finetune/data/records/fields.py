@@ -88,13 +88,17 @@ class Fields:
         else:
             kinds = []
         names: dict[str, Any] = {kind: getattr(self, kind) or stored.get(kind) for kind in kinds}
-        ignored = self.ignored | set(stored.get("ignored", ()))
-        options = stored.get("options", {}) | self.options
-        merged = replace(self, **names, ignored=ignored, options=options, kept=tuple(stored.get("kept", ())))
-        merged = replace(merged, is_rated=bool(stored.get("is_rated")), group_by=stored.get("group_by"))
-        merged = replace(merged, documents=self.documents or stored.get("documents"))
-        merged = replace(merged, document_field=self.document_field or stored.get("document_field"))
-        merged = replace(merged, documents_for=self.documents_for or stored.get("documents_for"))
+        for name in ("documents", "document_field", "documents_for"):
+            names[name] = getattr(self, name) or stored.get(name)
+        merged = replace(
+            self,
+            **names,
+            ignored=self.ignored | set(stored.get("ignored", ())),
+            options=stored.get("options", {}) | self.options,
+            kept=tuple(stored.get("kept", ())),
+            is_rated=bool(stored.get("is_rated")),
+            group_by=stored.get("group_by"),
+        )
         if stored.get("sides") and not (self.sides or self.completion or self.messages or self.text):
             merged = replace(merged, sides=Sides(**stored["sides"]))
         return merged

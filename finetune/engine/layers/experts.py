@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from finetune.engine.attention.kernels.base import BLACKWELL, HOPPER
 from finetune.engine.recompute import no_values
 from finetune.support import devices
 from finetune.support.devices import to_device
@@ -36,7 +37,7 @@ def pads_experts(generation: int, dtype: torch.dtype) -> bool:
 
     A CPU has generation 0. It loops over the experts, which costs it no wait and no launch.
     """
-    has_grouped_kernel = generation in (9, 10) and dtype == torch.bfloat16
+    has_grouped_kernel = generation in (HOPPER, BLACKWELL) and dtype == torch.bfloat16
     return bool(generation) and not has_grouped_kernel
 
 

@@ -128,16 +128,16 @@ class StockStack:
     """The `Stack` of a family that is not written out. The model's forward runs up to its layers to embed a chunk."""
 
     def __init__(self, model: Any) -> None:
-        self.opening = ModelPrelude(model)
+        self.prelude = ModelPrelude(model)
         intercept_attention(model.config)
         plain_output = family_of(model.config.model_type).plain_output
         self.splits = [
             StockSplit(layer, mixes, plain_output) if isinstance(mixes, Softmax) else DeltaSplit(layer, mixes)
-            for layer, mixes in zip(self.opening.layers, read_mixes(model), strict=True)
+            for layer, mixes in zip(self.prelude.layers, read_mixes(model), strict=True)
         ]
 
     def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, list[Constants]]:
-        calls = self.opening.calls(ids, positions)
+        calls = self.prelude.calls(ids, positions)
         constants: list[Constants] = []
         for split, (_, arguments) in zip(self.splits, calls, strict=True):
             if not isinstance(split, StockSplit):

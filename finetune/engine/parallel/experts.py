@@ -17,6 +17,7 @@ from finetune.engine.layers.experts import has_usual_form, through_experts
 from finetune.engine.layers.wrapping import with_a_token
 from finetune.engine.parallel.split_weights import SplitWeights
 from finetune.engine.parallel.tensor import add_up
+from finetune.engine.parallel.ulysses import swapped
 from finetune.models.lora import adapted_experts
 from finetune.models.quantized.packed import PackedLayer
 
@@ -25,24 +26,17 @@ from finetune.models.quantized.packed import PackedLayer
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _swapped(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-    """Send the next `sent[r]` entries of `x` to each rank r, and return the `received[r]` entries from each rank r."""
-    result = x.new_empty(sum(received), *x.shape[1:])
-    dist.all_to_all_single(result, x.contiguous(), received, sent, group=group)
-    return result
-
-
 class _Swap(torch.autograd.Function):
-    """This is `_swapped` with a backward, which sends the gradients the opposite way."""
+    """This is `swapped` with a backward, which sends the gradients the opposite way."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
         ctx.way_back = (received, sent, group)
-        return _swapped(x, sent, received, group)
+        return swapped(x, sent, received, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _swapped(grad, *ctx.way_back), None, None, None
+        return swapped(grad, *ctx.way_back), None, None, None
 
 
 def _run_even_if_empty(experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -81,7 +75,7 @@ def _run_across_ranks(
     sorted_experts, order = chosen.flatten().sort(stable=True)
     bounds = torch.searchsorted(sorted_experts, torch.arange(ranks * experts_per_rank + 1, device=x.device))
     leaving = bounds.diff().view(ranks, experts_per_rank)
-    arriving = _swapped(leaving, [1] * ranks, [1] * ranks, group)
+    arriving = swapped(leaving, [1] * ranks, [1] * ranks, group)
     counts = _on_host(leaving, arriving, len(order))
     sent, received = counts.sum(2).tolist()
     copies_per_expert = counts[1].sum(0).tolist()

@@ -36,6 +36,13 @@ from finetune.support.devices import to_device
 _Parcel = tuple[list[tuple[Tensor, bool]], list[int]]
 
 
+def swapped(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Send the next `sent[r]` entries of `x` to each rank r, and return the `received[r]` entries from each rank r."""
+    result = x.new_empty(sum(received), *x.shape[1:])
+    dist.all_to_all_single(result, x.contiguous(), received, sent, group=group)
+    return result
+
+
 class Heads:
     """This class says which heads each rank of a group works on.
 
@@ -106,12 +113,6 @@ class Ulysses:
         parcels = [(queries, self.query_counts), (keys, self.key_counts)]
         return [(tensors, counts) for tensors, counts in parcels if tensors]
 
-    def _swap(self, data: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send the next `sent[r]` tokens to each rank r, and return the `received[r]` tokens from each rank r."""
-        result = data.new_empty(sum(received), *data.shape[1:])
-        dist.all_to_all_single(result, data.contiguous(), received, sent, group=self.heads.group)
-        return result
-
     def to_heads(self, like_queries: Sequence[Tensor], like_keys: Sequence[Tensor]) -> list[Tensor]:
         heads = self.heads
         results = []
@@ -119,7 +120,7 @@ class Ulysses:
             local_tokens = counts[heads.rank]
             # The tensors lie side by side along the heads, as (ranks x local tokens, local heads of all, dim).
             data = torch.cat([heads.deal(x, is_query) for x, is_query in tensors], dim=2).flatten(0, 1)
-            data = self._swap(data, [local_tokens] * heads.size, counts)  # (all tokens, local heads of all, dim)
+            data = swapped(data, [local_tokens] * heads.size, counts, heads.group)  # (all tokens, local heads, dim)
             head_counts = [heads.per_rank(is_query) for _, is_query in tensors]
             results += [x.contiguous() for x in data.split(head_counts, dim=1)]
         return results
@@ -131,7 +132,7 @@ class Ulysses:
             local_tokens = counts[heads.rank]
             side_by_side = [x for x, _ in tensors]
             data = torch.cat(side_by_side, dim=1) if len(side_by_side) > 1 else side_by_side[0]
-            data = self._swap(data, counts, [local_tokens] * heads.size)
+            data = swapped(data, counts, [local_tokens] * heads.size, heads.group)
             data = data.unflatten(0, (heads.size, local_tokens))  # (ranks, local tokens, local heads of all, dim)
             parts = data.split([x.shape[1] for x in side_by_side], dim=2)
             results += [heads.collect(part, is_query) for part, (_, is_query) in zip(parts, tensors, strict=True)]

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from finetune.engine.attention.blocks import Blocks
-from finetune.engine.attention.kernels.base import BLACKWELL, Grads, Kernel, KernelNeed, for_each_head, join_gradients
+from finetune.engine.attention.kernels.base import (
+    BLACKWELL,
+    HOPPER,
+    Grads,
+    Kernel,
+    KernelNeed,
+    for_each_head,
+    join_gradients,
+)
 
 INDEX_LIMIT = 2**31  # An offset of this size overflows a signed 32-bit integer.
 _BLOCK_PADDING = 128  # The backward pass adds this many tokens to each block in its work space.
@@ -129,7 +137,7 @@ class Flash3(Flash2):
 
     name = "flash3"
     title = "FlashAttention-3"
-    generations = range(9, 10)
+    generations = (HOPPER,)
     _MODULE = "flash_attn_interface"
 
     def __init__(self, operators: Any = None, index_limit: int = INDEX_LIMIT) -> None:
@@ -186,7 +194,7 @@ class Flash4(Flash2):
 
     name = "flash4"
     title = "FlashAttention-4"
-    generations = (9, 10)
+    generations = (HOPPER, BLACKWELL)
     _BLACKWELL_HEAD_DIMS = (*range(8, 129, 8), 256)
 
     def __init__(self, interface: Any = None, index_limit: int = INDEX_LIMIT) -> None:
