@@ -45,7 +45,8 @@ def test_dropout_and_chosen_layers_equal_peft_on_any_layout(tmp_path, model_dir)
         (deep, book_rows(), top | {"lora_dropout": 0, "seq_parallel_size": 2, "memory_level": "offload"}),
     ]
     cases = [case(tmp_path, model, rows, **DROPOUT | own, max_steps=2) for model, rows, own in variants]
-    assert_parity(2, cases, small_tiles)
+    # The second gradient of a LoRA's A is proportional to B, which is one Adam step and so magnifies rounding.
+    assert_parity(2, cases, small_tiles, in_step=True)
 
 
 def test_values_are_dropped_at_the_rate_and_independently():
