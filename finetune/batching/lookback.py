@@ -59,7 +59,8 @@ def _over(plan: AttentionPass, kept: np.ndarray, indices: np.ndarray) -> Attenti
 def halo_of(passes: Sequence[AttentionPass], places: np.ndarray) -> np.ndarray:
     """Return the places of the keys that a chunk's causal passes take from outside the chunk's `places`."""
     causal_keys = np.concatenate([plan.keys.indices for plan in passes if plan.causal])
-    return np.setdiff1d(causal_keys, places)
+    is_outside = ~np.isin(causal_keys, places)  # `np.setdiff1d` would first sort all keys, and few lie outside.
+    return np.unique(causal_keys[is_outside])
 
 
 def look_back(passes: Sequence[AttentionPass], places: np.ndarray, shelved: StoredKeyIndex) -> Lookback:

@@ -18,13 +18,15 @@ _LARGE_TENSOR = 2**24  # A tensor with at least this many values is never alloca
 _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f", "embedding_norm")
 
 
-class _LargeOnMeta(TorchFunctionMode):
-    """Under this mode, large tensors are made on the meta device from the start.
+class _WithoutValues(TorchFunctionMode):
+    """Under this mode, large tensors are made on the meta device from the start, and no weight there is drawn.
 
     accelerate moves a parameter there only once it has been allocated, and fused experts take 30 GB.
     """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.init.normal_ and kwargs["tensor"].is_meta:  # torch would trace the draw, which is slow.
+            return kwargs["tensor"]
         if function in (torch.empty, torch.zeros):
             on_meta = function(*args, **(kwargs or {}) | {"device": "meta"})
             if on_meta.numel() >= _LARGE_TENSOR:
@@ -40,7 +42,7 @@ def empty_model(spec: ModelSpec, frozen_dtype: torch.dtype = torch.float32) -> A
     """
     config = spec.config()
     try:
-        with init_empty_weights(include_buffers=False), _LargeOnMeta():
+        with init_empty_weights(include_buffers=False), _WithoutValues():
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     except Exception as error:  # A family may raise anything over sizes that do not suit it.
         raise UserError(f"The model cannot be built: {first_line(error)}. Check config_overrides.") from error
@@ -56,7 +58,7 @@ def empty_model(spec: ModelSpec, frozen_dtype: torch.dtype = torch.float32) -> A
 def outline_of(spec: ModelSpec) -> Any:
     """Return an empty model to read names and shapes from. Its callers share it, so none may change it.
 
-    A build takes a second or more, and a run would otherwise need several.
+    A run would otherwise build the model several times.
     """
     return _outline(copy.deepcopy(spec))  # The cache's key must not change if the caller's config does.
 
