@@ -61,6 +61,7 @@ def _generation(options: Options) -> "Generation":
     from finetune.evaluation.generation import Generation
     from finetune.evaluation.models import check_prompts
     from finetune.learner.setup import check_tools_suit
+    from finetune.models.adapter import adapter_folder
     from finetune.models.checkpoint.format import text_files_of
     from finetune.models.config import generation_of
     from finetune.models.model import as_ids, stop_strings_of
@@ -93,7 +94,7 @@ def _generation(options: Options) -> "Generation":
         return Generation(model, *asked)
     server = Server(options.server or "", options.server_model or options.model, sampling, encoder.backend)
     server.hide_credentials()
-    if (files / "adapter_config.json").exists() and not options.server_model:
+    if adapter_folder(files) and not options.server_model:
         server.refuse_unlisted_adapter()
     return Generation(server, *asked, _file_states(files), options.skip_bad)
 

@@ -14,15 +14,15 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from finetune.models.build import stored_buffers
+from finetune.models.config import quantization_in
 from finetune.models.quantized.files import Quantized, find_quantized
 from finetune.models.quantized.formats import Format
 from finetune.models.stored_form import Pieces, buffer_key, is_carried_over, stored_form
 from finetune.support.errors import UserError
 from finetune.support.files import read_json
 from finetune.support.hashes import files_hash
+from finetune.support.hub import weight_file_names
 
-SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 UNTOUCHED = "model-untouched.safetensors"  # In an export, this file holds the source's tensors that do not train.
 # Older versions of transformers saved these buffers, which a model computes by itself.
 _DERIVED = (".inv_freq", ".masked_bias", "attention.bias", "attn.bias")
@@ -48,13 +48,6 @@ def grown_rows(read: Callable[[slice], torch.Tensor], stored: int, rows: int, sp
     return torch.cat([old, mean.float().expand(new_count, -1)])
 
 
-def _file_names(folder: Path) -> set[str]:
-    """Return the names of a folder's weight files. As in transformers, a single file outranks an index."""
-    if (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists():
-        return set(read_json(folder / INDEX).get("weight_map", {}).values())
-    return {SINGLE_FILE}
-
-
 class WeightFiles:
     """The safetensors files of a model's folder. `check` matches them with a model, and must come before `read`.
 
@@ -67,7 +60,7 @@ class WeightFiles:
         self.files: dict[str, Path] = {}  # The file of each stored tensor.
         self.shapes: dict[str, list[int]] = {}  # The shape of each stored tensor.
         self._in_float32: set[str] = set()
-        for file_name in sorted(_file_names(folder)):
+        for file_name in sorted(weight_file_names(folder)):
             self._list_tensors(folder / file_name)
 
         # `check` fills these in.
@@ -79,9 +72,7 @@ class WeightFiles:
 
         config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
         self.vocabulary: int | None = (config.get("text_config") or config).get("vocab_size")
-        self.quantization = config.get("quantization_config")
-        if not self.quantization:
-            self.quantization = (config.get("text_config") or {}).get("quantization_config")
+        self.quantization = quantization_in(config)
         self._raw = dict(self.files)  # This keeps the codes and scales of quantized tensors, which `files` loses.
         self.quantized: dict[str, Quantized] = find_quantized(self.quantization, self.shapes, self._read_raw)
         self._list_quantized_as_plain()

@@ -7,8 +7,7 @@ from finetune.data.shards.mixture import Dataset
 from finetune.data.tokenizer import family_tokenizer, rules_fingerprint, vocabulary_fingerprint
 from finetune.learner.setup import check_model
 from finetune.models.adapter import adapter_folder
-from finetune.models.checkpoint.format import ASSETS, Checkpoint, list_checkpoints, readable
-from finetune.models.export.files import holds_model
+from finetune.models.checkpoint.format import ASSETS, Checkpoint, holds_model, list_checkpoints, readable
 from finetune.models.model import Model, check_base_of
 from finetune.models.opening import refuse_other_adapter
 from finetune.models.vocabulary import untrained_tokens

@@ -15,19 +15,27 @@ from finetune.support.folders import settle
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 _IN_SUBFOLDERS = ["*/*.json", "*/*.safetensors"]  # Other formats of the model. Named chat templates are wanted.
-_INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 # The seconds that the Hub has to answer.
 PATIENCE = 30.0
 PATIENCE_WITH_A_COPY = 3.0
 
 
+def weight_file_names(folder: Path) -> set[str]:
+    """Return the names of a model's weight files. As in transformers, a single file outranks an index."""
+    if (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists():
+        return set(read_json(folder / INDEX).get("weight_map", {}).values())
+    return {SINGLE_FILE}
+
+
 def has_weights(folder: Path) -> bool:
     """Whether a folder has all the files of a model's or an adapter's weights."""
-    if (folder / "model.safetensors").exists() or (folder / "adapter_model.safetensors").exists():
+    if (folder / "adapter_model.safetensors").exists():
         return True
-    names = read_json(folder / _INDEX).get("weight_map", {}).values() if (folder / _INDEX).exists() else ()
-    return bool(names) and all((folder / name).exists() for name in set(names))
+    names = weight_file_names(folder)
+    return bool(names) and all((folder / name).exists() for name in names)
 
 
 def _no_folder(name: str, path: Path) -> str:

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from finetune.data.files.tables import read_table
 from finetune.data.records.fields import Fields, is_turn, normal_name
-from finetune.data.records.record import PROSE, TOO_LARGE, Record, read_lines
+from finetune.data.records.record import PROSE, TOO_LARGE, Record, lines_within_limit
 from finetune.support.errors import UserError, first_line
 from finetune.support.limits import DECODER, RECORD_CHARACTERS, TOO_DEEP, PastLimit, check_depth, parse_json, text_size
 from finetune.support.text import is_valid, kind_of, open_text
@@ -24,7 +24,7 @@ _LONGEST_LITERAL = 8  # An error this near to the end of the buffer may only mea
 
 
 def _json_lines(file: IO[str], path: Path) -> Iterator[Record]:
-    for number, line in enumerate(read_lines(file, path), 1):
+    for number, line in enumerate(lines_within_limit(file, path), 1):
         text = line.strip().lstrip("\ufeff")  # Files that were joined with `cat` keep their byte order marks.
         if not text:
             continue

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune.data.records.fields import Fields, normal_name
-from finetune.data.records.record import Record, read_lines
+from finetune.data.records.record import Record, lines_within_limit
 from finetune.support.errors import UserError
 from finetune.support.limits import RECORD_CHARACTERS
 from finetune.support.text import open_text
@@ -35,7 +35,7 @@ class _Header:
 def _body(path: Path, header: _Header) -> Iterator[str]:
     """Yield the lines after the header."""
     with open_text(path) as file:
-        yield from itertools.islice(read_lines(file, path), header.number, None)
+        yield from itertools.islice(lines_within_limit(file, path), header.number, None)
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:
@@ -46,7 +46,7 @@ def _find_header(path: Path, fields: Fields, delimiters: str) -> _Header:
     """Return the first line that names a column that we can use. Its delimiter is the one that gives most columns."""
     first = ""
     with open_text(path) as file:
-        for number, line in enumerate(itertools.islice(read_lines(file, path), _HEADER_LINES), 1):
+        for number, line in enumerate(itertools.islice(lines_within_limit(file, path), _HEADER_LINES), 1):
             first = first or line.strip()
             readings = [(_split_line(line, delimiter), delimiter) for delimiter in delimiters]
             names, delimiter = max(readings, key=lambda reading: len(reading[0]))

@@ -5,10 +5,11 @@ A record is already tokens, or one conversation, or a pair of a chosen and a rej
 
 from typing import Any
 
+from finetune.batching.trees import common_length
 from finetune.data.records.conversations import Conversation, to_conversation
 from finetune.data.records.documents import take_document, with_document
 from finetune.data.records.fields import TEACHER_PROMPT, Fields, normal_name, take_path
-from finetune.data.records.pairs import common_length, read_pair
+from finetune.data.records.pairs import read_pair
 from finetune.data.records.record import BadRecord
 from finetune.data.records.tokenized import is_sampled, is_tokenized, read_tokenized
 from finetune.data.records.tokens import ChatEncoder, Example
@@ -51,7 +52,7 @@ def examples_of(value: Any, chats: list[Conversation], fields: Fields, encoder: 
 
     # The sides are two plain texts. The tokens that both open with are the prompt.
     (chosen,), (rejected,) = sides
-    prompt_length = common_length(chosen.ids.tolist(), rejected.ids.tolist())
+    prompt_length = common_length(chosen.ids, rejected.ids)
     if prompt_length < 2:  # One common token may be only the tokenizer's start token.
         raise BadRecord("its two answers have no prompt. Name the field that holds it with --prompt_field")
     for side in (chosen, rejected):

@@ -10,7 +10,6 @@ Each answer is then read with the rest of the record, as a completion would be.
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,8 +50,8 @@ _TIE = re.compile(r"(tie|draw|equal|same|both|neither|none)\b.*|both_?bad")
 _REPEATED_WORDS = 4  # Two answers that both begin with a prompt of this many words have it as their opening.
 
 
-def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Return the number of items that two sequences both open with."""
+def _common_turns(first: list[Any], second: list[Any]) -> int:
+    """Return the number of turns that two chats both open with."""
     for position, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return position
@@ -221,7 +220,7 @@ def read_pair(value: Any, fields: Fields) -> list[Conversation] | None:
         _refuse_unread_question(record, chosen)
 
     # The turns that both sides open with are the prompt.
-    prompt_turns = frozenset(range(common_length(chosen.messages, rejected.messages)))
+    prompt_turns = frozenset(range(_common_turns(chosen.messages, rejected.messages)))
     sides = []
     for name, side in zip(names, (chosen, rejected), strict=True):
         sides.append(replace(side, untrained=side.untrained | prompt_turns, unused=side.unused | left_out))

@@ -44,7 +44,7 @@ def refusal_of(record: Record, cause: str) -> UserError:
     return UserError(f"{record.place}: {cause}. Mend or remove the record.")
 
 
-def read_lines(file: IO[str], path: Path) -> Iterator[str]:
+def lines_within_limit(file: IO[str], path: Path) -> Iterator[str]:
     """Yield a file's lines, and refuse one that is over the limit without reading all of it."""
     for number in itertools.count(1):
         line = file.readline(RECORD_CHARACTERS + 1)

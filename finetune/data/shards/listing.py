@@ -178,6 +178,10 @@ def _find(folder: Path, seen: frozenset[Path], needed: tuple[str, ...]) -> list[
     return [shard for shard in listed if not is_accounted_for(shard)] + nested
 
 
+def _no_rows(folder: Path) -> UserError:
+    return UserError(f"{folder} holds no index.json that lists any rows. Make shards with `finetune pack`.")
+
+
 def check_present(folder: Path) -> None:
     """Refuse a path that is plainly no folder of shards. This is quick, since it looks at no shard."""
     settle(folder)
@@ -196,7 +200,7 @@ def check_present(folder: Path) -> None:
     has_index = any(folder.glob("**/index.json"))
     # The glob does not follow links, so an index may still lie behind one.
     if not has_index and not any(path.is_symlink() for path in folder.iterdir()):
-        raise UserError(f"{folder} holds no index.json that lists any rows. Make shards with `finetune pack`.")
+        raise _no_rows(folder)
     if (folder / "index.json").exists():
         read_index(folder / "index.json", BASIC_COLUMNS)
 
@@ -206,7 +210,7 @@ def list_shards(folder: Path, needed: tuple[str, ...] = NEEDED) -> list[Shard]:
     check_present(folder)
     shards = [shard for shard in _find(folder, frozenset({folder.resolve()}), needed) if shard.rows]
     if not shards:
-        raise UserError(f"{folder} holds no index.json that lists any rows. Make shards with `finetune pack`.")
+        raise _no_rows(folder)
     for shard in shards:
         file = shard.on_disk
         if not os.path.isfile(file.path):

@@ -27,9 +27,8 @@ from finetune.data.columns import COLUMNS
 from finetune.support.files import atomic_file, write_json
 
 UNITS = "prefix_units"  # This column has each document's unit id.
-RECORD_COLUMNS = (
-    "record_columns"  # This column has a JSON object for each document, with the columns kept from its record.
-)
+# This column has a JSON object for each document, with the columns kept from its record.
+RECORD_COLUMNS = "record_columns"
 BASIC_COLUMNS = ("input_ids", "indices", "mask", UNITS)
 NEEDED = (*BASIC_COLUMNS, "units", RECORD_COLUMNS, *COLUMNS)
 SHARD_BYTES = 64 * 2**20

@@ -14,6 +14,7 @@ from typing import Any
 
 import xxhash
 
+from finetune.models.adapter import adapter_folder
 from finetune.models.identity import ModelIdentity
 from finetune.support.errors import UserError
 from finetune.support.files import check_version, digest, hash_file, read_json, write_json
@@ -27,7 +28,6 @@ MANIFEST = "manifest.json"
 ASSETS = "model"  # The subfolder with the config and the tokenizer, from which an export needs nothing else.
 FORM = "stored_as.json"  # Among the assets: the stored tensors of each parameter that has another form in files.
 FORM_VERSION = 2
-_MODEL_MARKS = ("config.json", "adapter_config.json", "adapter/adapter_config.json")
 
 
 class BadCheckpoint(UserError):
@@ -177,12 +177,16 @@ def named_checkpoint(name: str | Path) -> Checkpoint:
         raise UserError(f"There is no checkpoint at {path}. Give a run's `checkpoint-N` folder.")
     if (path / "config.json").exists() and not list_checkpoints(path):
         raise UserError(f"{path} holds a model and no checkpoint. To train from it, give it as model_name_or_path.")
-    if (path / "adapter_config.json").exists() and not list_checkpoints(path):
+    if adapter_folder(path) and not list_checkpoints(path):
         raise UserError(f"{path} holds an adapter and no checkpoint. To train from it, give it as init_from_adapter.")
     try:
         return open_checkpoint(next(iter(list_checkpoints(path)), path))
     except BadCheckpoint as error:
         raise UserError(f"{error}. Give another `checkpoint-N` folder.") from None
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() or bool(adapter_folder(folder))
 
 
 def checkpoint_in(name: str | Path) -> Checkpoint | None:
@@ -191,9 +195,8 @@ def checkpoint_in(name: str | Path) -> Checkpoint | None:
     if not os.path.isdir(path):
         return None
     settle(path)
-    holds_model = any((path / file).exists() for file in _MODEL_MARKS)
     state = read_metadata(path).get("state")
-    if state == "finished" or (state is None and holds_model):
+    if state == "finished" or (state is None and holds_model(path)):
         return None
     if state and not list_checkpoints(path):
         raise UserError(f"The run in {path} is {state}, and has no model or checkpoint yet. Wait for its first save.")
@@ -218,4 +221,4 @@ def text_files_of(name: str) -> Path:
     if checkpoint:
         return checkpoint.assets
     folder = fetch(name)
-    return folder / "adapter" if (folder / "adapter/adapter_config.json").exists() else folder
+    return adapter_folder(folder) or folder

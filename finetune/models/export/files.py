@@ -23,7 +23,7 @@ from finetune.models import adapter as adapters
 from finetune.models.checkpoint.format import FORM, Checkpoint
 from finetune.models.checkpoint.storage import write_listed, write_safetensors
 from finetune.models.export.assets import as_json
-from finetune.models.weight_files import INDEX, SINGLE_FILE, UNTOUCHED, WeightFiles
+from finetune.models.weight_files import UNTOUCHED, WeightFiles
 from finetune.support.errors import UserError
 from finetune.support.files import (
     check_version,
@@ -32,6 +32,7 @@ from finetune.support.files import (
     write_json,
 )
 from finetune.support.folders import StagedFolder, settle
+from finetune.support.hub import INDEX, SINGLE_FILE
 
 FILE_BYTES = 5 * 10**9  # Weights that are larger than this are split over several files.
 RECORD = ".export.json"  # It lists the files that we wrote, which are the only ones that we replace.
@@ -238,10 +239,6 @@ def write_model(
 def _has_the_users_card(folder: Path) -> bool:
     recorded = _recorded(folder)
     return (folder / CARD).exists() and not (CARD in recorded and _is_unchanged(folder / CARD, recorded[CARD]))
-
-
-def holds_model(folder: Path) -> bool:
-    return (folder / "config.json").exists() or bool(adapters.adapter_folder(folder))
 
 
 def served_config(config: bytes, dtype: str) -> bytes:

@@ -29,8 +29,9 @@ from finetune.models.lora import lora_modules, update_of
 from finetune.models.model import BaseName, Model, check_base
 from finetune.models.opening import open_model
 from finetune.models.rounding import Rounding
-from finetune.models.weight_files import INDEX, WeightFiles
+from finetune.models.weight_files import WeightFiles
 from finetune.support.errors import UserError
+from finetune.support.hub import INDEX
 
 
 def write_export(

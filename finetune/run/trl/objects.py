@@ -14,7 +14,7 @@ import transformers
 import xxhash
 from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 
-from finetune.models.adapter import adapter_folder
+from finetune.models.adapter import CONFIG, adapter_folder
 from finetune.models.weight_files import WeightFiles
 from finetune.support.errors import UserError
 from finetune.support.folders import StagedFolder
@@ -116,4 +116,4 @@ class StartFiles:
             seed,
             {key: repr(sorted(each) if isinstance(each, set) else each) for key, each in settings.items()},
         ]
-        return self._written_once(key, write, "adapter_config.json")
+        return self._written_once(key, write, CONFIG)
