@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # UV=1 installs with uv, which is faster, but does not read pip's settings.
 INSTALL = $(if $(UV),$(BIN)/uv pip install --python $(1)/bin/python,$(1)/bin/pip install) --quiet
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
-HIDE := import sys; sys.modules.update(dict.fromkeys(["bitsandbytes", "datasets", "peft", "trl"]))
+HIDE := import sys; sys.modules.update(dict.fromkeys(["bitsandbytes", "datasets", "kernels", "peft", "trl"]))
 # Tests that need Slurm, MPICH, shellcheck or Chromium run with SYSTEM=1, and the widest ones with SLOW=1.
 # ARGS goes to pytest or to the demo.
 TIER := $(if $(SLOW),, and not slow)
