@@ -11,12 +11,13 @@ from finetune.config.files import dump_recipe
 from finetune.config.layout import batch_flags
 from finetune.data.shards.listing import HELD_OUT_RECORDS, MANIFEST
 from finetune.learner.learner import Learner
-from finetune.models.adapter import Adapter, shared_keys
+from finetune.models.adapter import shared_keys
 from finetune.models.build import outline_of
 from finetune.models.checkpoint.format import Checkpoint, checkpoint_path, list_checkpoints
 from finetune.models.export.files import LINKED_BASE, Provenance, model_damage
 from finetune.models.export.tensors import exported_from, surviving_update
 from finetune.models.export.writing import write_export
+from finetune.models.lora import lora_modules
 from finetune.models.vocabulary import untrained_tokens
 from finetune.run.checkpoints import remove_unfinished_saves, stored_work
 from finetune.run.checks import check_disk
@@ -207,8 +208,11 @@ def _say_what_next(run: Run, folder: RunFolder, exported_step: int) -> None:
 
 
 def _adapts_shared_keys(run: Run) -> bool:
-    names = shared_keys(run.spec.text)
-    return any(name.endswith(names) and Adapter.wraps(module) for name, module in outline_of(run.spec).named_modules())
+    shared = shared_keys(run.spec.text)
+    if not shared:
+        return False
+    adapted = lora_modules(outline_of(run.spec))
+    return any(name.endswith(shared) for name in adapted)
 
 
 def _serving_advice(run: Run, folder: RunFolder) -> str | None:

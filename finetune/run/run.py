@@ -207,7 +207,7 @@ class Run:
             total += by_dataset / max(1, by_dataset.sum())
         return total
 
-    @property
+    @cached_property
     def row_noun(self) -> str:
         """What a row is called for the user. A row of `data`, or of a TRL script, is one example or one prompt."""
         if self.recipe.scorer:
