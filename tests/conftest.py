@@ -99,4 +99,4 @@ def forked_commands():
 
 def pytest_collection_finish():
     gc.freeze()  # what the tests import is never garbage, and would be walked by each collection
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000)  # The collector then runs less often, which saves time.

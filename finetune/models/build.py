@@ -19,7 +19,7 @@ _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f", "embeddin
 
 
 class _WithoutValues(TorchFunctionMode):
-    """Under this mode, large tensors are made on the meta device from the start, and no weight there is drawn.
+    """Under this mode, large tensors are made on the meta device from the start, and meta tensors skip `normal_`.
 
     accelerate moves a parameter there only once it has been allocated, and fused experts take 30 GB.
     """

@@ -26,5 +26,5 @@ if hides_bitsandbytes:
 elif importlib.util.find_spec("bitsandbytes"):
     importlib.import_module("peft.tuners.lora.bnb")
 gc.freeze()  # or each full collection in a rank walks, and so copies, all of this
-gc.set_threshold(50_000)
+gc.set_threshold(50_000)  # The collector then runs less often, which saves time.
 gc.enable()

@@ -45,7 +45,8 @@ def test_dropout_and_chosen_layers_equal_peft_on_any_layout(tmp_path, model_dir)
         (deep, book_rows(), top | {"lora_dropout": 0, "seq_parallel_size": 2, "memory_level": "offload"}),
     ]
     cases = [case(tmp_path, model, rows, **DROPOUT | own, max_steps=2) for model, rows, own in variants]
-    # The second gradient of a LoRA's A is proportional to B, which is one Adam step and so magnifies rounding.
+    # Adam's first step magnifies rounding in a LoRA's B, and A's next gradient is proportional to B. So both loops
+    # must take their gradients at the same weights.
     assert_parity(2, cases, small_tiles, in_step=True)
 
 
